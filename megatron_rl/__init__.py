@@ -1,0 +1,58 @@
+"""RL and distillation for Megatron. The names in `__all__` are public and will be kept; all else is internal."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megatron_rl.cpu import enable_cpu
+    from megatron_rl.engine import Engine
+    from megatron_rl.errors import InputError
+    from megatron_rl.head.functions import Projection, logprobs_and_entropy, logprobs_at, top_k_logprobs
+    from megatron_rl.models.layers import local_layer_spec
+    from megatron_rl.objectives.advantages import Advantage, compute_advantages, register_advantage
+    from megatron_rl.objectives.aggregation import masked_mean, masked_sum
+    from megatron_rl.objectives.loss import Loss, loss_defaults, register_loss
+    from megatron_rl.objectives.metrics import Metric
+    from megatron_rl.objectives.objective import Objective
+    from megatron_rl.objectives.tokens import Tokens
+    from megatron_rl.rollout.rewards import register_reward
+    from megatron_rl.rollout.sampler import Completion
+    from megatron_rl.schedule.hooks import Hooks
+    from megatron_rl.schedule.step import forward_step
+    from megatron_rl.training.verify import verify
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Advantage", "Completion", "Engine", "Hooks", "InputError", "Loss", "Metric", "Objective", "Projection", "Tokens",
+    "compute_advantages", "enable_cpu", "forward_step", "local_layer_spec", "logprobs_and_entropy", "logprobs_at",
+    "loss_defaults", "masked_mean", "masked_sum", "register_advantage", "register_loss", "register_reward",
+    "top_k_logprobs", "verify",
+]  # fmt: skip
+
+# Loaded on first use, so that the head and the objectives don't wait seconds for Megatron and transformers.
+_HOMES = {
+    "cpu": "enable_cpu",
+    "engine": "Engine",
+    "errors": "InputError",
+    "head.functions": "Projection logprobs_and_entropy logprobs_at top_k_logprobs",
+    "models.layers": "local_layer_spec",
+    "objectives.advantages": "Advantage compute_advantages register_advantage",
+    "objectives.aggregation": "masked_mean masked_sum",
+    "objectives.loss": "Loss loss_defaults register_loss",
+    "objectives.metrics": "Metric",
+    "objectives.objective": "Objective",
+    "objectives.tokens": "Tokens",
+    "rollout.rewards": "register_reward",
+    "rollout.sampler": "Completion",
+    "schedule.hooks": "Hooks",
+    "schedule.step": "forward_step",
+    "training.verify": "verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module 'megatron_rl' has no attribute '{name}'")

@@ -1,0 +1,203 @@
+"""Samples, and their validation.
+
+Entry i of every per-token field describes token i given the tokens before it, so entry 0 carries no loss.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_rl.errors import InputError, brief, nearest, require
+
+_PER_TOKEN = ("sampling_logprobs", "old_logprobs", "reference_logprobs", "teacher_logprobs", "targets", "loss_mask")
+_PER_TOKEN_OR_SAMPLE = ("advantages", "rollout_is_weights")
+_PER_SAMPLE = ("reward", "distill_mask")
+_TOP_K = ("teacher_topk_ids", "teacher_topk_logprobs")
+_IDS = ("tokens", "targets", "teacher_prompt_tokens", "teacher_topk_ids")
+FIELDS = ("tokens", "teacher_prompt_tokens", "group", *_PER_TOKEN, *_PER_TOKEN_OR_SAMPLE, *_PER_SAMPLE, *_TOP_K)
+
+_TINKER_FIELDS = {"logprobs": "sampling_logprobs", "target_tokens": "targets"}
+
+
+class Sample(Mapping[str, Any]):
+    """One validated sequence: a read-only mapping whose known fields are CPU tensors. Other fields are kept."""
+
+    def __init__(self, fields: Mapping[str, Any], where: str) -> None:
+        self._fields = dict(fields)
+        self.where = where
+
+    def __getitem__(self, name: str) -> Any:
+        return self._fields[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        return f"Sample({self._fields})"
+
+    @property
+    def length(self) -> int:
+        return len(self["tokens"])
+
+    @property
+    def live(self) -> Tensor:
+        """Which entries carry a loss."""
+        return self["loss_mask"] != 0
+
+    def updated(self, **fields: Any) -> "Sample":
+        return Sample(self._fields | fields, self.where)
+
+    def per_token(self, name: str) -> Tensor:
+        """A field with one entry a token. One number for the whole sample is repeated."""
+        values = self[name]
+        if not isinstance(values, Tensor):
+            values = _numbers(values, name, self.where)
+        if values.ndim == 0:
+            return values.expand(self.length)
+        _check_length(values, name, self.length, self.where)
+        return values
+
+    def at_loss_tokens(self, name: str) -> Tensor:
+        """A field at the loss tokens alone, so that junk under the mask goes no further."""
+        values = self.per_token(name)[self.live]
+        if not values.isfinite().all():
+            entry = self.live.nonzero()[(~values.isfinite()).nonzero()[0, 0]].item()
+            raise InputError(f"{self.where}: {name}[{entry}] is not a finite number. Correct it, or mask that token.")
+        return values
+
+    def spread(self, values: Tensor) -> Tensor:
+        """The inverse of `at_loss_tokens`: zeros wherever there is no loss."""
+        return values.new_zeros(self.length, *values.shape[1:]).index_put_((self.live,), values)
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {name: value.tolist() if isinstance(value, Tensor) else value for name, value in self.items()}
+        for name in set(_TOP_K) & fields.keys():
+            fields[name] = [row if live else [] for row, live in zip(fields[name], self.live.tolist(), strict=True)]
+        return fields
+
+
+def as_samples(data: Iterable[Any]) -> list[Sample]:
+    """Validate mappings, or Tinker's `Datum`s."""
+    require(not isinstance(data, Mapping | str), "Expected a list of samples. Put a single sample in a list.")
+    return [as_sample(item, f"sample {index}") for index, item in enumerate(data)]
+
+
+def as_sample(item: Any, where: str) -> Sample:
+    if isinstance(item, Sample):
+        return item
+    if is_datum(item):
+        return _from_datum(item, where)
+    require(isinstance(item, Mapping), f'{where}: expected an object like {{"tokens": [...]}}, got {brief(item)}.')
+    fields = {name: value for name, value in item.items() if value is not None}
+    for name in fields.keys() - set(FIELDS):
+        match = nearest(name, FIELDS, cutoff=0.88)
+        require(match is None or match in fields, f"{where}: unknown field '{name}'. Did you mean '{match}'?")
+    require("tokens" in fields, f"{where}: no 'tokens' field. Give the token ids of the prompt and the response.")
+    for name in fields.keys() & set(FIELDS) - {"group"}:
+        fields[name] = _numbers(_fill_rows(fields[name]) if name in _TOP_K else fields[name], name, where)
+    _check_shapes(fields, where)
+    mask = fields["loss_mask"].clone() if "loss_mask" in fields else torch.ones(len(fields["tokens"]))
+    require((mask.isfinite() & (mask >= 0)).all(), f"{where}: loss_mask must hold finite weights of 0 or more.")
+    mask[0] = 0
+    return Sample(fields | {"loss_mask": mask}, where)
+
+
+def _check_shapes(fields: dict[str, Any], where: str) -> None:
+    for name in fields.keys() & {"tokens", "teacher_prompt_tokens"}:
+        require(fields[name].ndim == 1 and len(fields[name]), f"{where}: {name} must be a non-empty list of ids.")
+    for name in fields.keys() & set(_PER_SAMPLE):
+        require(fields[name].ndim == 0 and fields[name].isfinite(), f"{where}: {name} must be one finite number.")
+    for name in fields.keys() & {*_PER_TOKEN, *_PER_TOKEN_OR_SAMPLE, *_TOP_K}:
+        if fields[name].ndim == 0 and name in _PER_TOKEN_OR_SAMPLE:
+            continue
+        rank, entry = (2, "list") if name in _TOP_K else (1, "number")
+        require(fields[name].ndim == rank, f"{where}: {name} must be a list with one {entry} a token.")
+        _check_length(fields[name], name, len(fields["tokens"]), where)
+    shapes = {fields[name].shape if name in fields else None for name in _TOP_K}
+    require(len(shapes) == 1, f"{where}: give {' and '.join(_TOP_K)} together, in the same shape.")
+    group = fields.get("group", 0)
+    if isinstance(group, Tensor | np.generic):
+        group = fields["group"] = group.tolist()
+    require(isinstance(group, str | int | float), f"{where}: group must be a number or text, got {brief(group)}.")
+
+
+def _check_length(values: Tensor, name: str, length: int, where: str) -> None:
+    require(
+        len(values) == length,
+        f"{where}: {name} has {len(values)} entries but tokens has {length}. "
+        "Give one entry a token, the prompt's included; the library does the shift.",
+    )
+
+
+def _fill_rows(rows: Any) -> Any:
+    """Top-k rows may be empty where there is no loss. On a loss token the NaN is reported."""
+    if not isinstance(rows, list) or not all(row is None or isinstance(row, list) for row in rows):
+        return rows
+    width = max((len(row) for row in rows if row), default=0)
+    return [row or [np.nan] * width for row in rows]
+
+
+def _numbers(value: Any, name: str, where: str) -> Tensor:
+    try:
+        if isinstance(value, Tensor):
+            numbers = value.detach().cpu().double()
+        else:
+            numbers = torch.from_numpy(np.array(value, dtype=np.float64))
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"{where}: {name} must hold numbers, in rows of one length; got {brief(value)}.") from None
+    if name not in _IDS:
+        return numbers if name == "reward" else numbers.float()
+    if name == "teacher_topk_ids":
+        numbers = numbers.nan_to_num(nan=0.0)
+    valid = (numbers == numbers.round()) & (numbers >= 0) & (numbers < 2**31)
+    if not valid.all():
+        raise InputError(f"{where}: {name} must hold whole numbers from 0 up, but has {numbers[~valid][0].item():g}.")
+    return numbers.long()
+
+
+def check_ids(sample: Sample, vocab_size: int) -> None:
+    for name in _IDS:
+        if name in sample and sample[name].numel() and (largest := int(sample[name].max())) >= vocab_size:
+            raise InputError(
+                f"{sample.where}: {name} holds the id {largest}, but the vocabulary has {vocab_size} ids. "
+                "Tokenize with this model's tokenizer."
+            )
+
+
+def is_datum(item: Any) -> bool:
+    """Whether `item` has the shape of Tinker's `Datum`, whose fields are already shifted."""
+    return "loss_fn_inputs" in item if isinstance(item, Mapping) else hasattr(item, "loss_fn_inputs")
+
+
+def _from_datum(datum: Any, where: str) -> Sample:
+    prompt, inputs = (
+        (datum.get("model_input", []), datum["loss_fn_inputs"])
+        if isinstance(datum, Mapping)
+        else (datum.model_input, datum.loss_fn_inputs)
+    )
+    tokens = _numbers(prompt.to_ints() if hasattr(prompt, "to_ints") else prompt, "tokens", where)
+    require("target_tokens" in inputs, f"{where}: loss_fn_inputs has no 'target_tokens'. Add them.")
+    fields = {}
+    for key, value in inputs.items():
+        name = _TINKER_FIELDS.get(key, key)
+        values = _numbers(value.to_torch() if hasattr(value, "to_torch") else value, name, where)
+        if values.shape == tokens.shape:
+            fields[name] = torch.cat([values.new_zeros(1), values])
+        else:
+            require(
+                key not in ("target_tokens", "weights", "logprobs", "advantages", "mask"),
+                f"{where}: {key} has shape {tuple(values.shape)}. Give one number for each of the {len(tokens)} "
+                "tokens of model_input.",
+            )
+    ones = torch.ones(len(tokens) + 1)
+    mask = fields.pop("mask", ones)
+    # Tinker's weights may be negative, which a sample's own mask may not.
+    mask = torch.where(mask != 0, mask * fields.pop("weights", ones), 0)
+    sample = as_sample(fields | {"tokens": torch.cat([tokens, fields["targets"][-1:]]), "loss_mask": mask.abs()}, where)
+    return sample.updated(loss_mask=sample["loss_mask"] * mask.sign())

@@ -1,0 +1,1 @@
+"""Config files and flags -> a typed, validated `Config`."""

@@ -1,0 +1,33 @@
+"""The one exception that means "the input is wrong", and the wording of its suggestions."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A user's mistake. The message names its place and the remedy; the command line exits with code 2."""
+
+
+def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    matches = difflib.get_close_matches(str(name), list(known), n=1, cutoff=cutoff)
+    return matches[0] if matches else None
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """The sentence that follows "unknown name"."""
+    choices = sorted(known)
+    if match := nearest(name, choices):
+        return f"Did you mean '{match}'?"
+    if not choices:
+        return "Remove it."
+    return f"Choose from: {', '.join(choices)}." if len(choices) <= 25 else "Check its spelling, or remove it."
+
+
+def brief(value: object, limit: int = 80) -> str:
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)

@@ -1,0 +1,96 @@
+"""Where a chunk of logits comes from, and where its gradient goes."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# Stands for -inf in a caller's logits: 0 * FLOOR is 0, even under a large loss scale.
+FLOOR = -1e9
+
+
+@dataclass(frozen=True)
+class Source:
+    """The logits `scale * values[rows] @ weight.T`, or `scale * values[rows]` without a weight."""
+
+    values: Tensor  # hidden states [T, H], or logits [T, W]
+    weight: Tensor | None  # [W, H]
+    rows: Tensor  # [N]
+    scale: float = 1.0
+    main_grad: Tensor | None = None  # if set, receives the weight's gradient in autograd's stead
+
+    @property
+    def width(self) -> int:
+        return self.values.shape[1] if self.weight is None else self.weight.shape[0]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of a chunk of logits."""
+        return precise(self.values.dtype) if self.weight is None else self.weight.dtype
+
+    def write(self, chunk: slice, out_NW: Tensor, temperature: float, *, add: bool = False) -> None:
+        """Padding columns lie beyond `out_NW`, and are never computed."""
+        width, scale, rows = out_NW.shape[1], self.scale / temperature, self.rows[chunk]
+        if self.weight is not None:
+            hidden_NH = self.values.index_select(0, rows).to(out_NW.dtype)
+            out_NW.addmm_(hidden_NH, self.weight[:width].T, beta=float(add), alpha=scale)
+            return
+        logits_NW = self.values[:, :width].index_select(0, rows).to(out_NW.dtype).mul_(scale).clamp_(min=FLOOR)
+        if add:
+            out_NW.add_(logits_NW)
+        else:
+            out_NW.copy_(logits_NW)
+
+    def aligned(self, width: int, group: dist.ProcessGroup | None) -> "Source":
+        """Re-cut a differently padded vocabulary into shards of `width`. Only ids at the seams change rank."""
+        if self.width == width or group is None or group.size() == 1:
+            return self
+        shard = self.values.T if self.weight is None else self.weight
+        rank, ranks = group.rank(), range(group.size())
+
+        def shared(old: int, new: int) -> int:
+            return max(0, min((old + 1) * self.width, (new + 1) * width) - max(old * self.width, new * width))
+
+        sent, received = [shared(rank, peer) for peer in ranks], [shared(peer, rank) for peer in ranks]
+        moved = shard.new_zeros(width, shard.shape[1])
+        dist.all_to_all_single(moved[: sum(received)], shard.detach()[: sum(sent)].contiguous(), received, sent, group)
+        return replace(self, values=moved.T) if self.weight is None else replace(self, weight=moved)
+
+
+class Gradients:
+    """Turns each chunk's gradient of the logits into gradients of a source's values and weight."""
+
+    def __init__(self, source: Source, *, of_values: bool, of_weight: bool) -> None:
+        self.source = source
+        self.values = torch.zeros_like(source.values) if of_values else None
+        self.sum_WH = source.main_grad if of_weight else None
+        if of_weight and self.sum_WH is None and source.weight is not None:
+            self.sum_WH = torch.zeros_like(source.weight, dtype=precise(source.weight.dtype))
+
+    def add(self, chunk: slice, grad_NW: Tensor) -> None:
+        source, rows, width = self.source, self.source.rows[chunk], grad_NW.shape[1]
+        if self.values is not None and source.weight is None:
+            self.values[:, :width].index_copy_(0, rows, grad_NW.to(self.values.dtype))
+        if self.values is not None and source.weight is not None:
+            self.values.index_copy_(0, rows, (grad_NW @ source.weight[:width]).to(self.values.dtype))
+        if self.sum_WH is not None:
+            _accumulate(self.sum_WH[:width], grad_NW.T, source.values.index_select(0, rows).to(grad_NW.dtype))
+
+    @property
+    def weight(self) -> Tensor | None:
+        """What autograd should receive for the weight."""
+        if self.sum_WH is None or self.source.weight is None or self.source.main_grad is not None:
+            return None
+        return self.sum_WH.to(self.source.weight.dtype)
+
+
+def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.is_cuda and total.dtype == torch.float32 and left.dtype != total.dtype:
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:
+        total.addmm_(left.to(total.dtype), right.to(total.dtype))
+
+
+def precise(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

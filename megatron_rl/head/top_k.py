@@ -1,0 +1,32 @@
+"""Top-k with one tie rule at every shard width: of equal logits, the lower id wins."""
+
+import torch
+from torch import Tensor
+
+BLOCK = 32
+
+
+def best_columns(values_NC: Tensor, k: int) -> Tensor:
+    """The columns of each row's k largest values, best first. `torch.topk` alone orders ties freely."""
+    k = min(k, values_NC.shape[1])
+    if k == 1:
+        return values_NC.argmax(1, keepdim=True)
+    if values_NC.dtype == torch.float64:
+        return values_NC.sort(dim=1, descending=True, stable=True).indices[:, :k]
+    # One integer key that sorts by value, then by column. Adding 0 turns -0.0 into 0.0.
+    bits = (values_NC + 0.0).view(torch.int32)
+    bits ^= (bits >> 31) & 0x7FFFFFFF
+    keys = bits.long().mul_(2**32).sub_(torch.arange(values_NC.shape[1], device=bits.device))
+    return keys.topk(k, dim=1).indices
+
+
+def shard_top_k(logits_NW: Tensor, peaks_NB: Tensor, k: int) -> Tensor:
+    """The same for a shard whose block maxima are known: its top k lie in its k best blocks."""
+    width = logits_NW.shape[1]
+    blocks = best_columns(peaks_NB, k).sort(dim=1).values
+    columns = (blocks[:, :, None] * BLOCK + torch.arange(BLOCK, device=blocks.device)).flatten(1)
+    if width % BLOCK:
+        candidates = logits_NW.gather(1, columns.clamp(max=width - 1)).masked_fill_(columns >= width, -torch.inf)
+    else:
+        candidates = logits_NW.gather(1, columns)
+    return columns.gather(1, best_columns(candidates.to(peaks_NB.dtype), min(k, width)))

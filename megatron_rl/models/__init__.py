@@ -1,0 +1,1 @@
+"""GPTModel from a config, Hugging Face weights both ways, optimizers and checkpoints."""

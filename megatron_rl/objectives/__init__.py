@@ -1,0 +1,6 @@
+"""Losses, divergences, advantages, corrections, aggregation and metrics. They know nothing of ranks or scale.
+
+Axis suffixes: N loss tokens, B sequences, T positions, G the samples of a group, K the top-k.
+"""
+
+from megatron_rl.objectives import distill, flow, policy, regularizers  # noqa: F401  (they register their losses)

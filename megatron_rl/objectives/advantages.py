@@ -1,0 +1,148 @@
+"""Advantages, from rewards by group or from a teacher by token."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from megatron_rl.batch import Sample, as_samples
+from megatron_rl.errors import InputError, require
+from megatron_rl.objectives.tokens import clamp_log_ratio
+from megatron_rl.options import at_least, fraction
+from megatron_rl.registry import Registry, instantiate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Advantage:
+    """Define `per_group`, or for anything else `needs` and `per_sample`. A subclass's fields are its options."""
+
+    needs: ClassVar[Any] = ("reward", "group")
+
+    def per_group(self, rewards_G: Tensor) -> Tensor:
+        """The advantages of one group, from its rewards in float64."""
+        raise NotImplementedError(f"{type(self).__name__} must define per_group(self, rewards).")
+
+    def per_sample(self, samples: Sequence[Sample]) -> tuple[Sequence[Tensor], dict[str, float]]:
+        """For each sample of the global batch one number, or one a token; and metrics."""
+        rewards = [float(sample["reward"]) for sample in samples]
+        groups = [sample["group"] for sample in samples]
+        return by_group(self, rewards, groups, [sample.where for sample in samples]).unbind(), {}
+
+
+ADVANTAGES: Registry[type[Advantage]] = Registry("advantage")
+register_advantage = ADVANTAGES.register
+
+
+def is_by_group(advantage: Advantage) -> bool:
+    return type(advantage).per_sample is Advantage.per_sample
+
+
+def by_group(advantage: Advantage, rewards: Sequence[float], groups: Sequence[Hashable], places: Sequence[str]) -> Tensor:
+    members: dict[Hashable, list[int]] = {}
+    for index, group in enumerate(groups):
+        members.setdefault(group, []).append(index)
+    rewards_B = torch.tensor(rewards, dtype=torch.float64)
+    advantages_B = torch.zeros_like(rewards_B)
+    for group, indices in members.items():
+        if len(indices) == 1:
+            raise InputError(
+                f"{places[indices[0]]}: group {group!r} has this one sample, so it has no baseline. "
+                "Give each group at least 2 samples, or give `advantages`."
+            )
+        advantages_B[indices] = advantage.per_group(rewards_B[indices]).double()
+    return advantages_B
+
+
+def _centered(rewards_G: Tensor) -> Tensor:
+    # Measured from the first, so that equal rewards give exact zeros however their mean rounds.
+    shifted_G = rewards_G - rewards_G[0]
+    return shifted_G - shifted_G.mean()
+
+
+@register_advantage("centered")
+@dataclass(frozen=True, kw_only=True)
+class Centered(Advantage):
+    """The reward less the group's mean."""
+
+    def per_group(self, rewards_G: Tensor) -> Tensor:
+        return _centered(rewards_G)
+
+
+@register_advantage("grpo")
+@dataclass(frozen=True, kw_only=True)
+class GRPO(Advantage):
+    """The centred reward over the group's standard deviation."""
+
+    def per_group(self, rewards_G: Tensor) -> Tensor:
+        return _centered(rewards_G) / (rewards_G.std() + 1e-6)
+
+
+@register_advantage("rloo")
+@dataclass(frozen=True, kw_only=True)
+class RLOO(Advantage):
+    """The reward less the mean of the group's other rewards."""
+
+    def per_group(self, rewards_G: Tensor) -> Tensor:
+        return _centered(rewards_G) * len(rewards_G) / (len(rewards_G) - 1)
+
+
+@register_advantage("jsd")
+@dataclass(frozen=True, kw_only=True)
+class JSD(Advantage):
+    """Minus a per-token estimate of the divergence between the sampler and a teacher.
+
+    `trinity` is the published form. Above `lambda_coef` 0 it moves away from the teacher: see docs/objectives.md.
+    """
+
+    estimator: Literal["unbiased", "trinity"] = "unbiased"
+    lambda_coef: float = 0.5
+    kl_coef: float = 1.0
+    temperature: float = 1.0
+    chunk_size: int | None = None
+    needs = ("sampling_logprobs", "teacher_logprobs")
+
+    def __post_init__(self) -> None:
+        fraction(self, "lambda_coef")
+        at_least(self, 0, "temperature", "chunk_size", strictly=True)
+
+    def _divergence(self, sampled: Tensor, taught: Tensor) -> Tensor:
+        share, published = self.lambda_coef, self.estimator == "trinity"
+        if share == 0:
+            return sampled - taught
+        if share == 1:
+            return taught - sampled if published else -clamp_log_ratio(taught - sampled).exp()
+        mixed = torch.logaddexp(sampled + math.log(1 - share), taught + math.log(share))
+        return (1 - share) * (sampled - mixed) + (share * (taught - mixed) if published else 0)
+
+    def per_sample(self, samples: Sequence[Sample]) -> tuple[Sequence[Tensor], dict[str, float]]:
+        advantages, sums = [], []
+        for sample in samples:
+            pair_2N = torch.stack([sample.at_loss_tokens(name) for name in self.needs]).double() / self.temperature
+            chunks = pair_2N.split(self.chunk_size or sample.length, dim=1)
+            divergence_N = torch.cat([self._divergence(*chunk) for chunk in chunks])
+            advantages.append(sample.spread(-self.kl_coef * divergence_N))
+            if len(divergence_N):
+                sums.append(float((divergence_N * sample.at_loss_tokens("loss_mask")).sum()))
+        sums_B = torch.tensor(sums or [0.0], dtype=torch.float64)
+        mean, std = float(sums_B.mean()), float(sums_B.std()) if len(sums) > 1 else 0.0
+        return advantages, {"jsd/mean": mean, "jsd/std": std, "advantages/mean": -self.kl_coef * mean}
+
+
+def as_advantage(spec: Any, where: str = "advantage") -> Advantage:
+    """From an `Advantage`, a name, or {name: options}."""
+    found = instantiate(ADVANTAGES, Advantage, spec, where)
+    require(len(found) == 1, f"{where}: name exactly one advantage, such as grpo.")
+    return next(iter(found.values()))
+
+
+def compute_advantages(samples: Iterable[Any], advantage: Any = "grpo") -> tuple[list[Sample], dict[str, float]]:
+    """The global batch with `advantages` set on every sample, and the estimator's metrics."""
+    batch, estimator = as_samples(samples), as_advantage(advantage)
+    for sample in batch:
+        for name in estimator.needs:
+            require(name in sample, f"{sample.where}: no '{name}', which the advantage needs. Add it, or `advantages`.")
+    values, metrics = estimator.per_sample(batch)
+    return [s.updated(advantages=torch.as_tensor(v)) for s, v in zip(batch, values, strict=True)], metrics

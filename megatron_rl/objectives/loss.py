@@ -1,0 +1,44 @@
+"""The base class of losses, and their registry."""
+
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from megatron_rl.objectives.metrics import Metric
+from megatron_rl.objectives.tokens import Tokens
+from megatron_rl.registry import Registry
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss:
+    """A value for each token. A subclass's fields are its options, in code and in a config alike."""
+
+    weight: float = 1.0
+
+    needs: ClassVar[Any] = ()
+    """The names of the sample fields that it reads. With "advantages" it is a policy loss."""
+
+    sequence_level: ClassVar[Any] = False
+    """True if it calls `Tokens.sequence_sum` or `sequence_mean`. The head then takes a second pass."""
+
+    scales_with_advantage: ClassVar[Any] = False
+    """True if a sequence whose advantages are all 0 has no gradient, so that its backward work may be skipped."""
+
+    def per_token(self, tokens: Tokens) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} must define per_token(self, tokens).")
+
+    def metrics(self, tokens: Tokens) -> dict[str, Metric]:
+        return {}
+
+
+LOSSES: Registry[type[Loss]] = Registry("loss")
+register_loss = LOSSES.register
+
+
+def loss_defaults() -> dict[str, dict[str, Any]]:
+    """Every registered loss, with those of its options that have a default."""
+    return {
+        name: {option.name: option.default for option in fields(cls) if option.default is not MISSING}
+        for name, cls in LOSSES.items()
+    }

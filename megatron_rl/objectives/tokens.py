@@ -1,0 +1,77 @@
+"""What a loss sees: a flat run of loss tokens."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from megatron_rl.errors import InputError, suggest
+
+MAX_LOG_RATIO = 20.0
+
+
+def clamp_log_ratio(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+
+
+class Tokens:
+    """Loss tokens of any number of sequences, one entry each. Masked tokens never get here.
+
+    Attributes are the model's outputs (`logprobs`, `entropy`), `loss_mask`, and the sample fields in `Loss.needs`.
+    """
+
+    def __init__(
+        self,
+        fields: Mapping[str, Tensor],
+        sequence_N: Tensor,
+        sequences: int,
+        complete: Callable[[Tensor], Tensor] | None,
+    ) -> None:
+        # `complete` turns per-sequence sums over these tokens into whole sums. None: these are only a chunk.
+        self._fields, self._sequence_N, self._sequences, self._complete = fields, sequence_N, sequences, complete
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._fields
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in self._fields:
+            raise InputError(
+                f"A loss reads tokens.{name}, which is not loaded. Add '{name}' to its `needs`. "
+                + suggest(name, self._fields)
+            )
+        return self._fields[name]
+
+    @cached_property
+    def log_ratio(self) -> Tensor:
+        """Against `old_logprobs`, which are the sampler's where a sample has none of its own."""
+        return clamp_log_ratio(self.logprobs - self.old_logprobs)
+
+    @cached_property
+    def ratio(self) -> Tensor:
+        return self.log_ratio.exp()
+
+    def sequence_sum(self, values_N: Tensor) -> Tensor:
+        """For each token, the masked sum of `values_N` over its whole sequence. Differentiable."""
+        if self._complete is None:
+            raise InputError("A loss that sums over sequences must declare `sequence_level = True`.")
+        weighted_N = values_N * self.loss_mask
+        sums_B = weighted_N.new_zeros(self._sequences).index_add(0, self._sequence_N, weighted_N)
+        return self._complete(sums_B)[self._sequence_N]
+
+    def sequence_mean(self, values_N: Tensor) -> Tensor:
+        return self.sequence_sum(values_N) / self.sequence_sum(torch.ones_like(self.loss_mask))
+
+    def _updated(self, **fields: Tensor) -> "Tokens":
+        return Tokens({**self._fields, **fields}, self._sequence_N, self._sequences, self._complete)
+
+    def _stepwise(self) -> "Tokens":
+        """The same tokens, each a sequence of its own."""
+        return Tokens(self._fields, torch.arange(len(self._sequence_N), device=self._sequence_N.device), len(self._sequence_N), whole)
+
+
+def whole(sums_B: Tensor) -> Tensor:
+    """The `complete` of tokens that hold their sequences whole."""
+    return sums_B

@@ -1,0 +1,105 @@
+"""Plain values -> typed dataclasses, with errors that name the key."""
+
+import dataclasses
+import math
+import types
+import typing
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any, Literal, TypeVar
+
+from megatron_rl.errors import InputError, brief, require, suggest
+
+T = TypeVar("T")
+
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
+
+
+def build(cls: type[T], options: Any, where: str = "") -> T:
+    """Make the dataclass `cls` from a mapping. `where` is the mapping's own dotted key."""
+    if isinstance(options, cls):
+        return options
+    options = {} if options is None else options
+    require(isinstance(options, Mapping), f"{where}: expected keys and values, got {brief(options)}.")
+    fields = {field.name: field for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
+    hints = typing.get_type_hints(cls)
+    prefix = f"{where}." if where else ""
+    for key in options:
+        if key not in fields:
+            raise InputError(f"{prefix}{key}: unknown option. {suggest(key, fields)}")
+    for key, field in fields.items():
+        has_default = field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
+        require(has_default or key in options, f"{prefix}{key}: this option has no default. Set it.")
+    values = {key: convert(hints[key], value, f"{prefix}{key}") for key, value in options.items()}
+    try:
+        return cls(**values)
+    except ValueError as error:
+        names_a_field = str(error).partition(":")[0].partition(".")[0] in fields
+        raise InputError(f"{prefix if names_a_field or not where else where + ': '}{error}") from None
+
+
+def convert(kind: Any, value: Any, where: str) -> Any:
+    """Check `value` against the annotation `kind`. Numbers may come as text, as they do from flags."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return _convert_union(arguments, value, where)
+    if origin is Literal:
+        if value not in arguments:
+            raise InputError(f"{where}: {brief(value)} is not supported. {suggest(value, map(str, arguments))}")
+        return value
+    if origin in (list, tuple):
+        items = value if isinstance(value, list | tuple) else [value]
+        return origin(convert(arguments[0], item, where) for item in items)
+    if origin is dict:
+        require(isinstance(value, Mapping), f"{where}: expected keys and values, got {brief(value)}.")
+        return {key: convert(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        return build(kind, value, where)
+    if kind in (bool, int, float, str):
+        converted = _scalar(kind, value)
+        require(converted is not None, f"{where}: expected {_KINDS[kind]}, got {brief(value)}.")
+        return converted
+    return value
+
+
+def _convert_union(kinds: tuple[Any, ...], value: Any, where: str) -> Any:
+    if value is None and type(None) in kinds:
+        return None
+    errors = []
+    for kind in kinds:
+        if kind is not type(None):
+            try:
+                return convert(kind, value, where)
+            except InputError as error:
+                errors.append(error)
+    raise errors[0]
+
+
+def _scalar(kind: type, value: Any) -> Any:
+    if kind is bool or isinstance(value, bool):
+        return value if type(value) is kind else None
+    if kind is str:
+        return str(value) if isinstance(value, str | int | float | PurePath) else None
+    if kind is int and isinstance(value, int):
+        return value
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    if math.isnan(number) or (kind is int and not number.is_integer()):
+        return None
+    return kind(number)
+
+
+def at_least(options: object, minimum: float, *names: str, strictly: bool = False) -> None:
+    """Check a lower bound on those of the named fields that are set."""
+    for name in names:
+        value = getattr(options, name)
+        if value is not None and not (value > minimum if strictly else value >= minimum):
+            raise InputError(f"{name}: must be {'above' if strictly else 'at least'} {minimum}, got {value}.")
+
+
+def fraction(options: object, *names: str) -> None:
+    for name in names:
+        value = getattr(options, name)
+        require(0 <= value <= 1, f"{name}: must be between 0 and 1, got {value}.")
