@@ -21,6 +21,8 @@ _JSON_GAP = re.compile(r"[\s,\ufeff]*")  # Joining files leaves byte order marks
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _QUOTED = re.compile(r'"[^"]*(?:"|$)')
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # The csv module insists on one.
+_COLUMN_NAMES = re.compile(r"[a-zA-Z_][\w.]*(?:[,;\t|][a-zA-Z_][\w.]*)+\s*", re.ASCII)
 _TITLE_REMEDY = "If a title stands above the column names, delete it."
 
 Row = dict[str, Any]
@@ -214,32 +216,35 @@ class CsvRecords(Records):
         if not (first := next(rows, None)):
             return
         self._read_header(*first)
-        # Under a title, a table looks like one column whose rows all hold the same delimiter.
-        suspects = set(_DELIMITERS) if len(self._names) == 1 and not declared else set()
+        one_column = self._delimiter == _NO_DELIMITER
+        # Under a title, a table looks like one column that starts with names, or has a delimiter in every row.
+        suspects = set(_DELIMITERS) if one_column else set()
         count = width = 0
         for count, (cells, span) in enumerate(rows, 1):
-            width = len(cells) if count == 1 else width
+            if count == 1:
+                width = len(cells)
+                if one_column and _COLUMN_NAMES.fullmatch(self._record[0]):
+                    raise self._one_column_error("the next row looks like column names", first[1].line)
             self._check_row(cells, span.line, width)
             if suspects:
                 suspects.intersection_update(_QUOTED.sub("", "".join(self._record)))
             yield span
         if suspects and count > 1:
-            raise self._error(
-                f"one column is named, but every row holds {min(suspects)!r}. {_TITLE_REMEDY} "
-                "If there is only one column, put its cells in double quotes.",
-                first[1].line,
-            )
+            raise self._one_column_error(f"every row holds {min(suspects)!r}", first[1].line)
+
+    def _one_column_error(self, doubt: str, line: int) -> InputError:
+        remedy = f"{_TITLE_REMEDY} If there is only one column, put its cells in double quotes."
+        return self._error(f"one column is named, but {doubt}. {remedy}", line)
 
     def _choose_delimiter(self, header: str, line: int) -> None:
         bare = _QUOTED.sub("_", header)
-        usual = "\t" if self.path.suffix.lower() == ".tsv" else ","
         found = [delimiter for delimiter in _DELIMITERS if delimiter in bare]
-        if usual == "\t" and usual in found:
-            found = [usual]
+        if "\t" in found and self.path.suffix.lower() == ".tsv":
+            found = ["\t"]
         if len(found) > 1:
             both = " and ".join(map(repr, found))
             raise self._error(f"the header holds {both}. Name the delimiter in a first line such as sep=;", line)
-        self._delimiter = found[0] if found else usual
+        self._delimiter = found[0] if found else _NO_DELIMITER
         # A header typed as "prompt, answer" shows that the space belongs to the delimiter.
         self._padded = bool(found) and bare.count(self._delimiter + " ") == bare.count(self._delimiter)
 
@@ -275,9 +280,10 @@ class CsvRecords(Records):
             self._record.clear()
             try:
                 cells = next(reader, None)
-            except csv.Error as error:
+            except csv.Error:
                 remedy = 'Close each quoted cell, and write a quote inside it as "".'
-                raise self._error(f"broken quoting ({error}). {remedy}", line) from None
+                title = f" {_TITLE_REMEDY}" if self._delimiter == _NO_DELIMITER else ""
+                raise self._error(f"a quoted cell is left open, or text follows it. {remedy}{title}", line) from None
             if cells is None:
                 return
             if any(map(str.strip, cells)):

@@ -77,7 +77,7 @@ class Table(ABC):
         self._absolute_path = path.absolute()
         with open_bytes(path) as file:
             self._version = _version(file)
-            self.digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            self.digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
     @abstractmethod
     def __len__(self) -> int: ...
