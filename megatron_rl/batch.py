@@ -75,6 +75,14 @@ class Sample(Mapping[str, Any]):
         """The inverse of `at_loss_tokens`: zeros wherever there is no loss."""
         return values.new_zeros(self.length, *values.shape[1:]).index_put_((self.live,), values)
 
+    def as_teacher_reads(self) -> "Sample":
+        """The same loss tokens in the same order, behind the teacher's own prompt if there is one."""
+        if "teacher_prompt_tokens" not in self or not self.live.any():
+            return self
+        prompt, start = self["teacher_prompt_tokens"], int(self.live.nonzero().min())
+        mask = torch.cat([torch.zeros(len(prompt)), self["loss_mask"][start:]])
+        return Sample({"tokens": torch.cat([prompt, self["tokens"][start:]]), "loss_mask": mask}, self.where)
+
     def to_json(self) -> dict[str, Any]:
         fields = {name: value.tolist() if isinstance(value, Tensor) else value for name, value in self.items()}
         for name in set(_TOP_K) & fields.keys():

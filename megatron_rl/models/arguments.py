@@ -1,6 +1,6 @@
 """Megatron's own arguments that the Engine takes, with Megatron's names, meanings and defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -137,6 +137,10 @@ class Arguments(ArchitectureArguments):
         }
         for message, broken in rules.items():
             require(not broken, message)
+
+    def with_even_stages(self) -> "Arguments":
+        """For a teacher, which has a depth of its own."""
+        return replace(self, decoder_first_pipeline_num_layers=None, decoder_last_pipeline_num_layers=None)
 
     @property
     def dtype(self) -> torch.dtype:

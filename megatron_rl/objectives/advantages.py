@@ -1,7 +1,7 @@
 """Advantages, from rewards by group or from a teacher by token."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -29,7 +29,7 @@ class Advantage:
         """For each sample of the global batch one number, or one a token; and metrics."""
         rewards = [float(sample["reward"]) for sample in samples]
         groups = [sample["group"] for sample in samples]
-        return by_group(self, rewards, groups, [sample.where for sample in samples]).unbind(), {}
+        return by_group(self, rewards, groups, lambda index: samples[index].where).unbind(), {}
 
 
 ADVANTAGES: Registry[type[Advantage]] = Registry("advantage")
@@ -40,16 +40,16 @@ def is_by_group(advantage: Advantage) -> bool:
     return type(advantage).per_sample is Advantage.per_sample
 
 
-def by_group(advantage: Advantage, rewards: Sequence[float], groups: Sequence[Hashable], places: Sequence[str]) -> Tensor:
+def by_group(advantage: Advantage, rewards: Sequence[float], groups: Sequence[Hashable], place: Callable[[int], str]) -> Tensor:
     members: dict[Hashable, list[int]] = {}
     for index, group in enumerate(groups):
         members.setdefault(group, []).append(index)
     rewards_B = torch.tensor(rewards, dtype=torch.float64)
     advantages_B = torch.zeros_like(rewards_B)
-    for group, indices in members.items():
+    for indices in members.values():
         if len(indices) == 1:
             raise InputError(
-                f"{places[indices[0]]}: group {group!r} has this one sample, so it has no baseline. "
+                f"{place(indices[0])}: no other sample is in its group, so it has no baseline. "
                 "Give each group at least 2 samples, or give `advantages`."
             )
         advantages_B[indices] = advantage.per_group(rewards_B[indices]).double()

@@ -94,8 +94,7 @@ class Objective:
         Give `logprobs`; or `targets` and `logits`, which may be a shard of `group` or a `Projection`.
         """
         require(loss_mask.ndim == 2, f"loss_mask must be [sequences, positions], got {tuple(loss_mask.shape)}.")
-        provided = {*fields, *(["teacher_logprobs"] if teacher_logits is not None else [])}
-        provided |= {"old_logprobs"} if "sampling_logprobs" in provided else set()
+        provided = {*fields, "old_logprobs"} if "sampling_logprobs" in fields else set(fields)
         wanted = self._needs(live_teacher=teacher_logits is not None)
         wanted |= {"logprobs": "every loss"} if logits is None else {"targets": "logits"}
         for name, user in wanted.items():
@@ -133,6 +132,8 @@ class Objective:
         for name, loss in self.losses.items():
             require(not isinstance(loss.needs, str), f"losses.{name}: `needs` must be a tuple: ({loss.needs!r},).")
             needs |= {need: f"the loss '{name}'" for need in loss.needs if need not in ("logprobs", "entropy")}
+        if live_teacher:
+            needs.pop("teacher_logprobs", None)
         if self._correction:
             needs |= dict.fromkeys(BEHAVIOUR[bool(self._bypass) :], "rollout_correction")
         if self._distill and self._needs_head and not live_teacher:

@@ -1,0 +1,98 @@
+"""Arguments in, exit code out: 0 for success, 2 for a mistake in the input, 1 for anything else."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron_rl import __version__
+from megatron_rl.errors import InputError
+
+_WITH_CONFIG = {
+    "train": "train, or resume the run in the config's `save` folder",
+    "check": "validate a config and print its plan; start nothing",
+    "verify": "compare this layout's gradients with an unsharded reference",
+    "score": "write rl.samples again with the teacher's top-k, for offline distillation",
+}
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got '{text}'")
+    return int(text)
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="megatron-rl", description="RL and distillation for Megatron.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, description in _WITH_CONFIG.items():
+        command = commands.add_parser(name, help=description, description=description)
+        command.add_argument("config", help="a file, or the name of a shipped config such as quickstart or tiny")
+        if name == "score":
+            command.add_argument("out", type=Path, help="the JSONL file to write")
+        command.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as rl.temperature=0.7")
+        command.add_argument("--nproc", type=_count, help="ranks (default: every GPU, or the fewest the layout needs)")
+    command = commands.add_parser("export", help="write a run's newest checkpoint as a Hugging Face folder")
+    command.add_argument("run_dir", type=Path)
+    command.add_argument("out_dir", type=Path)
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and (arguments.command == "export" or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}. Config keys are written key=value.")
+    arguments.overrides = [*getattr(arguments, "overrides", []), *rest]  # Those after --nproc.
+    return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(argv)
+    try:
+        return _run(arguments)
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    if arguments.command == "export":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The whole model may fit no single GPU.
+    # Imported here, so that --help answers at once and the libraries' warnings can be turned off first.
+    import torch
+
+    from megatron_rl.training import launch
+
+    launch.quiet()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # OpenMP's threads don't survive a fork, so none may start before the ranks do.
+
+    import transformers
+
+    from megatron_rl.models import layout
+    from megatron_rl.training import check, conversions, loop, report, run_folder, verify
+    from megatron_rl.training.job import Job
+
+    transformers.utils.logging.disable_progress_bar()
+    if arguments.command == "export":
+        return launch.run(conversions.export, (arguments.run_dir, arguments.out_dir), 1, 10, threads)
+    job = Job(arguments.config, arguments.overrides)
+    size = launch.world_size(arguments.nproc, layout.fewest_ranks(job.config))
+    limits = (size, job.config.distributed_timeout_minutes, threads)
+    with job.blame():
+        layout.data_parallel_size(job.config, size)
+        if arguments.command == "check":
+            print(check.check(job, size))
+            return 0
+        if arguments.command == "verify":
+            return launch.run(verify.verify_command, (job,), *limits)
+        if arguments.command == "score":
+            conversions.check_score(job, arguments.out)
+            return launch.run(conversions.score, (job, arguments.out), *limits)
+        job.check_machine()
+        lines = check.plan(job, size) | check.data_lines(job)
+        if (step := run_folder.RunFolder(job).check()) >= (job.config.train_iters or 0):
+            report.say(f"{job.config.save} is already at step {step}. Raise train_iters to go on, or change `save`.")
+            return 0
+    report.say(check.show(lines))
+    return launch.run(loop.train, (job,), *limits)

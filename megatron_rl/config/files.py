@@ -1,0 +1,98 @@
+"""Finding and parsing config files and overrides. Text stays text: nothing is interpolated."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+
+from megatron_rl.config.flags import parse_flags
+from megatron_rl.errors import InputError, require, suggest
+from megatron_rl.rollout.text_files import read_text
+
+MAX_BYTES = 2**20
+MAX_NESTING = 16
+MAX_VALUES = 10_000  # with aliases expanded
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+# OmegaConf parses "${" even when it resolves nothing, so a private-use character stands in for it meanwhile.
+_DOLLAR = "\uf8f0"
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in (SHIPPED / "rl").glob("*.yaml"))
+
+
+def find_config(name: str, beside: Path = Path()) -> Path:
+    """A path from `beside`, or a shipped config by its name or its path under configs/."""
+    for path in (beside / Path(name).expanduser(), SHIPPED / name, SHIPPED / "rl" / name, SHIPPED / "rl" / f"{name}.yaml"):
+        if path.is_file():
+            return path
+    raise InputError(f"{name} is neither a file nor a shipped config. {suggest(name, shipped_names())}")
+
+
+def read_layer(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_BYTES)
+    if path.suffix.lower() not in (".yaml", ".yml", ".json"):
+        return parse_flags(text, str(path))
+    layer = parse_yaml(text, str(path))
+    require(isinstance(layer, dict) and layer, f"{path}: expected lines of `key: value`, such as `lr: 1.0e-5`.")
+    return layer
+
+
+def parse_override(text: str) -> tuple[list[str], Any]:
+    key, equals, value = text.partition("=")
+    require(equals and all(key.split(".")), f"command line: '{text}' is not key=value. Write it like rl.temperature=0.7.")
+    require(key.count(".") < MAX_NESTING, f"command line: {key[:80]} is nested deeper than {MAX_NESTING} levels.")
+    if value[:1] not in ("{", "[", '"', "'") and (len(value.split()) != 1 or not value[0].isalnum() or ":" in value):
+        return key.split("."), value or None  # Free text, in which YAML would find comments, keys or tags.
+    return key.split("."), parse_yaml(f"value: {value}", f"command line: {key}")["value"]
+
+
+def parse_yaml(text: str, where: str) -> Any:
+    require(_DOLLAR not in text, f"{where}: it holds the private-use character U+F8F0. Remove that.")
+    text = text.replace("${", _DOLLAR + "{")
+    try:
+        if not _is_mapping(text, where):
+            return None
+        return _restore(OmegaConf.to_container(OmegaConf.create(text), resolve=False))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{where}{line}: {error.problem}. Correct the YAML; indent with spaces, and quote odd text.") from None
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{where}: {str(error).splitlines()[0]}. Use plain text, numbers, lists and keys.") from None
+
+
+def _is_mapping(text: str, where: str) -> bool:
+    """Also enforces the limits, on the stream of events, before anything is built."""
+    opened: list[tuple[Any, int]] = []
+    sizes: dict[Any, int] = {}
+    count, first = 0, None
+    for event in yaml.parse(text, Loader=yaml.SafeLoader):
+        place = f"{where}, line {event.start_mark.line + 1}"
+        if isinstance(event, yaml.NodeEvent):
+            first = first or event
+            require(not str(getattr(event, "tag", "")).count("python"), f"{place}: Python tags are not read. Remove it.")
+            count += sizes.get(event.anchor, MAX_VALUES) if isinstance(event, yaml.AliasEvent) else 1
+        if isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count - 1))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = count - before
+        require(len(opened) <= MAX_NESTING, f"{place}: nested deeper than {MAX_NESTING} levels. Flatten it.")
+        require(count <= MAX_VALUES, f"{place}: over {MAX_VALUES} values, or an alias without an end. Simplify it.")
+    return isinstance(first, yaml.MappingStartEvent)
+
+
+def _restore(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_restore(str(key)): _restore(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_restore(item) for item in value]
+    return value.replace(_DOLLAR, "$") if isinstance(value, str) else value

@@ -1,0 +1,154 @@
+"""A config and what it extends, with overrides -> a `Config`, and errors that name the file at fault."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.config.files import find_config, parse_override, read_layer
+from megatron_rl.config.megatron_arguments import RL_KEY, canonical, translate
+from megatron_rl.config.schema import Config, RLConfig
+from megatron_rl.errors import InputError, require
+from megatron_rl.options import build, convert
+from megatron_rl.registry import named
+
+MAX_EXTENDS_DEPTH = 16
+_COMMAND_LINE = "command line"
+
+# Each is a choice, so a later file replaces it whole: merging `cispo` into `ppo` would silently sum the two.
+_CHOICES = {("rl", name) for name in ("losses", "advantage", "rewards", "sampler", "teacher")}
+_EITHER = {"prompts": "samples", "samples": "prompts"}
+
+
+@dataclass(frozen=True)
+class Loaded:
+    config: Config
+    values: dict[str, Any]  # as given, once merged
+    unused: list[str]
+    origins: "Origins"
+
+
+class Origins:
+    """The file that last set each dotted key."""
+
+    def __init__(self, default: str) -> None:
+        self._default, self._files = default, dict[str, str]()
+
+    def note(self, path: Sequence[str], value: Any, origin: str) -> None:
+        self._files[".".join(path)] = origin
+        for key, item in value.items() if isinstance(value, dict) else []:
+            self.note([*path, str(key)], item, origin)
+
+    def of(self, key: str) -> str | None:
+        while key and key not in self._files:
+            key = key.rpartition(".")[0]
+        return self._files.get(key) if key != "rl" else None
+
+    @contextmanager
+    def blame(self) -> Iterator[None]:
+        """Put the file before a message that starts with a key."""
+        try:
+            yield
+        except InputError as error:
+            key, message = str(error).partition(":")[0], str(error)
+            if key.partition(".")[0] in ("teacher", "packing") and key.replace(".", "").isidentifier():
+                key, message = f"rl.{key}", f"rl.{message}"  # The Engine's own names for these.
+            origin = self.of(key) or (self._default if key.partition(".")[0] in {f.name for f in fields(Config)} else None)
+            raise InputError(f"{origin}: {message}" if origin else message) from None
+
+
+def load_config(name: str, overrides: Sequence[str] = ()) -> Loaded:
+    path = find_config(name)
+    merged: dict[str, Any] = {"rl": {}}
+    origins = Origins(str(path))
+    for file, layer in _layers(path, []):
+        with _in(str(file)):
+            layer = canonical(layer)
+            layer["rl"] = convert(dict[str, Any] | None, layer.get("rl"), "rl") or {}
+        _apply(merged, layer, str(file), origins)
+    for override in overrides:
+        keys, value = parse_override(override)
+        require(keys[0] != "extends", f"{_COMMAND_LINE}: extends belongs in a config file. Put it there.")
+        if len(keys) > 2 and tuple(keys[:2]) in _CHOICES:
+            keys, value = keys[:2], _edited(_current_choice(merged, keys[1]), keys[2:], value)
+        for key in reversed(keys):
+            value = {key: value}
+        with _in(_COMMAND_LINE):
+            require(isinstance(value.get("rl", {}), dict), "rl: expected keys and values, such as rl.temperature=0.7.")
+            _apply(merged, canonical(value), _COMMAND_LINE, origins)
+    with origins.blame():
+        _refuse_misplaced(merged)
+        values, unused = translate(merged, [field.name for field in fields(Config)])
+        values["rl"] = values.pop(RL_KEY, {}) | values["rl"]
+        _fill_defaults(values, path)
+        return Loaded(build(Config, values), values, unused, origins)
+
+
+@contextmanager
+def _in(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from None
+
+
+def _layers(path: Path, chain: list[Path]) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Each file after those that it extends."""
+    layer, chain = read_layer(path), [*chain, path.resolve()]
+    with _in(str(path)):
+        names = convert(list[str] | None, layer.pop("extends", None), "extends") or []
+        require(len(names) <= 1, "extends: name one file. It may extend another in turn.")
+        with _in("extends"):
+            bases = [find_config(name, path.parent) for name in names]
+            require(not any(base.resolve() in chain for base in bases), "the files extend each other. Break the circle.")
+            require(not bases or len(chain) < MAX_EXTENDS_DEPTH, f"over {MAX_EXTENDS_DEPTH} files deep. Merge some.")
+    for base in bases:
+        yield from _layers(base, chain)
+    yield path, layer
+
+
+def _apply(merged: dict[str, Any], layer: dict[str, Any], origin: str, origins: Origins) -> None:
+    for given, other in _EITHER.items():
+        if layer.get("rl", {}).get(given) is not None:
+            merged["rl"].pop(other, None)
+    _merge(merged, layer, ())
+    origins.note([], layer, origin)
+
+
+def _merge(base: dict[str, Any], layer: dict[str, Any], path: tuple[str, ...]) -> None:
+    for key, value in layer.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict) and (*path, key) not in _CHOICES:
+            _merge(base[key], value, (*path, key))
+        else:
+            base[key] = copy.deepcopy(value)
+
+
+def _current_choice(merged: dict[str, Any], name: str) -> dict[str, Any]:
+    default = {"losses": RLConfig.losses}.get(name)
+    current = merged["rl"].get(name, merged.get(RL_KEY, {}).get(name, default))
+    return current if isinstance(current, dict) else {str(key): options for key, options in named(current or [])}
+
+
+def _edited(mapping: Any, keys: list[str], value: Any) -> dict[str, Any]:
+    mapping = mapping if isinstance(mapping, dict) else {}
+    return mapping | {keys[0]: _edited(mapping.get(keys[0]), keys[1:], value) if keys[1:] else value}
+
+
+def _refuse_misplaced(merged: dict[str, Any]) -> None:
+    top, under = ({field.name for field in fields(schema)} for schema in (Config, RLConfig))
+    for key in merged.keys() & under - top - {"temperature", "top_p", "top_k"}:
+        raise InputError(f"{key}: this belongs under `rl`. Write it as rl.{key}.")
+    for key in merged["rl"].keys() & top:
+        raise InputError(f"rl.{key}: this is one of Megatron's arguments. Move it to the top level.")
+
+
+def _fill_defaults(values: dict[str, Any], path: Path) -> None:
+    rl = values["rl"]
+    values["save"] = values.get("save") or f"runs/{path.stem}"
+    if rl.get("self_distillation") in (True, False):
+        rl["self_distillation"] = {} if rl["self_distillation"] else None
+    if values.get("global_batch_size") is None and rl.get("prompts_per_rollout"):
+        sizes = [convert(int, rl.get(key, RLConfig.group_size), f"rl.{key}") for key in ("prompts_per_rollout", "group_size")]
+        values["global_batch_size"] = sizes[0] * sizes[1]

@@ -1,0 +1,177 @@
+"""The typed config: Megatron's arguments at the top, and all that is new under `rl`."""
+
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, Literal
+
+from megatron_rl.errors import InputError, require, suggest
+from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.teachers import TeacherOptions
+from megatron_rl.objectives.advantages import is_by_group
+from megatron_rl.objectives.aggregation import Aggregation
+from megatron_rl.objectives.objective import Objective
+from megatron_rl.options import at_least, build
+from megatron_rl.registry import import_module, import_object, named
+from megatron_rl.rollout.datasets import DataOptions
+from megatron_rl.rollout.episodes import Rollout, single_turn
+from megatron_rl.rollout.rewards import Reward, as_rewards
+from megatron_rl.rollout.self_distillation import SelfDistillation
+from megatron_rl.rollout.servers import SERVERS, ServerOptions
+
+_FROM_ROLLOUTS = {"advantages", "sampling_logprobs", "old_logprobs", "reference_logprobs", "reward", "group"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddedOptions:
+    batch_size: int = 64  # sequences in one cache, on each rank
+
+    def __post_init__(self) -> None:
+        at_least(self, 1, "batch_size")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RLConfig(DataOptions):
+    prompts: str | None = None
+    samples: str | None = None
+    eval_prompts: str | None = None
+    eval_samples: str | None = None
+    imports: list[str] = field(default_factory=list)
+
+    # The objective
+    losses: Any = "ppo"
+    aggregation: Aggregation = "token-mean"
+    loss_scale_factor: float | None = None
+    advantage: Any = "grpo"
+    rollout_correction: dict[str, Any] | None = None
+    temperature: float = 1.0
+    teacher: TeacherOptions | None = None
+    self_distillation: SelfDistillation | None = None
+
+    # Rollouts
+    group_size: int = 8
+    prompts_per_rollout: int | None = None
+    epochs_per_rollout: int = 1
+    refill_tries: int = 0
+    max_new_tokens: int = 256
+    top_p: float = 1.0
+    top_k: int | None = None
+    sampler: Any = "embedded"
+    rollout: str | None = None
+    rewards: Any = None
+    on_reward_error: Literal["stop", "zero", "skip"] = "stop"
+    reward_timeout_seconds: float = 60.0
+
+    # Micro-batches and files
+    packing: bool = True
+    max_tokens_per_micro_batch: int | None = None
+    chunk_size: int | None = None
+    keep_checkpoints: int | None = None
+    save_completions: int = 32
+
+    def __post_init__(self) -> None:
+        at_least(self, 1, "group_size", "prompts_per_rollout", "epochs_per_rollout", "max_new_tokens")
+        at_least(self, 1, "max_tokens_per_micro_batch", "chunk_size", "keep_checkpoints")
+        at_least(self, 0, "refill_tries", "save_completions")
+        at_least(self, 0, "temperature", "reward_timeout_seconds", strictly=True)
+        for location in self.imports:
+            import_module(location, "imports")
+        objective, online = self.objective, self.prompts is not None
+        needs = objective._needs(live_teacher=self.teacher is not None and objective._distill is not None)
+        by_reward = "advantages" in needs and is_by_group(objective._advantage)
+        needs |= dict.fromkeys(objective._advantage.needs if "advantages" in needs else (), "the advantage")
+        unmet = sorted(needs.keys() - _FROM_ROLLOUTS - ({"teacher_logprobs"} if self.teacher else set()))
+        cut = (
+            "samples would come from a cut distribution but be trained under the whole one, so the ratio would not "
+            "be 1 even before an update. Remove it; lower `temperature` for sharper samples."
+        )
+        rules = {
+            "prompts: give either rl.prompts, to sample online, or rl.samples, to train on ready samples.": (
+                online == (self.samples is not None)
+            ),
+            f"top_p: {cut}": self.top_p != 1,
+            f"top_k: {cut}": self.top_k not in (None, 0, -1),
+            "max_tokens_per_micro_batch: it needs packing. Leave that on.": self.max_tokens_per_micro_batch and not self.packing,
+            "teacher: nothing uses it. Add the distill loss or the jsd advantage, or remove it.": (
+                self.teacher and not objective._distill and "teacher_logprobs" not in needs
+            ),
+            "self_distillation: it needs rl.prompts, rl.teacher and the distill loss. Set them.": (
+                self.self_distillation and not (online and self.teacher and objective._distill)
+            ),
+            "group_size: one sample has no baseline, so every advantage would be 0. Use 2 or more.": (
+                online and by_reward and self.group_size < 2
+            ),
+            "rewards: none is given. Name one, such as last_number, or your own as my_file.py:my_reward.": (
+                online and (by_reward or self.self_distillation) and not (self.reward_functions or self.rollout)
+            ),
+            f"losses: they need {', '.join(unmet)}, which sampling doesn't give. Set rl.teacher or rl.rollout.": (
+                online and unmet and not self.rollout
+            ),
+        }
+        for message, broken in rules.items():
+            require(not broken, message)
+        require(callable(self.rollout_function), f"rollout: {self.rollout} is not a function. Name one.")
+        assert self.sampler_options and self.reward_functions is not None  # Reading them checks them.
+
+    @cached_property
+    def objective(self) -> Objective:
+        factor = self.loss_scale_factor or (self.max_new_tokens if self.prompts is not None else None)
+        at_least(self, 0, "loss_scale_factor", strictly=True)
+        options: dict[str, Any] = {name: getattr(self, name) for name in ("aggregation", "advantage", "rollout_correction")}
+        return Objective(self.losses, loss_scale_factor=factor, **options)
+
+    @cached_property
+    def reward_functions(self) -> list[Reward]:
+        return as_rewards(self.rewards)
+
+    @cached_property
+    def rollout_function(self) -> Rollout:
+        return single_turn if self.rollout is None else import_object(self.rollout, "rollout")
+
+    @cached_property
+    def sampler_options(self) -> tuple[str, Any]:
+        chosen = named(self.sampler)
+        require(len(chosen) == 1, "sampler: name exactly one, such as embedded.")
+        name, options = chosen[0]
+        if name != "embedded" and name not in list(SERVERS):
+            raise InputError(f"sampler: unknown sampler '{name}'. {suggest(name, ['embedded', *SERVERS])}")
+        schema: Any = EmbeddedOptions if name == "embedded" else ServerOptions
+        return name, build(schema, options, f"sampler.{name}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Arguments):
+    rl: RLConfig
+    global_batch_size: int
+    save: str
+    seq_length: int | None = None
+    save_interval: int | None = None
+    save_retain_interval: int | None = None
+    override_opt_param_scheduler: bool = False
+    eval_interval: int | None = None
+    tensorboard_dir: str | None = None
+    wandb_project: str | None = None
+    wandb_exp_name: str | None = None
+    wandb_entity: str | None = None
+    wandb_save_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(self, 2, "seq_length")
+        at_least(self, 1, "save_interval", "save_retain_interval", "eval_interval")
+        for name in ("lr", "train_iters"):
+            require(getattr(self, name) is not None, f"{name}: this option has no default. Set it.")
+        size = self.prompts_per_rollout * self.rl.group_size
+        require(
+            self.rl.prompts is None or (size and size % self.global_batch_size == 0),
+            f"global_batch_size: {self.global_batch_size} must divide a rollout's samples, which come in groups of "
+            f"{self.rl.group_size}. Make it a multiple of rl.group_size, or a divisor of that x rl.prompts_per_rollout.",
+        )
+
+    @property
+    def prompts_per_rollout(self) -> int:
+        return self.rl.prompts_per_rollout or self.global_batch_size // self.rl.group_size
+
+    @property
+    def engine_options(self) -> dict[str, Any]:
+        own = ("temperature", "teacher", "packing", "max_tokens_per_micro_batch", "chunk_size")
+        return {f.name: getattr(self, f.name) for f in fields(Arguments)} | {name: getattr(self.rl, name) for name in own}

@@ -1,0 +1,99 @@
+"""The only code that adapts megatron-core to a machine without CUDA.
+
+Megatron names CUDA in places that don't need it. Its schedules, layers, DDP and optimizers then run unchanged.
+"""
+
+import contextlib
+import functools
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "rand", "randn", "tensor", "zeros", "zeros_like")
+
+
+def enable_cpu() -> None:
+    """Let megatron-core run on the CPU, over gloo, for the rest of this process. With CUDA it does nothing."""
+    if not torch.cuda.is_available():
+        _adapt()
+
+
+@functools.cache
+def _adapt() -> None:
+    # Imported first, so that what they decide at import rests on the real torch.
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import token_dispatcher
+
+    torch.compiler.set_stance("force_eager")  # Megatron's fused functions would need a C++ compiler.
+    replacements = {
+        "current_device": lambda: "cpu",
+        "synchronize": _nothing,
+        "is_current_stream_capturing": lambda: False,
+        "Stream": _Idle,
+        "Event": _Idle,
+        "current_stream": lambda *_: _Idle(),
+        "stream": lambda _: contextlib.nullcontext(),
+        "manual_seed": torch.default_generator.manual_seed,
+        "get_rng_state": lambda *_: torch.get_rng_state(),
+        "set_rng_state": lambda state, *_: torch.set_rng_state(state),
+    }
+    for name, replacement in replacements.items():
+        setattr(torch.cuda, name, replacement)
+    for name in _FACTORIES:
+        setattr(torch, name, _on_cpu(getattr(torch, name)))
+    for name, method in {"cuda": lambda self, *_, **__: self, "type": _type_as_cuda(torch.Tensor.type)}.items():
+        setattr(torch.Tensor, name, method)
+
+    # The RNG tracker now forks the CPU generator, and would warn that it does.
+    random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
+    random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+    logging.getLogger(random.__name__).addFilter(lambda record: "CPU RNG state changed" not in str(record.msg))
+    rotary_pos_embedding.torch = _TorchWithoutDevices()
+    token_dispatcher.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, **_: (
+        tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+    )
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    return None
+
+
+class _Idle:
+    """A stream or an event. On the CPU, work is done by the time its call returns."""
+
+    __init__ = wait_stream = wait_event = record = wait = synchronize = _nothing
+
+    def record_event(self) -> "_Idle":
+        return self
+
+
+class _TorchWithoutDevices:
+    def __getattr__(self, name: str) -> Any:
+        return (lambda *_: torch.device("cpu")) if name == "device" else getattr(torch, name)
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(factory)
+    def wrapper(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = "cpu"
+        kwargs.pop("pin_memory", None)
+        return factory(*args, **kwargs)
+
+    return wrapper
+
+
+def _type_as_cuda(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron's optimizers tell dtypes apart by names like "torch.cuda.FloatTensor"."""
+
+    def wrapper(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        if isinstance(result, str) and sys._getframe(1).f_globals.get("__name__", "").startswith("megatron."):
+            return result.replace("torch.", "torch.cuda.")
+        return result
+
+    return wrapper

@@ -1,0 +1,98 @@
+"""Every rule that a parallel layout must meet, checked before anything is built."""
+
+import importlib.util
+import math
+
+import torch
+
+from megatron_rl.errors import require
+from megatron_rl.models.architecture import HFConfig, describe
+from megatron_rl.models.arguments import Arguments
+
+
+def fewest_ranks(a: Arguments) -> int:
+    dense = a.tensor_model_parallel_size * a.context_parallel_size
+    experts = a.expert_model_parallel_size * (a.expert_tensor_parallel_size or a.tensor_model_parallel_size)
+    return math.lcm(dense, experts) * a.pipeline_model_parallel_size
+
+
+def data_parallel_size(a: Arguments, world_size: int) -> int:
+    require(
+        world_size % fewest_ranks(a) == 0,
+        f"The layout (TP {a.tensor_model_parallel_size}, PP {a.pipeline_model_parallel_size}, CP "
+        f"{a.context_parallel_size}, EP {a.expert_model_parallel_size}) needs a multiple of {fewest_ranks(a)} ranks, "
+        f"but there are {world_size}. Change --nproc or the launcher's count, or the parallel sizes.",
+    )
+    return world_size // (a.tensor_model_parallel_size * a.pipeline_model_parallel_size * a.context_parallel_size)
+
+
+def virtual_stages(a: Arguments, config: HFConfig) -> int | None:
+    if a.num_layers_per_virtual_pipeline_stage is None:
+        return None
+    stages = config.num_hidden_layers // a.pipeline_model_parallel_size // a.num_layers_per_virtual_pipeline_stage
+    return stages if stages > 1 else None
+
+
+def layers_by_stage(a: Arguments, config: HFConfig) -> list[int]:
+    layers, stages = config.num_hidden_layers, a.pipeline_model_parallel_size
+    first, last = ([n] if n else [] for n in (a.decoder_first_pipeline_num_layers, a.decoder_last_pipeline_num_layers))
+    require(
+        stages > 1 or not (first or last or a.num_layers_per_virtual_pipeline_stage),
+        "pipeline_model_parallel_size: virtual or uneven stages need it to be 2 or more. Raise it, or remove them.",
+    )
+    left, middle = layers - sum(first + last), stages - len(first + last)
+    require(
+        (left >= middle and left % middle == 0) if middle else left == 0,
+        f"pipeline_model_parallel_size: {left} layers don't divide over {middle} stages. Choose a divisor, or set "
+        "decoder_first_pipeline_num_layers and decoder_last_pipeline_num_layers.",
+    )
+    if size := a.num_layers_per_virtual_pipeline_stage:
+        require(not (first or last), "num_layers_per_virtual_pipeline_stage: it needs even stages. Remove one setting.")
+        require(
+            left // middle % size == 0,
+            f"num_layers_per_virtual_pipeline_stage: {size} doesn't divide a stage's {left // middle} layers. "
+            "Choose a divisor.",
+        )
+    return first + [left // max(middle, 1)] * middle + last
+
+
+def check_shards(a: Arguments, config: HFConfig, model: str = "the model") -> None:
+    shape, tp = describe(config), a.tensor_model_parallel_size
+    cuts = [("tensor_model_parallel_size", tp, name) for name in ("num_attention_heads", "num_query_groups")]
+    if shape.num_experts:
+        cuts.append(("expert_model_parallel_size", a.expert_model_parallel_size, "num_experts"))
+        cuts.append(("expert_tensor_parallel_size", a.expert_tensor_parallel_size or tp, "moe_ffn_hidden_size"))
+        require(tp == 1 or a.sequence_parallel, "sequence_parallel: Megatron's MoE needs it under TP. Set it to true.")
+    else:
+        cuts.append(("tensor_model_parallel_size", tp, "ffn_hidden_size"))
+    for key, size, name in cuts:
+        total = getattr(shape, name)
+        require(total % size == 0, f"{key}: {size} doesn't divide {model}'s {name}, {total}. Choose a divisor.")
+    require(
+        config.num_attention_heads % config.num_key_value_heads == 0,
+        f"num_query_groups: it must divide num_attention_heads, {config.num_attention_heads}. Choose a divisor.",
+    )
+
+
+def check_layout(a: Arguments, config: HFConfig) -> None:
+    check_shards(a, config)
+    layers_by_stage(a, config)
+    experts = describe(config).num_experts
+    require(experts or a.expert_model_parallel_size == 1, "expert_model_parallel_size: the model has no experts. Set it to 1.")
+    require(not experts or config.num_experts_per_tok <= experts, "moe_router_topk: it exceeds num_experts. Lower it.")
+
+
+def uses_transformer_engine(a: Arguments) -> bool:
+    installed = importlib.util.find_spec("transformer_engine") is not None
+    if a.transformer_impl == "transformer_engine":
+        require(
+            installed and torch.cuda.is_available(),
+            "transformer_impl: Transformer Engine needs a GPU and its package. Install it with `pip install "
+            "--no-build-isolation 'transformer-engine[pytorch]'`, or set transformer_impl to local.",
+        )
+    return a.transformer_impl != "local" and installed and torch.cuda.is_available()
+
+
+def padded_vocab_size(a: Arguments, vocab_size: int) -> int:
+    multiple = a.make_vocab_size_divisible_by * a.tensor_model_parallel_size
+    return -(-vocab_size // multiple) * multiple

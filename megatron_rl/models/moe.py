@@ -1,0 +1,73 @@
+"""The sequence-level balancing loss of MoE routers, with the global batch's denominator.
+
+Megatron's own counts padding and averages by micro-batch, so it changes with the layout. This is its formula, over
+each sample's real tokens, averaged over the samples of the global batch.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from megatron_rl.objectives.metrics import Metric
+from megatron_rl.schedule.micro_batch import to_device
+from megatron_rl.schedule.step import Balance
+
+
+def balance_experts(model: Any, coefficient: float) -> None:
+    model.balances_experts = True
+    for layer in model.decoder.layers:
+        hooks = _LayerHooks(layer.layer_number, coefficient)
+        # The micro-batch comes with the layer's arguments, so a recomputed layer finds its own.
+        layer.register_forward_pre_hook(hooks.before_layer, with_kwargs=True)
+        layer.mlp.router.register_forward_hook(hooks.after_router)
+
+
+class _LayerHooks:
+    def __init__(self, number: int, coefficient: float) -> None:
+        self.number, self.coefficient = number, coefficient
+        self.balance: Balance | None = None
+
+    def before_layer(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.balance = getattr(kwargs.get("packed_seq_params"), "balance", None)
+
+    def after_router(self, router: Any, args: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> Any:
+        balance = self.balance
+        if balance is None or not balance.slots or not torch.is_grad_enabled():
+            return output
+        slot_S = balance.slot_S
+        if router.config.sequence_parallel:
+            slot_S = slot_S.chunk(router.config.tensor_model_parallel_size)[parallel_state.get_tensor_model_parallel_rank()]
+        slot_S = to_device(slot_S % (balance.slots + 1))  # Padding goes to an extra slot.
+        scores_SE = router.gating(args[0]).flatten(0, 1).float().softmax(1)
+        chosen_SE = torch.zeros_like(scores_SE).scatter_(1, scores_SE.topk(router.topk).indices, 1.0)
+
+        def by_sequence(values_SE: Tensor) -> Tensor:
+            return values_SE.new_zeros(balance.slots + 1, values_SE.shape[1]).index_add(0, slot_S, values_SE)[:-1]
+
+        counts_BE = by_sequence(chosen_SE)
+        dist.all_reduce(counts_BE, group=parallel_state.get_tensor_and_context_parallel_group())
+        lengths_B = counts_BE.sum(1) / router.topk
+        losses_B = (counts_BE * by_sequence(scores_SE)).sum(1) * scores_SE.shape[1] / (router.topk * lengths_B.square())
+        loss = losses_B.sum() * self.coefficient / balance.sequences
+        if self.number not in balance.reported:
+            balance.reported.add(self.number)
+            total = loss.detach().clone()
+            dist.all_reduce(total, group=parallel_state.get_tensor_model_parallel_group())
+            balance.tally.add({"moe_aux_loss": Metric(total, "sum")})
+        return _WithLoss.apply(output[0], loss * balance.upstream), *output[1:]
+
+
+class _WithLoss(torch.autograd.Function):
+    """Backward through `activation` also starts backward through `loss`."""
+
+    @staticmethod
+    def forward(ctx: Any, activation: Tensor, loss: Tensor) -> Tensor:
+        ctx.one = torch.ones_like(loss)
+        return activation.view_as(activation)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, ctx.one

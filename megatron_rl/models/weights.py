@@ -1,0 +1,107 @@
+"""Hugging Face weights into this rank's shards, and whole tensors back out of all ranks' shards."""
+
+import json
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_rl import ranks
+from megatron_rl.errors import InputError, require
+from megatron_rl.models.architecture import HFConfig
+from megatron_rl.models.hub import hub_file
+from megatron_rl.models.shards import EMBEDDING, Piece, parameter_pieces
+
+Reader = Callable[[Piece], Tensor]
+
+
+def weight_files(model: str, where: str = "hf_model") -> list[Path]:
+    if single := hub_file(model, "model.safetensors", where):
+        return [single]
+    index = hub_file(model, "model.safetensors.index.json", where)
+    if index is None:
+        raise InputError(f"{where}: {model} has no model.safetensors. Save it as safetensors; pickles are not loaded.")
+    files = {name: hub_file(model, name, where) for name in set(json.loads(index.read_bytes())["weight_map"].values())}
+    for name, path in files.items():
+        require(path, f"{where}: {model} lacks {name}. Download or copy the model again.")
+    return sorted(path for path in files.values() if path)
+
+
+def file_reader(model: str, where: str = "hf_model") -> Reader:
+    """Reads slices from mapped files, so a rank touches only its own shard."""
+    files = {}
+    for path in weight_files(model, where):
+        try:
+            file = safetensors.safe_open(path, framework="pt")
+        except safetensors.SafetensorError as error:
+            raise InputError(f"{where}: {path} is damaged ({error}). Download or copy it again.") from None
+        files |= dict.fromkeys(file.keys(), file)
+
+    def read(piece: Piece) -> Tensor:
+        name = "lm_head.weight" if piece.name == EMBEDDING and EMBEDDING not in files else piece.name
+        require(name in files, f"{where}: {model} has no tensor {piece.name}. Its config.json doesn't fit its weights.")
+        stored = files[name].get_slice(name)
+        require(
+            tuple(stored.get_shape()) == piece.shape,
+            f"{where}: {name} of {model} has shape {stored.get_shape()}, but its config.json implies {piece.shape}.",
+        )
+        return stored[piece.of_whole()]
+
+    return read
+
+
+def random_reader(seed: int, std: float) -> Reader:
+    """Seeded by each tensor's name, so that a random model is the same under every layout."""
+
+    def read(piece: Piece) -> Tensor:
+        if piece.name.endswith("norm.weight"):
+            return torch.ones(piece.shape)
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {piece.name}".encode()))
+        return torch.randn(piece.shape, generator=generator)[piece.of_whole()] * (0 if "bias" in piece.name else std)
+
+    return read
+
+
+@torch.no_grad()
+def load_weights(chunks: Sequence[Any], config: HFConfig, read: Reader) -> None:
+    for parameter, pieces in parameter_pieces(chunks, config):
+        parameter.zero_()
+        for piece in pieces:
+            if piece.length:
+                piece.of_shard(parameter).copy_(read(piece))
+
+
+class WholeTensors:
+    """Assembles whole tensors on every rank, one at a time, by a broadcast from the first rank to hold each piece."""
+
+    def __init__(self, chunks: Sequence[Any], config: HFConfig) -> None:
+        self._mine = {p: parameter for parameter, pieces in parameter_pieces(chunks, config) for p in pieces if p.length}
+        self._owners: dict[str, dict[int, list[Piece]]] = {}
+        seen: set[Piece] = set()
+        for rank, pieces in enumerate(ranks.gather(list(self._mine))):
+            for piece in pieces:
+                if piece not in seen:
+                    seen.add(piece)
+                    self._owners.setdefault(piece.name, {}).setdefault(rank, []).append(piece)
+
+    def __call__(self, of: Callable[[Any], Tensor] = lambda parameter: parameter.data) -> Iterator[tuple[str, Tensor]]:
+        """By Hugging Face name. `of` picks the weight or, say, its gradient. Every rank must iterate to the end."""
+        like = of(next(iter(self._mine.values())))
+        for name, owners in sorted(self._owners.items()):
+            whole = like.new_empty(next(iter(owners.values()))[0].shape)
+            for rank, pieces in owners.items():
+                if rank == dist.get_rank():
+                    for piece in pieces:
+                        whole[piece.of_whole()] = piece.of_shard(of(self._mine[piece]))
+                if dist.get_world_size() > 1:
+                    # A rank's pieces of one tensor lie side by side.
+                    block = whole.narrow(pieces[0].axis, pieces[0].start, sum(piece.length for piece in pieces))
+                    buffer = block.contiguous()
+                    dist.broadcast(buffer, src=rank)
+                    block.copy_(buffer)
+            yield name, whole

@@ -1,0 +1,90 @@
+"""Joining the world of ranks, and steps that end the same way on all of them."""
+
+import os
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from megatron_rl.errors import InputError, require
+
+T = TypeVar("T")
+
+# Rank, world size and rank on this node: as torchrun, Open MPI, srun and MPICH give them.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+)
+
+
+def launched(environment: Mapping[str, str] = os.environ) -> tuple[int, int, int] | None:
+    """(rank, world size, local rank) if a launcher started this process. A lone srun task is only a shell."""
+    for rank_key, size_key, local_key in _LAUNCHERS:
+        if rank_key in environment and size_key in environment:
+            size = int(environment[size_key])
+            if size > 1 or rank_key == "RANK":
+                return int(environment[rank_key]), size, int(environment.get(local_key, 0))
+    return None
+
+
+def join_world(timeout_minutes: float = 10) -> None:
+    """NCCL with CUDA, gloo without. With no launcher, the world is this one process."""
+    if dist.is_initialized():
+        return
+    place = launched()
+    rank, size, local_rank = place or (0, 1, 0)
+    options: dict[str, Any] = {"rank": rank, "world_size": size, "timeout": timedelta(minutes=timeout_minutes)}
+    if size == 1:
+        options["store"] = dist.HashStore()
+    else:
+        # No default: with one, every node would wait on its own localhost.
+        require(
+            os.environ.get("MASTER_ADDR"),
+            f"This is rank {rank} of {size}, but MASTER_ADDR is not set. Set it to the first node's address, on "
+            "every node, or use the scripts in launch/.",
+        )
+        os.environ.setdefault("MASTER_PORT", "29500")
+    if torch.cuda.is_available():
+        # A launcher may show each rank its own GPU alone.
+        torch.cuda.set_device(local_rank if torch.cuda.device_count() > 1 else 0)
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", **options)
+
+
+def device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def is_first() -> bool:
+    return (dist.get_rank() if dist.is_initialized() else (launched() or (0,))[0]) == 0
+
+
+def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    if not dist.is_initialized() or dist.get_world_size(group) == 1:
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def on_every_rank(work: Callable[[], T]) -> list[T]:
+    """Every rank's result. If the input or the disk fails one rank, all raise that error, so none is left waiting."""
+    try:
+        outcome: tuple[Any, str | None] = (work(), None)
+    except InputError as error:
+        outcome = (None, str(error))
+    except OSError as error:
+        outcome = (None, f"{error}. Check the path, its permissions and the free space.")
+    outcomes = gather(outcome)
+    for _, message in outcomes:
+        if message is not None:
+            raise InputError(message)
+    return [value for value, _ in outcomes]
+
+
+def on_first_rank(work: Callable[[], T]) -> T:
+    """Rank 0 works while the others wait; all get its result or its error."""
+    return on_every_rank(lambda: work() if is_first() else None)[0]  # type: ignore[return-value]

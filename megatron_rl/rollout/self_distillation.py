@@ -1,0 +1,60 @@
+"""The teacher's longer prompt: the question with a successful sibling sample, the reward's feedback, or both."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from megatron_rl.batch import Sample
+from megatron_rl.errors import require
+from megatron_rl.rollout.episodes import Episode
+from megatron_rl.rollout.text import Encoder, Messages
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelfDistillation:
+    """Only the placeholders shown are filled. Any other braces, and those in what is filled in, stay text."""
+
+    template: str = "{question}{solution}{feedback}\n\nNow answer the question yourself."
+    solution_template: str | None = "\n\nHere is a correct response:\n{solution}"  # null: never show one
+    feedback_template: str | None = "\n\nFeedback on an earlier attempt:\n{feedback}"
+    success_threshold: float = 1.0
+
+    def __post_init__(self) -> None:
+        require("{question}" in self.template, "template: it has no {question}. Add that.")
+        for name, inner in (("solution", self.solution_template), ("feedback", self.feedback_template)):
+            require(inner is None or f"{{{name}}}" in inner, f"{name}_template: it has no {{{name}}}. Add that, or set it to null.")
+
+    def teach(self, group: Sequence[Episode], encoder: Encoder, seq_length: int) -> list[Sample]:
+        """A sample gets `distill_mask` 0 if there is nothing to show, or if the teacher's sequence would not fit."""
+        samples = []
+        for episode in group:
+            sample, prompt = episode.sample, self._teacher_prompt(episode, group)
+            tokens = None if prompt is None else encoder.prompt(prompt)
+            if tokens is None or len(tokens) + len(episode.response.ids) > seq_length:
+                samples.append(sample.updated(distill_mask=torch.tensor(0.0), teacher_overlong=tokens is not None))
+            else:
+                samples.append(sample.updated(distill_mask=torch.tensor(1.0), teacher_prompt_tokens=torch.tensor(tokens)))
+        return samples
+
+    def _teacher_prompt(self, episode: Episode, group: Sequence[Episode]) -> str | Messages | None:
+        successes = [e for e in group if e is not episode and e.sample["reward"] >= self.success_threshold]
+        best = max(successes, key=lambda e: float(e.sample["reward"]), default=None)
+        shown = {"solution": best.response.text if best else "", "feedback": "\n".join(episode.response.feedback)}
+        templates = {"solution": self.solution_template, "feedback": self.feedback_template}
+        parts = {
+            name: _fill(inner, {name: shown[name]}) if inner and shown[name] and f"{{{name}}}" in self.template else ""
+            for name, inner in templates.items()
+        }
+        if not any(parts.values()):
+            return None
+        content = episode.response.prompt.content
+        if isinstance(content, str):
+            return _fill(self.template, parts | {"question": content})
+        question = _fill(self.template, parts | {"question": content[-1].get("content", "")})
+        return [*content[:-1], content[-1] | {"content": question}]
+
+
+def _fill(template: str, values: dict[str, str]) -> str:
+    return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), template)

@@ -1,0 +1,102 @@
+"""The model's output on one micro-batch -> this rank's part of the global loss."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from megatron_rl.errors import require
+from megatron_rl.head.chunk import Head, Request, Scores
+from megatron_rl.head.passes import one_pass, two_pass
+from megatron_rl.head.source import Source, precise
+from megatron_rl.objectives.distill import ids_to_score, outputs_of
+from megatron_rl.objectives.metrics import Tally
+from megatron_rl.objectives.objective import LossTokens, Objective
+from megatron_rl.objectives.tokens import Tokens
+from megatron_rl.schedule.micro_batch import MicroBatch, to_device
+from megatron_rl.schedule.output_layer import Hidden, hidden_source, logits_source
+from megatron_rl.schedule.step import Visit
+from megatron_rl.schedule.teacher import TeacherStates
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossHook:
+    objective: Objective
+    tokens: LossTokens
+    request: Request
+    tally: Tally
+    teachers: Sequence[TeacherStates]
+    one_pass: bool
+    on_policy: bool
+
+    def __call__(self, visit: Visit) -> Tensor:
+        batch = visit.batch
+        fields = {name: to_device(values[batch._loss_index_N]) for name, values in self.tokens.fields.items()}
+        slot_N = to_device(batch._slot_N)
+
+        def loss_of(chunk: slice, outputs: dict[str, Tensor], *, whole: bool) -> Tensor:
+            known = {name: values[chunk] for name, values in fields.items()} | outputs
+            if self.on_policy:
+                known["old_logprobs"] = outputs["logprobs"].detach()
+                known.setdefault("sampling_logprobs", known["old_logprobs"])
+            tokens = Tokens(known, slot_N[chunk], len(batch._samples), _SumOverCP.apply if whole else None)
+            loss, metrics = self.objective._evaluate(tokens)
+            self.tally.add(metrics)
+            return loss
+
+        def chunk_loss(chunk: slice, scores: Scores) -> Tensor:
+            return loss_of(chunk, outputs_of(scores), whole=False)
+
+        source = source_of(visit)
+        if source is None:
+            require(not self.objective._needs_head, "distill needs a model that returns logits, not log-probs.")
+            outputs = named_outputs(visit.output, batch)
+        else:
+            teacher = [states.take(visit.number, batch) for states in self.teachers]
+            head = Head(source, teacher, ids_to_score(fields), self.request)
+            if self.one_pass and source.weight is not None and not self.objective._sequence_level:
+                if torch.is_grad_enabled():
+                    return one_pass(head, chunk_loss, visit.scaling.upstream())
+                return torch.stack([chunk_loss(c, head.score(c, head.logits(c))) for c in head.chunks]).sum()
+            outputs = outputs_of(two_pass(head))
+        # Backward must reach the model on every rank, even if this one's loss doesn't depend on it.
+        return loss_of(slice(None), outputs, whole=True) + outputs["logprobs"][:0].sum()
+
+
+def source_of(visit: Visit) -> Source | None:
+    """None if the model gave log-probs itself."""
+    if isinstance(visit.output, Hidden):
+        return hidden_source(visit.output, visit.batch, visit.model)
+    if isinstance(visit.output, Tensor) and visit.output.ndim == 3:
+        return logits_source(visit.output, visit.batch)
+    return None
+
+
+def named_outputs(output: Tensor | Mapping[str, Tensor], batch: MicroBatch) -> dict[str, Tensor]:
+    outputs = {"logprobs": output} if isinstance(output, Tensor) else output
+    for name, values in outputs.items():
+        require(
+            values.shape[:2] == batch.input_ids.shape,
+            f"The model's {name} have shape {tuple(values.shape)}. Start it with {tuple(batch.input_ids.shape)}.",
+        )
+    where = (to_device(batch._row_N), to_device(batch._column_N))
+    return {name: values[where].to(precise(values.dtype)) for name, values in outputs.items()}
+
+
+class _SumOverCP(torch.autograd.Function):
+    """Each CP rank's own loss uses the sum, so its gradient is summed too."""
+
+    @staticmethod
+    def forward(ctx: Any, sums_B: Tensor) -> Tensor:
+        sums_B = sums_B.clone(memory_format=torch.contiguous_format)
+        if len(sums_B) and parallel_state.get_context_parallel_world_size() > 1:
+            dist.all_reduce(sums_B, group=parallel_state.get_context_parallel_group())
+        return sums_B
+
+    @staticmethod
+    def backward(ctx: Any, grad_B: Tensor) -> Tensor:
+        return _SumOverCP.forward(ctx, grad_B)

@@ -1,0 +1,131 @@
+"""Runs a model on a micro-batch, and stops before its output layer where the fused head can stand in."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer.module import Float16Module
+from torch import Tensor
+
+from megatron_rl.errors import require
+from megatron_rl.head.source import Source
+from megatron_rl.schedule.micro_batch import MicroBatch, to_device
+
+Forward = Callable[[Any, MicroBatch], Tensor | Mapping[str, Tensor]]
+
+_PROBE = (1.0, 64.0)
+
+
+@dataclass
+class Hidden:
+    """What the output layer would have been given."""
+
+    states_SBH: Tensor
+    weight: Tensor
+    layer: Any
+    scale: float = 1.0
+
+
+def wrappers(model: Any) -> Iterator[Any]:
+    """DDP, the half-precision wrapper and the model itself."""
+    yield model
+    if hasattr(model, "module"):
+        yield from wrappers(model.module)
+
+
+def unwrap(model: Any) -> Any:
+    return list(wrappers(model))[-1]
+
+
+def run_model(model: Any, batch: MicroBatch, *, fused: bool) -> Tensor | Hidden:
+    arguments = {"input_ids": batch.input_ids, "position_ids": batch.position_ids, "attention_mask": None}
+    options: dict[str, Any] = {}
+    if batch.packed_seq_params is not None:
+        options["packed_seq_params"] = batch.packed_seq_params
+    if any(isinstance(module, Float16Module) for module in wrappers(model)):
+        options["fp32_output"] = False  # The head converts a chunk at a time.
+    core = unwrap(model)
+    if not getattr(core, "parallel_output", True):
+        options["runtime_gather_output"] = False
+    if not (fused and _can_fuse(core)):
+        return model(**arguments, **options)
+    with _intercept(core.output_layer) as seen:
+        probe = model(**arguments, **options)
+    scales = [float(after) / before for after, before in zip(probe.flatten(), _PROBE, strict=False)]
+    require(
+        len(seen) == 1 and probe.numel() == 2 and abs(scales[1] - scales[0]) <= 1e-6 * abs(scales[0]),
+        "This model does more to its logits than scale them, which the fused head can't follow. Pass fused=False.",
+    )
+    seen[0].scale = scales[0]
+    return seen[0]
+
+
+def _can_fuse(core: Any) -> bool:
+    layer = getattr(core, "output_layer", None)
+    return (
+        getattr(type(layer), "forward", None) is tensor_parallel.ColumnParallelLinear.forward
+        and getattr(layer, "bias", None) is None
+        and not core.config.defer_embedding_wgrad_compute
+        and not core.config.mtp_num_layers
+    )
+
+
+@contextmanager
+def _intercept(layer: Any) -> Iterator[list[Hidden]]:
+    """The layer is still called, so tied weights arrive as usual and `overlap_param_gather`'s pre-hook runs.
+
+    It returns a probe in place of logits. What the model does to the probe shows any scaling of logits, and since it
+    is on the host, reading it waits for nothing.
+    """
+    seen: list[Hidden] = []
+
+    def forward(input_: Tensor, weight: Tensor | None = None, **_: Any) -> tuple[Tensor, None]:
+        seen.append(Hidden(input_, layer.weight if weight is None else weight, layer))
+        return torch.tensor([[_PROBE]], device="cpu"), None
+
+    layer.forward = forward
+    try:
+        yield seen
+    finally:
+        del layer.forward
+
+
+def hidden_source(hidden: Hidden, batch: MicroBatch, model: Any) -> Source:
+    """Backward sums the hidden states' gradient over TP here: the head's only collective in that direction."""
+    layer, weight = hidden.layer, hidden.weight
+    if layer.sequence_parallel:
+        states_SBH = tensor_parallel.gather_from_sequence_parallel_region(hidden.states_SBH, group=layer.tp_group)
+    else:
+        states_SBH = tensor_parallel.copy_to_tensor_model_parallel_region(hidden.states_SBH, group=layer.tp_group)
+    main_grad = getattr(weight, "main_grad", None)
+    if main_grad is not None and main_grad.shape != weight.shape:
+        main_grad = None
+    if main_grad is not None and getattr(getattr(model, "ddp_config", None), "overlap_grad_reduce", False):
+        states_SBH = _ZeroWeightGradient.apply(states_SBH, weight)
+    rows_N = to_device(batch._column_N * states_SBH.shape[1] + batch._row_N)
+    return Source(states_SBH.flatten(0, 1), weight, rows_N, hidden.scale, main_grad)
+
+
+def logits_source(logits_BSW: Tensor, batch: MicroBatch) -> Source:
+    require(
+        logits_BSW.shape[:2] == batch.input_ids.shape,
+        f"The model returned logits of shape {tuple(logits_BSW.shape)} for input ids of shape "
+        f"{tuple(batch.input_ids.shape)}. Return [rows, positions, this rank's vocabulary].",
+    )
+    return Source(logits_BSW.flatten(0, 1), None, to_device(batch._row_N * logits_BSW.shape[1] + batch._column_N))
+
+
+class _ZeroWeightGradient(torch.autograd.Function):
+    """With `overlap_grad_reduce`, DDP reduces a bucket once autograd has brought a gradient for each weight in it."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        return states.view_as(states)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, torch.zeros_like(ctx.weight)

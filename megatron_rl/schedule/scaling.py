@@ -1,0 +1,45 @@
+"""The one home of the scale factors.
+
+L is this rank's part of the global loss: its masked sum over the global denominator. The wanted gradient is that of
+the plain sum of L over micro-batches, CP ranks and DP ranks. So the hook multiplies L by the inverse of all that
+Megatron does afterwards:
+
+    calculate_per_token_loss | hook returns | the schedule applies | DDP over dp x cp       | so the hook applies
+    off                      | (loss, dict) | cp / M               | a mean                 | M x dp
+    on                       | (loss, n, .) | nothing              | a sum, over that of n  | the sum of n
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_rl import ranks
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scaling:
+    config: Any
+    num_microbatches: int
+    dp_size: int
+    cp_size: int
+    routed_tokens: int  # the sum of n. It counts padding, as Megatron's own MoE losses do, which share this divisor.
+
+    @property
+    def hook_factor(self) -> int:
+        return self.routed_tokens if self.config.calculate_per_token_loss else self.num_microbatches * self.dp_size
+
+    def upstream(self) -> Tensor:
+        """The gradient that reaches L, the fp16 loss scale included."""
+        by_schedule = 1 if self.config.calculate_per_token_loss else self.cp_size / self.num_microbatches
+        factor = torch.full((1,), self.hook_factor * by_schedule, dtype=torch.float32, device=ranks.device())
+        return (factor if self.config.grad_scale_func is None else self.config.grad_scale_func(factor)).reshape(())
+
+    def hook_result(self, loss: Tensor, tokens: int) -> tuple[Any, ...]:
+        # megatron.training reports the sum of the first numbers over the sum of the second: the global loss.
+        share = torch.full_like(loss, 1 / (self.num_microbatches * self.dp_size * self.cp_size))
+        report = {"loss": torch.stack([loss.detach(), share])}
+        if self.config.calculate_per_token_loss:
+            return loss * self.hook_factor, torch.full((), tokens, dtype=torch.int, device=loss.device), report
+        return loss * self.hook_factor, report

@@ -1,0 +1,142 @@
+"""`megatron-rl check`: the plan of a run, from arithmetic alone."""
+
+import math
+from pathlib import Path
+
+from megatron_rl.config.files import SHIPPED
+from megatron_rl.config.schema import Config
+from megatron_rl.errors import InputError
+from megatron_rl.models import layout
+from megatron_rl.models.architecture import HFConfig, head_size
+from megatron_rl.training.job import Job
+from megatron_rl.training.run_folder import RunFolder
+
+_GIB = 2**30
+
+
+def parameter_counts(model: HFConfig) -> tuple[int, int, int]:
+    """Of one layer without its experts; of one layer's experts; of one embedding."""
+    hidden, heads = model.hidden_size, model.num_attention_heads + model.num_key_value_heads
+    attention = 2 * hidden * heads * head_size(model) + 2 * hidden
+    if model.model_type == "qwen3_moe":
+        experts = 3 * hidden * model.moe_intermediate_size * model.num_experts
+        return attention + hidden * model.num_experts, experts, hidden * model.vocab_size
+    return attention + 3 * hidden * model.intermediate_size, 0, hidden * model.vocab_size
+
+
+def total_parameters(model: HFConfig) -> int:
+    dense, experts, embedding = parameter_counts(model)
+    return (dense + experts) * model.num_hidden_layers + embedding * (2 - model.tie_word_embeddings)
+
+
+def _held(c: Config, model: HFConfig, layers: float) -> tuple[float, float]:
+    """The dense and the expert parameters of a rank on the first stage."""
+    dense, experts, embedding = parameter_counts(model)
+    embeddings = 2 if c.pipeline_model_parallel_size == 1 and not model.tie_word_embeddings else 1
+    expert_ranks = c.expert_model_parallel_size * (c.expert_tensor_parallel_size or c.tensor_model_parallel_size)
+    return (dense * layers + embedding * embeddings) / c.tensor_model_parallel_size, experts * layers / expert_ranks
+
+
+def memory(job: Job, world: int, micro_batches: int) -> dict[str, float]:
+    """Bytes on the fullest rank, with every sample as long as seq_length."""
+    c, rl, model, size = job.config, job.rl, job.model, job.config.dtype.itemsize
+    tp, pp, cp = c.tensor_model_parallel_size, c.pipeline_model_parallel_size, c.context_parallel_size
+    layers = max(layout.layers_by_stage(c, model))
+    dense, experts = _held(c, model, layers)
+    expert_replicas = world / (pp * c.expert_model_parallel_size * (c.expert_tensor_parallel_size or tp))
+    stateful = dense / (world / (tp * pp)) + experts / expert_replicas if c.use_distributed_optimizer else dense + experts
+    kind = rl.teacher.kind if rl.teacher else None
+    has_reference = "reference_logprobs" in rl.objective._needs(live_teacher=bool(kind)) or kind == "trust_region"
+    frozen = (dense + experts) * (size * has_reference + (size + 4 * (size < 4)) * (kind == "ema"))
+    if job.teacher_model is not None:
+        frozen += size * sum(_held(c, job.teacher_model, job.teacher_model.num_hidden_layers / pp))
+
+    tokens = max(rl.max_tokens_per_micro_batch or c.micro_batch_size * job.seq_length, job.seq_length) / cp
+    stream = model.hidden_size / (tp if c.sequence_parallel else 1)
+    inner = model.moe_intermediate_size * model.num_experts_per_tok if experts else model.intermediate_size
+    routed = 2 * stream * model.num_experts_per_tok if experts else 0
+    per_layer = 4 * stream + routed + (5 * model.num_attention_heads * head_size(model) + 4 * inner) / tp
+    kept = layers * min(pp, micro_batches)
+    per_token = stream * kept + per_layer if c.recompute_granularity == "full" else per_layer * kept
+    parts = {
+        "weights": size * (dense + experts),
+        "gradients": 4 * (dense + experts),
+        "optimizer": ((8 if c.optimizer == "adam" else 4) + 4 * (size < 4)) * stateful,
+        "reference and teacher": frozen,
+        "activations": size * tokens * per_token,
+        "logits": min(_GIB, size * tokens * model.vocab_size / tp) * (1 + bool(kind)),
+    }
+    sampler, options = rl.sampler_options
+    if sampler == "embedded" and rl.prompts is not None:
+        sequences = min(options.batch_size, math.ceil(c.prompts_per_rollout / world) * rl.group_size)
+        cache = 2 * model.num_hidden_layers * model.num_key_value_heads * head_size(model) * job.seq_length * sequences
+        parts["embedded sampler"] = size * (total_parameters(model) + cache)
+    return {name: part for name, part in parts.items() if part}
+
+
+def plan(job: Job, world: int) -> dict[str, str]:
+    c, rl = job.config, job.rl
+    pp, dp, virtual = c.pipeline_model_parallel_size, layout.data_parallel_size(c, world), layout.virtual_stages(c, job.model)
+    budget = rl.max_tokens_per_micro_batch
+    micro_batches = math.ceil(c.global_batch_size / dp / (max(1, budget // job.seq_length) if budget else c.micro_batch_size))
+    micro_batches = math.ceil(micro_batches / pp) * pp if virtual else micro_batches
+    parts = memory(job, world, micro_batches)
+    lines = {
+        "model": f"{job.model.model_type}, {total_parameters(job.model) / 1e6:,.1f}M parameters, "
+        f"{str(c.dtype).removeprefix('torch.')}, from {c.load or c.hf_model or 'random weights'}",
+        "objective": f"{' + '.join(rl.objective.losses)}, {rl.aggregation}",
+        "ranks": f"{world} = TP {c.tensor_model_parallel_size} x PP {pp} x CP {c.context_parallel_size} x DP {dp}"
+        + (f", with EP {c.expert_model_parallel_size}" if c.expert_model_parallel_size > 1 else ""),
+        "steps": f"{c.train_iters} of {c.global_batch_size} samples, in up to {micro_batches} micro-batches a rank",
+        "pipeline bubble": f"{(pp - 1) / ((virtual or 1) * micro_batches + pp - 1):.0%} of a step's training pass",
+        "memory a rank": f"about {sum(parts.values()) / _GIB:.1f} GiB: "
+        + ", ".join(f"{name} {part / _GIB:.1f}" for name, part in parts.items()),
+    }
+    if rl.prompts is not None:
+        updates = c.prompts_per_rollout * rl.group_size // c.global_batch_size * rl.epochs_per_rollout
+        lines["rollouts"] = f"{c.prompts_per_rollout} prompts x {rl.group_size} samples, {rl.sampler_options[0]}, {updates} update(s) each"
+    if job.loaded.unused:
+        lines["unused arguments"] = ", ".join(job.loaded.unused)
+    return lines
+
+
+def data_lines(job: Job) -> dict[str, str]:
+    return {
+        key.replace("_", " "): f"{len(data):,} from {getattr(job.rl, key)}"
+        + (f"; {data.skipped:,} more skipped as too long for seq_length" if data.skipped else "")
+        for key, data in job.data.items()
+    }
+
+
+def show(lines: dict[str, str]) -> str:
+    return "\n".join(f"{name:>17}  {text}" for name, text in lines.items())
+
+
+def check(job: Job, world: int) -> str:
+    """A plan may be made far from the cluster, so what only the cluster has is noted, not refused."""
+    lines, notes = plan(job, world), []
+    try:
+        job.check_machine()
+    except InputError as error:
+        notes.append(str(error))
+    try:
+        data_is_here = _is_here(job)
+        if data_is_here and job.rl.prompts is not None:
+            assert job.encoder
+    except InputError as error:
+        data_is_here = False
+        notes.append(str(error))
+    if data_is_here:
+        lines |= data_lines(job)
+        step = RunFolder(job).check()
+        lines["run folder"] = job.config.save + (f", resuming from step {step}" if step else "")
+    return show(lines) + "".join(f"\nNot checked here: {note}" for note in notes)
+
+
+def _is_here(job: Job) -> bool:
+    """A shipped config's data file is one that the user has yet to supply."""
+    key = "prompts" if job.rl.prompts else "samples"
+    source, origin = getattr(job.rl, key), job.loaded.origins.of(f"rl.{key}") or ""
+    if Path(origin).resolve().is_relative_to(SHIPPED) and ":" not in source and not Path(source).exists():
+        raise InputError(f"rl.{key}: {source} is not there yet.")
+    return True

@@ -1,0 +1,117 @@
+"""A config with its model description and its data, all checked before any rank starts or any file is written."""
+
+import hashlib
+import importlib.util
+from array import array
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from megatron_rl.batch import Sample, check_ids
+from megatron_rl.config.load import Loaded, load_config
+from megatron_rl.errors import require
+from megatron_rl.models import layout
+from megatron_rl.models.architecture import architecture
+from megatron_rl.models.checkpoint import find_checkpoint
+from megatron_rl.models.teachers import fit_teacher
+from megatron_rl.models.tokenizer import load_tokenizer
+from megatron_rl.models.weights import weight_files
+from megatron_rl.objectives.advantages import by_group, is_by_group
+from megatron_rl.rollout.datasets import Dataset, Prompt, read_prompt, read_sample
+from megatron_rl.rollout.text import Encoder
+from megatron_rl.schedule.batch import check_needs
+
+
+class Job:
+    def __init__(self, name: str, overrides: Sequence[str] = ()) -> None:
+        self.name, self.overrides = name, tuple(overrides)
+        self.loaded: Loaded = load_config(name, overrides)
+        self.config, self.rl, self.blame = self.loaded.config, self.loaded.config.rl, self.loaded.origins.blame
+        with self.blame():
+            self.model = architecture(self.config)
+            layout.check_layout(self.config, self.model)
+            self.teacher_model, self.vocab_size = fit_teacher(self.config, self.model, self.rl.teacher)
+            self.seq_length: int = self.config.seq_length or self.model.max_position_embeddings
+            require(
+                self.rl.prompts is None or self.rl.max_new_tokens < self.seq_length,
+                f"rl.max_new_tokens: {self.rl.max_new_tokens} leaves a prompt no room in seq_length, {self.seq_length}. Lower it.",
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Job, (self.name, self.overrides)  # A spawned rank reads the files again.
+
+    def check_machine(self) -> None:
+        """What only the machine that trains needs to have."""
+        layout.uses_transformer_engine(self.config)
+        for key, package in (("tensorboard_dir", "tensorboard"), ("wandb_project", "wandb")):
+            missing = getattr(self.config, key) and importlib.util.find_spec(package) is None
+            require(not missing, f"{key}: this needs its package. Run `pip install {package}`, or set it to null.")
+        if self.config.load is not None:
+            find_checkpoint(self.config.load, "load")
+        elif self.config.hf_model is not None:
+            weight_files(self.config.hf_model)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        tokenizer = load_tokenizer(self.config)
+        return Encoder(tokenizer, self.rl.system_prompt, self.rl.chat_template)
+
+    @cached_property
+    def data(self) -> dict[str, Any]:
+        """Each data file that is set, by its key."""
+        readers = {"prompts": self._prompts, "eval_prompts": self._prompts, "samples": self.samples, "eval_samples": self.samples}
+        return {key: read(getattr(self.rl, key)) for key, read in readers.items() if getattr(self.rl, key) is not None}
+
+    def _prompts(self, source: str) -> Dataset[Prompt]:
+        rl, encoder = self.rl, self.encoder
+
+        def inspect(prompt: Prompt) -> None:
+            require(max(prompt.tokens, default=self.vocab_size) < self.vocab_size, "its ids don't fit the model. Check the tokenizer.")
+            for reward in rl.reward_functions:
+                reward.check(prompt)
+
+        return Dataset(
+            source,
+            lambda row, where: read_prompt(row, where, rl, encoder),
+            lambda prompt: len(prompt.tokens) + rl.max_new_tokens,
+            inspect,
+            limit=self.seq_length,
+            overlong=rl.overlong or "skip",
+        )
+
+    def samples(self, source: str, *, to_train: bool = True) -> Dataset[Sample]:
+        """A group may lie anywhere in the file, so its advantages are worked out here, over all of it."""
+        rl, objective = self.rl, self.rl.objective
+        needs = objective._needs(live_teacher=rl.teacher is not None) if to_train else {}
+        estimated = dict.fromkeys(objective._advantage.needs, "the advantage, without `advantages`,")
+        computed = {"reference_logprobs", *["teacher_logprobs"] * (rl.teacher is not None)}
+        rewards, groups, indices, seen = array("d"), array("q"), array("q"), 0
+
+        def inspect(sample: Sample) -> None:
+            nonlocal seen
+            check_ids(sample, self.vocab_size)
+            wanted = dict(needs)
+            if "advantages" in needs and "advantages" not in sample and not sample.keys().isdisjoint(estimated):
+                wanted = {name: user for name, user in (needs | estimated).items() if name != "advantages"}
+                if is_by_group(objective._advantage) and sample.keys() >= estimated.keys():
+                    rewards.append(float(sample["reward"]))
+                    groups.append(int.from_bytes(hashlib.sha256(str(sample["group"]).encode()).digest()[:7]))
+                    indices.append(seen)
+            check_needs(sample, {name: user for name, user in wanted.items() if name not in computed})
+            for name in sample.keys() & {*wanted, "sampling_logprobs", "old_logprobs", "rollout_is_weights"} - {"group"}:
+                if sample.get("distill_mask") != 0 or not name.startswith("teacher_"):
+                    sample.at_loss_tokens(name)
+            seen += 1
+
+        dataset = Dataset(
+            source,
+            lambda row, where: read_sample(row, where, rl, lambda: self.encoder),
+            lambda sample: sample.length,
+            inspect,
+            limit=self.seq_length,
+            overlong=rl.overlong or "stop",
+        )
+        if indices:
+            advantages = by_group(objective._advantage, rewards, groups, lambda member: dataset[indices[member]].where)
+            dataset.amend("advantages", indices, advantages)
+        return dataset

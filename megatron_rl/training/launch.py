@@ -1,0 +1,155 @@
+"""Starting local ranks, and ending all of them when one ends badly or a signal comes."""
+
+import logging
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_rl import ranks
+from megatron_rl.errors import InputError
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe", "remote process exited", "Connection closed")
+
+
+def quiet() -> None:
+    """Megatron warns of every optional package that is missing. MEGATRON_RL_VERBOSE=1 shows it all."""
+    if not os.environ.get("MEGATRON_RL_VERBOSE"):
+        warnings.simplefilter("ignore")
+        logging.disable(logging.WARNING)
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+class StopRequest:
+    """A stop signal asks for a checkpoint at the end of the step. A second Ctrl-C doesn't wait."""
+
+    def __init__(self) -> None:
+        self._asked = False
+        for number in _STOP_SIGNALS:
+            signal.signal(number, self._note)
+
+    def _note(self, number: int, _: Any) -> None:
+        if not self._asked and ranks.is_first():
+            os.write(2, b"\nStopping after this step, with a checkpoint.\n")
+        self._asked = True
+        if number == signal.SIGINT:
+            signal.signal(number, signal.SIG_DFL)
+
+    def on_any_rank(self) -> bool:
+        asked = torch.tensor(int(self._asked), device=ranks.device())
+        dist.all_reduce(asked)
+        return bool(asked)
+
+
+def world_size(requested: int | None, fewest: int) -> int:
+    """A launcher's count; else `requested`; else every GPU, or on a CPU the fewest that the layout needs."""
+    if place := ranks.launched():
+        if requested not in (None, place[1]):
+            raise InputError(f"--nproc: a launcher has already started {place[1]} ranks. Leave --nproc out.")
+        return place[1]
+    return requested or torch.cuda.device_count() or fewest
+
+
+def run(work: Callable[..., int | None], arguments: Sequence[Any], size: int, timeout_minutes: float, threads: int) -> int:
+    """Run `work` as one of a launcher's ranks, or on `size` new local ones. Returns the exit code."""
+    if ranks.launched() or size == 1:
+        return _as_rank(work, arguments, timeout_minutes, threads)
+    if 0 < torch.cuda.device_count() < size:
+        raise InputError(f"--nproc: {size} ranks need as many GPUs, and there are {torch.cuda.device_count()}. Use fewer.")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(size)}
+    # Forking saves each rank its imports, but CUDA doesn't survive it.
+    context: Any = multiprocessing.get_context("spawn" if torch.cuda.device_count() or sys.platform != "linux" else "fork")
+    shared = (work, arguments, timeout_minutes, max(1, threads // size))
+    processes = [
+        context.Process(target=_child, args=(environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, *shared))
+        for rank in range(size)
+    ]
+    sys.stdout.flush()
+    for process in processes:
+        process.start()
+    try:
+        return _supervise(processes)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def _supervise(processes: list[Any]) -> int:
+    def forward(*_: Any) -> None:
+        for process in processes:
+            process.terminate()
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, forward)
+    running = {process.sentinel: rank for rank, process in enumerate(processes)}
+    while running:
+        for sentinel in multiprocessing.connection.wait(list(running)):
+            rank = running.pop(sentinel)
+            processes[rank].join()
+            if (code := processes[rank].exitcode) < 0:
+                hint = " Running out of memory is the usual cause." if code == -signal.SIGKILL else ""
+                print(f"error: rank {rank} was ended by {signal.Signals(-code).name}.{hint}", file=sys.stderr)
+            if code:
+                return code if code > 0 else 128 - code
+    return 0
+
+
+def _child(environment: dict[str, str], *arguments: Any) -> None:
+    def follow_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    os.environ.update(environment)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    quiet()
+    sys.exit(_as_rank(*arguments))
+
+
+def _as_rank(work: Callable[..., int | None], arguments: Sequence[Any], timeout_minutes: float, threads: int) -> int:
+    torch.set_num_threads(threads)
+    try:
+        ranks.join_world(timeout_minutes)
+        code = work(*arguments) or 0
+        dist.barrier()
+        dist.destroy_process_group()
+        return code
+    except Exception as error:
+        code = _explain(error)
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        sys.stdout.flush()
+        os._exit(code)  # An orderly exit could wait for ranks that are inside a collective.
+    return code
+
+
+def _explain(error: Exception) -> int:
+    """Print the first cause first. Ranks that only echo it hold back, and are usually ended meanwhile."""
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    if isinstance(error, InputError):
+        time.sleep(2 if rank else 0)
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        return 2
+    if isinstance(error, RuntimeError) and any(text in str(error) for text in _LOST_PEER):
+        time.sleep(4)
+        print(f"error: rank {rank} lost another rank, whose own output has the cause.", file=sys.stderr, flush=True)
+        return 1
+    print(f"error: rank {rank} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+    return 1

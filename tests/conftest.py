@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# The process that forks the ranks starts afresh, and must find `preload`.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """name -> the folder of a small random Hugging Face model."""
+    from oracle import Models
+
+    return Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _close_worlds():
+    yield
+    from ranks import close_worlds
+
+    close_worlds()

@@ -1,0 +1,280 @@
+"""The oracle: one process, the Hugging Face model, a plain log_softmax, and every formula written out again.
+
+It shares no code with the package, except to evaluate a loss that it has never heard of.
+"""
+
+import functools
+import math
+
+import torch
+import transformers
+
+VOCAB = 37
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.5, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}
+MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True, "head_dim": 8}
+TEACHER = {"num_hidden_layers": 5, "hidden_size": 48, "intermediate_size": 40}
+ARCHITECTURES = {
+    "llama": ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 32}}),
+    "qwen2": ("qwen2", {"rope_parameters": YARN | {"original_max_position_embeddings": 32}}),
+    "qwen3": ("qwen3", {"tie_word_embeddings": True, "head_dim": 12}),
+    "moe": ("qwen3_moe", MOE),
+    "moe_unnormalized": ("qwen3_moe", MOE | {"norm_topk_prob": False}),
+    "teacher": ("llama", TEACHER),
+    "wide": ("llama", {"vocab_size": 48}),
+    "narrow_teacher": ("llama", TEACHER | {"vocab_size": 40}),
+}
+
+
+class Models:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __getitem__(self, name):
+        if not (self.folder / name).exists():
+            family, options = ARCHITECTURES[name]
+            shape = {"vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4}
+            shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128}
+            shape |= {"tie_word_embeddings": False, "bos_token_id": None, "eos_token_id": None}
+            torch.manual_seed(len(name))
+            model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **shape | options))
+            for key, parameter in model.named_parameters():
+                torch.nn.init.normal_(parameter, mean=float("norm" in key), std=0.12)
+            model.save_pretrained(self.folder / name)
+        return str(self.folder / name)
+
+
+def load(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
+
+
+def log_distribution(model, tokens, temperature=1.0, vocab=VOCAB):
+    """Row i predicts token i + 1."""
+    return (model(torch.tensor([tokens[:-1]])).logits[0, :, :vocab].double() / temperature).log_softmax(-1)
+
+
+def logprobs(model, tokens, temperature=1.0):
+    picked = log_distribution(model, tokens, temperature).gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+    return torch.cat([picked.new_zeros(1), picked])
+
+
+@functools.cache
+def make_samples(folder, lengths=(2, 29, 7, 13, 5, 18, 11), temperature=1.0):
+    """Very uneven, with holes in the masks. Sample 2 is fully masked, and sample 4 has no advantage."""
+    model, generator, samples = load(folder), torch.Generator().manual_seed(0), []
+    for index, length in enumerate(lengths):
+        tokens = torch.randint(VOCAB, (length,), generator=generator).tolist()
+        mask = (torch.rand(length, generator=generator) < 0.75) & (torch.arange(length) >= max(1, length // 3))
+        mask[-1] = index != 3
+        true = logprobs(model, tokens, temperature).detach()
+        sample = {"tokens": tokens, "loss_mask": (mask & (index != 2)).int().tolist()}
+        for name, spread in {"sampling": 0.9, "old": 0.3, "reference": 0.5, "teacher": 0.5}.items():
+            noisy = true + spread * torch.randn(length, generator=generator)
+            sample[f"{name}_logprobs"] = noisy.clamp(max=-0.01).float().tolist()
+        sample["advantages"] = (torch.randn(length, generator=generator) * (index != 4)).tolist()
+        samples.append(sample)
+    return samples
+
+
+def _surrogate(ratio, advantage, low, high):
+    return torch.maximum(-advantage * ratio, -advantage * ratio.clamp(low, high))
+
+
+def _distill(t, support="student_top_k", alpha=0.5, top_k=100, add_tail=True, is_clip=None):
+    p, q = t["distribution"].exp(), t["teacher_distribution"].exp() if "teacher_distribution" in t else None
+    if support == "sampled":
+        value = (t["logprobs"].detach() - t["teacher_logprobs"]) * t["logprobs"]
+    else:
+        if support != "full":
+            ids = (p if support == "student_top_k" else q).topk(min(top_k, p.shape[1])).indices
+            p, q = p.gather(1, ids), q.gather(1, ids)
+            t["masses"] = (p.sum(1), q.sum(1))
+            if add_tail:
+                p, q = (torch.cat([x, (1 - x.sum(1, keepdim=True)).clamp(min=1e-7)], 1) for x in (p, q))
+            else:
+                p, q = (x / x.sum(1, keepdim=True) for x in (p, q))
+        mix = (1 - alpha) * p + alpha * q
+        forward, reverse = (q * (q / p).log()).sum(1), (p * (p / q).log()).sum(1)
+        between = (1 - alpha) * (p * (p / mix).log()).sum(1) + alpha * (q * (q / mix).log()).sum(1)
+        value = {0: forward, 1: reverse}.get(alpha, between)
+    return value if is_clip is None else value * (t["logprobs"] - t["old_logprobs"]).detach().exp().clamp(max=is_clip)
+
+
+def per_token(name, t, o):
+    """The loss `name` with options `o`, on the loss tokens `t` of one sequence."""
+    now, adv, s = t["logprobs"], t.get("advantages"), t.get("sampling_logprobs")
+    if name in ("cross_entropy", "entropy"):
+        return -now if name == "cross_entropy" else -t["entropy"]
+    if name == "distill":
+        return _distill(t, **o)
+    if name == "gaussian_kl":
+        return ((t["mean"] - t["reference_mean"]) ** 2).mean(1) / (2 * t["std"] ** 2)
+    if name == "kl":
+        d, kind = now - t["reference_logprobs"], o.get("estimator", "k3")
+        values = {"k1": d, "k2": d * d / 2, "k3": ((-d).exp() + d - 1).clamp(max=10), "abs": d.abs()}
+        return values.get(kind) if kind in values else (values[kind[:2]] - values["k2"]).detach() + values["k2"]
+    r = (now - t.get("old_logprobs", s)).clamp(-20, 20).exp()
+    low, high = o.get("clip_low_threshold", 0.8), o.get("clip_high_threshold", 1.2)
+    p, mu = now.detach().exp(), s.exp()
+    if name in ("ppo", "grpo"):
+        value = _surrogate(r, adv, low, high)
+        return torch.where(adv < 0, value.minimum(-o["dual_clip"] * adv), value) if "dual_clip" in o else value
+    if name == "gspo":
+        return _surrogate((r.log().mean().detach() + now - now.detach()).exp(), adv, low, high)
+    if name == "flow_grpo":
+        return _surrogate(r, adv.clamp(-5, 5), 1 - o.get("clip_ratio", 1e-4), 1 + o.get("clip_ratio", 1e-4))
+    if name == "topr":
+        r = r.prod().expand_as(r) if o.get("level") == "sequence" else r
+        t["alpha"], t["topr_ratio"] = torch.where(adv <= 0, r.clamp(max=1), 1.0).detach(), r
+        return -t["alpha"] * adv * now
+    if name.startswith("dppo"):
+        distance = mu * (mu / p).log() + (1 - mu) * ((1 - mu) / (1 - p)).log() if "kl" in name else (p - mu).abs()
+        bound = o.get("tv_threshold", 0.1) if name == "dppo" else o.get("delta", 0.15)
+        value = -(now - s).exp() * adv if name == "dppo" else -adv * (p / mu).clamp(max=10) * now
+        return value.masked_fill((adv * (p - mu) > 0) & (distance > bound), 0)
+    tau = torch.where(adv > 0, 1.0, 1.05).double()
+    formulas = {
+        "importance_sampling": -r * adv,
+        "cispo": -r.detach().clamp(0, 4) * now * adv,
+        "dro": -now * adv + 0.025 * (now - s) ** 2,
+        "sapo": -4 / tau * torch.sigmoid(tau * (r - 1)) * adv,
+    }
+    return formulas[name] if name in formulas else _unknown_loss(name, t, o)
+
+
+def _unknown_loss(name, t, options):
+    from megatron_rl.objectives.loss import LOSSES
+    from megatron_rl.objectives.tokens import Tokens
+
+    return LOSSES[name](**options).per_token(Tokens(t, torch.zeros(len(t["logprobs"]), dtype=torch.long), 1, lambda x: x))
+
+
+def aggregate(values, masks, aggregation):
+    sums, counts = [(v * m).sum() for v, m in zip(values, masks, strict=True)], [m.sum() for m in masks]
+    if aggregation == "seq-mean-token-mean":
+        return sum(s / n for s, n in zip(sums, counts, strict=True)) / len(sums)
+    denominators = {"token-sum": 1, "token-mean": sum(counts), "seq-mean-token-sum": len(sums)}
+    return sum(sums) / denominators.get(aggregation, max(counts))
+
+
+def loss_tokens(sample, outputs):
+    live = torch.tensor(sample["loss_mask"][1:]) != 0
+    lists = {k: v for k, v in sample.items() if isinstance(v, list) and not k.startswith(("teacher_p", "teacher_topk"))}
+    t = {name: torch.tensor(values[1:], dtype=torch.float64)[live] for name, values in lists.items()}
+    return t | {name: values[live] for name, values in outputs.items()} | {"taught": sample.get("distill_mask", 1)}
+
+
+def language_tokens(model, sample, temperature, teacher):
+    tokens = sample["tokens"]
+    targets = torch.tensor(tokens[1:])[:, None]
+    distribution = log_distribution(model, tokens, temperature)
+    outputs = {"distribution": distribution, "logprobs": distribution.gather(1, targets)[:, 0]}
+    outputs["entropy"] = -(distribution.exp() * distribution).sum(1)
+    if teacher:
+        start = sample["loss_mask"].index(1)
+        read = sample.get("teacher_prompt_tokens", tokens[:start]) + tokens[start:]
+        mixed = sum(share * log_distribution(part, read, temperature) for share, part in teacher).log_softmax(1).detach()
+        mixed = torch.cat([distribution[: start - 1].detach(), mixed[start - len(tokens) :]])
+        outputs |= {"teacher_distribution": mixed, "teacher_logprobs": mixed.gather(1, targets)[:, 0]}
+    return loss_tokens(sample, outputs)
+
+
+def objective(sequences, losses, aggregation):
+    """The loss and every metric, from each sequence's loss tokens."""
+    metrics, total, policy = {}, 0, False
+    for name, options in losses.items():
+        options = dict(options)
+        weight = options.pop("weight", 1)
+        counted = [t for t in sequences if t["taught"] or name != "distill"]
+        values = [per_token(name, t, options) for t in counted]
+        if name not in ("cross_entropy", "entropy", "kl", "gaussian_kl"):
+            values = [v * t.get("rollout_is_weights", 1) for v, t in zip(values, counted, strict=True)]
+            policy |= name != "distill"
+        term = aggregate(values, [t["loss_mask"] for t in counted], aggregation)
+        total = total + weight * term
+        metrics |= {f"loss/{name}": weight * term, f"loss/{name}/unweighted": term}
+
+    def joined(read, among=sequences):
+        return torch.cat([read(t) for t in among]).detach().double()
+
+    metrics |= {"loss": total, "n_loss_tokens": len(joined(lambda t: t["logprobs"]))}
+    if "entropy" in sequences[0]:
+        metrics["entropy"] = joined(lambda t: t["entropy"]).mean()
+    if "alpha" in sequences[0]:
+        metrics |= {"avg_alpha": joined(lambda t: t["alpha"]).mean(), "avg_ratio": joined(lambda t: t["topr_ratio"]).mean()}
+    taught = [t for t in sequences if t["taught"]]
+    if losses.get("distill", {"support": "sampled"}).get("support") != "sampled":
+        agree = joined(lambda t: t["distribution"].argmax(1) == t["teacher_distribution"].argmax(1), taught)
+        metrics["distill/top1_agreement"] = agree.mean()
+        for index, model in enumerate(("student", "teacher") if "masses" in taught[0] else ()):
+            metrics[f"distill/{model}_top_k_mass"] = joined(lambda t, i=index: t["masses"][i], taught).mean()
+    if policy:
+        r = joined(lambda t: (t["logprobs"] - t.get("old_logprobs", t["sampling_logprobs"])).clamp(-20, 20).exp())
+        adv, moved = joined(lambda t: t["advantages"]), joined(lambda t: t["logprobs"].exp() - t["sampling_logprobs"].exp())
+        metrics |= {
+            "mean_ratio": r.mean(),
+            "nonzero_adv_fraction": (adv != 0).double().mean(),
+            "policy_drift_abs_p_mean": moved.abs().mean(),
+            "policy_drift_abs_p_q90": moved.abs().quantile(0.9),
+            "grpo_clip_fraction": (((adv > 0) & (r > 1.2)) | ((adv < 0) & (r < 0.8))).double().mean(),
+            "dppo_masked_token_fraction": (((adv > 0) & (moved > 0.15)) | ((adv <= 0) & (moved < -0.15))).double().mean(),
+        }
+    return total, {name: float(torch.as_tensor(value).detach()) for name, value in metrics.items()}
+
+
+def balancing_loss(model, samples):
+    total = 0
+    for sample in samples:
+        for logits in model(torch.tensor([sample["tokens"][:-1]]), output_router_logits=True).router_logits:
+            k, experts = model.config.num_experts_per_tok, logits.shape[1]
+            load = torch.bincount(logits.topk(k).indices.flatten(), minlength=experts) / (k * len(logits))
+            total = total + experts * (load * logits.softmax(1).mean(0)).sum()
+    return total / len(samples)
+
+
+def named(model, read=lambda parameter: parameter.grad):
+    """Under the names of the weight files, where experts stand one by one."""
+    tensors = {}
+    for name, parameter in model.named_parameters():
+        tensor = torch.zeros_like(parameter) if read(parameter) is None else read(parameter).detach()
+        stem = name.rpartition(".")[0]
+        if name.endswith("experts.gate_up_proj"):
+            for index, both in enumerate(tensor):
+                tensors[f"{stem}.{index}.gate_proj.weight"], tensors[f"{stem}.{index}.up_proj.weight"] = both.chunk(2)
+        elif name.endswith("experts.down_proj"):
+            tensors |= {f"{stem}.{index}.down_proj.weight": one for index, one in enumerate(tensor)}
+        else:
+            tensors[name] = tensor
+    return tensors
+
+
+def expected(model, samples, losses, aggregation="token-mean", temperature=1.0, teacher=(), aux=0.0):
+    """(metrics, gradients). `teacher` holds pairs of a share and a model."""
+    model = load(model) if isinstance(model, str) else model
+    model.zero_grad()
+    sequences = [language_tokens(model, s, temperature, teacher) for s in samples if any(s["loss_mask"][1:])]
+    loss, metrics = objective(sequences, losses, aggregation)
+    if aux:
+        extra = aux * balancing_loss(model, samples)
+        loss, metrics["moe_aux_loss"] = loss + extra, extra.item()
+    loss.backward()
+    return metrics, named(model)
+
+
+def assert_tensors_match(actual, wanted, tolerance=1e-5):
+    """Each tensor's largest error, against its own largest entry (or a hundredth of the model's, if that is more)."""
+    assert actual.keys() == wanted.keys()
+    floor = max(tensor.abs().max() for tensor in wanted.values()) / 100
+    assert floor > 0
+    for name, tensor in wanted.items():
+        error = (actual[name].double() - tensor).abs().max() / max(tensor.abs().max(), floor)
+        assert error <= tolerance, f"{name} is off by {error:.2e}"
+
+
+def assert_matches(results, wanted, tolerance=1e-5):
+    """Every rank's (metrics, gradients)."""
+    for metrics, gradients in results:
+        assert metrics.keys() == wanted[0].keys()
+        for name, value in wanted[0].items():
+            assert math.isclose(metrics[name], value, rel_tol=tolerance, abs_tol=tolerance), (name, metrics[name], value)
+        assert_tensors_match(gradients, wanted[1], tolerance)

@@ -1,0 +1,240 @@
+"""Loss, metrics and every parameter's gradient against the oracle, through the real schedule."""
+
+import math
+
+import oracle
+import pytest
+import torch
+from oracle import assert_matches, expected, make_samples
+from ranks import layout, new_engine, on_ranks
+
+from megatron_rl import InputError, Objective
+
+ALL_TERMS = {"ppo": {}, "kl": {"weight": 0.3}, "entropy": {"weight": 0.05}, "cross_entropy": {"weight": 0.1}}
+AGGREGATIONS = ["token-sum", "token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+VIRTUAL = {"num_layers_per_virtual_pipeline_stage": 1}
+OVERLAPPED = {"use_distributed_optimizer": True, "overlap_grad_reduce": True, "overlap_param_gather": True}
+RECOMPUTED = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+LAYOUTS = {
+    "one": layout(),
+    "tp2": layout(tp=2),
+    "tp2-sp": layout(tp=2, sequence_parallel=True),
+    "pp2": layout(pp=2),
+    "pp2-uneven": layout(pp=2, decoder_first_pipeline_num_layers=3),
+    "pp2-virtual": layout(pp=2, **VIRTUAL),
+    "cp2": layout(cp=2),
+    "dp2": layout(dp=2),
+    "cp4": layout(cp=4),
+    "pp4": layout(pp=4),
+    "cp2-dp2-overlapped": layout(cp=2, dp=2, **OVERLAPPED),
+    "pp2-dp2-virtual-overlapped": layout(pp=2, dp=2, **VIRTUAL, **OVERLAPPED),
+    "tp2-cp2-sp-recomputed": layout(tp=2, cp=2, sequence_parallel=True, **RECOMPUTED),
+    "tp2-pp2-cp2-sp": layout(tp=2, pp=2, cp=2, sequence_parallel=True, recompute_granularity="selective"),
+}
+
+
+def train(model, samples, losses, aggregation="token-mean", **options):
+    engine = new_engine(model, **options)
+    return engine.forward_backward(samples, Objective(losses, aggregation=aggregation)), engine.gradients()
+
+
+def check(model, samples, losses, shape, aggregation="token-mean", tolerance=1e-5, **options):
+    results = on_ranks(shape[0], train, model, samples, losses, aggregation, **shape[1] | options)
+    aux = options.get("moe_aux_loss_coeff", 0)
+    assert_matches(results, expected(model, samples, losses, aggregation, options.get("temperature", 1), aux=aux), tolerance)
+    return results
+
+
+@pytest.mark.parametrize("per_token", [False, True], ids=["mean", "per-token"])
+@pytest.mark.parametrize("packing", [False, True], ids=["padded", "packed"])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_layout(models, name, packing, per_token):
+    model = models["qwen3" if per_token == packing else "llama"]
+    options = {"packing": packing, "calculate_per_token_loss": per_token, "chunk_size": 5}
+    check(model, make_samples(model), ALL_TERMS, LAYOUTS[name], **options)
+
+
+@pytest.mark.parametrize("name", ["tp2-sp", "cp2", "pp2-dp2-virtual-overlapped"])
+def test_token_budget_with_biases_and_yarn(models, name):
+    check(models["qwen2"], make_samples(models["qwen2"]), ALL_TERMS, LAYOUTS[name], max_tokens_per_micro_batch=24)
+
+
+@pytest.mark.parametrize("term", ALL_TERMS)
+@pytest.mark.parametrize("micro_batch_size", [1, 4])
+def test_each_term_alone_under_cp_and_dp(models, term, micro_batch_size):
+    model = models["llama"]
+    check(model, make_samples(model), {term: {}}, layout(cp=2, dp=2), micro_batch_size=micro_batch_size)
+
+
+@pytest.mark.parametrize("aggregation", AGGREGATIONS)
+@pytest.mark.parametrize("shape", [layout(micro_batch_size=1), layout(micro_batch_size=2), layout(dp=2)])
+def test_denominators_are_global(models, aggregation, shape):
+    check(models["llama"], make_samples(models["llama"], (2, 99)), ALL_TERMS, shape, aggregation)
+
+
+def test_mask_may_hold_weights(models):
+    samples = [s | {"loss_mask": [m * (0.5 + i % 3) for i, m in enumerate(s["loss_mask"])]} for s in make_samples(models["llama"])]
+    check(models["llama"], samples, ALL_TERMS, layout(cp=2), "seq-mean-token-mean")
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 5e-2), ("fp16", 1e-2)])
+@pytest.mark.parametrize("name", ["one", "tp2-pp2-cp2-sp", "cp2-dp2-overlapped"])
+def test_half_precision(models, name, precision, tolerance):
+    """bf16 keeps 8 bits of each weight and activation, and fp16 11. A wrong factor is off by 50% or more."""
+    options = {precision: True} | ({"initial_loss_scale": 1024} if precision == "fp16" else {})
+    losses = {"kl": {"estimator": "k2"}, "entropy": {"weight": 0.05}, "cross_entropy": {}}  # No clip to flip.
+    check(models["qwen3"], make_samples(models["qwen3"]), losses, LAYOUTS[name], tolerance=tolerance, **options)
+
+
+def test_a_shard_that_is_all_padding(models):
+    check(models["llama"], make_samples(models["llama"]), ALL_TERMS, layout(tp=2), make_vocab_size_divisible_by=64)
+
+
+def test_temperature_reaches_every_term(models):
+    model = models["llama"]
+    check(model, make_samples(model, temperature=0.7), ALL_TERMS, layout(tp=2), temperature=0.7)
+
+
+def first_step(model, samples, **options):
+    engine = new_engine(model, **options)
+    old = engine.forward(samples)
+    samples = [{"tokens": s["tokens"], "loss_mask": s["loss_mask"], "advantages": 1.0, "old_logprobs": o} for s, o in zip(samples, old, strict=True)]
+    return old, engine.forward_backward(samples, {"ppo": {}, "kl": {"estimator": "abs"}})
+
+
+@pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.parametrize("name", ["pp2-dp2-virtual-overlapped", "cp4", "tp2-pp2-cp2-sp"])
+def test_logprobs_equal_solo_runs_and_the_first_ratio_is_one(models, name, packing):
+    model, (size, options) = models["llama"], LAYOUTS[name]
+    samples, reference = make_samples(model), oracle.load(model)
+    solo = [oracle.logprobs(reference, s["tokens"], 0.7).detach().float() * torch.tensor(s["loss_mask"]) for s in samples]
+    for logprobs, metrics in on_ranks(size, first_step, model, samples, temperature=0.7, packing=packing, **options):
+        torch.testing.assert_close(logprobs, solo, atol=1e-5, rtol=1e-5)
+        assert metrics["mean_ratio"] == pytest.approx(1, abs=1e-6)
+        assert metrics["loss/kl"] == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("per_token", [False, True])
+def test_empty_ranks_and_batches(models, per_token):
+    model, shape = models["llama"], layout(pp=2, dp=2, calculate_per_token_loss=per_token)
+    samples = make_samples(model)
+    check(model, samples[1:3], ALL_TERMS, shape)
+    for batch in ([], samples[2:3], [{"tokens": [3], "advantages": 1.0}]):
+        for aggregation in ("token-mean", "seq-mean-token-mean", "seq-mean-token-sum-norm"):
+            for metrics, gradients in on_ranks(shape[0], train, model, batch, ALL_TERMS | {"gspo": {}}, aggregation, **shape[1]):
+                assert set(metrics.values()) == {0.0}
+                assert not any(gradient.any() for gradient in gradients.values())
+
+
+def test_one_rank_has_far_more_to_do(models):
+    """One sample fills the budget alone, and another rank would need five micro-batches for the rest."""
+    samples = make_samples(models["llama"], (60, 9, 9, 9, 9, 9, 9))
+    check(models["llama"], samples, ALL_TERMS, layout(pp=2, dp=2), max_tokens_per_micro_batch=8)
+
+
+@pytest.mark.parametrize("junk", [math.nan, math.inf, -math.inf, -1e10])
+def test_junk_under_the_mask_changes_nothing(models, junk):
+    model, (size, options) = models["llama"], layout(cp=2)
+    samples = make_samples(model)
+    spoiled = [
+        {k: v if k in ("tokens", "loss_mask") else [x if m else junk for x, m in zip(v, s["loss_mask"], strict=True)] for k, v in s.items()}
+        for s in samples
+    ]
+    assert_matches(on_ranks(size, train, model, spoiled, ALL_TERMS, **options), expected(model, samples, ALL_TERMS))
+
+
+def test_a_huge_log_ratio_stays_finite(models):
+    samples = [s | {"old_logprobs": [-200.0] * len(s["tokens"])} for s in make_samples(models["llama"])]
+    metrics, gradients = on_ranks(1, train, models["llama"], samples, ALL_TERMS)[0]
+    assert metrics["mean_ratio"] == pytest.approx(math.exp(20))
+    assert all(gradient.isfinite().all() for gradient in gradients.values())
+
+
+def three_steps(model, samples, **options):
+    engine = new_engine(model, lr=1e-2, weight_decay=0.0, clip_grad=0.5, adam_eps=1e-3, **options)
+    norms = []
+    for step in range(3):
+        engine.forward_backward(samples, ALL_TERMS)
+        if step == 1:
+            engine.forward(samples)  # It must not use up the gather that follows the update.
+        norms.append(engine.optim_step()["grad_norm"])
+    from megatron_rl.models.shards import parameter_pieces
+
+    engine.forward(samples)
+    return norms, [(piece, piece.of_shard(p).detach().cpu()) for p, pieces in parameter_pieces(engine._optimizer.chunks, engine._config) for piece in pieces]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("qwen3", layout(tp=2, pp=2, dp=2, sequence_parallel=True, **OVERLAPPED)),
+        ("qwen3", layout(tp=2, pp=2)),
+        ("moe", layout(tp=2, dp=2, sequence_parallel=True, expert_model_parallel_size=2, use_distributed_optimizer=True)),
+    ],
+)
+def test_every_replica_follows_adam_for_three_steps(models, name, shape):
+    samples, model = make_samples(models[name]), oracle.load(models[name])
+    adam, norms = torch.optim.Adam(model.parameters(), lr=1e-2, eps=1e-3), []
+    for _ in range(3):
+        expected(model, samples, ALL_TERMS)
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
+        adam.step()
+    wanted = oracle.named(model, lambda parameter: parameter)
+    for found, pieces in on_ranks(shape[0], three_steps, models[name], samples, **shape[1]):
+        assert found == pytest.approx(norms, rel=1e-5)
+        for piece, shard in pieces:
+            torch.testing.assert_close(shard, wanted[piece.name][piece.of_whole()], atol=1e-5, rtol=0)
+
+
+def twice(model, samples, **options):
+    engine = new_engine(model, **options)
+    for half in (samples[:3], samples[3:]):
+        engine.forward_backward(half, Objective(ALL_TERMS, aggregation="token-sum"))
+    return engine.gradients()
+
+
+@pytest.mark.parametrize("shape", [layout(tp=2, pp=2, sequence_parallel=True), layout(cp=2, dp=2, **OVERLAPPED)])
+def test_gradients_accumulate_until_the_step(models, shape):
+    samples = make_samples(models["qwen3"])
+    found = on_ranks(shape[0], twice, models["qwen3"], samples, calculate_per_token_loss=True, **shape[1])
+    oracle.assert_tensors_match(found[0], expected(models["qwen3"], samples, ALL_TERMS, "token-sum")[1])
+
+
+EP2 = {"expert_model_parallel_size": 2}
+MOE_LAYOUTS = {
+    "one": layout(),
+    "ep2": layout(dp=2, **EP2),
+    "ep2-tp2": layout(tp=2, dp=2, sequence_parallel=True, **EP2),
+    "ep2-folded-into-tp2": layout(tp=2, sequence_parallel=True, expert_tensor_parallel_size=1, **EP2),
+    "ep2-pp2-recomputed": layout(pp=2, dp=2, **EP2, **RECOMPUTED),
+    "ep2-cp2": layout(cp=2, **EP2),
+    "ep2-tp2-pp2-cp2": layout(tp=2, pp=2, cp=2, sequence_parallel=True, **EP2),
+}
+
+
+@pytest.mark.parametrize("per_token", [False, True])
+@pytest.mark.parametrize("name", MOE_LAYOUTS)
+def test_moe(models, name, per_token):
+    model = models["moe_unnormalized" if per_token else "moe"]
+    samples, options = make_samples(model), {"calculate_per_token_loss": per_token}
+    check(model, samples, ALL_TERMS, MOE_LAYOUTS[name], packing=per_token, **options)
+    # With no advantage, the routers' gradient is the balancing loss's alone.
+    idle = [s | {"advantages": [0.0] * len(s["tokens"])} for s in samples]
+    options |= {"moe_router_load_balancing_type": "seq_aux_loss", "moe_aux_loss_coeff": 0.5}
+    _, gradients = check(model, idle, {"ppo": {}}, MOE_LAYOUTS[name], **options)[0]
+    assert gradients["model.layers.0.mlp.gate.weight"].abs().max() > 1e-4
+
+
+def with_own_batch(model, samples):
+    engine = new_engine(model)
+    with pytest.raises(InputError) as error:
+        engine.forward_backward(samples[torch.distributed.get_rank()], "cross_entropy")
+    return str(error.value)
+
+
+def test_ranks_with_different_batches_all_raise(models):
+    good = [{"tokens": [1, 2, 3]}]
+    assert all("different samples" in m for m in on_ranks(2, with_own_batch, models["llama"], [good, good * 2]))
+    first, second = on_ranks(2, with_own_batch, models["llama"], [good, [{"tokens": [1, 99]}]])
+    assert "different samples" in first
+    assert "holds the id 99" in second
