@@ -79,7 +79,9 @@ class Engine:
         self._optimizer.note_forward()
         return self._hooks.logprobs(samples)
 
-    def forward_backward(self, samples: Iterable[Any], objective: Any = "ppo", *, on_policy: bool = False) -> dict[str, float]:
+    def forward_backward(
+        self, samples: Iterable[Any], objective: Any = "ppo", *, on_policy: bool = False
+    ) -> dict[str, float]:
         """Add the gradient of `objective` on this global batch to what `optim_step` will apply. Returns the metrics.
 
         `on_policy` says that these weights drew the samples, so the old log-probs are this pass's own.
@@ -142,7 +144,9 @@ class Engine:
             checkpoint.load(directory, checkpoint.sharded(self._reference, "reference."), "load_state")
         if self._average is not None:
             prefix = "ema." if manifest["ema"] else ""  # Without one, the average starts from the student.
-            checkpoint.load(directory, checkpoint.sharded(self._average.chunks, prefix, self._average.masters), "load_state")
+            checkpoint.load(
+                directory, checkpoint.sharded(self._average.chunks, prefix, self._average.masters), "load_state"
+            )
             self._average.publish()
 
     def export(self, directory: str | Path) -> None:
@@ -196,7 +200,10 @@ class Engine:
             self._average = MovingAverage(_frozen(self._initial_model()), options.tau)
             return self._average.chunks
         assert options.hf_model is not None
-        chunks, read = self._blank_model(self._teacher_config), weights.file_reader(options.hf_model, "teacher.hf_model")
+        chunks, read = (
+            self._blank_model(self._teacher_config),
+            weights.file_reader(options.hf_model, "teacher.hf_model"),
+        )
         ranks.on_every_rank(lambda: weights.load_weights(chunks, self._teacher_config, read))
         return _frozen(chunks)
 

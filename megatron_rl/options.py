@@ -86,7 +86,7 @@ def _scalar(kind: type, value: Any) -> Any:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
         return None
-    if math.isnan(number) or (kind is int and not number.is_integer()):
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
         return None
     return kind(number)
 

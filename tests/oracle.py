@@ -37,7 +37,9 @@ class Models:
             shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128}
             shape |= {"tie_word_embeddings": False, "bos_token_id": None, "eos_token_id": None}
             torch.manual_seed(len(name))
-            model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **shape | options))
+            model = transformers.AutoModelForCausalLM.from_config(
+                transformers.AutoConfig.for_model(family, **shape | options)
+            )
             for key, parameter in model.named_parameters():
                 torch.nn.init.normal_(parameter, mean=float("norm" in key), std=0.12)
             model.save_pretrained(self.folder / name)
@@ -146,7 +148,9 @@ def _unknown_loss(name, t, options):
     from megatron_rl.objectives.loss import LOSSES
     from megatron_rl.objectives.tokens import Tokens
 
-    return LOSSES[name](**options).per_token(Tokens(t, torch.zeros(len(t["logprobs"]), dtype=torch.long), 1, lambda x: x))
+    return LOSSES[name](**options).per_token(
+        Tokens(t, torch.zeros(len(t["logprobs"]), dtype=torch.long), 1, lambda x: x)
+    )
 
 
 def aggregate(values, masks, aggregation):
@@ -164,16 +168,20 @@ def loss_tokens(sample, outputs):
     return t | {name: values[live] for name, values in outputs.items()} | {"taught": sample.get("distill_mask", 1)}
 
 
-def language_tokens(model, sample, temperature, teacher):
+def language_tokens(model, sample, temperature, teacher, vocab):
     tokens = sample["tokens"]
     targets = torch.tensor(tokens[1:])[:, None]
-    distribution = log_distribution(model, tokens, temperature)
+    distribution = log_distribution(model, tokens, temperature, vocab)
     outputs = {"distribution": distribution, "logprobs": distribution.gather(1, targets)[:, 0]}
     outputs["entropy"] = -(distribution.exp() * distribution).sum(1)
     if teacher:
         start = sample["loss_mask"].index(1)
         read = sample.get("teacher_prompt_tokens", tokens[:start]) + tokens[start:]
-        mixed = sum(share * log_distribution(part, read, temperature) for share, part in teacher).log_softmax(1).detach()
+        mixed = (
+            sum(share * log_distribution(part, read, temperature, vocab) for share, part in teacher)
+            .log_softmax(1)
+            .detach()
+        )
         mixed = torch.cat([distribution[: start - 1].detach(), mixed[start - len(tokens) :]])
         outputs |= {"teacher_distribution": mixed, "teacher_logprobs": mixed.gather(1, targets)[:, 0]}
     return loss_tokens(sample, outputs)
@@ -201,7 +209,10 @@ def objective(sequences, losses, aggregation):
     if "entropy" in sequences[0]:
         metrics["entropy"] = joined(lambda t: t["entropy"]).mean()
     if "alpha" in sequences[0]:
-        metrics |= {"avg_alpha": joined(lambda t: t["alpha"]).mean(), "avg_ratio": joined(lambda t: t["topr_ratio"]).mean()}
+        metrics |= {
+            "avg_alpha": joined(lambda t: t["alpha"]).mean(),
+            "avg_ratio": joined(lambda t: t["topr_ratio"]).mean(),
+        }
     taught = [t for t in sequences if t["taught"]]
     if losses.get("distill", {"support": "sampled"}).get("support") != "sampled":
         agree = joined(lambda t: t["distribution"].argmax(1) == t["teacher_distribution"].argmax(1), taught)
@@ -210,14 +221,19 @@ def objective(sequences, losses, aggregation):
             metrics[f"distill/{model}_top_k_mass"] = joined(lambda t, i=index: t["masses"][i], taught).mean()
     if policy:
         r = joined(lambda t: (t["logprobs"] - t.get("old_logprobs", t["sampling_logprobs"])).clamp(-20, 20).exp())
-        adv, moved = joined(lambda t: t["advantages"]), joined(lambda t: t["logprobs"].exp() - t["sampling_logprobs"].exp())
+        adv, moved = (
+            joined(lambda t: t["advantages"]),
+            joined(lambda t: t["logprobs"].exp() - t["sampling_logprobs"].exp()),
+        )
         metrics |= {
             "mean_ratio": r.mean(),
             "nonzero_adv_fraction": (adv != 0).double().mean(),
             "policy_drift_abs_p_mean": moved.abs().mean(),
             "policy_drift_abs_p_q90": moved.abs().quantile(0.9),
             "grpo_clip_fraction": (((adv > 0) & (r > 1.2)) | ((adv < 0) & (r < 0.8))).double().mean(),
-            "dppo_masked_token_fraction": (((adv > 0) & (moved > 0.15)) | ((adv <= 0) & (moved < -0.15))).double().mean(),
+            "dppo_masked_token_fraction": (((adv > 0) & (moved > 0.15)) | ((adv <= 0) & (moved < -0.15)))
+            .double()
+            .mean(),
         }
     return total, {name: float(torch.as_tensor(value).detach()) for name, value in metrics.items()}
 
@@ -248,11 +264,11 @@ def named(model, read=lambda parameter: parameter.grad):
     return tensors
 
 
-def expected(model, samples, losses, aggregation="token-mean", temperature=1.0, teacher=(), aux=0.0):
+def expected(model, samples, losses, aggregation="token-mean", temperature=1.0, teacher=(), aux=0.0, vocab=VOCAB):
     """(metrics, gradients). `teacher` holds pairs of a share and a model."""
     model = load(model) if isinstance(model, str) else model
     model.zero_grad()
-    sequences = [language_tokens(model, s, temperature, teacher) for s in samples if any(s["loss_mask"][1:])]
+    sequences = [language_tokens(model, s, temperature, teacher, vocab) for s in samples if any(s["loss_mask"][1:])]
     loss, metrics = objective(sequences, losses, aggregation)
     if aux:
         extra = aux * balancing_loss(model, samples)
@@ -276,5 +292,9 @@ def assert_matches(results, wanted, tolerance=1e-5):
     for metrics, gradients in results:
         assert metrics.keys() == wanted[0].keys()
         for name, value in wanted[0].items():
-            assert math.isclose(metrics[name], value, rel_tol=tolerance, abs_tol=tolerance), (name, metrics[name], value)
+            assert math.isclose(metrics[name], value, rel_tol=tolerance, abs_tol=tolerance), (
+                name,
+                metrics[name],
+                value,
+            )
         assert_tensors_match(gradients, wanted[1], tolerance)

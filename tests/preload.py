@@ -1,8 +1,16 @@
 """Imported once, by the process from which test ranks are forked."""
 
+import gc
 import importlib
 import warnings
 
 warnings.simplefilter("ignore")
-for module in ("megatron_rl.engine", "transformers.models.llama.modeling_llama", "pytest", "hypothesis"):
+for module in (
+    "megatron_rl.training.loop",
+    "matplotlib.figure",
+    "transformers.models.llama.modeling_llama",
+    "pytest",
+    "hypothesis",
+):
     importlib.import_module(module)
+gc.freeze()  # Later collections, in the ranks, skip all of this.

@@ -1,6 +1,7 @@
 """Real ranks for tests: started once for each world size, then given many cases."""
 
 import contextlib
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -9,6 +10,7 @@ import socket
 import sys
 import traceback
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -54,7 +56,7 @@ class World:
             pipe.send_bytes(pickle.dumps((function, args, kwargs)))
         results = {}
         while waiting := [pipe for pipe in self.pipes if pipe not in results]:
-            ready = multiprocessing.connection.wait(waiting, timeout=150)
+            ready = multiprocessing.connection.wait(waiting, timeout=90)
             assert ready, "a rank is left waiting"
             succeeded, results[ready[0]] = pickle.loads(ready[0].recv_bytes())
             assert succeeded, results[ready[0]]
@@ -67,12 +69,15 @@ class World:
 
 
 _worlds = {}
+_MOST_THREADS = 150  # Groups that a cache still holds keep their threads, which slow every later test.
 
 
 def on_ranks(size, function, *args, **kwargs):
     """Every rank's result of `function`. With CUDA each rank has a GPU, and the collectives are NCCL's."""
     if torch.cuda.is_available() and size > torch.cuda.device_count():
         pytest.skip(f"needs {size} GPUs")
+    if size in _worlds and psutil.Process(_worlds[size].processes[0].pid).num_threads() > _MOST_THREADS:
+        _worlds.pop(size).close()
     if size not in _worlds:
         _worlds[size] = World(size)
     try:
@@ -96,8 +101,14 @@ def use_layout(options):
     from megatron.core import parallel_state
 
     layout = {name: value for name, value in options.items() if "parallel_size" in name or "virtual" in name}
+    layout = {name: value for name, value in layout.items() if value != 1 or "expert_t" in name or "virtual" in name}
     if layout != _layout:
         parallel_state.destroy_model_parallel()
+        # Megatron only forgets its groups, and each gloo group has threads that poll.
+        for group in list(dist.distributed_c10d._world.pg_map):
+            if group is not dist.group.WORLD:
+                dist.destroy_process_group(group)
+        gc.collect()
         _layout = layout
 
 
@@ -159,7 +170,3 @@ class Command:
         output = self.log.read_text()
         assert self.process.exitcode == code, output
         return output
-
-
-def world_group():
-    return dist.group.WORLD

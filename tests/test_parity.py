@@ -41,7 +41,9 @@ def train(model, samples, losses, aggregation="token-mean", **options):
 def check(model, samples, losses, shape, aggregation="token-mean", tolerance=1e-5, **options):
     results = on_ranks(shape[0], train, model, samples, losses, aggregation, **shape[1] | options)
     aux = options.get("moe_aux_loss_coeff", 0)
-    assert_matches(results, expected(model, samples, losses, aggregation, options.get("temperature", 1), aux=aux), tolerance)
+    assert_matches(
+        results, expected(model, samples, losses, aggregation, options.get("temperature", 1), aux=aux), tolerance
+    )
     return results
 
 
@@ -73,7 +75,10 @@ def test_denominators_are_global(models, aggregation, shape):
 
 
 def test_mask_may_hold_weights(models):
-    samples = [s | {"loss_mask": [m * (0.5 + i % 3) for i, m in enumerate(s["loss_mask"])]} for s in make_samples(models["llama"])]
+    samples = [
+        s | {"loss_mask": [m * (0.5 + i % 3) for i, m in enumerate(s["loss_mask"])]}
+        for s in make_samples(models["llama"])
+    ]
     check(models["llama"], samples, ALL_TERMS, layout(cp=2), "seq-mean-token-mean")
 
 
@@ -98,7 +103,10 @@ def test_temperature_reaches_every_term(models):
 def first_step(model, samples, **options):
     engine = new_engine(model, **options)
     old = engine.forward(samples)
-    samples = [{"tokens": s["tokens"], "loss_mask": s["loss_mask"], "advantages": 1.0, "old_logprobs": o} for s, o in zip(samples, old, strict=True)]
+    samples = [
+        {"tokens": s["tokens"], "loss_mask": s["loss_mask"], "advantages": 1.0, "old_logprobs": o}
+        for s, o in zip(samples, old, strict=True)
+    ]
     return old, engine.forward_backward(samples, {"ppo": {}, "kl": {"estimator": "abs"}})
 
 
@@ -107,7 +115,9 @@ def first_step(model, samples, **options):
 def test_logprobs_equal_solo_runs_and_the_first_ratio_is_one(models, name, packing):
     model, (size, options) = models["llama"], LAYOUTS[name]
     samples, reference = make_samples(model), oracle.load(model)
-    solo = [oracle.logprobs(reference, s["tokens"], 0.7).detach().float() * torch.tensor(s["loss_mask"]) for s in samples]
+    solo = [
+        oracle.logprobs(reference, s["tokens"], 0.7).detach().float() * torch.tensor(s["loss_mask"]) for s in samples
+    ]
     for logprobs, metrics in on_ranks(size, first_step, model, samples, temperature=0.7, packing=packing, **options):
         torch.testing.assert_close(logprobs, solo, atol=1e-5, rtol=1e-5)
         assert metrics["mean_ratio"] == pytest.approx(1, abs=1e-6)
@@ -121,7 +131,9 @@ def test_empty_ranks_and_batches(models, per_token):
     check(model, samples[1:3], ALL_TERMS, shape)
     for batch in ([], samples[2:3], [{"tokens": [3], "advantages": 1.0}]):
         for aggregation in ("token-mean", "seq-mean-token-mean", "seq-mean-token-sum-norm"):
-            for metrics, gradients in on_ranks(shape[0], train, model, batch, ALL_TERMS | {"gspo": {}}, aggregation, **shape[1]):
+            for metrics, gradients in on_ranks(
+                shape[0], train, model, batch, ALL_TERMS | {"gspo": {}}, aggregation, **shape[1]
+            ):
                 assert set(metrics.values()) == {0.0}
                 assert not any(gradient.any() for gradient in gradients.values())
 
@@ -137,7 +149,10 @@ def test_junk_under_the_mask_changes_nothing(models, junk):
     model, (size, options) = models["llama"], layout(cp=2)
     samples = make_samples(model)
     spoiled = [
-        {k: v if k in ("tokens", "loss_mask") else [x if m else junk for x, m in zip(v, s["loss_mask"], strict=True)] for k, v in s.items()}
+        {
+            k: v if k in ("tokens", "loss_mask") else [x if m else junk for x, m in zip(v, s["loss_mask"], strict=True)]
+            for k, v in s.items()
+        }
         for s in samples
     ]
     assert_matches(on_ranks(size, train, model, spoiled, ALL_TERMS, **options), expected(model, samples, ALL_TERMS))
@@ -161,7 +176,11 @@ def three_steps(model, samples, **options):
     from megatron_rl.models.shards import parameter_pieces
 
     engine.forward(samples)
-    return norms, [(piece, piece.of_shard(p).detach().cpu()) for p, pieces in parameter_pieces(engine._optimizer.chunks, engine._config) for piece in pieces]
+    return norms, [
+        (piece, piece.of_shard(p).detach().cpu())
+        for p, pieces in parameter_pieces(engine._optimizer.chunks, engine._config)
+        for piece in pieces
+    ]
 
 
 @pytest.mark.parametrize(
@@ -169,7 +188,10 @@ def three_steps(model, samples, **options):
     [
         ("qwen3", layout(tp=2, pp=2, dp=2, sequence_parallel=True, **OVERLAPPED)),
         ("qwen3", layout(tp=2, pp=2)),
-        ("moe", layout(tp=2, dp=2, sequence_parallel=True, expert_model_parallel_size=2, use_distributed_optimizer=True)),
+        (
+            "moe",
+            layout(tp=2, dp=2, sequence_parallel=True, expert_model_parallel_size=2, use_distributed_optimizer=True),
+        ),
     ],
 )
 def test_every_replica_follows_adam_for_three_steps(models, name, shape):

@@ -1,5 +1,6 @@
 """Finding and parsing config files and overrides. Text stays text: nothing is interpolated."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ MAX_BYTES = 2**20
 MAX_NESTING = 16
 MAX_VALUES = 10_000  # with aliases expanded
 
+_PLAIN_VALUE = re.compile(r"true|false|null|True|False|-?(0|[1-9]\d{0,30})(\.\d+)?([eE][-+]?\d+)?")
 _PACKAGE = Path(__file__).resolve().parent.parent
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
@@ -27,7 +29,12 @@ def shipped_names() -> list[str]:
 
 def find_config(name: str, beside: Path = Path()) -> Path:
     """A path from `beside`, or a shipped config by its name or its path under configs/."""
-    for path in (beside / Path(name).expanduser(), SHIPPED / name, SHIPPED / "rl" / name, SHIPPED / "rl" / f"{name}.yaml"):
+    for path in (
+        beside / Path(name).expanduser(),
+        SHIPPED / name,
+        SHIPPED / "rl" / name,
+        SHIPPED / "rl" / f"{name}.yaml",
+    ):
         if path.is_file():
             return path
     raise InputError(f"{name} is neither a file nor a shipped config. {suggest(name, shipped_names())}")
@@ -44,10 +51,12 @@ def read_layer(path: Path) -> dict[str, Any]:
 
 def parse_override(text: str) -> tuple[list[str], Any]:
     key, equals, value = text.partition("=")
-    require(equals and all(key.split(".")), f"command line: '{text}' is not key=value. Write it like rl.temperature=0.7.")
+    require(
+        equals and all(key.split(".")), f"command line: '{text}' is not key=value. Write it like rl.temperature=0.7."
+    )
     require(key.count(".") < MAX_NESTING, f"command line: {key[:80]} is nested deeper than {MAX_NESTING} levels.")
-    if value[:1] not in ("{", "[", '"', "'") and (len(value.split()) != 1 or not value[0].isalnum() or ":" in value):
-        return key.split("."), value or None  # Free text, in which YAML would find comments, keys or tags.
+    if value[:1] not in ("{", "[", '"', "'") and not _PLAIN_VALUE.fullmatch(value):
+        return key.split("."), value or None  # In free text YAML would find comments, keys or tags.
     return key.split("."), parse_yaml(f"value: {value}", f"command line: {key}")["value"]
 
 
@@ -60,7 +69,9 @@ def parse_yaml(text: str, where: str) -> Any:
         return _restore(OmegaConf.to_container(OmegaConf.create(text), resolve=False))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{where}{line}: {error.problem}. Correct the YAML; indent with spaces, and quote odd text.") from None
+        raise InputError(
+            f"{where}{line}: {error.problem}. Correct the YAML; indent with spaces, and quote odd text."
+        ) from None
     except InputError:
         raise
     except Exception as error:
@@ -76,7 +87,9 @@ def _is_mapping(text: str, where: str) -> bool:
         place = f"{where}, line {event.start_mark.line + 1}"
         if isinstance(event, yaml.NodeEvent):
             first = first or event
-            require(not str(getattr(event, "tag", "")).count("python"), f"{place}: Python tags are not read. Remove it.")
+            require(
+                not str(getattr(event, "tag", "")).count("python"), f"{place}: Python tags are not read. Remove it."
+            )
             count += sizes.get(event.anchor, MAX_VALUES) if isinstance(event, yaml.AliasEvent) else 1
         if isinstance(event, yaml.ScalarEvent):
             sizes[event.anchor] = 1

@@ -55,7 +55,9 @@ class Origins:
             key, message = str(error).partition(":")[0], str(error)
             if key.partition(".")[0] in ("teacher", "packing") and key.replace(".", "").isidentifier():
                 key, message = f"rl.{key}", f"rl.{message}"  # The Engine's own names for these.
-            origin = self.of(key) or (self._default if key.partition(".")[0] in {f.name for f in fields(Config)} else None)
+            origin = self.of(key) or (
+                self._default if key.partition(".")[0] in {f.name for f in fields(Config)} else None
+            )
             raise InputError(f"{origin}: {message}" if origin else message) from None
 
 
@@ -102,7 +104,9 @@ def _layers(path: Path, chain: list[Path]) -> Iterator[tuple[Path, dict[str, Any
         require(len(names) <= 1, "extends: name one file. It may extend another in turn.")
         with _in("extends"):
             bases = [find_config(name, path.parent) for name in names]
-            require(not any(base.resolve() in chain for base in bases), "the files extend each other. Break the circle.")
+            require(
+                not any(base.resolve() in chain for base in bases), "the files extend each other. Break the circle."
+            )
             require(not bases or len(chain) < MAX_EXTENDS_DEPTH, f"over {MAX_EXTENDS_DEPTH} files deep. Merge some.")
     for base in bases:
         yield from _layers(base, chain)
@@ -150,5 +154,7 @@ def _fill_defaults(values: dict[str, Any], path: Path) -> None:
     if rl.get("self_distillation") in (True, False):
         rl["self_distillation"] = {} if rl["self_distillation"] else None
     if values.get("global_batch_size") is None and rl.get("prompts_per_rollout"):
-        sizes = [convert(int, rl.get(key, RLConfig.group_size), f"rl.{key}") for key in ("prompts_per_rollout", "group_size")]
+        sizes = [
+            convert(int, rl.get(key, RLConfig.group_size), f"rl.{key}") for key in ("prompts_per_rollout", "group_size")
+        ]
         values["global_batch_size"] = sizes[0] * sizes[1]

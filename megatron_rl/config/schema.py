@@ -90,7 +90,8 @@ class RLConfig(DataOptions):
             ),
             f"top_p: {cut}": self.top_p != 1,
             f"top_k: {cut}": self.top_k not in (None, 0, -1),
-            "max_tokens_per_micro_batch: it needs packing. Leave that on.": self.max_tokens_per_micro_batch and not self.packing,
+            "max_tokens_per_micro_batch: it needs packing. Leave that on.": self.max_tokens_per_micro_batch
+            and not self.packing,
             "teacher: nothing uses it. Add the distill loss or the jsd advantage, or remove it.": (
                 self.teacher and not objective._distill and "teacher_logprobs" not in needs
             ),
@@ -116,7 +117,9 @@ class RLConfig(DataOptions):
     def objective(self) -> Objective:
         factor = self.loss_scale_factor or (self.max_new_tokens if self.prompts is not None else None)
         at_least(self, 0, "loss_scale_factor", strictly=True)
-        options: dict[str, Any] = {name: getattr(self, name) for name in ("aggregation", "advantage", "rollout_correction")}
+        options: dict[str, Any] = {
+            name: getattr(self, name) for name in ("aggregation", "advantage", "rollout_correction")
+        }
         return Objective(self.losses, loss_scale_factor=factor, **options)
 
     @cached_property
@@ -174,4 +177,6 @@ class Config(Arguments):
     @property
     def engine_options(self) -> dict[str, Any]:
         own = ("temperature", "teacher", "packing", "max_tokens_per_micro_batch", "chunk_size")
-        return {f.name: getattr(self, f.name) for f in fields(Arguments)} | {name: getattr(self.rl, name) for name in own}
+        return {f.name: getattr(self, f.name) for f in fields(Arguments)} | {
+            name: getattr(self.rl, name) for name in own
+        }

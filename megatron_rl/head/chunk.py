@@ -105,7 +105,7 @@ class Head:
         parts = self._exchange(self._summarize(logits, ids_NJ))
         scores = {"ids": ids_NJ}
         if request.top_k:
-            # Candidates come by rank, then best first, so equal logits stand in the order of their ids.
+            # Candidates come by rank, then best last, so equal logits stand in the order of their ids.
             best_NK = best_columns(parts[request.top_k_of, "top_k"].flatten(1), min(request.top_k, self.vocab_size))
             scores["ids"] = torch.cat([ids_NJ, parts["ids", "top_k"].flatten(1).gather(1, best_NK).long()], 1)
         for model in logits:
@@ -121,7 +121,7 @@ class Head:
             scores[prefix + "norm"] = torch.cat([peak_N1, total_N1.log()], 1)
             if request.top1:
                 top1_NR = parts[model, "top1"].squeeze(2)
-                scores[prefix + "top1"] = top1_NR.gather(1, peak_NR.argmax(1, keepdim=True)).squeeze(1).long()
+                scores[prefix + "top1"] = top1_NR.gather(1, best_columns(peak_NR, 1)).squeeze(1).long()
             if model == "student":
                 moment_N1 = (shift_NR.exp() * (moment_NR + shift_NR * total_NR)).sum(1, keepdim=True)
                 scores["entropy"] = (total_N1.log() - moment_N1 / total_N1).squeeze(1)
@@ -159,7 +159,7 @@ class Head:
             if request.top1:
                 parts[model, "top1"][:] = shard_top_k(logits_NW, peaks, 1) + self.start
             if chooses:
-                best_NK = shard_top_k(logits_NW, peaks, k)
+                best_NK = shard_top_k(logits_NW, peaks, k).flip(1)
                 parts["ids", "top_k"][:, : best_NK.shape[1]] = best_NK + self.start
                 for either, values_NW in logits.items():
                     parts[either, "top_k"][:, : best_NK.shape[1]] = values_NW.gather(1, best_NK)
@@ -188,7 +188,9 @@ class Head:
             return logits_NW
         scale = self.student.scale / self.request.temperature
         picked_NJ, entropy_N, divergence_N = (
-            grads[name] * scale if name in grads else norm_N2.new_zeros(ids_NJ.shape if name == "logprobs" else len(ids_NJ))
+            grads[name] * scale
+            if name in grads
+            else norm_N2.new_zeros(ids_NJ.shape if name == "logprobs" else len(ids_NJ))
             for name in DIFFERENTIABLE
         )
         log_total_N = norm_N2[:, 1]

@@ -66,7 +66,7 @@ def top_k_logprobs(
     temperature: float = 1.0,
     chunk_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The log-probs and ids [..., k] of the whole vocabulary's k best, best first; of equals, the lower id first."""
+    """The log-probs and ids [..., k] of the whole vocabulary's k best, best first; of equals, the higher first."""
     require(k >= 1, f"k: must be at least 1, got {k}.")
     request = Request(group=group, vocab_size=vocab_size, temperature=temperature, chunk_size=chunk_size, top_k=k)
     values = _values(logits)

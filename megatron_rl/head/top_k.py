@@ -1,4 +1,4 @@
-"""Top-k with one tie rule at every shard width: of equal logits, the lower id wins."""
+"""Top-k with one tie rule at every shard width: of equal logits, the higher id wins."""
 
 import torch
 from torch import Tensor
@@ -8,15 +8,15 @@ BLOCK = 32
 
 def best_columns(values_NC: Tensor, k: int) -> Tensor:
     """The columns of each row's k largest values, best first. `torch.topk` alone orders ties freely."""
-    k = min(k, values_NC.shape[1])
+    k, last = min(k, values_NC.shape[1]), values_NC.shape[1] - 1
     if k == 1:
-        return values_NC.argmax(1, keepdim=True)
+        return last - values_NC.flip(1).argmax(1, keepdim=True)
     if values_NC.dtype == torch.float64:
-        return values_NC.sort(dim=1, descending=True, stable=True).indices[:, :k]
+        return values_NC.sort(dim=1, stable=True).indices.flip(1)[:, :k]
     # One integer key that sorts by value, then by column. Adding 0 turns -0.0 into 0.0.
     bits = (values_NC + 0.0).view(torch.int32)
     bits ^= (bits >> 31) & 0x7FFFFFFF
-    keys = bits.long().mul_(2**32).sub_(torch.arange(values_NC.shape[1], device=bits.device))
+    keys = bits.long().mul_(2**32).add_(torch.arange(values_NC.shape[1], device=bits.device))
     return keys.topk(k, dim=1).indices
 
 

@@ -40,7 +40,8 @@ def _check_supported(config: HFConfig, where: str) -> None:
         "attention_bias or mlp_bias": getattr(config, "attention_bias", False) or getattr(config, "mlp_bias", False),
         "sliding-window attention": getattr(config, "use_sliding_window", False),
         "quantized weights": getattr(config, "quantization_config", None),
-        "dense layers among its MoE layers": getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) != 1,
+        "dense layers among its MoE layers": getattr(config, "mlp_only_layers", None)
+        or getattr(config, "decoder_sparse_step", 1) != 1,
         f"RoPE of type {rope['rope_type']}": rope["rope_type"] not in ("default", "linear", "llama3", "yarn"),
         "partial RoPE": rope.get("partial_rotary_factor", 1.0) != 1.0,
     }

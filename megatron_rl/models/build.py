@@ -99,15 +99,19 @@ def _transformer_config(a: Arguments, config: HFConfig) -> Any:
             "expert_model_parallel_size": a.expert_model_parallel_size,
             "expert_tensor_parallel_size": a.expert_tensor_parallel_size,
         }
+    virtual = parallel_state.get_virtual_pipeline_model_parallel_world_size()
     return TransformerConfig(
         **options,
         **_pipeline_split(a, config.num_hidden_layers),
-        virtual_pipeline_model_parallel_size=parallel_state.get_virtual_pipeline_model_parallel_world_size(),
+        virtual_pipeline_model_parallel_size=virtual,
         sequence_parallel=a.sequence_parallel and a.tensor_model_parallel_size > 1,
         transformer_impl="transformer_engine" if with_engine else "local",
         params_dtype=a.dtype,
         pipeline_dtype=a.dtype,
-        variable_seq_lengths=True,
+        # Interleaved stages talk as Megatron's own defaults have them: overlapped, and in one shape.
+        variable_seq_lengths=not virtual,
+        batch_p2p_comm=not virtual,
+        overlap_p2p_comm=bool(virtual),
         moe_token_dispatcher_type="alltoall",  # The other refuses variable lengths, even in a dense model.
         layernorm_epsilon=shape.norm_epsilon,
         # YaRN scales queries and keys alike, which is the same as scaling their product.

@@ -4,9 +4,9 @@ Every tensor is stored in the shape of the weight that it belongs to, under Mega
 prefix. So nothing depends on the layout, the kind of optimizer sharding, or the version of megatron-core.
 """
 
-import json
 import contextlib
 import importlib
+import json
 import os
 import queue
 import shutil
@@ -54,7 +54,9 @@ def read_manifest(directory: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((directory / MANIFEST).read_text())
     except (OSError, ValueError) as error:
-        raise InputError(f"{directory} is no whole megatron_rl checkpoint ({error}). For weights alone, use `load`.") from None
+        raise InputError(
+            f"{directory} is no whole megatron_rl checkpoint ({error}). For weights alone, use `load`."
+        ) from None
     require(
         manifest["format_version"] <= FORMAT_VERSION,
         f"{directory} has checkpoint format {manifest['format_version']}; this release reads up to {FORMAT_VERSION}. "
@@ -95,7 +97,9 @@ def save(directory: Path, entries: dict[str, Any], manifest: dict[str, Any], ext
         sync(directory.parent)
 
     ranks.on_first_rank(begin)
-    ranks.on_every_rank(lambda: require(staging.is_dir(), f"Not every node sees {staging}. Save to a shared file system."))
+    ranks.on_every_rank(
+        lambda: require(staging.is_dir(), f"Not every node sees {staging}. Save to a shared file system.")
+    )
     with _without_helper_process():
         dist_checkpointing.save(entries, str(staging))
     ranks.on_first_rank(commit)
@@ -128,13 +132,18 @@ def sync(path: Path) -> None:
 @torch.no_grad()
 def load(directory: Path, entries: dict[str, Any], where: str) -> None:
     """Fill the tensors of `entries`, once the checkpoint is known to fit them."""
-    stored = {key: tuple(entry.global_shape) for key, entry in dist_checkpointing.load_tensors_metadata(str(directory)).items()}
+    stored = {
+        key: tuple(entry.global_shape)
+        for key, entry in dist_checkpointing.load_tensors_metadata(str(directory)).items()
+    }
     entries = {name: _under_stored_key(entry, stored) for name, entry in entries.items()}
 
     def check() -> None:
         for entry in entries.values():
             for part in _parts(entry):
-                require(part.key in stored, f"{where}: {directory} has no {part.key}. Describe the model that it holds.")
+                require(
+                    part.key in stored, f"{where}: {directory} has no {part.key}. Describe the model that it holds."
+                )
                 free = int(part.allow_shape_mismatch)  # The vocabulary's padding follows the layout.
                 require(
                     stored[part.key][free:] == tuple(part.global_shape)[free:],
@@ -181,7 +190,9 @@ def optimizer_entries(optimizer: Optimizer, kind: str) -> dict[str, Any]:
     """One kind of state, whole for each of this rank's parameters. Sharded state is gathered onto the host."""
     tensors = {}
     for parameter, part, master, own in optimizer.masters():
-        state = None if master is None else master.detach() if kind == _MASTER else part.optimizer.state[master].get(kind)
+        state = (
+            None if master is None else master.detach() if kind == _MASTER else part.optimizer.state[master].get(kind)
+        )
         group = optimizer.replicas(parameter)
         if state is not None and group is None:
             tensors[parameter] = state

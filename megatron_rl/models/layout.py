@@ -78,7 +78,10 @@ def check_layout(a: Arguments, config: HFConfig) -> None:
     check_shards(a, config)
     layers_by_stage(a, config)
     experts = describe(config).num_experts
-    require(experts or a.expert_model_parallel_size == 1, "expert_model_parallel_size: the model has no experts. Set it to 1.")
+    require(
+        experts or a.expert_model_parallel_size == 1,
+        "expert_model_parallel_size: the model has no experts. Set it to 1.",
+    )
     require(not experts or config.num_experts_per_tok <= experts, "moe_router_topk: it exceeds num_experts. Lower it.")
 
 

@@ -39,7 +39,9 @@ class _LayerHooks:
             return output
         slot_S = balance.slot_S
         if router.config.sequence_parallel:
-            slot_S = slot_S.chunk(router.config.tensor_model_parallel_size)[parallel_state.get_tensor_model_parallel_rank()]
+            slot_S = slot_S.chunk(router.config.tensor_model_parallel_size)[
+                parallel_state.get_tensor_model_parallel_rank()
+            ]
         slot_S = to_device(slot_S % (balance.slots + 1))  # Padding goes to an extra slot.
         scores_SE = router.gating(args[0]).flatten(0, 1).float().softmax(1)
         chosen_SE = torch.zeros_like(scores_SE).scatter_(1, scores_SE.topk(router.topk).indices, 1.0)

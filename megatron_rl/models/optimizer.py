@@ -40,7 +40,9 @@ class Optimizer:
             for number, chunk in enumerate(chunks)
         ]
         options = {name: getattr(a, name) for name in _SAME_NAME}
-        self.megatron = get_megatron_optimizer(OptimizerConfig(lr=a.lr or 0.0, params_dtype=a.dtype, **options), self.chunks)
+        self.megatron = get_megatron_optimizer(
+            OptimizerConfig(lr=a.lr or 0.0, params_dtype=a.dtype, **options), self.chunks
+        )
         chained = getattr(self.megatron, "chained_optimizers", [self.megatron])
         self.parts = [part for part in chained if not part.is_stub_optimizer]
         for part in self.parts:
@@ -65,7 +67,9 @@ class Optimizer:
         config.grad_scale_func = self.megatron.scale_loss if a.fp16 else None
         config.finalize_model_grads_func = finalize_model_grads
         if a.overlap_grad_reduce:
-            config.no_sync_func = [chunk.no_sync for chunk in self.chunks] if len(chunks) > 1 else self.chunks[0].no_sync
+            config.no_sync_func = (
+                [chunk.no_sync for chunk in self.chunks] if len(chunks) > 1 else self.chunks[0].no_sync
+            )
         self.has_gradients = False
         self._gather_pending = self._gathered_early = False
 
@@ -102,7 +106,9 @@ class Optimizer:
 
     def step(self, lr: float | None = None) -> dict[str, float]:
         require(self.has_gradients, "optim_step: there are no gradients. Call forward_backward first.")
-        require(lr is not None or self._arguments.lr is not None, "lr: not set. Give it to the Engine or to optim_step.")
+        require(
+            lr is not None or self._arguments.lr is not None, "lr: not set. Give it to the Engine or to optim_step."
+        )
         require(lr is None or 0 <= lr < math.inf, f"lr: must be 0 or more, got {lr}.")
         self.scheduler.step(0)
         for group in self.megatron.param_groups if lr is not None else []:
@@ -147,7 +153,11 @@ class Optimizer:
             if self._arguments.use_distributed_optimizer:
                 for parameter, (group, order) in part.model_param_group_index_map.items():
                     own = part._get_model_param_range_map(parameter)["param"]
-                    owners[parameter] = (part, part.optimizer.param_groups[group]["params"][order], slice(own.start, own.end))
+                    owners[parameter] = (
+                        part,
+                        part.optimizer.param_groups[group]["params"][order],
+                        slice(own.start, own.end),
+                    )
         masters = {master: part for part in self.parts for master in part.get_parameters()}
         for parameter in (parameter for chunk in self.chunks for parameter in chunk.parameters()):
             if self._arguments.use_distributed_optimizer:

@@ -67,14 +67,20 @@ def layer_pieces(name: str, shape: Sequence[int], prefix: str, config: HFConfig)
     if expert := _EXPERT.fullmatch(name):
         per_rank = config.num_experts // parallel_state.get_expert_model_parallel_world_size()
         number = parallel_state.get_expert_model_parallel_rank() * per_rank + int(expert[1] or expert[3])
-        rank, size = parallel_state.get_expert_tensor_parallel_rank(), parallel_state.get_expert_tensor_parallel_world_size()
+        rank, size = (
+            parallel_state.get_expert_tensor_parallel_rank(),
+            parallel_state.get_expert_tensor_parallel_world_size(),
+        )
         name, mlp = f"mlp.{expert[2]}.weight", f"{prefix}mlp.experts.{number}."
     else:
         mlp = f"{prefix}mlp."
     if name == "mlp.linear_fc1.weight":
         rows = shape[0] // 2
         whole = (rows * size, shape[1])
-        return [Piece(f"{mlp}{kind}_proj.weight", whole, 0, rank * rows, rows, i * rows) for i, kind in enumerate(("gate", "up"))]
+        return [
+            Piece(f"{mlp}{kind}_proj.weight", whole, 0, rank * rows, rows, i * rows)
+            for i, kind in enumerate(("gate", "up"))
+        ]
     if name in ("mlp.linear_fc2.weight", "self_attention.linear_proj.weight"):
         target = f"{mlp}down_proj.weight" if name.startswith("mlp") else f"{prefix}self_attn.o_proj.weight"
         return [Piece(target, (shape[0], shape[1] * size), 1, rank * shape[1], shape[1])]

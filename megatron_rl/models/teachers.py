@@ -26,7 +26,9 @@ class TeacherOptions:
 
     def __post_init__(self) -> None:
         fraction(self, "tau")
-        require(self.hf_model or self.kind != "frozen", "hf_model: name the teacher, or set kind to ema or trust_region.")
+        require(
+            self.hf_model or self.kind != "frozen", "hf_model: name the teacher, or set kind to ema or trust_region."
+        )
         require(not self.hf_model or self.kind == "frozen", f"hf_model: a teacher of kind {self.kind} takes none.")
 
 
@@ -37,7 +39,9 @@ def fit_teacher(a: Arguments, student: HFConfig, teacher: TeacherOptions | None)
     config = read_config(teacher.hf_model, "teacher.hf_model")
     layout.check_shards(a, config, "the teacher")
     stages = a.pipeline_model_parallel_size * (layout.virtual_stages(a, student) or 1)
-    require(config.num_hidden_layers >= stages, f"teacher.hf_model: it has fewer layers than the {stages} pipeline stages.")
+    require(
+        config.num_hidden_layers >= stages, f"teacher.hf_model: it has fewer layers than the {stages} pipeline stages."
+    )
     ours, theirs = find_tokenizer(a), tokenizer_of(teacher.hf_model, "teacher.hf_model")
     require(
         not (ours and theirs) or ours.get_vocab() == theirs.get_vocab(),

@@ -80,7 +80,9 @@ class WholeTensors:
     """Assembles whole tensors on every rank, one at a time, by a broadcast from the first rank to hold each piece."""
 
     def __init__(self, chunks: Sequence[Any], config: HFConfig) -> None:
-        self._mine = {p: parameter for parameter, pieces in parameter_pieces(chunks, config) for p in pieces if p.length}
+        self._mine = {
+            p: parameter for parameter, pieces in parameter_pieces(chunks, config) for p in pieces if p.length
+        }
         self._owners: dict[str, dict[int, list[Piece]]] = {}
         seen: set[Piece] = set()
         for rank, pieces in enumerate(ranks.gather(list(self._mine))):

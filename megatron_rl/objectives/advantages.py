@@ -40,7 +40,9 @@ def is_by_group(advantage: Advantage) -> bool:
     return type(advantage).per_sample is Advantage.per_sample
 
 
-def by_group(advantage: Advantage, rewards: Sequence[float], groups: Sequence[Hashable], place: Callable[[int], str]) -> Tensor:
+def by_group(
+    advantage: Advantage, rewards: Sequence[float], groups: Sequence[Hashable], place: Callable[[int], str]
+) -> Tensor:
     members: dict[Hashable, list[int]] = {}
     for index, group in enumerate(groups):
         members.setdefault(group, []).append(index)

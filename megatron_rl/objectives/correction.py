@@ -68,7 +68,9 @@ class RolloutCorrection:
             keep_N &= ~(tokens.sequence_sum(outside_N) > 0 if level == "seq_max" else outside_N)
         if self.rules:
             metrics["rollout_rs_masked_fraction"] = Metric(~keep_N)
-            metrics["rollout_rs_seq_masked_fraction"] = Metric(tokens.sequence_sum(~keep_N) > 0, weights=_shares(tokens))
+            metrics["rollout_rs_seq_masked_fraction"] = Metric(
+                tokens.sequence_sum(~keep_N) > 0, weights=_shares(tokens)
+            )
         return keep_N, {f"rollout_correction/{name}": metric for name, metric in metrics.items()}
 
     def weigh(self, tokens: Tokens) -> tuple[Tensor, dict[str, float]]:

@@ -47,7 +47,9 @@ class Distill(Loss):
             if self.support == "full":
                 loss = tokens.divergence
             else:
-                loss = divergence(self._buckets(tokens.topk_logprobs), self._buckets(tokens.teacher_topk_logprobs), self.alpha)
+                loss = divergence(
+                    self._buckets(tokens.topk_logprobs), self._buckets(tokens.teacher_topk_logprobs), self.alpha
+                )
             loss = loss - loss.detach().clamp(max=0)  # Rounding can leave a tiny negative; its gradient is right.
         return loss if self.is_clip is None else loss * tokens.ratio.detach().clamp(max=self.is_clip)
 
@@ -91,7 +93,9 @@ def head_request(request: Request, distill: Distill | None, *, live_teacher: boo
 
 def ids_to_score(fields: dict[str, Tensor]) -> Tensor:
     """Each token's target, then any stored top-k."""
-    return torch.cat([fields["targets"][:, None], *([fields["teacher_topk_ids"]] if "teacher_topk_ids" in fields else [])], 1)
+    return torch.cat(
+        [fields["targets"][:, None], *([fields["teacher_topk_ids"]] if "teacher_topk_ids" in fields else [])], 1
+    )
 
 
 def outputs_of(scores: Scores) -> dict[str, Tensor]:

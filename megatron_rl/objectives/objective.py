@@ -59,7 +59,9 @@ class Objective:
         self.aggregation: Aggregation = convert(Aggregation, aggregation, "aggregation")
         self.loss_scale_factor = convert(float | None, loss_scale_factor, "loss_scale_factor")
         self._advantage = as_advantage(advantage)
-        self._correction: RolloutCorrection | None = convert(RolloutCorrection | None, rollout_correction, "rollout_correction")
+        self._correction: RolloutCorrection | None = convert(
+            RolloutCorrection | None, rollout_correction, "rollout_correction"
+        )
         terms = self.losses.values()
         require(terms, "losses: name at least one loss, such as ppo.")
         at_least(self, 0, "loss_scale_factor", strictly=True)
@@ -99,10 +101,14 @@ class Objective:
         wanted |= {"logprobs": "every loss"} if logits is None else {"targets": "logits"}
         for name, user in wanted.items():
             require(name in provided, f"{name} is missing, and {user} needs it. Pass {name}=...")
-        require(logits is not None or not self._needs_head, "Distillation over many ids needs logits=... and targets=...")
+        require(
+            logits is not None or not self._needs_head, "Distillation over many ids needs logits=... and targets=..."
+        )
         rows_N = (loss_mask != 0).flatten().nonzero().squeeze(1)
         sequence_N = rows_N // loss_mask.shape[1]
-        flat = {name: _at(value, name, loss_mask, rows_N) for name, value in (fields | {"loss_mask": loss_mask}).items()}
+        flat = {
+            name: _at(value, name, loss_mask, rows_N) for name, value in (fields | {"loss_mask": loss_mask}).items()
+        }
         if teacher_logits is not None or not self._needs_head:
             flat = {name: value for name, value in flat.items() if name not in STORED_TOP_K}
         if known := [name for name in BEHAVIOUR if name in flat]:
@@ -139,7 +145,7 @@ class Objective:
         if self._distill and self._needs_head and not live_teacher:
             require(
                 self._distill.support == "teacher_top_k",
-                f"distill: support {self._distill.support} needs a live teacher. Give a teacher, or use "
+                f"losses.distill: support {self._distill.support} needs a live teacher. Give a teacher, or use "
                 "support teacher_top_k with samples that hold the teacher's top-k.",
             )
             needs |= dict.fromkeys(STORED_TOP_K, "the loss 'distill', without a live teacher,")
@@ -162,7 +168,9 @@ class Objective:
             fields, sequence_N = {name: value[kept_N] for name, value in fields.items()}, sequence_N[kept_N]
 
         def shares(mask_N: Tensor) -> Tensor:
-            sums_B = mask_N.new_zeros(batch.sequences, dtype=torch.float64).index_add(0, sequence_N, mask_N.abs().double())
+            sums_B = mask_N.new_zeros(batch.sequences, dtype=torch.float64).index_add(
+                0, sequence_N, mask_N.abs().double()
+            )
             return mask_N * sequence_factors(sums_B, self.aggregation, self.loss_scale_factor)[sequence_N]
 
         fields["share"] = shares(fields["loss_mask"])

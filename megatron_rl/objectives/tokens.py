@@ -69,7 +69,12 @@ class Tokens:
 
     def _stepwise(self) -> "Tokens":
         """The same tokens, each a sequence of its own."""
-        return Tokens(self._fields, torch.arange(len(self._sequence_N), device=self._sequence_N.device), len(self._sequence_N), whole)
+        return Tokens(
+            self._fields,
+            torch.arange(len(self._sequence_N), device=self._sequence_N.device),
+            len(self._sequence_N),
+            whole,
+        )
 
 
 def whole(sums_B: Tensor) -> Tensor:

@@ -23,7 +23,10 @@ def final_answer(answer: Any) -> str:
 
 
 def _numbers(text: str) -> list[Decimal]:
-    return [Decimal(found.replace(",", "")) for found in _NUMBER.findall(unicodedata.normalize("NFKC", text).replace("−", "-"))]
+    return [
+        Decimal(found.replace(",", ""))
+        for found in _NUMBER.findall(unicodedata.normalize("NFKC", text).replace("−", "-"))
+    ]
 
 
 def exact_match(completion: str, answer: Any) -> float:
@@ -42,10 +45,15 @@ def regex(completion: str, pattern: str) -> float:
 def last_number(completion: str, answer: Any) -> dict[str, Any]:
     """The completion's last number equals the answer."""
     wanted, found = _numbers(final_answer(answer)), _numbers(completion)
-    require(len(wanted) == 1, f"the answer {brief(answer)} is not one number. Write it like 1234.5, or use another reward.")
+    require(
+        len(wanted) == 1, f"the answer {brief(answer)} is not one number. Write it like 1234.5, or use another reward."
+    )
     if found[-1:] == wanted:
         return {"reward": 1.0}
-    return {"reward": 0.0, "feedback": f"The answer {found[-1]} is wrong." if found else "The response holds no number."}
+    return {
+        "reward": 0.0,
+        "feedback": f"The answer {found[-1]} is wrong." if found else "The response holds no number.",
+    }
 
 
 def math(completion: str, answer: Any) -> float:
@@ -64,4 +72,9 @@ def math(completion: str, answer: Any) -> float:
     return float(verify(wanted, parse(completion, parsing_timeout=None), timeout_seconds=None))
 
 
-ALL: dict[str, Callable[..., Any]] = {"exact_match": exact_match, "regex": regex, "last_number": last_number, "math": math}
+ALL: dict[str, Callable[..., Any]] = {
+    "exact_match": exact_match,
+    "regex": regex,
+    "last_number": last_number,
+    "math": math,
+}

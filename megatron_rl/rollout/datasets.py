@@ -105,7 +105,10 @@ class Dataset(Generic[T]):
                     inspect(item)
                     self._kept.append(index)
         self.skipped = len(self.table) - len(self._kept)
-        require(self._kept, f"{source}: every row needs more than seq_length, {limit}. Raise it, or lower rl.max_new_tokens.")
+        require(
+            self._kept,
+            f"{source}: every row needs more than seq_length, {limit}. Raise it, or lower rl.max_new_tokens.",
+        )
 
     def __len__(self) -> int:
         return len(self._kept)

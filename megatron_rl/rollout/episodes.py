@@ -58,10 +58,14 @@ class Episodes:
         first, last = (len(prompts) * edge // size for edge in (rank, rank + 1))
         mine = [prompt for prompt in prompts[first:last] for _ in range(group_size)]
         shares = ranks.on_every_rank(lambda: self._play(mine, first * group_size, seed, step))
-        episodes = [Episode(as_sample(fields, f"a sample of {r.prompt.where}"), r) for share in shares for fields, r in share]
+        episodes = [
+            Episode(as_sample(fields, f"a sample of {r.prompt.where}"), r) for share in shares for fields, r in share
+        ]
         return [episodes[start : start + group_size] for start in range(0, len(episodes), group_size)]
 
-    def _play(self, prompts: list[Prompt], offset: int, seed: Sequence[int], step: int) -> list[tuple[dict[str, Any], Response]]:
+    def _play(
+        self, prompts: list[Prompt], offset: int, seed: Sequence[int], step: int
+    ) -> list[tuple[dict[str, Any], Response]]:
         if not prompts:
             return []
         calls = itertools.count()
@@ -73,7 +77,10 @@ class Episodes:
             return self.sampler.sample(requests)
 
         rows = list(self.rollout(prompts, sample, self.tokenizer))
-        require(len(rows) == len(prompts), f"rl.rollout: it returned {len(rows)} samples. Return one for each of its {len(prompts)} prompts.")
+        require(
+            len(rows) == len(prompts),
+            f"rl.rollout: it returned {len(rows)} samples. Return one for each of its {len(prompts)} prompts.",
+        )
         samples = [as_sample(row, f"rl.rollout's sample of {p.where}") for row, p in zip(rows, prompts, strict=True)]
         responses = [self._response(prompt, s) for prompt, s in zip(prompts, samples, strict=True)]
         for reward in self.rewards:
@@ -83,7 +90,12 @@ class Episodes:
             if response.failure and self.on_reward_error == "stop":
                 raise InputError(f"{response.failure}. Correct the reward, or set rl.on_reward_error to zero or skip.")
             total = float(s.get("reward", 0)) + sum(r.weight * response.rewards.get(r.name, 0) for r in self.rewards)
-            played.append((s.updated(reward=torch.tensor(0.0 if response.failure else total, dtype=torch.float64)).to_json(), response))
+            played.append(
+                (
+                    s.updated(reward=torch.tensor(0.0 if response.failure else total, dtype=torch.float64)).to_json(),
+                    response,
+                )
+            )
         return played
 
     def _request(self, context: Sequence[int], max_new_tokens: int | None, seed: int) -> SamplingRequest:

@@ -13,7 +13,9 @@ _PREFIX = "generated:"
 
 def _additions(held_out: bool) -> Rows:
     pairs = [(a, b) for a in range(1, 21) for b in range(1, 21) if ((3 * a + b) % 10 == 0) == held_out]
-    return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b), "completion": f"{a} + {b} = {a + b}"} for a, b in pairs]
+    return [
+        {"prompt": f"What is {a} + {b}?", "answer": str(a + b), "completion": f"{a} + {b} = {a + b}"} for a, b in pairs
+    ]
 
 
 _TASKS: dict[str, Callable[[], Rows]] = {

@@ -75,13 +75,18 @@ class Reward:
         self._batched = "completion" not in self._named and bool({"completions", "prompts"} & self._named.keys())
         self._batched |= self._takes_all and "completion" not in self._named
         for option in self._options if not self._takes_all else []:
-            require(option in self._named, f"{self._where}.{option}: unknown option. {suggest(option, [*self._named, 'weight'])}")
+            require(
+                option in self._named,
+                f"{self._where}.{option}: unknown option. {suggest(option, [*self._named, 'weight'])}",
+            )
 
     def check(self, prompt: Prompt) -> None:
         """Find a missing column or an unusable answer before training starts."""
         arguments = self._arguments([Response(prompt, "", [])], 0)
         for name, parameter in self._named.items():
-            remedy = "Name its column with rl.answer_column" if name == "answer" else "Add that column, or set that option"
+            remedy = (
+                "Name its column with rl.answer_column" if name == "answer" else "Add that column, or set that option"
+            )
             require(
                 name in arguments or parameter.default is not parameter.empty,
                 f"the reward '{self.name}' takes '{name}', which this row lacks; it has {list(prompt.columns)[:20]}. {remedy}.",
@@ -93,7 +98,12 @@ class Reward:
         rows = []
         for response in responses:
             prompt, row = response.prompt, dict(response.prompt.columns)
-            row |= {name: value for found, value in prompt.columns.items() for name in self._named if key(name) == key(found)}
+            row |= {
+                name: value
+                for found, value in prompt.columns.items()
+                for name in self._named
+                if key(name) == key(found)
+            }
             row |= {} if prompt.answer is None else {"answer": prompt.answer}
             as_chat = self._batched and not isinstance(prompt.content, str)
             completion = [{"role": "assistant", "content": response.text}] if as_chat else response.text
@@ -101,8 +111,14 @@ class Reward:
         arguments = rows[0]
         if self._batched:
             arguments = {_TRL_NAMES.get(name, name): [row.get(name) for row in rows] for row in rows for name in row}
-            arguments |= {"trainer_state": SimpleNamespace(global_step=step), "log_extra": _ignore, "log_metric": _ignore}
-        return {name: value for name, value in (arguments | self._options).items() if self._takes_all or name in self._named}
+            arguments |= {
+                "trainer_state": SimpleNamespace(global_step=step),
+                "log_extra": _ignore,
+                "log_metric": _ignore,
+            }
+        return {
+            name: value for name, value in (arguments | self._options).items() if self._takes_all or name in self._named
+        }
 
     def score(self, responses: Sequence[Response], step: int, seconds: float) -> None:
         """Fill in each response's reward, or its failure."""
@@ -121,7 +137,9 @@ class Reward:
                 result = self._function(**self._arguments(responses, step))
                 result = asyncio.run(result) if inspect.iscoroutine(result) else result
             results = [_parse(item, self._batched) for item in (result if self._batched else [result])]
-            require(len(results) == len(responses), f"it returned {len(results)} rewards for {len(responses)} completions")
+            require(
+                len(results) == len(responses), f"it returned {len(results)} rewards for {len(responses)} completions"
+            )
         except (Exception, SystemExit, _Timeout) as error:
             return str(error) if isinstance(error, InputError | _Timeout) else f"{type(error).__name__}: {error}"
         for response, (value, feedback) in zip(responses, results, strict=True):
@@ -147,5 +165,7 @@ def _parse(result: Any, may_abstain: bool) -> tuple[float | None, str]:
 
 def as_rewards(spec: Any, where: str = "rewards") -> list[Reward]:
     rewards = [Reward(convert(str, name, where), options, where) for name, options in named(spec or [])]
-    require(len({reward.name for reward in rewards}) == len(rewards), f"{where}: two rewards have one name. Rename one.")
+    require(
+        len({reward.name for reward in rewards}) == len(rewards), f"{where}: two rewards have one name. Rename one."
+    )
     return rewards

@@ -24,7 +24,10 @@ class SelfDistillation:
     def __post_init__(self) -> None:
         require("{question}" in self.template, "template: it has no {question}. Add that.")
         for name, inner in (("solution", self.solution_template), ("feedback", self.feedback_template)):
-            require(inner is None or f"{{{name}}}" in inner, f"{name}_template: it has no {{{name}}}. Add that, or set it to null.")
+            require(
+                inner is None or f"{{{name}}}" in inner,
+                f"{name}_template: it has no {{{name}}}. Add that, or set it to null.",
+            )
 
     def teach(self, group: Sequence[Episode], encoder: Encoder, seq_length: int) -> list[Sample]:
         """A sample gets `distill_mask` 0 if there is nothing to show, or if the teacher's sequence would not fit."""
@@ -35,7 +38,9 @@ class SelfDistillation:
             if tokens is None or len(tokens) + len(episode.response.ids) > seq_length:
                 samples.append(sample.updated(distill_mask=torch.tensor(0.0), teacher_overlong=tokens is not None))
             else:
-                samples.append(sample.updated(distill_mask=torch.tensor(1.0), teacher_prompt_tokens=torch.tensor(tokens)))
+                samples.append(
+                    sample.updated(distill_mask=torch.tensor(1.0), teacher_prompt_tokens=torch.tensor(tokens))
+                )
         return samples
 
     def _teacher_prompt(self, episode: Episode, group: Sequence[Episode]) -> str | Messages | None:

@@ -29,7 +29,9 @@ def read_text_column(row: Mapping[str, Any], name: str, option: str) -> str | Me
         require(str(value).strip(), f"the column '{name}' is empty. Fill it in, or remove the row.")
         return str(value)
     require(
-        isinstance(value, list) and value and all(isinstance(m, dict) and isinstance(m.get("role"), str) for m in value)
+        isinstance(value, list)
+        and value
+        and all(isinstance(m, dict) and isinstance(m.get("role"), str) for m in value)
         and all(isinstance(m.get("content"), str) or m.get("tool_calls") for m in value),
         f"the column '{name}' holds {brief(value)}. Give text, or a list of messages with a role and text content.",
     )
@@ -50,7 +52,9 @@ class Encoder:
 
     def prompt(self, prompt: str | Messages) -> list[int]:
         if isinstance(prompt, str) and not self.chats:
-            return self._encode(f"{self.system_prompt}\n\n{prompt}" if self.system_prompt else prompt, True)["input_ids"]
+            return self._encode(f"{self.system_prompt}\n\n{prompt}" if self.system_prompt else prompt, True)[
+                "input_ids"
+            ]
         return self._encode(self._render(self._messages(prompt), reply=True))["input_ids"]
 
     def exchange(self, prompt: str | Messages, completion: str | Messages) -> dict[str, list[int]]:
@@ -93,7 +97,9 @@ class Encoder:
         return messages
 
     def _render(self, messages: Messages, reply: bool = False) -> str:
-        require(self.tokenizer.chat_template, "these are chat messages, but the tokenizer has no chat template. Give text.")
+        require(
+            self.tokenizer.chat_template, "these are chat messages, but the tokenizer has no chat template. Give text."
+        )
         try:
             return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply)
         except Exception as error:

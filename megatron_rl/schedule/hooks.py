@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
+from megatron.core import package_info, parallel_state
 from megatron.core.utils import get_model_config
 from torch import Tensor
 
@@ -56,7 +56,10 @@ class Hooks:
         self.micro_batch_size, self.max_tokens_per_micro_batch = micro_batch_size, max_tokens_per_micro_batch
         self.temperature, self.chunk_size = temperature, chunk_size
         at_least(self, 0, "micro_batch_size", "max_tokens_per_micro_batch", "temperature", "chunk_size", strictly=True)
-        require(packing or max_tokens_per_micro_batch is None, "max_tokens_per_micro_batch: it needs packing. Set that.")
+        require(
+            packing or max_tokens_per_micro_batch is None, "max_tokens_per_micro_batch: it needs packing. Set that."
+        )
+        _refuse_crossed_messages(self._config)
         self._packing, self._forward, self._fused, self._one_pass = packing, forward, fused, one_pass
         self._vocab_size = vocab_size or getattr(unwrap(self._chunks[0]), "vocab_size", None)
         # A balancing loss counts every token of every sample, whether it has another loss or not.
@@ -161,7 +164,9 @@ class Hooks:
 
     def _request(self) -> Request:
         group = parallel_state.get_tensor_model_parallel_group()
-        return Request(group=group, vocab_size=self._vocab_size, temperature=self.temperature, chunk_size=self.chunk_size)
+        return Request(
+            group=group, vocab_size=self._vocab_size, temperature=self.temperature, chunk_size=self.chunk_size
+        )
 
     def _plan(self, sequences: Sequences, indices: Iterable[int], count: int | None = None) -> Plan:
         shape, budget = Shape(self._config, packing=self._packing), self.max_tokens_per_micro_batch
@@ -187,6 +192,15 @@ class Hooks:
     ) -> Step:
         options: dict[str, Any] = {"packing": self._packing, "fused": self._fused, "forward": self._forward}
         return Step(chunks, batch, sequences, plan, finish, forward_only=forward_only, **options)
+
+
+def _refuse_crossed_messages(config: Any) -> None:
+    two_interleaved = config.pipeline_model_parallel_size == 2 and config.virtual_pipeline_model_parallel_size
+    require(
+        not (two_interleaved and (config.batch_p2p_comm or config.variable_seq_lengths)) or package_info.MINOR >= 21,
+        "With two interleaved stages, this megatron-core mixes up batched messages to the previous and the next "
+        "stage. Set batch_p2p_comm=False and variable_seq_lengths=False in the model's config.",
+    )
 
 
 def _as_chunks(model: Any) -> list[Any]:

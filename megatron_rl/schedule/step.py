@@ -73,7 +73,9 @@ class Step:
         self._fused, self._custom_forward = fused, forward
         self._shape = Shape(config, packing=packing)
         sizes = [[self._shape.size([sequences.lengths[i] for i in indices]) for indices in share] for share in plan]
-        self.micro_batch_size, self.seq_length = (max(size[axis] for share in sizes for size in share) for axis in (0, 1))
+        self.micro_batch_size, self.seq_length = (
+            max(size[axis] for share in sizes for size in share) for axis in (0, 1)
+        )
         if self._shape.fixed:
             sizes = [[(self.micro_batch_size, self.seq_length)] * len(share) for share in sizes]
         rank = parallel_state.get_data_parallel_rank()
@@ -124,11 +126,17 @@ class Step:
         if batch.packed_seq_params is not None and not self.forward_only:
             sequences = sum(length > 0 for length in self._sequences.lengths)
             slots = len(self._plan[number])
-            batch.packed_seq_params.balance = Balance(batch._slot_BS[0], slots, sequences, self._scaling.upstream(), self._tally)
+            batch.packed_seq_params.balance = Balance(
+                batch._slot_BS[0], slots, sequences, self._scaling.upstream(), self._tally
+            )
         # The fused head writes to main_grad in forward, so an evaluation must not record gradients.
         recording = torch.is_grad_enabled() and not self.forward_only
         with torch.set_grad_enabled(recording):
-            output = self._custom_forward(model, batch) if self._custom_forward else run_model(model, batch, fused=self._fused)
+            output = (
+                self._custom_forward(model, batch)
+                if self._custom_forward
+                else run_model(model, batch, fused=self._fused)
+            )
 
         def loss_func(_: Tensor) -> tuple[Any, ...]:
             with torch.set_grad_enabled(recording):

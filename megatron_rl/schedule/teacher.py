@@ -38,14 +38,21 @@ class TeacherStates:
         require(isinstance(visit.output, Hidden), "A live teacher must be a GPTModel with Megatron's own output layer.")
         source = hidden_source(visit.output, visit.batch, None)
         indices_B = torch.tensor(sorted(self._plan[visit.number]), dtype=torch.long)
-        starts, stops = (torch.searchsorted(self._sequence_N, indices_B, right=right).tolist() for right in (False, True))
+        starts, stops = (
+            torch.searchsorted(self._sequence_N, indices_B, right=right).tolist() for right in (False, True)
+        )
         index_N = torch.cat([indices_B[:0], *map(torch.arange, starts, stops)])
         states_NH = source.values.new_zeros(len(index_N), source.values.shape[1])
         states_NH[to_device(torch.searchsorted(index_N, visit.batch._loss_index_N))] = source.values[source.rows]
         if len(index_N) and parallel_state.get_context_parallel_world_size() > 1:
             dist.all_reduce(states_NH, group=parallel_state.get_context_parallel_group())
         # On the host until the student gets there: a whole step's states could fill the GPU.
-        self._stored[visit.number] = (index_N, states_NH.to("cpu", non_blocking=True), visit.output.weight, source.scale)
+        self._stored[visit.number] = (
+            index_N,
+            states_NH.to("cpu", non_blocking=True),
+            visit.output.weight,
+            source.scale,
+        )
 
     def take(self, number: int, batch: MicroBatch) -> Source:
         index_N, states_NH, weight, scale = self._stored.pop(number)

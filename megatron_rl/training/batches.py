@@ -69,7 +69,11 @@ class Batches:
             if missing := max(0, config.prompts_per_rollout - sum(map(_is_informative, drawn))):
                 drawn += self._draw(missing, step)
         groups = sorted(drawn, key=lambda group: not _is_informative(group)) if rl.refill_tries else drawn
-        samples = [s for number, group in enumerate(groups[: config.prompts_per_rollout]) for s in self.samples_of(group, number)]
+        samples = [
+            s
+            for number, group in enumerate(groups[: config.prompts_per_rollout])
+            for s in self.samples_of(group, number)
+        ]
         # Over all that was drawn: refilling would otherwise hide the groups that are all right or all wrong.
         metrics = episode_metrics(drawn) | {"rollout/groups_drawn": len(drawn)}
         if rl.self_distillation:
@@ -103,7 +107,9 @@ class Batches:
         ]
 
     def save(self, directory: Path) -> None:
-        pending = [{"samples": [s.to_json() for s in batch.samples], "metrics": batch.metrics} for batch in self._pending]
+        pending = [
+            {"samples": [s.to_json() for s in batch.samples], "metrics": batch.metrics} for batch in self._pending
+        ]
         (directory / _STATE).write_text(json.dumps({"position": self._position, "pending": pending}, default=str))
 
     def load(self, directory: Path) -> None:
@@ -141,7 +147,9 @@ def episode_metrics(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
         "rollout/informative_fraction": statistics.fmean(map(_is_informative, groups)),
     }
     for name in sorted({name for episode in episodes for name in episode.response.rewards}):
-        metrics[f"reward/{name}/mean"] = statistics.fmean(e.response.rewards[name] for e in episodes if name in e.response.rewards)
+        metrics[f"reward/{name}/mean"] = statistics.fmean(
+            e.response.rewards[name] for e in episodes if name in e.response.rewards
+        )
     return metrics
 
 
@@ -151,7 +159,9 @@ def _episodes(job: Job) -> Episodes:
     if kind == "embedded":
         sampler = EmbeddedSampler(job.model, config.dtype, job.vocab_size, options.batch_size)
     else:
-        sampler = SERVERS[kind](options, Path(options.weights_dir or Path(config.save) / "sampler_weights").expanduser())
+        sampler = SERVERS[kind](
+            options, Path(options.weights_dir or Path(config.save) / "sampler_weights").expanduser()
+        )
     return Episodes(
         sampler=sampler,
         rollout=rl.rollout_function,

@@ -44,7 +44,9 @@ def memory(job: Job, world: int, micro_batches: int) -> dict[str, float]:
     layers = max(layout.layers_by_stage(c, model))
     dense, experts = _held(c, model, layers)
     expert_replicas = world / (pp * c.expert_model_parallel_size * (c.expert_tensor_parallel_size or tp))
-    stateful = dense / (world / (tp * pp)) + experts / expert_replicas if c.use_distributed_optimizer else dense + experts
+    stateful = (
+        dense / (world / (tp * pp)) + experts / expert_replicas if c.use_distributed_optimizer else dense + experts
+    )
     kind = rl.teacher.kind if rl.teacher else None
     has_reference = "reference_logprobs" in rl.objective._needs(live_teacher=bool(kind)) or kind == "trust_region"
     frozen = (dense + experts) * (size * has_reference + (size + 4 * (size < 4)) * (kind == "ema"))
@@ -76,9 +78,15 @@ def memory(job: Job, world: int, micro_batches: int) -> dict[str, float]:
 
 def plan(job: Job, world: int) -> dict[str, str]:
     c, rl = job.config, job.rl
-    pp, dp, virtual = c.pipeline_model_parallel_size, layout.data_parallel_size(c, world), layout.virtual_stages(c, job.model)
+    pp, dp, virtual = (
+        c.pipeline_model_parallel_size,
+        layout.data_parallel_size(c, world),
+        layout.virtual_stages(c, job.model),
+    )
     budget = rl.max_tokens_per_micro_batch
-    micro_batches = math.ceil(c.global_batch_size / dp / (max(1, budget // job.seq_length) if budget else c.micro_batch_size))
+    micro_batches = math.ceil(
+        c.global_batch_size / dp / (max(1, budget // job.seq_length) if budget else c.micro_batch_size)
+    )
     micro_batches = math.ceil(micro_batches / pp) * pp if virtual else micro_batches
     parts = memory(job, world, micro_batches)
     lines = {
@@ -94,7 +102,9 @@ def plan(job: Job, world: int) -> dict[str, str]:
     }
     if rl.prompts is not None:
         updates = c.prompts_per_rollout * rl.group_size // c.global_batch_size * rl.epochs_per_rollout
-        lines["rollouts"] = f"{c.prompts_per_rollout} prompts x {rl.group_size} samples, {rl.sampler_options[0]}, {updates} update(s) each"
+        lines["rollouts"] = (
+            f"{c.prompts_per_rollout} prompts x {rl.group_size} samples, {rl.sampler_options[0]}, {updates} update(s) each"
+        )
     if job.loaded.unused:
         lines["unused arguments"] = ", ".join(job.loaded.unused)
     return lines

@@ -52,7 +52,9 @@ def score(job: Job, out: Path) -> None:
     initialize(config, job.model)
     chunks = build_model(config.with_even_stages(), model, layout.padded_vocab_size(config, model.vocab_size))
     weights.load_weights(chunks, model, weights.file_reader(rl.teacher.hf_model, "rl.teacher.hf_model"))
-    options = {name: getattr(rl, name) for name in ("temperature", "packing", "max_tokens_per_micro_batch", "chunk_size")}
+    options = {
+        name: getattr(rl, name) for name in ("temperature", "packing", "max_tokens_per_micro_batch", "chunk_size")
+    }
     hooks = Hooks(chunks, micro_batch_size=config.micro_batch_size, vocab_size=job.vocab_size, **options)
     top_k = min(rl.objective._distill.top_k if rl.objective._distill else 100, job.vocab_size)
     staging = out.with_name(f".{out.name}.partial")
@@ -70,5 +72,7 @@ def score(job: Job, out: Path) -> None:
 def _line(sample: Sample, logprobs_TJ: Any, ids_TJ: Any) -> str:
     live = sample.as_teacher_reads().live
     logprobs_TJ, ids_TJ = sample.spread(logprobs_TJ[live]), sample.spread(ids_TJ[live]).long()
-    scored = sample.updated(teacher_logprobs=logprobs_TJ[:, 0], teacher_topk_logprobs=logprobs_TJ[:, 1:], teacher_topk_ids=ids_TJ[:, 1:])
+    scored = sample.updated(
+        teacher_logprobs=logprobs_TJ[:, 0], teacher_topk_logprobs=logprobs_TJ[:, 1:], teacher_topk_ids=ids_TJ[:, 1:]
+    )
     return json.dumps(scored.to_json(), ensure_ascii=False, default=str) + "\n"

@@ -59,14 +59,22 @@ class Job:
     @cached_property
     def data(self) -> dict[str, Any]:
         """Each data file that is set, by its key."""
-        readers = {"prompts": self._prompts, "eval_prompts": self._prompts, "samples": self.samples, "eval_samples": self.samples}
+        readers = {
+            "prompts": self._prompts,
+            "eval_prompts": self._prompts,
+            "samples": self.samples,
+            "eval_samples": self.samples,
+        }
         return {key: read(getattr(self.rl, key)) for key, read in readers.items() if getattr(self.rl, key) is not None}
 
     def _prompts(self, source: str) -> Dataset[Prompt]:
         rl, encoder = self.rl, self.encoder
 
         def inspect(prompt: Prompt) -> None:
-            require(max(prompt.tokens, default=self.vocab_size) < self.vocab_size, "its ids don't fit the model. Check the tokenizer.")
+            require(
+                max(prompt.tokens, default=self.vocab_size) < self.vocab_size,
+                "its ids don't fit the model. Check the tokenizer.",
+            )
             for reward in rl.reward_functions:
                 reward.check(prompt)
 
@@ -98,7 +106,9 @@ class Job:
                     groups.append(int.from_bytes(hashlib.sha256(str(sample["group"]).encode()).digest()[:7]))
                     indices.append(seen)
             check_needs(sample, {name: user for name, user in wanted.items() if name not in computed})
-            for name in sample.keys() & {*wanted, "sampling_logprobs", "old_logprobs", "rollout_is_weights"} - {"group"}:
+            for name in sample.keys() & {*wanted, "sampling_logprobs", "old_logprobs", "rollout_is_weights"} - {
+                "group"
+            }:
                 if sample.get("distill_mask") != 0 or not name.startswith("teacher_"):
                     sample.at_loss_tokens(name)
             seen += 1

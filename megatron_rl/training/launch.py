@@ -63,17 +63,23 @@ def world_size(requested: int | None, fewest: int) -> int:
     return requested or torch.cuda.device_count() or fewest
 
 
-def run(work: Callable[..., int | None], arguments: Sequence[Any], size: int, timeout_minutes: float, threads: int) -> int:
+def run(
+    work: Callable[..., int | None], arguments: Sequence[Any], size: int, timeout_minutes: float, threads: int
+) -> int:
     """Run `work` as one of a launcher's ranks, or on `size` new local ones. Returns the exit code."""
     if ranks.launched() or size == 1:
         return _as_rank(work, arguments, timeout_minutes, threads)
     if 0 < torch.cuda.device_count() < size:
-        raise InputError(f"--nproc: {size} ranks need as many GPUs, and there are {torch.cuda.device_count()}. Use fewer.")
+        raise InputError(
+            f"--nproc: {size} ranks need as many GPUs, and there are {torch.cuda.device_count()}. Use fewer."
+        )
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(size)}
     # Forking saves each rank its imports, but CUDA doesn't survive it.
-    context: Any = multiprocessing.get_context("spawn" if torch.cuda.device_count() or sys.platform != "linux" else "fork")
+    context: Any = multiprocessing.get_context(
+        "spawn" if torch.cuda.device_count() or sys.platform != "linux" else "fork"
+    )
     shared = (work, arguments, timeout_minutes, max(1, threads // size))
     processes = [
         context.Process(target=_child, args=(environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, *shared))

@@ -53,7 +53,9 @@ class Report(contextlib.ExitStack):
         if metrics["skipped"]:
             say(f"step {step}: the gradient was not finite, so every rank skipped the update.")
         if failures := [episode.response.failure for episode in episodes if episode.response.failure]:
-            say(f"step {step}: {len(failures)} rewards failed ({self._job.rl.on_reward_error}). The first: {failures[0]}")
+            say(
+                f"step {step}: {len(failures)} rewards failed ({self._job.rl.on_reward_error}). The first: {failures[0]}"
+            )
 
     def evaluation(self, step: int, metrics: dict[str, float], episodes: Sequence[Episode]) -> None:
         self._record(EVALUATIONS, {"step": step} | metrics, f"eval_{step:07}", episodes)

@@ -29,7 +29,9 @@ _SCHEDULE = ("lr", "min_lr", "lr_decay_style", "lr_warmup_iters", "lr_warmup_fra
 
 def checkpoints(folder: Path) -> dict[int, Path]:
     """By step, oldest first. A checkpoint gets its name only once it is whole."""
-    found = [path for path in folder.glob("iter_*") if re.fullmatch(r"iter_\d+", path.name) and (path / MANIFEST).is_file()]
+    found = [
+        path for path in folder.glob("iter_*") if re.fullmatch(r"iter_\d+", path.name) and (path / MANIFEST).is_file()
+    ]
     return dict(sorted((int(path.name[5:]), path) for path in found))
 
 
@@ -88,7 +90,8 @@ class RunFolder:
                     continue
                 hint = " To go on with a new schedule, set override_opt_param_scheduler." if key in _SCHEDULE else ""
                 require(
-                    not _differs(value, current[key]) and not (key in ("rl.losses", "rl.rewards") and len(value) != len(current[key])),
+                    not _differs(value, current[key])
+                    and not (key in ("rl.losses", "rl.rewards") and len(value) != len(current[key])),
                     f"save: {self.path} holds another run: its {key} was {brief(value, 200)}, and is now "
                     f"{brief(current[key], 200)}. {remedy}{hint}",
                 )
@@ -132,7 +135,9 @@ class RunFolder:
 
     def log(self, name: str, metrics: dict[str, float]) -> None:
         with (self.path / name).open("a") as file:
-            file.write(json.dumps({key: value if math.isfinite(value) else None for key, value in metrics.items()}) + "\n")
+            file.write(
+                json.dumps({key: value if math.isfinite(value) else None for key, value in metrics.items()}) + "\n"
+            )
             file.flush()
             os.fsync(file.fileno())
 

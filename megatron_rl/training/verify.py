@@ -66,16 +66,31 @@ def compare(job: Job) -> tuple[dict[str, float], float]:
     layers = max(2, c.pipeline_model_parallel_size * (stages or 1))
     with tempfile.TemporaryDirectory() as folder:  # Each rank writes its own, equal, copy.
         student = _small_model(job, job.model, layers, Path(folder, "student"), seed=0)
-        teacher = job.rl.teacher and _small_model(job, job.teacher_model or job.model, layers, Path(folder, "teacher"), seed=1)
+        teacher = job.rl.teacher and _small_model(
+            job, job.teacher_model or job.model, layers, Path(folder, "teacher"), seed=1
+        )
         engine = Engine(f"{folder}/student", teacher=teacher and {"hf_model": f"{folder}/teacher"}, **options)
-    batch = _batch(student, objective, job.rl.temperature, bool(teacher), 2 * layout.data_parallel_size(c, torch.distributed.get_world_size()) + 5)
-    samples = [{name: values[row, :length] for name, values in batch.items() if name != "lengths"} for row, length in enumerate(batch["lengths"])]
+    batch = _batch(
+        student,
+        objective,
+        job.rl.temperature,
+        bool(teacher),
+        2 * layout.data_parallel_size(c, torch.distributed.get_world_size()) + 5,
+    )
+    samples = [
+        {name: values[row, :length] for name, values in batch.items() if name != "lengths"}
+        for row, length in enumerate(batch["lengths"])
+    ]
     loss = engine.forward_backward(as_samples(samples), objective)["loss"]
     wanted_loss, wanted = _reference(job, student, teacher, batch)
     found = engine.gradients()
     floor = max(float(gradient.norm()) for gradient in wanted.values()) / 100 or 1.0
-    errors = {name: float((found[name] - wanted[name]).norm()) / max(float(wanted[name].norm()), floor) for name in found}
-    return {"loss": abs(loss - wanted_loss) / max(abs(wanted_loss), 1.0)} | errors, _TOLERANCE[c.dtype if half else torch.float32]
+    errors = {
+        name: float((found[name] - wanted[name]).norm()) / max(float(wanted[name].norm()), floor) for name in found
+    }
+    return {"loss": abs(loss - wanted_loss) / max(abs(wanted_loss), 1.0)} | errors, _TOLERANCE[
+        c.dtype if half else torch.float32
+    ]
 
 
 def _small_model(job: Job, config: HFConfig, layers: int, folder: Path, seed: int) -> Any:
@@ -109,10 +124,16 @@ def _batch(model: Any, objective: Objective, temperature: float, live_teacher: b
     mask[1] = False
     logprobs = _aligned(model, tokens).div(temperature).log_softmax(-1).gather(2, tokens[..., None])[..., 0]
     batch = {"lengths": lengths, "tokens": tokens, "loss_mask": mask.float()}
-    for name in sorted({"advantages", "sampling_logprobs", *objective._needs(live_teacher=live_teacher and bool(objective._distill))}):
+    for name in sorted(
+        {"advantages", "sampling_logprobs", *objective._needs(live_teacher=live_teacher and bool(objective._distill))}
+    ):
         # Log-ratios lie well inside or outside any usual clip, where rounding can't flip them.
         steps = torch.tensor([-0.7, -0.03, 0.02, 0.04, 0.6])[torch.randint(5, tokens.shape, generator=generator)]
-        batch[name] = (logprobs + steps).clamp(max=-1e-3) if "logprobs" in name else torch.randn(tokens.shape, generator=generator)
+        batch[name] = (
+            (logprobs + steps).clamp(max=-1e-3)
+            if "logprobs" in name
+            else torch.randn(tokens.shape, generator=generator)
+        )
     if "teacher_topk_ids" in batch and objective._distill:
         stored = torch.randn(*tokens.shape, _VOCAB, generator=generator).log_softmax(-1)
         batch["teacher_topk_logprobs"], batch["teacher_topk_ids"] = stored.topk(min(objective._distill.top_k, _VOCAB))
@@ -133,13 +154,23 @@ def _reference(job: Job, model: Any, teacher: Any, batch: dict[str, Tensor]) -> 
         fields |= {"logits": logits, "teacher_logits": taught, "targets": tokens, "temperature": temperature}
     else:
         everything = (logits / temperature).log_softmax(-1)
-        fields |= {"logprobs": everything.gather(2, tokens[..., None])[..., 0], "entropy": -(everything.exp() * everything).sum(-1)}
+        fields |= {
+            "logprobs": everything.gather(2, tokens[..., None])[..., 0],
+            "entropy": -(everything.exp() * everything).sum(-1),
+        }
     loss, _ = objective(**fields)
     total = loss
-    for row, length in enumerate(batch["lengths"]) if job.config.aux_loss_coeff and model.config.model_type == "qwen3_moe" else []:
+    for row, length in (
+        enumerate(batch["lengths"]) if job.config.aux_loss_coeff and model.config.model_type == "qwen3_moe" else []
+    ):
         for router_SE in model(tokens[row : row + 1, : length - 1], output_router_logits=True).router_logits:
-            load_E = torch.bincount(router_SE.topk(2).indices.flatten(), minlength=router_SE.shape[1]) / (2 * len(router_SE))
-            total = total + job.config.aux_loss_coeff / len(tokens) * len(load_E) * (load_E * router_SE.softmax(1).mean(0)).sum()
+            load_E = torch.bincount(router_SE.topk(2).indices.flatten(), minlength=router_SE.shape[1]) / (
+                2 * len(router_SE)
+            )
+            total = (
+                total
+                + job.config.aux_loss_coeff / len(tokens) * len(load_E) * (load_E * router_SE.softmax(1).mean(0)).sum()
+            )
     names, parameters = zip(*model.named_parameters(), strict=True)
     gradients = torch.autograd.grad(total, parameters, materialize_grads=True)
     return loss.item(), by_file_name(dict(zip(names, gradients, strict=True)))

@@ -1,0 +1,49 @@
+# Each target sets up what it needs from $(PYTHON) alone, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# Further requirements, such as PINS='megatron-core==0.16.1'.
+PINS ?=
+# Overrides for the quickstart, such as ARGS='pipeline_model_parallel_size=2 save=runs/pp2'.
+ARGS ?=
+BIN := $(VENV)/bin
+
+.PHONY: quickstart test lint bench gpu-check
+
+quickstart: $(VENV)/.installed
+	$(BIN)/megatron-rl train quickstart $(ARGS)
+
+test: $(VENV)/.installed-test
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.peers
+	$(BIN)/python -m benchmarks.head
+	$(BIN)/python -m benchmarks.packing
+	$(BIN)/python -m benchmarks.trl_step
+
+# Installs nothing, so that it runs in the container that you train in. It skips what is missing.
+gpu-check:
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a GPU')"
+	$(PYTHON) -m pytest tests/test_head.py tests/test_kernels.py tests/test_parity.py tests/test_engine.py
+	$(PYTHON) -m benchmarks.head
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable . $(PINS)
+	touch $@
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]' $(PINS)
+	touch $@ $(VENV)/.installed
+
+$(VENV)/.peers: $(VENV)/.installed benchmarks/requirements.txt benchmarks/requirements-no-deps.txt
+	$(BIN)/python -m pip install --quiet -r benchmarks/requirements.txt
+	$(BIN)/python -m pip install --quiet --no-deps -r benchmarks/requirements-no-deps.txt
+	touch $@
