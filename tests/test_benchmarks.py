@@ -1,0 +1,29 @@
+"""The benchmarks run at tiny shapes, and their contenders agree. No peer need be installed."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+
+def run(name, out, arguments):
+    command = [sys.executable, "-m", f"benchmarks.{name}", "--out", str(out), "--repeats", "1", *arguments.split()]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "| --- |" in (out / f"{name}.md").read_text()
+    return json.loads((out / f"{name}.json").read_text())["rows"]
+
+
+def test_head(tmp_path):
+    rows = run("head", tmp_path, "--tokens 64 --hidden 32 --vocab 512 --dtype float32 --tp 1 --only megatron liger")
+    found = {(row["case"], row["contender"]): row for row in rows}
+    assert all(found[key]["agrees"] for key in [("ppo", "megatron"), ("ppo_half", "megatron"), ("jsd", "ours")])
+    assert found["ppo", "liger"].get("skipped") or found["ppo", "liger"]["agrees"]
+    assert {"over_products", "extra_bytes", "extra_bytes_at_10x"} <= found["ppo", "ours"].keys()
+    assert (tmp_path / "head.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_packing(tmp_path):
+    rows = run("packing", tmp_path, "--samples 4 --micro-batch-size 2 --longest 48 --hidden 32")
+    assert len(rows) == 4
+    assert all(row["error"] < 1e-4 for row in rows)
