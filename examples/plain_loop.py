@@ -27,6 +27,7 @@ def build():
         num_layers=2,
         hidden_size=32,
         num_attention_heads=4,
+        init_method_std=0.1,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         pipeline_model_parallel_size=stages,
@@ -39,7 +40,7 @@ def build():
     }
     model = GPTModel(config, get_gpt_layer_local_spec(), vocab_size=VOCAB, max_sequence_length=8, **ends).cuda()
     model = DistributedDataParallel(config, DistributedDataParallelConfig(), model)
-    return model, get_megatron_optimizer(OptimizerConfig(lr=1e-2, weight_decay=0.0), [model])
+    return model, get_megatron_optimizer(OptimizerConfig(lr=3e-3, weight_decay=0.0), [model])
 
 
 def roll_out(hooks, generator):
@@ -54,16 +55,16 @@ def roll_out(hooks, generator):
             "reward": float(token == (prompt + 1) % VOCAB),
             "group": prompt,
         }
-        for prompt, tokens in enumerate(logprobs.exp().multinomial(8, True, generator=generator).tolist())
+        for prompt, tokens in enumerate(logprobs.exp().multinomial(16, True, generator=generator).tolist())
         for token in tokens
     ]
 
 
-def train(steps=20):
+def train(steps=30):
     model, optimizer = build()
     generator, rewards = torch.Generator().manual_seed(0), []
-    hooks = megatron_rl.Hooks(model, micro_batch_size=32, vocab_size=VOCAB)  # RL
-    objective = megatron_rl.Objective({"ppo": {}, "entropy": {"weight": 0.01}}, advantage="grpo")  # RL
+    hooks = megatron_rl.Hooks(model, micro_batch_size=64, vocab_size=VOCAB)  # RL
+    objective = megatron_rl.Objective({"ppo": {}, "entropy": {"weight": 0.03}}, advantage="grpo")  # RL
     for _ in range(steps):
         samples = roll_out(hooks, generator)  # RL
         step = hooks.step(samples, objective)  # RL

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 _FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "rand", "randn", "tensor", "zeros", "zeros_like")
 
@@ -48,6 +49,10 @@ def _adapt() -> None:
     for name, method in {"cuda": lambda self, *_, **__: self, "type": _type_as_cuda(torch.Tensor.type)}.items():
         setattr(torch.Tensor, name, method)
 
+    for collective in (_uneven_all_gather, _uneven_reduce_scatter):
+        name = collective.__name__.removeprefix("_uneven_")
+        setattr(dist, name, functools.partial(collective, getattr(dist, name)))
+
     # The RNG tracker now forks the CPU generator, and would warn that it does.
     random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
@@ -59,6 +64,25 @@ def _adapt() -> None:
 
 
 def _nothing(*_: Any, **__: Any) -> None:
+    return None
+
+
+def _uneven_all_gather(even: Any, tensor_list: Any, tensor: Any, group: Any = None, **options: Any) -> Any:
+    """Experts under TP exchange parts of different sizes. NCCL then broadcasts each part, and gloo refuses."""
+    if all(part.shape == tensor.shape for part in tensor_list):
+        return even(tensor_list, tensor, group=group, **options)
+    tensor_list[dist.get_rank(group)].copy_(tensor)
+    for rank, part in enumerate(tensor_list):
+        dist.broadcast(part, group_src=rank, group=group)
+    return None
+
+
+def _uneven_reduce_scatter(even: Any, output: Any, input_list: Any, **options: Any) -> Any:
+    if all(part.shape == output.shape for part in input_list):
+        return even(output, input_list, **options)
+    total = torch.cat(input_list)
+    dist.all_reduce(total, **options)
+    output.copy_(total.split([len(part) for part in input_list])[dist.get_rank(options.get("group"))])
     return None
 
 

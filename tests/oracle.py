@@ -1,6 +1,6 @@
 """The oracle: one process, the Hugging Face model, a plain log_softmax, and every formula written out again.
 
-It shares no code with the package, except to evaluate a loss that it has never heard of.
+It shares no code with the package, except to ask which losses take advantages, and to evaluate one it doesn't know.
 """
 
 import functools
@@ -153,6 +153,12 @@ def _unknown_loss(name, t, options):
     )
 
 
+def _is_policy_loss(name, options):
+    from megatron_rl.objectives.loss import LOSSES
+
+    return "advantages" in LOSSES[name](**options).needs
+
+
 def aggregate(values, masks, aggregation):
     sums, counts = [(v * m).sum() for v, m in zip(values, masks, strict=True)], [m.sum() for m in masks]
     if aggregation == "seq-mean-token-mean":
@@ -195,7 +201,7 @@ def objective(sequences, losses, aggregation):
         weight = options.pop("weight", 1)
         counted = [t for t in sequences if t["taught"] or name != "distill"]
         values = [per_token(name, t, options) for t in counted]
-        if name not in ("cross_entropy", "entropy", "kl", "gaussian_kl"):
+        if name == "distill" or _is_policy_loss(name, options):
             values = [v * t.get("rollout_is_weights", 1) for v, t in zip(values, counted, strict=True)]
             policy |= name != "distill"
         term = aggregate(values, [t["loss_mask"] for t in counted], aggregation)
@@ -277,13 +283,16 @@ def expected(model, samples, losses, aggregation="token-mean", temperature=1.0, 
     return metrics, named(model)
 
 
-def assert_tensors_match(actual, wanted, tolerance=1e-5):
+def errors(actual, wanted):
     """Each tensor's largest error, against its own largest entry (or a hundredth of the model's, if that is more)."""
     assert actual.keys() == wanted.keys()
     floor = max(tensor.abs().max() for tensor in wanted.values()) / 100
     assert floor > 0
-    for name, tensor in wanted.items():
-        error = (actual[name].double() - tensor).abs().max() / max(tensor.abs().max(), floor)
+    return {key: float((actual[key].double() - t).abs().max() / max(t.abs().max(), floor)) for key, t in wanted.items()}
+
+
+def assert_tensors_match(actual, wanted, tolerance=1e-5):
+    for name, error in errors(actual, wanted).items():
         assert error <= tolerance, f"{name} is off by {error:.2e}"
 
 

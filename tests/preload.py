@@ -9,6 +9,7 @@ for module in (
     "megatron_rl.training.loop",
     "matplotlib.figure",
     "transformers.models.llama.modeling_llama",
+    "user_losses",
     "pytest",
     "hypothesis",
 ):

@@ -8,7 +8,14 @@ from megatron_rl.config.load import load_config
 from megatron_rl.training import check
 from megatron_rl.training.job import Job
 
-CLEAN = "extends: tiny\nlr: 1e-4\nrl:\n  system_prompt: 'Cost: ${oc.env:HOME} ${ {x} ??? ü'\n  losses:\n    cispo:\n    kl: {weight: 0.5}\n"
+CLEAN = """extends: tiny
+lr: 1e-4
+rl:
+  system_prompt: 'Cost: ${oc.env:HOME} ${ {x} ??? ü'
+  losses:
+    cispo:
+    kl: {weight: 0.5}
+"""
 VARIANTS = {
     "clean": CLEAN.encode(),
     "bom-crlf": b"\xef\xbb\xbf" + CLEAN.replace("\n", "\r\n").encode(),
@@ -49,7 +56,8 @@ def test_free_text_on_the_command_line_stays_text(text):
 
 
 def test_a_launch_script_is_extended_with_its_grpo_arguments(tmp_path):
-    flags = "--num-layers 2 --hidden-size 32 --num-attention-heads 4 --swiglu --disable-bias-linear --lr 1e-4 --train-iters 9"
+    flags = "--num-layers 2 --hidden-size 32 --num-attention-heads 4 --swiglu --disable-bias-linear"
+    flags += " --lr 1e-4 --train-iters 9"
     flags += " --normalization RMSNorm --position-embedding-type rope --vocab-size 8 --tokenizer-type NullTokenizer"
     flags += " --grpo-group-size 4 --grpo-prompts-per-step 3 --grpo-kl-beta 0.1 --data-path $(touch ran)"
     (tmp_path / "pretrain.sh").write_text(f"#!/bin/bash\ntorchrun --nproc_per_node 8 pretrain_gpt.py \\\n {flags}\n")

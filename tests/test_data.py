@@ -85,7 +85,8 @@ GOOD = {"tokens": [1, 2, 3], "loss_mask": [0, 1, 1], "sampling_logprobs": [0, -1
     [
         (
             "text.jsonl",
-            '{"Tokens": ["1", 2.0, "3"], "loss_mask": [true, true, true], "sampling_logprobs": [null, "-1", -2], "advantages": "0.5", "id": "a"}',
+            '{"Tokens": ["1", 2.0, "3"], "loss_mask": [true, true, true], '
+            '"sampling_logprobs": [null, "-1", -2], "advantages": "0.5", "id": "a"}',
         ),
         ("cells.csv", 'tokens,loss_mask,sampling_logprobs,advantages,reward\n"[1, 2, 3]","[0,1,1]","[0,-1,-2]",0.5,\n'),
     ],

@@ -145,7 +145,7 @@ def test_rollout_correction(models, name, bypass):
     for metrics, _ in results:
         assert metrics["rollout_correction/rollout_rs_masked_fraction"] == pytest.approx(sum(rejected) / len(rejected))
         assert metrics["rollout_correction/kl"] == pytest.approx(
-            -torch.cat([d[live] for d, live in gaps]).mean(), abs=1e-5
+            -torch.cat([d[live] for d, live in gaps]).mean().item(), abs=1e-5
         )
     plain = [({k: v for k, v in metrics.items() if "rollout_c" not in k}, gradients) for metrics, gradients in results]
     assert_matches(plain, expected(model, equivalent, {"ppo": {}}))

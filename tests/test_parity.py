@@ -38,12 +38,10 @@ def train(model, samples, losses, aggregation="token-mean", **options):
     return engine.forward_backward(samples, Objective(losses, aggregation=aggregation)), engine.gradients()
 
 
-def check(model, samples, losses, shape, aggregation="token-mean", tolerance=1e-5, **options):
+def check(model, samples, losses, shape, aggregation="token-mean", **options):
     results = on_ranks(shape[0], train, model, samples, losses, aggregation, **shape[1] | options)
     aux = options.get("moe_aux_loss_coeff", 0)
-    assert_matches(
-        results, expected(model, samples, losses, aggregation, options.get("temperature", 1), aux=aux), tolerance
-    )
+    assert_matches(results, expected(model, samples, losses, aggregation, options.get("temperature", 1), aux=aux))
     return results
 
 
@@ -82,13 +80,18 @@ def test_mask_may_hold_weights(models):
     check(models["llama"], samples, ALL_TERMS, layout(cp=2), "seq-mean-token-mean")
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 5e-2), ("fp16", 1e-2)])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("name", ["one", "tp2-pp2-cp2-sp", "cp2-dp2-overlapped"])
-def test_half_precision(models, name, precision, tolerance):
-    """bf16 keeps 8 bits of each weight and activation, and fp16 11. A wrong factor is off by 50% or more."""
+def test_half_precision(models, name, precision):
+    """The tolerance is twice the error that transformers itself makes in that precision, on the same weights."""
+    folder, dtype = models["qwen3"], torch.bfloat16 if precision == "bf16" else torch.float16
     options = {precision: True} | ({"initial_loss_scale": 1024} if precision == "fp16" else {})
-    losses = {"kl": {"estimator": "k2"}, "entropy": {"weight": 0.05}, "cross_entropy": {}}  # No clip to flip.
-    check(models["qwen3"], make_samples(models["qwen3"]), losses, LAYOUTS[name], tolerance=tolerance, **options)
+    samples, losses = make_samples(folder), {"kl": {"estimator": "k2"}, "entropy": {}, "cross_entropy": {}}  # No clip.
+    wanted = expected(oracle.load(folder, dtype).float(), samples, losses)
+    noise = max(oracle.errors(expected(oracle.load(folder, dtype), samples, losses)[1], wanted[1]).values())
+    assert noise < {"bf16": 0.08, "fp16": 0.01}[precision]
+    results = on_ranks(LAYOUTS[name][0], train, folder, samples, losses, **LAYOUTS[name][1], **options)
+    assert_matches(results, wanted, 2 * noise)
 
 
 def test_a_shard_that_is_all_padding(models):

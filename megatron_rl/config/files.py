@@ -84,7 +84,7 @@ def _is_mapping(text: str, where: str) -> bool:
     sizes: dict[Any, int] = {}
     count, first = 0, None
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
-        place = f"{where}, line {event.start_mark.line + 1}"
+        place = f"{where}, line {event.start_mark.line + 1 if event.start_mark else 1}"
         if isinstance(event, yaml.NodeEvent):
             first = first or event
             require(

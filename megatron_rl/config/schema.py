@@ -166,8 +166,8 @@ class Config(Arguments):
         size = self.prompts_per_rollout * self.rl.group_size
         require(
             self.rl.prompts is None or (size and size % self.global_batch_size == 0),
-            f"global_batch_size: {self.global_batch_size} must divide a rollout's samples, which come in groups of "
-            f"{self.rl.group_size}. Make it a multiple of rl.group_size, or a divisor of that x rl.prompts_per_rollout.",
+            f"global_batch_size: {self.global_batch_size} must divide a rollout's samples, in groups of "
+            f"{self.rl.group_size}. Make it a multiple of rl.group_size, or set rl.prompts_per_rollout to fit.",
         )
 
     @property

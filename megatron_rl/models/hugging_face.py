@@ -82,7 +82,7 @@ def _write_weights(directory: Path, tensors: Iterable[tuple[str, Tensor]]) -> No
         pending[name] = tensor.cpu()
         total, held = total + tensor.nbytes, held + tensor.nbytes
     flush()
-    places = {}
+    places: dict[str, str] = {}
     for number, names in enumerate(files):
         file = "model.safetensors" if len(files) == 1 else f"model-{number + 1:05}-of-{len(files):05}.safetensors"
         (directory / str(number)).rename(directory / file)

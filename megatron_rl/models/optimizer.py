@@ -83,7 +83,7 @@ class Optimizer:
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
-        """Around a backward pass. Gradients of earlier passes wait aside, since reducing them again would scale them."""
+        """Around a backward pass. Earlier passes' gradients wait aside: reducing them again would scale them."""
         earlier = [buffer.grad_data.clone() for buffer in self._buffers] if self.has_gradients else []
         for chunk in self.chunks:
             chunk.zero_grad_buffer()

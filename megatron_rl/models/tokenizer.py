@@ -16,7 +16,7 @@ from megatron_rl.models.hub import hub_file
 def find_tokenizer(arguments: Arguments) -> Any:
     if arguments.tokenizer_type == "NullTokenizer":
         require(arguments.vocab_size, "vocab_size: NullTokenizer needs it. Set it.")
-        return _null_tokenizer(arguments.vocab_size)
+        return _null_tokenizer(arguments.vocab_size or 0)
     if arguments.tokenizer_model is not None:
         tokenizer = tokenizer_of(arguments.tokenizer_model, "tokenizer_model")
         require(tokenizer, f"tokenizer_model: {arguments.tokenizer_model} holds no tokenizer. Name a folder that does.")

@@ -34,7 +34,7 @@ def weight_files(model: str, where: str = "hf_model") -> list[Path]:
 
 def file_reader(model: str, where: str = "hf_model") -> Reader:
     """Reads slices from mapped files, so a rank touches only its own shard."""
-    files = {}
+    files: dict[str, Any] = {}
     for path in weight_files(model, where):
         try:
             file = safetensors.safe_open(path, framework="pt")

@@ -13,7 +13,7 @@ def sequence_factors(mask_sums_B: Tensor, aggregation: Aggregation, loss_scale_f
     counted_B = mask_sums_B > 0
     if not counted_B.any():
         return torch.zeros_like(mask_sums_B)
-    denominators = {
+    denominators: dict[str, Tensor | float] = {
         "token-sum": 1.0,
         "token-mean": mask_sums_B.sum(),
         "seq-mean-token-sum": counted_B.sum(),

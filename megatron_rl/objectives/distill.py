@@ -100,7 +100,7 @@ def ids_to_score(fields: dict[str, Tensor]) -> Tensor:
 
 def outputs_of(scores: Scores) -> dict[str, Tensor]:
     """The head's scores of `ids_to_score`, under the names that losses read."""
-    outputs = {name: scores[name] for name in ("entropy", "divergence", "top1", "teacher_top1") if name in scores}
+    outputs = {name: score for name, score in scores.items() if name in ("entropy", "divergence") or "top1" in name}
     outputs["logprobs"], outputs["topk_logprobs"] = scores["logprobs"][:, 0], scores["logprobs"][:, 1:]
     if "teacher_logprobs" in scores:
         outputs["teacher_logprobs"] = scores["teacher_logprobs"][:, 0]

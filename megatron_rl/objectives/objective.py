@@ -134,7 +134,7 @@ class Objective:
 
     def _needs(self, *, live_teacher: bool) -> dict[str, str]:
         """Each sample field that must be there, with who needs it."""
-        needs = {}
+        needs: dict[str, str] = {}
         for name, loss in self.losses.items():
             require(not isinstance(loss.needs, str), f"losses.{name}: `needs` must be a tuple: ({loss.needs!r},).")
             needs |= {need: f"the loss '{name}'" for need in loss.needs if need not in ("logprobs", "entropy")}

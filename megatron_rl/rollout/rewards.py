@@ -89,7 +89,8 @@ class Reward:
             )
             require(
                 name in arguments or parameter.default is not parameter.empty,
-                f"the reward '{self.name}' takes '{name}', which this row lacks; it has {list(prompt.columns)[:20]}. {remedy}.",
+                f"the reward '{self.name}' takes '{name}', which this row lacks; "
+                f"it has {list(prompt.columns)[:20]}. {remedy}.",
             )
         if self._function in builtin_rewards.ALL.values():
             self._function(**arguments)

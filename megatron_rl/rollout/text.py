@@ -80,7 +80,7 @@ class Encoder:
 
     def _span(self, text: str, messages: Messages, index: int) -> tuple[int, int]:
         require(index > 0, "the assistant speaks first. Put a user's or system message before it.")
-        start = len(os.path.commonprefix([text, self._render(messages[:index], reply=True)]))
+        start = len(os.path.commonprefix([text, self._render(messages[:index], reply=True)]))  # noqa: RUF071
         through = self._render(messages[: index + 1]).rstrip()
         if text.startswith(through):
             return start, len(through)

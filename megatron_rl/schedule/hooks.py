@@ -215,7 +215,7 @@ def _prepare(
     batch: list[Sample], objective: Objective, *, live_teacher: bool, on_policy: bool
 ) -> tuple[list[Sample], LossTokens]:
     """Advantages, the rollout correction and the denominators. Missing inputs are named before any forward pass."""
-    needs, metrics = objective._needs(live_teacher=live_teacher), {}
+    needs, metrics = objective._needs(live_teacher=live_teacher), dict[str, float]()
     if "advantages" in needs and batch and not any("advantages" in sample for sample in batch):
         batch, metrics = compute_advantages(batch, objective._advantage)
     needs = {name: user for name, user in needs.items() if not (on_policy and name == "old_logprobs")}

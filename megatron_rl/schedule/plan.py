@@ -30,7 +30,7 @@ def plan_micro_batches(
         needed += multiple_of
     require(
         count is None or needed <= count,
-        f"num_microbatches is {count}, but this batch needs {needed}. Raise it or micro_batch_size, or pass fewer samples.",
+        f"num_microbatches is {count}, but this batch needs {needed}. Raise it or micro_batch_size.",
     )
     # Micro-batches that run side by side are of like size, and the ranks take turns at the largest.
     bins.sort(key=lambda indices: -sum(lengths[index] for index in indices))

@@ -90,21 +90,19 @@ def plan(job: Job, world: int) -> dict[str, str]:
     micro_batches = math.ceil(micro_batches / pp) * pp if virtual else micro_batches
     parts = memory(job, world, micro_batches)
     lines = {
-        "model": f"{job.model.model_type}, {total_parameters(job.model) / 1e6:,.1f}M parameters, "
+        "model": f"{job.model.model_type}, {total_parameters(job.model):,} parameters, "
         f"{str(c.dtype).removeprefix('torch.')}, from {c.load or c.hf_model or 'random weights'}",
         "objective": f"{' + '.join(rl.objective.losses)}, {rl.aggregation}",
         "ranks": f"{world} = TP {c.tensor_model_parallel_size} x PP {pp} x CP {c.context_parallel_size} x DP {dp}"
         + (f", with EP {c.expert_model_parallel_size}" if c.expert_model_parallel_size > 1 else ""),
         "steps": f"{c.train_iters} of {c.global_batch_size} samples, in up to {micro_batches} micro-batches a rank",
         "pipeline bubble": f"{(pp - 1) / ((virtual or 1) * micro_batches + pp - 1):.0%} of a step's training pass",
-        "memory a rank": f"about {sum(parts.values()) / _GIB:.1f} GiB: "
+        "memory a rank": f"up to about {sum(parts.values()) / _GIB:.1f} GiB: "
         + ", ".join(f"{name} {part / _GIB:.1f}" for name, part in parts.items()),
     }
     if rl.prompts is not None:
         updates = c.prompts_per_rollout * rl.group_size // c.global_batch_size * rl.epochs_per_rollout
-        lines["rollouts"] = (
-            f"{c.prompts_per_rollout} prompts x {rl.group_size} samples, {rl.sampler_options[0]}, {updates} update(s) each"
-        )
+        lines["rollouts"] = f"{c.prompts_per_rollout} prompts x {rl.group_size} samples for {updates} update(s)"
     if job.loaded.unused:
         lines["unused arguments"] = ", ".join(job.loaded.unused)
     return lines

@@ -58,7 +58,8 @@ def score(job: Job, out: Path) -> None:
     hooks = Hooks(chunks, micro_batch_size=config.micro_batch_size, vocab_size=job.vocab_size, **options)
     top_k = min(rl.objective._distill.top_k if rl.objective._distill else 100, job.vocab_size)
     staging = out.with_name(f".{out.name}.partial")
-    ranks.on_first_rank(lambda: (out.parent.mkdir(parents=True, exist_ok=True), staging.write_text("")))
+    ranks.on_first_rank(lambda: out.parent.mkdir(parents=True, exist_ok=True))
+    ranks.on_first_rank(lambda: staging.write_text(""))
     for start in range(0, len(dataset), config.global_batch_size):
         batch = [dataset[index] for index in range(start, min(start + config.global_batch_size, len(dataset)))]
         scores = hooks._score([sample.as_teacher_reads() for sample in batch], top_k=top_k)

@@ -34,7 +34,8 @@ class Job:
             self.seq_length: int = self.config.seq_length or self.model.max_position_embeddings
             require(
                 self.rl.prompts is None or self.rl.max_new_tokens < self.seq_length,
-                f"rl.max_new_tokens: {self.rl.max_new_tokens} leaves a prompt no room in seq_length, {self.seq_length}. Lower it.",
+                f"rl.max_new_tokens: {self.rl.max_new_tokens} leaves a prompt no room in seq_length, "
+                f"{self.seq_length}. Lower it.",
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -59,7 +60,7 @@ class Job:
     @cached_property
     def data(self) -> dict[str, Any]:
         """Each data file that is set, by its key."""
-        readers = {
+        readers: dict[str, Any] = {
             "prompts": self._prompts,
             "eval_prompts": self._prompts,
             "samples": self.samples,

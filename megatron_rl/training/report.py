@@ -53,9 +53,7 @@ class Report(contextlib.ExitStack):
         if metrics["skipped"]:
             say(f"step {step}: the gradient was not finite, so every rank skipped the update.")
         if failures := [episode.response.failure for episode in episodes if episode.response.failure]:
-            say(
-                f"step {step}: {len(failures)} rewards failed ({self._job.rl.on_reward_error}). The first: {failures[0]}"
-            )
+            say(f"step {step}: {len(failures)} rewards failed. The first: {failures[0]}")
 
     def evaluation(self, step: int, metrics: dict[str, float], episodes: Sequence[Episode]) -> None:
         self._record(EVALUATIONS, {"step": step} | metrics, f"eval_{step:07}", episodes)
@@ -79,7 +77,7 @@ class Report(contextlib.ExitStack):
             import wandb
 
             folder = config.wandb_save_dir or self._folder.path
-            names = {"project": config.wandb_project, "name": config.wandb_exp_name, "entity": config.wandb_entity}
+            names: Any = {"project": config.wandb_project, "name": config.wandb_exp_name, "entity": config.wandb_entity}
             run = self.enter_context(wandb.init(dir=folder, config=self._job.loaded.values, **names))
             dashboards.append(lambda metrics, step: run.log(metrics, step=step))
         return dashboards

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -69,7 +70,7 @@ def compare(job: Job) -> tuple[dict[str, float], float]:
         teacher = job.rl.teacher and _small_model(
             job, job.teacher_model or job.model, layers, Path(folder, "teacher"), seed=1
         )
-        engine = Engine(f"{folder}/student", teacher=teacher and {"hf_model": f"{folder}/teacher"}, **options)
+        engine = Engine(f"{folder}/student", teacher={"hf_model": f"{folder}/teacher"} if teacher else None, **options)
     batch = _batch(
         student,
         objective,
@@ -110,7 +111,9 @@ def _small_model(job: Job, config: HFConfig, layers: int, folder: Path, seed: in
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, float("norm" in name), small.hidden_size**-0.5, generator=generator)
-    model.save_pretrained(folder)
+    small.save_pretrained(folder)  # The model's own method would write on rank 0 alone.
+    tensors = by_file_name(dict(model.named_parameters()))
+    save_file({name: tensor.detach().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     return model
 
 
