@@ -89,7 +89,9 @@ class Head:
         logits = {}
         for model, sources in (("student", [self.student]), ("teacher", self.teacher if with_teacher else [])):
             if sources and model not in self._buffers:
-                shape = (min(self.chunk_size, len(self.ids_NJ)), -(-self.width // 64) * 64)  # Aligned rows.
+                # Rows are aligned; on a CPU, also staggered, so that they don't compete for the same cache sets.
+                stride = -(-self.width // 64) * 64 + 16 * (self.device.type == "cpu")
+                shape = (min(self.chunk_size, len(self.ids_NJ)), stride)
                 self._buffers[model] = torch.empty(shape, dtype=sources[0].dtype, device=self.device)
             for index, source in enumerate(sources):
                 logits[model] = self._buffers[model][: chunk.stop - chunk.start, : self.width]

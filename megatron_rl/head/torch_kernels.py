@@ -14,6 +14,7 @@ from megatron_rl.head.source import precise
 # On a CPU, each few rows go through all of a pass's operations while they are in the cache.
 _CPU_TILE_ELEMENTS = 2**19
 _GPU_TILE_ELEMENTS = 2**25
+_BITS = math.log2(math.e)  # Powers of 2 take a third of the time that powers of e do.
 
 
 def _tiles(logits_NW: Tensor, buffers: int) -> Iterator[tuple[slice, Tensor]]:
@@ -37,9 +38,10 @@ def statistics(logits_NW: Tensor, block: int | None) -> tuple[Tensor, Tensor | N
             if width % block:
                 peaks[rows, whole] = tile[:, whole * block :].amax(1)
         peak = torch.amax(tile if peaks is None else peaks[rows], 1, out=stats_3N[0, rows])
-        torch.exp(torch.sub(tile, peak[:, None], out=shifted), out=exps)
+        torch.exp2(torch.sub(tile, peak[:, None], out=shifted).mul_(_BITS), out=exps)
         torch.sum(exps, 1, out=stats_3N[1, rows])
         torch.sum(exps.mul_(shifted), 1, out=stats_3N[2, rows])
+    stats_3N[2] /= _BITS
     return stats_3N.T, peaks
 
 
@@ -84,9 +86,9 @@ def gradient(
         if teacher is not None:
             log_q = _log_softmax(teacher[0][rows], teacher[1][rows])
             _, slope = _divergence_terms(_log_softmax(tile, norm_N2[rows]), log_q, teacher[2])
-        tile.sub_(norm_N2[rows, :1])
-        factor = torch.mul(tile, b, out=scratch).add_(a) if with_entropy else a
-        tile.exp_().mul_(factor)
+        tile.sub_(norm_N2[rows, :1]).mul_(_BITS)
+        factor = torch.mul(tile, b / _BITS, out=scratch).add_(a) if with_entropy else a
+        tile.exp2_().mul_(factor)
         if teacher is not None:
             tile.addcmul_(slope, c)
         if tile.dtype != logits_NW.dtype:

@@ -1,0 +1,46 @@
+"""The package as it is installed, and what earlier releases stored."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from test_train import history, train
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def test_the_wheel_trains_tiny_outside_the_checkout(tmp_path):
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    run(*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, ROOT)
+    run(*pip, "install", "--no-deps", "--no-index", "--target", tmp_path / "site", *tmp_path.glob("*.whl"))
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site"), "CUDA_VISIBLE_DEVICES": ""}}
+    done = run(tmp_path / "site/bin/megatron-rl", "train", "tiny", "train_iters=2", **options)
+    assert done.stderr == ""
+    assert [line["step"] for line in history(tmp_path / "runs/tiny")] == [1, 2]
+    assert (tmp_path / "site/megatron_rl/configs/pretrain/qwen3_8b.yaml").is_file()
+
+
+def test_importing_changes_nothing_and_the_head_needs_no_megatron():
+    code = "import sys, torch; before = torch.zeros; from megatron_rl import Objective, enable_cpu, logprobs_at; "
+    assert (
+        run(sys.executable, "-c", code + "print(torch.zeros is before, 'megatron' in sys.modules)").stdout
+        == "True False\n"
+    )
+
+
+@pytest.mark.parametrize("release", sorted((ROOT / "tests/released").iterdir()), ids=lambda path: path.name)
+def test_a_released_run_resumes_under_another_layout(tmp_path, release):
+    """Format 1 was written at TP 2 x DP 2 on megatron-core 0.16.1. expected.jsonl is that run, never stopped."""
+    shutil.copytree(release, tmp_path, dirs_exist_ok=True)
+    found = train(tmp_path, "train_iters=4", "pipeline_model_parallel_size=2", config="run.yaml")
+    for line, wanted in zip(found, history(tmp_path, "expected.jsonl"), strict=True):
+        assert {name: line[name] for name in wanted} == pytest.approx(wanted, rel=1e-4, abs=1e-6)
