@@ -56,8 +56,7 @@ class Sample(Mapping[str, Any]):
     def per_token(self, name: str) -> Tensor:
         """A field with one entry a token. One number for the whole sample is repeated."""
         values = self[name]
-        if not isinstance(values, Tensor):
-            values = _numbers(values, name, self.where)
+        values = values.detach().cpu() if isinstance(values, Tensor) else _numbers(values, name, self.where)
         if values.ndim == 0:
             return values.expand(self.length)
         _check_length(values, name, self.length, self.where)

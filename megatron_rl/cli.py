@@ -58,6 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     if arguments.command == "export":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The whole model may fit no single GPU.
+    if arguments.command == "verify":
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # TF32's rounding would pass for a mismatch.
     # Imported here, so that --help answers at once and the libraries' warnings can be turned off first.
     import torch
 
@@ -77,6 +79,8 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.command == "export":
         return launch.run(conversions.export, (arguments.run_dir, arguments.out_dir), 1, 10, threads)
     job = Job(arguments.config, arguments.overrides)
+    if job.config.tensor_model_parallel_size > 1:
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron overlaps TP's collectives only then.
     size = launch.world_size(arguments.nproc, layout.fewest_ranks(job.config))
     limits = (size, job.config.distributed_timeout_minutes, threads)
     with job.blame():

@@ -23,8 +23,9 @@ from megatron_rl.models.tokenizer import find_tokenizer
 from megatron_rl.objectives.objective import Objective, as_objective
 from megatron_rl.options import build, convert
 from megatron_rl.schedule.batch import agreed_samples, check_needs
-from megatron_rl.schedule.hooks import Hooks, lacks
+from megatron_rl.schedule.hooks import Hooks
 from megatron_rl.schedule.output_layer import unwrap
+from megatron_rl.schedule.prepare import lacks
 from megatron_rl.schedule.teacher import Mixture
 
 CustomLoss = Callable[[Any, list[Tensor]], tuple[Tensor, Mapping[str, Any]]]
@@ -200,10 +201,8 @@ class Engine:
             self._average = MovingAverage(_frozen(self._initial_model()), options.tau)
             return self._average.chunks
         assert options.hf_model is not None
-        chunks, read = (
-            self._blank_model(self._teacher_config),
-            weights.file_reader(options.hf_model, "teacher.hf_model"),
-        )
+        chunks = self._blank_model(self._teacher_config)
+        read = weights.file_reader(options.hf_model, "teacher.hf_model")
         ranks.on_every_rank(lambda: weights.load_weights(chunks, self._teacher_config, read))
         return _frozen(chunks)
 

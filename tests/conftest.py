@@ -7,6 +7,7 @@ from hypothesis import settings
 # The process that forks the ranks starts afresh, and must find `preload`.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # NVIDIA's containers round float32 products to 10 bits otherwise.
 # The models are tiny and the ranks outnumber the cores, so more threads would only spin.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 

@@ -17,7 +17,7 @@ TEACHER = {"num_hidden_layers": 5, "hidden_size": 48, "intermediate_size": 40}
 ARCHITECTURES = {
     "llama": ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 32}}),
     "qwen2": ("qwen2", {"rope_parameters": YARN | {"original_max_position_embeddings": 32}}),
-    "qwen3": ("qwen3", {"tie_word_embeddings": True, "head_dim": 12}),
+    "qwen3": ("qwen3", {"tie_word_embeddings": True, "head_dim": 16}),
     "moe": ("qwen3_moe", MOE),
     "moe_unnormalized": ("qwen3_moe", MOE | {"norm_topk_prob": False}),
     "teacher": ("llama", TEACHER),

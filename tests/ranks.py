@@ -15,8 +15,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["preload"])
+# Importing Megatron may start CUDA, which doesn't survive a fork.
+context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+multiprocessing.set_forkserver_preload(["preload"])
+_PATIENCE_SECONDS = 300 if torch.cuda.is_available() else 90  # Spawned ranks import and compile first.
 
 
 def free_port():
@@ -56,7 +58,7 @@ class World:
             pipe.send_bytes(pickle.dumps((function, args, kwargs)))
         results = {}
         while waiting := [pipe for pipe in self.pipes if pipe not in results]:
-            ready = multiprocessing.connection.wait(waiting, timeout=90)
+            ready = multiprocessing.connection.wait(waiting, timeout=_PATIENCE_SECONDS)
             assert ready, "a rank is left waiting"
             succeeded, results[ready[0]] = pickle.loads(ready[0].recv_bytes())
             assert succeeded, results[ready[0]]

@@ -1,5 +1,7 @@
 """Config files, overrides, and the plans of the shipped configs."""
 
+import importlib.util
+
 import pytest
 
 from megatron_rl import InputError
@@ -109,6 +111,14 @@ def test_mistakes_name_the_file_and_the_key(tmp_path, text, message):
     (tmp_path / "bad.yaml").write_text(f"extends: tiny\n{text}\n")
     with pytest.raises(InputError, match=f"bad.yaml.*({message})"):
         Job(str(tmp_path / "bad.yaml"))
+
+
+@pytest.mark.skipif(importlib.util.find_spec("transformer_engine") is not None, reason="it is installed")
+@pytest.mark.parametrize(("cp", "remedy"), [(1, "pip install .*transformer-engine"), (2, "Set bf16, or use local")])
+def test_transformer_engine_where_it_cannot_run_gets_a_remedy(cp, remedy):
+    job = Job("tiny", ["transformer_impl=transformer_engine", f"context_parallel_size={cp}"])
+    with pytest.raises(InputError, match=remedy):
+        job.check_machine()
 
 
 def test_extends_has_an_end(tmp_path):

@@ -11,14 +11,16 @@ import oracle
 import psutil
 import pytest
 import torch
-from ranks import Command
+from ranks import Command, on_ranks, use_layout
 from safetensors.torch import load_file
 from sampling_server import SamplingServer
 from test_hooks import EXAMPLES
 from test_parity import ALL_TERMS
 
 from megatron_rl.config.load import load_config
+from megatron_rl.training.job import Job
 from megatron_rl.training.run_folder import read_lines
+from megatron_rl.training.verify import compare
 
 ONE_RANK = ["tensor_model_parallel_size=1", "pipeline_model_parallel_size=1"]
 TWO_STAGES = ["tensor_model_parallel_size=1"]
@@ -313,6 +315,18 @@ def test_scored_samples_distil_as_the_live_teacher_does(tmp_path, models):
 )
 def test_verify_passes(tmp_path, config, options):
     assert "All agree within 0.0001" in Command(tmp_path, "verify", config, *options).wait()
+
+
+def _compare_experts(dtype):
+    job = Job("qwen3_30b_a3b", [*ONE_RANK, "context_parallel_size=1", "expert_model_parallel_size=2"])
+    use_layout(job.config.engine_options)
+    return compare(job, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_verify_raises_no_false_alarm_in_half_precision(dtype):
+    errors, tolerance = on_ranks(2, _compare_experts, dtype)[0]
+    assert 1e-4 < max(errors.values()) <= tolerance
 
 
 def test_verify_fails_when_a_scale_factor_is_broken(tmp_path):

@@ -1,6 +1,7 @@
 """The passes of `torch_kernels` as Triton kernels: one program a row, one read of the logits a pass."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import triton
@@ -123,6 +124,11 @@ def gradient_kernel(
     tl.store(logits + row * stride + columns, grad.to(logits.dtype.element_ty), mask=columns < WIDTH)
 
 
+def _launch(kernel: Callable[..., None], logits_NW: Tensor, *arguments: Tensor | int, **constants: float) -> None:
+    with torch.cuda.device_of(logits_NW):  # Triton launches on the current device, wherever the tensors are.
+        kernel(logits_NW, *arguments, WIDTH=logits_NW.shape[1], TILE=_TILE, num_warps=_WARPS, **constants)
+
+
 def _rows(logits_NW: Tensor, norm_N2: Tensor) -> tuple[Tensor, int, Tensor]:
     return logits_NW, logits_NW.stride(0), norm_N2.contiguous()
 
@@ -132,15 +138,15 @@ def statistics(logits_NW: Tensor, block: int | None) -> tuple[Tensor, Tensor | N
     stats_N3 = logits_NW.new_empty(count, 3, dtype=torch.float32)
     peaks = stats_N3.new_empty(count, math.ceil(width / block)) if block else None
     arguments = (logits_NW, logits_NW.stride(0), stats_N3, stats_N3 if peaks is None else peaks)
-    statistics_kernel[(count,)](*arguments, WIDTH=width, BLOCK=block or 0, TILE=_TILE, num_warps=_WARPS)
+    _launch(statistics_kernel[(count,)], *arguments, BLOCK=block or 0)
     return stats_N3, peaks
 
 
 def divergence(logits_NW: Tensor, norm_N2: Tensor, teacher_NW: Tensor, teacher_norm_N2: Tensor, alpha: float) -> Tensor:
-    count, width = logits_NW.shape
+    count = len(logits_NW)
     sums_N2 = norm_N2.new_empty(count, 2)
     arguments = (*_rows(logits_NW, norm_N2), *_rows(teacher_NW, teacher_norm_N2), sums_N2)
-    divergence_kernel[(count,)](*arguments, WIDTH=width, ALPHA=float(alpha), TILE=_TILE, num_warps=_WARPS)
+    _launch(divergence_kernel[(count,)], *arguments, ALPHA=float(alpha))
     return sums_N2
 
 
@@ -155,5 +161,4 @@ def gradient(
     count, width = logits_NW.shape
     teacher_NW, teacher_norm_N2, alpha = teacher or (logits_NW, norm_N2, -1.0)
     arguments = (*_rows(logits_NW, norm_N2), *_rows(teacher_NW, teacher_norm_N2), factors_N3.contiguous())
-    grid = (count, math.ceil(width / _TILE))
-    gradient_kernel[grid](*arguments, WIDTH=width, ALPHA=float(alpha), TILE=_TILE, num_warps=_WARPS)
+    _launch(gradient_kernel[(count, math.ceil(width / _TILE))], *arguments, ALPHA=float(alpha))

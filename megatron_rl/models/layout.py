@@ -87,13 +87,19 @@ def check_layout(a: Arguments, config: HFConfig) -> None:
 
 def uses_transformer_engine(a: Arguments) -> bool:
     installed = importlib.util.find_spec("transformer_engine") is not None
-    if a.transformer_impl == "transformer_engine":
-        require(
-            installed and torch.cuda.is_available(),
-            "transformer_impl: Transformer Engine needs a GPU and its package. Install it with `pip install "
-            "--no-build-isolation 'transformer-engine[pytorch]'`, or set transformer_impl to local.",
-        )
-    return a.transformer_impl != "local" and installed and torch.cuda.is_available()
+    usable, half = installed and torch.cuda.is_available(), a.bf16 or a.fp16
+    if a.transformer_impl != "transformer_engine":
+        return a.transformer_impl is None and usable and half  # Its fused attention has no float32 kernels.
+    require(
+        half or a.context_parallel_size == 1,
+        "transformer_impl: Transformer Engine has no context parallelism in float32. Set bf16, or use local.",
+    )
+    require(
+        usable,
+        "transformer_impl: Transformer Engine needs a GPU and its package. Install it with `pip install "
+        "--no-build-isolation 'transformer-engine[pytorch]'`, or set transformer_impl to local.",
+    )
+    return True
 
 
 def padded_vocab_size(a: Arguments, vocab_size: int) -> int:

@@ -5,26 +5,25 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core import package_info, parallel_state
 from megatron.core.utils import get_model_config
 from torch import Tensor
 
-from megatron_rl import ranks
 from megatron_rl.batch import Sample, as_samples, is_datum
 from megatron_rl.errors import require
 from megatron_rl.head.chunk import Head, Request
 from megatron_rl.head.passes import two_pass
-from megatron_rl.objectives.advantages import compute_advantages
 from megatron_rl.objectives.distill import head_request
 from megatron_rl.objectives.metrics import Tally
-from megatron_rl.objectives.objective import LossTokens, Objective, as_objective
+from megatron_rl.objectives.objective import LossTokens, as_objective
 from megatron_rl.options import at_least
-from megatron_rl.schedule.batch import Sequences, agreed_samples, loss_tokens, objective_fields
+from megatron_rl.schedule.batch import Sequences, agreed_samples, loss_tokens
 from megatron_rl.schedule.loss_hook import LossHook, named_outputs, source_of
 from megatron_rl.schedule.micro_batch import Shape, to_device
 from megatron_rl.schedule.output_layer import Forward, unwrap
 from megatron_rl.schedule.plan import Plan, plan_micro_batches
+from megatron_rl.schedule.prepare import prepare, without_gradient
+from megatron_rl.schedule.results import Results
 from megatron_rl.schedule.step import Step, Visit
 from megatron_rl.schedule.teacher import Mixture, TeacherStates
 
@@ -84,9 +83,9 @@ class Hooks:
         batch = agreed_samples(samples, self._vocab_size)
         on_policy = on_policy and not objective._correction and not any("old_logprobs" in sample for sample in batch)
         teacher = teacher if objective._distill else None
-        batch, tokens = _prepare(batch, objective, live_teacher=teacher is not None, on_policy=on_policy)
+        batch, tokens = prepare(batch, objective, live_teacher=teacher is not None, on_policy=on_policy)
         sequences = Sequences(batch, whole=self._whole)
-        idle = _without_gradient(objective, tokens) if self._skip and not forward_only else set()
+        idle = without_gradient(objective, tokens) if self._skip and not forward_only else set()
         request = head_request(self._request(), objective._distill, live_teacher=teacher is not None)
         tally = Tally()
 
@@ -125,7 +124,7 @@ class Hooks:
     def _score(self, batch: Sequence[Sample], *, top_k: int = 0) -> dict[str, list[Tensor]]:
         """The `logprobs` of each target and then of the top-k, with their `ids`."""
         tokens, sequences = loss_tokens(batch), Sequences(batch)
-        results = _Results(tokens, 1 + top_k)
+        results = Results(tokens, 1 + top_k)
 
         def record(visit: Visit) -> None:
             index_N = visit.batch._loss_index_N
@@ -143,7 +142,7 @@ class Hooks:
     def _teacher_logprobs(self, batch: Sequence[Sample], teacher: Any) -> list[Tensor]:
         tokens, sequences = loss_tokens(batch), Sequences(batch)
         plan = self._plan(sequences, range(len(batch)))
-        teachers, results = self._teach(teacher, batch, tokens, plan), _Results(tokens, 1)
+        teachers, results = self._teach(teacher, batch, tokens, plan), Results(tokens, 1)
         if unwrap(self._chunks[-1]).post_process:
             step = self._step(self._chunks, batch, sequences, plan, lambda _: None, forward_only=True)
             for number in range(step.num_microbatches):
@@ -205,67 +204,3 @@ def _refuse_crossed_messages(config: Any) -> None:
 
 def _as_chunks(model: Any) -> list[Any]:
     return list(model) if isinstance(model, list | tuple) else [model]
-
-
-def lacks(batch: Sequence[Sample], name: str) -> bool:
-    return any(name not in sample and sample.live.any() for sample in batch)
-
-
-def _prepare(
-    batch: list[Sample], objective: Objective, *, live_teacher: bool, on_policy: bool
-) -> tuple[list[Sample], LossTokens]:
-    """Advantages, the rollout correction and the denominators. Missing inputs are named before any forward pass."""
-    needs, metrics = objective._needs(live_teacher=live_teacher), dict[str, float]()
-    if "advantages" in needs and batch and not any("advantages" in sample for sample in batch):
-        batch, metrics = compute_advantages(batch, objective._advantage)
-    needs = {name: user for name, user in needs.items() if not (on_policy and name == "old_logprobs")}
-    tokens = loss_tokens(batch, objective_fields(batch, objective, needs))
-    tokens.metrics = metrics
-    prepared = objective._prepare(tokens)
-    if prepared.kept_N is not None and not prepared.kept_N.all():
-        kept = prepared.kept_N.split([int(sample.live.sum()) for sample in batch])
-        batch = [_without(sample, sample.spread(part)) for sample, part in zip(batch, kept, strict=True)]
-    return batch, prepared
-
-
-def _without(sample: Sample, kept: Tensor) -> Sample:
-    """Rejected tokens leave the mask, but the teacher must still read them."""
-    fields = {"loss_mask": sample["loss_mask"] * kept}
-    if "teacher_prompt_tokens" in sample and kept.any():
-        skipped = sample["tokens"][sample.live.nonzero().min() : kept.nonzero().min()]
-        fields["teacher_prompt_tokens"] = torch.cat([sample["teacher_prompt_tokens"], skipped])
-    return sample.updated(**fields)
-
-
-def _without_gradient(objective: Objective, tokens: LossTokens) -> set[int]:
-    moving_N = torch.zeros_like(tokens.sequence_N, dtype=torch.bool)
-    for loss in objective.losses.values():
-        if loss is objective._distill:
-            moving_N |= tokens.fields["distill_mask"]
-        elif loss.scales_with_advantage:
-            moving_N |= tokens.fields["advantages"] != 0
-        elif loss.weight:
-            return set()
-    return set(range(tokens.sequences)) - set(tokens.sequence_N[moving_N].unique().tolist())
-
-
-class _Results:
-    """Per-token results of a forward pass, brought from the last stages to every rank."""
-
-    def __init__(self, tokens: LossTokens, width: int) -> None:
-        # Log-probs and ids side by side; the head keeps ids within what float32 holds exactly.
-        self._values_2NJ = torch.zeros(1 + (width > 1), len(tokens.sequence_N), width, device=ranks.device())
-
-    def put(self, index_N: Tensor, *values_NJ: Tensor) -> None:
-        for table_NJ, new_NJ in zip(self._values_2NJ, values_NJ, strict=False):
-            table_NJ[to_device(index_N)] = new_NJ.float()
-
-    def by_sample(self, batch: Sequence[Sample]) -> dict[str, list[Tensor]]:
-        if self._values_2NJ.numel():
-            dist.all_reduce(self._values_2NJ, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
-            dist.all_reduce(self._values_2NJ, group=parallel_state.get_pipeline_model_parallel_group())
-        counts = [int(sample.live.sum()) for sample in batch]
-        return {
-            name: [sample.spread(part) for sample, part in zip(batch, table_NJ.split(counts), strict=True)]
-            for name, table_NJ in zip(("logprobs", "ids"), self._values_2NJ.cpu(), strict=False)
-        }

@@ -39,17 +39,19 @@ class Shape:
         self.cp_size = parallel_state.get_context_parallel_world_size()
         self.unit = 2 * self.cp_size if self.cp_size > 1 else 1
         self.row_unit = self.unit * (config.tensor_model_parallel_size if config.sequence_parallel else 1)
+        if config.fp8 or getattr(config, "fp4", None):
+            self.row_unit *= 32  # Their products take rows in blocks.
         # Pipeline stages that don't tell each other their shapes need one shape throughout.
         self.fixed = config.pipeline_model_parallel_size > 1 and not config.variable_seq_lengths
 
     def padded(self, length: int) -> int:
-        return _round_up(length, self.unit)
+        return _round_up(max(2, length), self.unit)  # cuDNN's attention refuses a length of 1.
 
     def size(self, lengths: Sequence[int]) -> tuple[int, int]:
         """Rows and their width, before the CP slice."""
         if self.packing:
-            return 1, _round_up(max(1, sum(map(self.padded, lengths))), self.row_unit)
-        return max(1, len(lengths)), _round_up(max([1, *lengths]), self.row_unit)
+            return 1, _round_up(max(2, sum(map(self.padded, lengths))), self.row_unit)
+        return max(1, len(lengths)), _round_up(max([2, *lengths]), self.row_unit)
 
     def spans(self, lengths: Sequence[int], rows: int, width: int) -> list[int]:
         """One for each sample, then for any sequences that are only filler."""
@@ -57,7 +59,7 @@ class Shape:
             return [width] * rows
         spans = [self.padded(length) for length in lengths]
         # No filler outgrows the longest sample, so that it costs no more attention and needs no further positions.
-        longest, left = max([self.row_unit, *spans]), width - sum(spans)
+        longest, left = max([2, self.row_unit, *spans]), width - sum(spans)
         return spans + [min(longest, left - start) for start in range(0, left, longest)]
 
 

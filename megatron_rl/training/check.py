@@ -78,12 +78,8 @@ def memory(job: Job, world: int, micro_batches: int) -> dict[str, float]:
 
 def plan(job: Job, world: int) -> dict[str, str]:
     c, rl = job.config, job.rl
-    pp, dp, virtual = (
-        c.pipeline_model_parallel_size,
-        layout.data_parallel_size(c, world),
-        layout.virtual_stages(c, job.model),
-    )
-    budget = rl.max_tokens_per_micro_batch
+    pp, dp = c.pipeline_model_parallel_size, layout.data_parallel_size(c, world)
+    virtual, budget = layout.virtual_stages(c, job.model), rl.max_tokens_per_micro_batch
     micro_batches = math.ceil(
         c.global_batch_size / dp / (max(1, budget // job.seq_length) if budget else c.micro_batch_size)
     )
@@ -128,23 +124,21 @@ def check(job: Job, world: int) -> str:
     except InputError as error:
         notes.append(str(error))
     try:
-        data_is_here = _is_here(job)
-        if data_is_here and job.rl.prompts is not None:
-            assert job.encoder
+        _find_data(job)
     except InputError as error:
-        data_is_here = False
         notes.append(str(error))
-    if data_is_here:
+    else:
         lines |= data_lines(job)
         step = RunFolder(job).check()
         lines["run folder"] = job.config.save + (f", resuming from step {step}" if step else "")
     return show(lines) + "".join(f"\nNot checked here: {note}" for note in notes)
 
 
-def _is_here(job: Job) -> bool:
+def _find_data(job: Job) -> None:
     """A shipped config's data file is one that the user has yet to supply."""
     key = "prompts" if job.rl.prompts else "samples"
     source, origin = getattr(job.rl, key), job.loaded.origins.of(f"rl.{key}") or ""
     if Path(origin).resolve().is_relative_to(SHIPPED) and ":" not in source and not Path(source).exists():
         raise InputError(f"rl.{key}: {source} is not there yet.")
-    return True
+    if job.rl.prompts is not None:
+        _ = job.encoder  # Prompts can't be read without the tokenizer.

@@ -107,9 +107,8 @@ class Job:
                     groups.append(int.from_bytes(hashlib.sha256(str(sample["group"]).encode()).digest()[:7]))
                     indices.append(seen)
             check_needs(sample, {name: user for name, user in wanted.items() if name not in computed})
-            for name in sample.keys() & {*wanted, "sampling_logprobs", "old_logprobs", "rollout_is_weights"} - {
-                "group"
-            }:
+            numbers = {*wanted, "sampling_logprobs", "old_logprobs", "rollout_is_weights"} - {"group"}
+            for name in sample.keys() & numbers:
                 if sample.get("distill_mask") != 0 or not name.startswith("teacher_"):
                     sample.at_loss_tokens(name)
             seen += 1
