@@ -100,7 +100,8 @@ def as_sample(item: Any, where: str) -> Sample:
         return item
     if is_datum(item):
         return _from_datum(item, where)
-    require(isinstance(item, Mapping), f'{where}: expected an object like {{"tokens": [...]}}, got {brief(item)}.')
+    if not isinstance(item, Mapping):
+        raise InputError(f'{where}: expected an object like {{"tokens": [...]}}, got {brief(item)}.')
     fields = {name: value for name, value in item.items() if value is not None}
     for name in fields.keys() - set(FIELDS):
         match = nearest(name, FIELDS, cutoff=0.88)

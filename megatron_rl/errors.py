@@ -29,5 +29,6 @@ def brief(value: object, limit: int = 80) -> str:
 
 
 def require(condition: object, message: str) -> None:
+    """The message is built even when all is well, so keep the text of large values out of it in a loop."""
     if not condition:
         raise InputError(message)

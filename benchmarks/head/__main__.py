@@ -20,7 +20,7 @@ def parse():
     for name in ("tokens", "hidden", "vocab"):
         parser.add_argument(f"--{name}", type=positive, default=getattr(shape, name))
     parser.add_argument("--dtype", choices=TOLERANCE, default=shape.dtype)
-    parser.add_argument("--repeats", type=positive, default=15 if gpus else 3, help="slow peers and TP 2 get a third")
+    parser.add_argument("--repeats", type=positive, default=15 if gpus else 7, help="slow peers and TP 2 get a third")
     parser.add_argument("--tp", type=positive, nargs="+", default=[1] if gpus == 1 else [1, 2])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="ours and the products always run")
