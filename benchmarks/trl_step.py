@@ -101,7 +101,7 @@ def measure(steps, folder):
 
 def main():
     parser = new_parser(__doc__)
-    parser.add_argument("--steps", type=positive, default=4)
+    parser.add_argument("--steps", type=positive, default=20)
     options = parser.parse_args()
     if importlib.util.find_spec("trl") is None:
         print("Skipped: trl is not installed. See benchmarks/requirements.txt.")
@@ -116,7 +116,9 @@ def main():
     cells = []
     for row in rows:
         row["over_trl"] = row["median_seconds"] / rows[-1]["median_seconds"]
-        numbers = (row["median_seconds"], row["over_trl"], statistics.mean(row["rewards"]))
+        early = statistics.median(row["seconds"][:4]) / statistics.median(rows[-1]["seconds"][:4])
+        rewards = statistics.mean(row["rewards"][:2]), statistics.mean(row["rewards"][-4:])
+        numbers = (row["median_seconds"], row["over_trl"], early, *rewards)
         cells.append([row["trainer"], *(f"{number:.2f}" for number in numbers)])
     write(
         options.out,
@@ -124,7 +126,7 @@ def main():
         {"model": config.hf_model, "trl_settings": trl_settings(config), "rows": rows},
         f"{config.hf_model} in float32; steps: {options.steps}, each of {config.global_batch_size} completions of up "
         f"to {config.rl.max_new_tokens} tokens.",
-        table(["", "median step, s", "x TRL", "mean reward"], cells),
+        table(["", "median step, s", "x TRL", "x TRL, first 4 steps", "reward, first 2", "last 4"], cells),
         "Each trainer samples its own completions. Ours skips backward for a group whose rewards are all equal, so its "
         "time depends on the rewards.",
     )
