@@ -163,6 +163,8 @@ def scored(spec, texts, answer="7", content="Q", **columns):
         ("exact_match", 7, [" 7\n"], ["7.", "77"]),
         ({"regex": {"pattern": r"^\d{2}$"}}, None, ["42"], ["421"]),
         ("last_number", "3 + 4 = 7\n#### 1,200", ["It is 1200.", "$1,200.00", "2-1200"], ["1200 or 3", "-1200", ""]),
+        ("last_number", "1.2E+03", ["1200", "about 12e2."], ["3", "1.2"]),
+        ("math", "1.2E+03", ["It is 1200."], ["It is 3."]),
         ("last_number", -0.5, ["-0.50", "x = −.5"], ["0.5"]),
         ("math", "Half. #### 1/2", [r"So $\boxed{0.5}$.", r"$\frac{2}{4}$"], ["It is 2.", "No idea"]),
     ],

@@ -10,7 +10,9 @@ from typing import Any
 from megatron_rl.errors import InputError, brief, require
 
 # A minus sign counts unless it follows a word or a number, as in "10-3".
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?")
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:[eE][+-]?\d{1,3}(?!\d))?"
+)
 
 
 def final_answer(answer: Any) -> str:
@@ -60,6 +62,8 @@ def math(completion: str, answer: Any) -> float:
     """math-verify finds the completion's answer equivalent."""
     require(importlib.util.find_spec("math_verify"), "the reward 'math' needs its package: pip install math-verify")
     text = final_answer(answer)
+    if _NUMBER.fullmatch(text):
+        text = format(_numbers(text)[0], "f")  # math-verify would take the E of a spreadsheet's 1E+03 for Euler's.
     if not completion:
         return 0.0
     from math_verify import parse, verify
