@@ -29,6 +29,8 @@ def _adapt() -> None:
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import token_dispatcher
 
+    with torch.device("meta"):  # On first use, this lists the factories that it steers. It must list the real ones.
+        torch.empty(0)
     torch.compiler.set_stance("force_eager")  # Megatron's fused functions would need a C++ compiler.
     replacements = {
         "current_device": lambda: "cpu",

@@ -1,5 +1,6 @@
 """The package as it is installed, and what earlier releases stored."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from test_train import history, train
+from transformers import AutoModelForCausalLM
 
 ROOT = Path(__file__).parent.parent
 
@@ -35,6 +37,17 @@ def test_importing_changes_nothing_and_the_head_needs_no_megatron():
         run(sys.executable, "-c", code + "print(torch.zeros is before, 'megatron' in sys.modules)").stdout
         == "True False\n"
     )
+
+
+def test_transformers_loads_a_model_rightly_after_enable_cpu(models):
+    code = """
+import sys, megatron_rl, transformers
+megatron_rl.enable_cpu()
+print(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).model.rotary_emb.inv_freq.tolist())
+"""
+    wanted = AutoModelForCausalLM.from_pretrained(models["llama"]).model.rotary_emb.inv_freq.tolist()
+    assert wanted[0] == 1
+    assert json.loads(run(sys.executable, "-c", code, models["llama"]).stdout.splitlines()[-1]) == wanted
 
 
 @pytest.mark.parametrize("release", sorted((ROOT / "tests/released").iterdir()), ids=lambda path: path.name)
