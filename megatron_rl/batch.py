@@ -19,6 +19,7 @@ _TOP_K = ("teacher_topk_ids", "teacher_topk_logprobs")
 _IDS = ("tokens", "targets", "teacher_prompt_tokens", "teacher_topk_ids")
 FIELDS = ("tokens", "teacher_prompt_tokens", "group", *_PER_TOKEN, *_PER_TOKEN_OR_SAMPLE, *_PER_SAMPLE, *_TOP_K)
 
+_OTHER_MASKS = {"mask", "response_mask", "completion_mask", "action_mask", "assistant_masks", "labels", "weights"}
 _TINKER_FIELDS = {"logprobs": "sampling_logprobs", "target_tokens": "targets"}
 
 
@@ -107,6 +108,11 @@ def as_sample(item: Any, where: str) -> Sample:
         match = nearest(name, FIELDS, cutoff=0.88)
         require(match is None or match in fields, f"{where}: unknown field '{name}'. Did you mean '{match}'?")
     require("tokens" in fields, f"{where}: no 'tokens' field. Give the token ids of the prompt and the response.")
+    if "loss_mask" not in fields and (others := fields.keys() & _OTHER_MASKS):
+        raise InputError(
+            f"{where}: '{min(others)}' is not read as a mask, so every token would be trained. Give 'loss_mask', with "
+            "1 on the tokens to train and 0 on the rest."
+        )
     for name in fields.keys() & set(FIELDS) - {"group"}:
         fields[name] = _numbers(_fill_rows(fields[name]) if name in _TOP_K else fields[name], name, where)
     _check_shapes(fields, where)

@@ -100,18 +100,22 @@ class Engine:
         data = list(samples)
         logprobs = [values.requires_grad_() for values in self.forward(data)]
         with torch.enable_grad():
-            loss, metrics = loss_fn(data, logprobs)
+            result = loss_fn(data, logprobs)
+        loss, metrics = result if isinstance(result, tuple | list) and len(result) == 2 else (None, {})
         require(
-            isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad,
-            "loss_fn must return (loss, metrics), where loss is one number computed from the log-probs it was given.",
+            isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad and isinstance(metrics, Mapping),
+            "loss_fn must return (loss, metrics): one number computed from the log-probs it was given, and a dict.",
         )
         slopes = torch.autograd.grad(loss, logprobs, materialize_grads=True)
         weighted = []
         for item, sample, slope in zip(data, as_samples(data), slopes, strict=True):
             slope = torch.cat([slope.new_zeros(1), slope]) if is_datum(item) else torch.where(sample.live, slope, 0)
             weighted.append(sample.updated(loss_mask=-slope))
+        is_finite = all(sample["loss_mask"].isfinite().all() for sample in weighted)
         # The sum of slope x log-prob has the same gradient as the loss.
-        self.forward_backward(weighted, Objective("cross_entropy", aggregation="token-sum"))
+        self.forward_backward(weighted if is_finite else [], Objective("cross_entropy", aggregation="token-sum"))
+        if not is_finite:
+            self._optimizer.spoil_gradients()
         return {"loss": loss.item(), **metrics}
 
     def optim_step(self, *, lr: float | None = None) -> dict[str, float]:
@@ -157,9 +161,13 @@ class Engine:
 
     def copy_weights(self, destination: Mapping[str, Tensor]) -> None:
         """Copy the current weights, whole, into a transformers model's `state_dict()` on every rank."""
+        remedy = "Pass the state_dict() of an AutoModelForCausalLM with this architecture."
+        require(isinstance(destination, Mapping), f"copy_weights: got a {type(destination).__name__}. {remedy}")
         self._optimizer.finish_gather()
         views = hugging_face.by_file_name(destination)
         for name, tensor in self._whole_tensors():
+            fits = name in views and views[name].shape == tensor.shape
+            require(fits, f"copy_weights: the destination has no {name} of shape {tuple(tensor.shape)}. {remedy}")
             views[name].detach().copy_(tensor)
 
     def gradients(self) -> dict[str, Tensor]:

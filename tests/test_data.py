@@ -113,6 +113,9 @@ def test_sample_files_read_alike(tmp_path, name, text):
         ({"sampling_logprobs": [0, math.nan, 0]}, r"sampling_logprobs\[1\] is not a finite"),
         ({"advantages": None}, "no 'advantages'"),
         ({"advantages": None, "reward": 1, "group": "a"}, "no other sample is in its group"),
+        ({"loss_mask": None, "response_mask": [0, 0, 1]}, "'response_mask' is not read as a mask"),
+        ({"loss_mask": None, "labels": [-100, 2, 3]}, "Give 'loss_mask'"),
+        ({"sampling_logprobs": [0, 0.4, 1.2]}, "Check its sign"),
         ({"old_logprob": [0, 0, 0]}, "Did you mean 'old_logprobs'"),
         ({key: [1] * 17 for key in GOOD}, "more than seq_length"),
     ],
@@ -165,6 +168,9 @@ def scored(spec, texts, answer="7", content="Q", **columns):
         ("last_number", "3 + 4 = 7\n#### 1,200", ["It is 1200.", "$1,200.00", "2-1200"], ["1200 or 3", "-1200", ""]),
         ("last_number", "1.2E+03", ["1200", "about 12e2."], ["3", "1.2"]),
         ("math", "1.2E+03", ["It is 1200."], ["It is 3."]),
+        ("exact_match", ["4", "four"], ["4", "four"], ["['4', 'four']", "5"]),
+        ("last_number", [2, -2], ["x = -2", "2"], ["3"]),
+        ("math", ["1/2", "3"], ["It is 3."], ["It is 2."]),
         ("last_number", -0.5, ["-0.50", "x = −.5"], ["0.5"]),
         ("math", "Half. #### 1/2", [r"So $\boxed{0.5}$.", r"$\frac{2}{4}$"], ["It is 2.", "No idea"]),
     ],
@@ -207,6 +213,15 @@ def test_a_failing_reward_is_reported_with_its_own_sample():
             f"p.jsonl, line 4: the reward 'misbehaves' failed on the completion '{response.text}'"
         )
         assert cause in response.failure
+
+
+@register_reward("wrong_key")
+def wrong_key(completions):
+    return [{"value": 1} for _ in completions]
+
+
+def test_a_dict_without_a_reward_is_no_abstention():
+    assert "no 'reward' key, only ['value']" in scored("wrong_key", ["a"])[0].failure
 
 
 def test_what_the_self_distillation_teacher_reads():

@@ -180,6 +180,21 @@ def test_a_non_finite_gradient_is_skipped_everywhere_and_no_reference_is_held(mo
     )
 
 
+def with_a_custom_loss_of_nan(model, samples, **options):
+    engine = new_engine(model, lr=0.1, **options)
+    before, skipped = torch.cat(engine.forward(samples)), []
+    for factor in (math.nan, 1.0):
+        engine.forward_backward_custom(samples, lambda _, logprobs, f=factor: (torch.cat(logprobs).sum() * f, {}))
+        skipped.append((engine.optim_step()["skipped"], torch.equal(before, torch.cat(engine.forward(samples)))))
+    return skipped
+
+
+def test_a_custom_loss_without_a_finite_gradient_is_skipped(models):
+    size, shape = layout(dp=2, **OVERLAPPED)
+    found = on_ranks(size, with_a_custom_loss_of_nan, models["llama"], make_samples(models["llama"]), **shape)
+    assert found == [[(1, True), (0, False)]] * 2
+
+
 def sample_after_a_large_step(model, samples, requests, **options):
     from megatron_rl.rollout.embedded import EmbeddedSampler
 
@@ -295,6 +310,11 @@ def mistakes(model, damaged):
         lambda: new_engine(model, micro_batchsize=2),
         lambda: new_engine(model, hidden_size=64),
         lambda: new_engine(damaged),
+        lambda: new_engine(model, load=damaged / "absent"),
+        lambda: engine.copy_weights({}),
+        lambda: engine.forward_backward_custom([{"tokens": [1, 2]}], lambda _, logprobs: logprobs[0].sum()),
+        lambda: engine.forward_backward_custom([{"tokens": [1, 2]}], lambda _, logprobs: (logprobs[0].sum(), None)),
+        lambda: engine.optim_step(),
     ]
     for call in calls:
         with pytest.raises(InputError) as error:
@@ -315,7 +335,8 @@ def test_mistakes_are_named(models, tmp_path):
         "needs a live teacher",
         "Call forward_backward first",
     ]
-    wanted += ["no Megatron distributed checkpoint", "Did you mean 'micro_batch_size'", "has 32", "config.json implies"]
+    wanted += ["is a Hugging Face folder", "Did you mean 'micro_batch_size'", "has 32", "config.json implies"]
+    wanted += ["set load to null", "Pass the state_dict()", "must return", "must return", "there are no gradients"]
     for message, part in zip(on_ranks(1, mistakes, models["llama"], damaged)[0], wanted, strict=True):
         assert part in message
 

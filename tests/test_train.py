@@ -126,6 +126,8 @@ def test_a_run_resumes_in_mid_rollout_as_if_never_stopped(tmp_path):
 
     before = snapshot(tmp_path / "run")
     assert "holds another run: its seed was 1234" in train(tmp_path, *options, "train_iters=9", "seed=1", code=2)
+    for key, value in (("rl.advantage", "rloo"), ("rl.max_new_tokens", 1), ("adam_beta2", 0.5)):
+        assert f"its {key} was" in train(tmp_path, *options, "train_iters=9", f"{key}={value}", code=2)
     assert "command line: rl.temprature: unknown" in train(
         tmp_path, *options, "train_iters=9", "rl.temprature=1", code=2
     )
@@ -296,6 +298,8 @@ def test_scored_samples_distil_as_the_live_teacher_does(tmp_path, models):
     ]
     first, last = history(tmp_path / "run", "eval.jsonl")
     assert last["eval/loss"] < first["eval/loss"]
+    hotter = [*options, "rl.samples=scored.jsonl", "rl.temperature=2"]
+    assert "scored it at temperature 1.0" in train(tmp_path, *hotter, config="distill_offline", save="hot", code=2)
 
 
 @pytest.mark.parametrize(

@@ -201,7 +201,11 @@ def _require_neutral(key: str, value: Any, given: Mapping[str, Any]) -> None:
         return  # Experts in every layer, spelt out.
     if value is not None and not any(_same(value, text) for text in allowed):
         reason = _REASONS.get(key, "it would change the model, the objective or the optimizer")
-        raise InputError(f"{key}: {brief(value)} is not supported: {reason}. Remove it, or set it to {allowed[0]}.")
+        flags = [f"--{flag.replace('_', '-')}" for flag, name in _SPELLINGS.items() if name.lstrip("~") == key]
+        raise InputError(
+            f"{key}: {brief(value)} is not supported: {reason}. Remove it, or set it to {allowed[0]}."
+            + (f" In a script, {' or '.join(flags)} sets it." if flags else "")
+        )
 
 
 def _same(value: Any, text: str) -> bool:

@@ -84,6 +84,7 @@ class RLConfig(DataOptions):
             "samples would come from a cut distribution but be trained under the whole one, so the ratio would not "
             "be 1 even before an update. Remove it; lower `temperature` for sharper samples."
         )
+        source = "rl.teacher" if all(name.startswith("teacher_") for name in unmet) else "rl.rollout to add them"
         rules = {
             "prompts: give either rl.prompts, to sample online, or rl.samples, to train on ready samples.": (
                 online == (self.samples is not None)
@@ -104,7 +105,7 @@ class RLConfig(DataOptions):
             "rewards: none is given. Name one, such as last_number, or your own as my_file.py:my_reward.": (
                 online and (by_reward or self.self_distillation) and not (self.reward_functions or self.rollout)
             ),
-            f"losses: they need {', '.join(unmet)}, which sampling doesn't give. Set rl.teacher or rl.rollout.": (
+            f"losses: they need {', '.join(unmet)}, which sampling doesn't give. Set {source}.": (
                 online and unmet and not self.rollout
             ),
         }

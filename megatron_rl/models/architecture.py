@@ -28,6 +28,7 @@ def read_config(model: str, where: str = "hf_model") -> HFConfig:
         config = transformers.AutoConfig.from_pretrained(path.parent) if family in _FAMILIES else None
     except Exception as error:
         raise InputError(f"{where}: cannot read {path}: {error}. Download or export the model again.") from None
+    require(family, f"{where}: {model} is no Hugging Face model. If it is a run's folder, export it, or use `load`.")
     require(config, f"{where}: {model} is of type '{family}'. The supported types are {', '.join(_FAMILIES)}.")
     _check_supported(config, f"{where}: {model}")
     return config

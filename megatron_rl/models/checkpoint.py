@@ -39,6 +39,9 @@ Tensors = Mapping[Tensor, Tensor]  # parameter -> a tensor of its shape
 def find_checkpoint(path: str | Path, where: str) -> Path:
     """A checkpoint's own folder, from that or from the folder that Megatron's `save` names."""
     path = Path(path).expanduser()
+    hint = ", or set load to null; a run resumes from `save` by itself" if where == "load" else ""
+    require(path.exists(), f"{where}: {path} does not exist. Name a Megatron distributed checkpoint{hint}.")
+    require(not any(path.glob("*.safetensors")), f"{where}: {path} is a Hugging Face folder. Name it in hf_model.")
     if (path / TRACKER).is_file():
         newest = (path / TRACKER).read_text().strip()
         path = path / (f"iter_{int(newest):07}" if newest.isdigit() else "release")

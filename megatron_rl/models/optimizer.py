@@ -100,6 +100,11 @@ class Optimizer:
             for buffer, gradients in zip(self._buffers, earlier, strict=False):
                 buffer.grad_data += gradients
 
+    def spoil_gradients(self) -> None:
+        """Make the next step a skipped one, as a non-finite gradient from backward would."""
+        for buffer in self._buffers:
+            buffer.grad_data.fill_(math.nan)
+
     def note_forward(self) -> None:
         """A forward pass after backward uses up the one overlapped gather that Megatron allows before the next."""
         self._gathered_early = self.has_gradients

@@ -24,6 +24,16 @@ def final_answer(answer: Any) -> str:
     return text
 
 
+def _accepted(answer: Any) -> list[str]:
+    """Any answer of a list counts."""
+    answers = (answer or [""]) if isinstance(answer, list) else [answer]
+    require(
+        not any(isinstance(one, list | dict) for one in answers),
+        f"the answer {brief(answer)} is not text or a list of texts. Write your own reward for it.",
+    )
+    return [final_answer(one) for one in answers]
+
+
 def _numbers(text: str) -> list[Decimal]:
     return [
         Decimal(found.replace(",", ""))
@@ -33,7 +43,7 @@ def _numbers(text: str) -> list[Decimal]:
 
 def exact_match(completion: str, answer: Any) -> float:
     """The whole completion is the answer, but for space around it."""
-    return float(unicodedata.normalize("NFC", completion).strip() == final_answer(answer))
+    return float(unicodedata.normalize("NFC", completion).strip() in _accepted(answer))
 
 
 def regex(completion: str, pattern: str) -> float:
@@ -46,11 +56,12 @@ def regex(completion: str, pattern: str) -> float:
 
 def last_number(completion: str, answer: Any) -> dict[str, Any]:
     """The completion's last number equals the answer."""
-    wanted, found = _numbers(final_answer(answer)), _numbers(completion)
+    wanted, found = [_numbers(text) for text in _accepted(answer)], _numbers(completion)
     require(
-        len(wanted) == 1, f"the answer {brief(answer)} is not one number. Write it like 1234.5, or use another reward."
+        all(len(numbers) == 1 for numbers in wanted),
+        f"the answer {brief(answer)} is not one number. Write it like 1234.5, or use another reward.",
     )
-    if found[-1:] == wanted:
+    if found[-1:] in wanted:
         return {"reward": 1.0}
     return {
         "reward": 0.0,
@@ -61,19 +72,21 @@ def last_number(completion: str, answer: Any) -> dict[str, Any]:
 def math(completion: str, answer: Any) -> float:
     """math-verify finds the completion's answer equivalent."""
     require(importlib.util.find_spec("math_verify"), "the reward 'math' needs its package: pip install math-verify")
-    text = final_answer(answer)
-    if _NUMBER.fullmatch(text):
-        text = format(_numbers(text)[0], "f")  # math-verify would take the E of a spreadsheet's 1E+03 for Euler's.
-    if not completion:
-        return 0.0
+    answers = _accepted(answer)
+    return float(bool(completion) and any(_is_equivalent(completion, text) for text in answers))
+
+
+def _is_equivalent(completion: str, text: str) -> bool:
     from math_verify import parse, verify
 
+    if _NUMBER.fullmatch(text):
+        text = format(_numbers(text)[0], "f")  # math-verify would take the E of a spreadsheet's 1E+03 for Euler's.
     # Its own time limits are off, since they would take the alarm from ours.
     is_marked_up = "$" in text or "\\boxed" in text
     wanted = parse(text if is_marked_up else f"${text}$", parsing_timeout=None)
     wanted = wanted or parse(text, parsing_timeout=None)
     require(wanted, f"math-verify finds no mathematics in the answer {brief(text)}")
-    return float(verify(wanted, parse(completion, parsing_timeout=None), timeout_seconds=None))
+    return verify(wanted, parse(completion, parsing_timeout=None), timeout_seconds=None)
 
 
 ALL: dict[str, Callable[..., Any]] = {

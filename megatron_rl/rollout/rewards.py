@@ -66,15 +66,15 @@ class Reward:
     def __init__(self, name: str, options: Any, where: str) -> None:
         self.name, self._function = short_name(name), REWARDS.find(name, where)
         self._where = f"{where}.{self.name}"
-        self._options = dict(convert(dict[str, Any] | None, options, self._where) or {})
-        self.weight = convert(float, self._options.pop("weight", 1.0), f"{self._where}.weight")
+        self.options = dict(convert(dict[str, Any] | None, options, self._where) or {})
+        self.weight = convert(float, self.options.pop("weight", 1.0), f"{self._where}.weight")
         require(callable(self._function), f"{self._where}: {name} is not a function. Name one.")
         parameters = inspect.signature(self._function).parameters.values()
         self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._batched = "completion" not in self._named and bool({"completions", "prompts"} & self._named.keys())
         self._batched |= self._takes_all and "completion" not in self._named
-        for option in self._options if not self._takes_all else []:
+        for option in self.options if not self._takes_all else []:
             require(
                 option in self._named,
                 f"{self._where}.{option}: unknown option. {suggest(option, [*self._named, 'weight'])}",
@@ -118,7 +118,7 @@ class Reward:
                 "log_metric": _ignore,
             }
         return {
-            name: value for name, value in (arguments | self._options).items() if self._takes_all or name in self._named
+            name: value for name, value in (arguments | self.options).items() if self._takes_all or name in self._named
         }
 
     def score(self, responses: Sequence[Response], step: int, seconds: float) -> None:
@@ -156,6 +156,7 @@ def _ignore(*_: Any, **__: Any) -> None:
 def _parse(result: Any, may_abstain: bool) -> tuple[float | None, str]:
     feedback = ""
     if isinstance(result, Mapping):
+        require(result.keys() & {"reward", "score"}, f"it returned a dict with no 'reward' key, only {list(result)}")
         result, feedback = result.get("reward", result.get("score")), str(result.get("feedback") or "")
     if result is None and may_abstain:  # In TRL, None says that this reward doesn't apply to the sample.
         return None, feedback

@@ -61,7 +61,8 @@ def score(job: Job, out: Path) -> None:
     ranks.on_first_rank(lambda: out.parent.mkdir(parents=True, exist_ok=True))
     ranks.on_first_rank(lambda: staging.write_text(""))
     for start in range(0, len(dataset), config.global_batch_size):
-        batch = [dataset[index] for index in range(start, min(start + config.global_batch_size, len(dataset)))]
+        indices = range(start, min(start + config.global_batch_size, len(dataset)))
+        batch = [dataset[index].updated(teacher_temperature=rl.temperature) for index in indices]
         scores = hooks._score([sample.as_teacher_reads() for sample in batch], top_k=top_k)
         if ranks.is_first():
             with staging.open("a", encoding="utf-8") as file:

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import math
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,6 +18,7 @@ from megatron_rl.models.teachers import fit_teacher
 from megatron_rl.models.tokenizer import load_tokenizer
 from megatron_rl.models.weights import weight_files
 from megatron_rl.objectives.advantages import by_group, is_by_group
+from megatron_rl.options import convert
 from megatron_rl.rollout.datasets import Dataset, Prompt, read_prompt, read_sample
 from megatron_rl.rollout.text import Encoder
 from megatron_rl.schedule.batch import check_needs
@@ -107,10 +109,8 @@ class Job:
                     groups.append(int.from_bytes(hashlib.sha256(str(sample["group"]).encode()).digest()[:7]))
                     indices.append(seen)
             check_needs(sample, {name: user for name, user in wanted.items() if name not in computed})
-            numbers = {*wanted, "sampling_logprobs", "old_logprobs", "rollout_is_weights"} - {"group"}
-            for name in sample.keys() & numbers:
-                if sample.get("distill_mask") != 0 or not name.startswith("teacher_"):
-                    sample.at_loss_tokens(name)
+            for name in sample.keys() & {*wanted, "sampling_logprobs", "old_logprobs", "rollout_is_weights"}:
+                _check_values(sample, name, rl.temperature)
             seen += 1
 
         dataset = Dataset(
@@ -125,3 +125,18 @@ class Job:
             advantages = by_group(objective._advantage, rewards, groups, lambda member: dataset[indices[member]].where)
             dataset.amend("advantages", indices, advantages)
         return dataset
+
+
+def _check_values(sample: Sample, name: str, temperature: float) -> None:
+    if name == "group" or (name.startswith("teacher_") and sample.get("distill_mask") == 0):
+        return
+    values = sample.at_loss_tokens(name)
+    if name.endswith("_logprobs") and len(values) > 1:
+        is_negated = (values >= 0).all() and values.max() > 0.01
+        require(not is_negated, f"{name} is positive throughout, but log-probs are at most 0. Check its sign.")
+    if name.startswith("teacher_"):
+        stored = convert(float, sample.get("teacher_temperature", temperature), "teacher_temperature")
+        require(
+            math.isclose(stored, temperature),
+            f"the teacher scored it at temperature {stored}, but rl.temperature is {temperature}. Make them equal.",
+        )

@@ -15,6 +15,7 @@ from typing import IO, Any
 from megatron_rl.errors import InputError, brief, require
 from megatron_rl.models.architecture import describe
 from megatron_rl.models.checkpoint import MANIFEST, TRACKER, sync
+from megatron_rl.registry import named, short_name
 from megatron_rl.rollout.episodes import Episode
 from megatron_rl.training.job import Job
 
@@ -23,8 +24,16 @@ METRICS, EVALUATIONS = "metrics.jsonl", "eval.jsonl"
 
 # What makes a run this run. The layout, its length, and how often it saves or evaluates may change on a resume.
 _FIXED = ("seed", "optimizer", "global_batch_size")
-_FIXED_RL = ("temperature", "aggregation", "group_size", "prompt_column", "system_prompt", "shuffle")
-_SCHEDULE = ("lr", "min_lr", "lr_decay_style", "lr_warmup_iters", "lr_warmup_fraction", "weight_decay")
+_FIXED_RL = (
+    "temperature", "aggregation", "loss_scale_factor", "group_size", "prompts_per_rollout", "epochs_per_rollout",
+    "refill_tries", "max_new_tokens", "prompt_column", "answer_column", "completion_column", "messages_column",
+    "system_prompt", "chat_template", "shuffle",
+)  # fmt: skip
+_SCHEDULE = (
+    "lr", "min_lr", "lr_decay_style", "lr_decay_iters", "lr_warmup_iters", "lr_warmup_fraction", "lr_warmup_init",
+    "lr_wsd_decay_style", "lr_wsd_decay_iters", "weight_decay", "clip_grad", "adam_beta1", "adam_beta2", "adam_eps",
+    "sgd_momentum",
+)  # fmt: skip
 
 
 def checkpoints(folder: Path) -> dict[int, Path]:
@@ -56,6 +65,14 @@ def _identity(job: Job) -> dict[str, Any]:
     identity["rl.losses"] = {name: vars(loss) for name, loss in rl.objective.losses.items()}
     identity["rl.rewards"] = {reward.name: reward.weight for reward in rl.reward_functions}
     identity["rl.teacher"] = rl.teacher and asdict(rl.teacher)
+    identity["rl.self_distillation"] = rl.self_distillation and asdict(rl.self_distillation)
+    identity["rl.rollout"] = rl.rollout and short_name(rl.rollout)
+    as_written = {
+        "rl.advantage": {short_name(name): options or {} for name, options in named(rl.advantage)},
+        "rl.rollout_correction": rl.rollout_correction,
+        "options under rl.rewards": {reward.name: reward.options for reward in rl.reward_functions},
+    }
+    identity |= {key: json.dumps(value, sort_keys=True, default=str) for key, value in as_written.items()}
     return json.loads(json.dumps(identity, default=str))
 
 
@@ -88,7 +105,7 @@ class RunFolder:
             for key, value in stored.items():
                 if key in _SCHEDULE and self._job.config.override_opt_param_scheduler:
                     continue
-                hint = " To go on with a new schedule, set override_opt_param_scheduler." if key in _SCHEDULE else ""
+                hint = " To go on with the new value, set override_opt_param_scheduler." if key in _SCHEDULE else ""
                 require(
                     not _differs(value, current[key])
                     and not (key in ("rl.losses", "rl.rewards") and len(value) != len(current[key])),
