@@ -233,7 +233,7 @@ class Engine:
         }
         if self._teacher is not None:
             sources["teacher_logprobs"] = lambda b: self._hooks._teacher_logprobs(b, self._teacher)
-        if objective._correction and not objective._bypass:
+        if objective._compares_with_old:
             sources["old_logprobs"] = self.forward
         elif on_policy:
             needs.pop("old_logprobs", None)

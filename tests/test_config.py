@@ -87,6 +87,7 @@ def test_a_launch_script_is_extended_with_its_grpo_arguments(tmp_path):
         ("pipeline_model_parallel_size: 3", "pipeline_model_parallel_size: 2 layers don't divide"),
         ("hidden_dropout: 0.1", "hidden_dropout: 0.1 is not supported"),
         ("layernorm_zero_centered_gamma: true", "--apply-layernorm-1p sets it"),
+        ("rl: {rollout_correction: {rollout_is_threshold: 0.5_2}}", "line 2: .* in quotes"),
         ("swiglu: false", "swiglu: set it to True"),
         ("hf_model: /no/such/folder", "hf_model: the folder"),
         ("rl: {top_p: 0.9}", "rl.top_p: .* the ratio would not be 1"),

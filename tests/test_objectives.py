@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 from test_reference_values import read
 
 from megatron_rl import InputError, Metric, Objective, compute_advantages, loss_defaults, masked_mean, masked_sum
+from megatron_rl.batch import as_samples
 from megatron_rl.objectives.advantages import JSD
 from megatron_rl.objectives.metrics import Tally, merge
+from megatron_rl.schedule.prepare import prepare
 
 ON_LOGPROBS = sorted(set(loss_defaults()) - {"distill", "entropy", "gaussian_kl"})
 
@@ -104,6 +106,23 @@ def test_bypass_rejects_without_changing_the_denominator():
     kept = (logprobs - inputs["sampling_logprobs"]).square() / 2 <= 0.1
     assert 0 < (kept * plain != 0).sum() < (plain != 0).sum()
     torch.testing.assert_close(bypassed, plain * kept)
+
+
+def test_a_correction_needs_real_old_logprobs():
+    objective = Objective("ppo", rollout_correction={"rollout_is": "token"})
+    fields = {"sampling_logprobs": -torch.ones(1, 2), "advantages": torch.ones(1), "loss_mask": torch.ones(1, 2)}
+    with pytest.raises(InputError, match="old_logprobs is missing, and rollout_correction"):
+        objective(logprobs=torch.zeros(1, 2), **fields)
+    samples = as_samples([{"tokens": [1, 2], "sampling_logprobs": [0, -1], "advantages": 1}])
+    with pytest.raises(InputError, match="Fill them in from hooks.logprobs"):
+        prepare(samples, objective, live_teacher=False, on_policy=False)
+
+
+def test_old_logprobs_are_constants_even_if_attached():
+    logprobs = torch.tensor([[-1.0, -0.5]], requires_grad=True)
+    fields = {"old_logprobs": logprobs, "advantages": torch.ones(1), "loss_mask": torch.ones(1, 2)}
+    Objective("ppo")(logprobs=logprobs, **fields)[0].backward()
+    assert logprobs.grad.tolist() == [[-0.5, -0.5]]
 
 
 def test_flow_rejects_a_step_at_a_time():

@@ -253,6 +253,38 @@ def test_a_failing_reward_follows_its_policy(tmp_path):
     assert zero["reward/fussy/mean"] > 1 > zero["reward/exact_match/mean"]
 
 
+ODD_ROLLOUTS = """
+    import itertools
+    from megatron_rl.rollout.episodes import single_turn
+
+    calls = itertools.count()
+
+    def first_of_four_fails(completion):
+        return 1 / bool(next(calls) % 4)
+
+    def only_the_first_wins_and_is_trained(prompts, sample, tokenizer):
+        rows = single_turn(prompts, sample, tokenizer)
+        masked = [row | {"reward": 0, "loss_mask": [0] * len(row["tokens"])} for row in rows]
+        return [row | {"reward": 4} if i % 4 == 0 else masked[i] for i, row in enumerate(rows)]
+
+    def some_advantages(prompts, sample, tokenizer):
+        first, *rest = single_turn(prompts, sample, tokenizer)
+        return [first | {"advantages": 1.0}, *rest]
+"""
+
+
+def test_who_counts_in_a_groups_baseline(tmp_path):
+    write(tmp_path, "odd.py", ODD_ROLLOUTS)
+    options = [*ONE_RANK, "train_iters=1", "global_batch_size=8", "rl.group_size=4", "rl.advantage=centered"]
+    flaky = ["rl.rewards=odd.py:first_of_four_fails", "rl.on_reward_error=skip", "rl.refill_tries=2"]
+    (line,) = train(tmp_path, *options, *flaky, save="flaky")
+    assert (line["rollout/informative_fraction"], line["rollout/groups_drawn"], line["grad_norm"]) == (0, 6, 0)
+    options += ["rl.rewards=null"]
+    (line,) = train(tmp_path, *options, "rl.rollout=odd.py:only_the_first_wins_and_is_trained")
+    assert line["loss"] == pytest.approx(-3)
+    assert "only some samples" in train(tmp_path, *options, "rl.rollout=odd.py:some_advantages", save="some", code=2)
+
+
 def test_tool_tokens_carry_no_loss(tmp_path):
     (line,) = train(
         tmp_path, *ONE_RANK, f"rl.rollout={EXAMPLES}/calculator.py:rollout", "rl.max_new_tokens=1", "train_iters=1"

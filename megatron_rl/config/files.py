@@ -82,7 +82,7 @@ def _is_mapping(text: str, where: str) -> bool:
     """Also enforces the limits, on the stream of events, before anything is built."""
     opened: list[tuple[Any, int]] = []
     sizes: dict[Any, int] = {}
-    count, first = 0, None
+    count, first, previous = 0, None, ""
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
         place = f"{where}, line {event.start_mark.line + 1 if event.start_mark else 1}"
         if isinstance(event, yaml.NodeEvent):
@@ -93,6 +93,9 @@ def _is_mapping(text: str, where: str) -> bool:
             count += sizes.get(event.anchor, MAX_VALUES) if isinstance(event, yaml.AliasEvent) else 1
         if isinstance(event, yaml.ScalarEvent):
             sizes[event.anchor] = 1
+            is_range = previous.endswith("_threshold") and not event.style and re.fullmatch(r"[\d.]+_\d+", event.value)
+            require(not is_range, f"{place}: YAML would drop the underscore of these bounds. Put them in quotes.")
+            previous = event.value
         elif isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, count - 1))
         elif isinstance(event, yaml.CollectionEndEvent):

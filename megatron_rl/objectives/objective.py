@@ -26,6 +26,7 @@ from megatron_rl.options import at_least, convert
 from megatron_rl.registry import instantiate
 
 BEHAVIOUR = ("old_logprobs", "sampling_logprobs")
+_CONSTANTS = {*BEHAVIOUR, "reference_logprobs", "teacher_logprobs", "advantages", *STORED_TOP_K}
 
 
 @dataclass
@@ -96,7 +97,9 @@ class Objective:
         Give `logprobs`; or `targets` and `logits`, which may be a shard of `group` or a `Projection`.
         """
         require(loss_mask.ndim == 2, f"loss_mask must be [sequences, positions], got {tuple(loss_mask.shape)}.")
-        provided = {*fields, "old_logprobs"} if "sampling_logprobs" in fields else set(fields)
+        stands_in = "sampling_logprobs" in fields and not self._compares_with_old
+        provided = {*fields, "old_logprobs"} if stands_in else set(fields)
+        fields |= {name: fields[name].detach() for name in fields.keys() & _CONSTANTS}
         wanted = self._needs(live_teacher=teacher_logits is not None)
         wanted |= {"logprobs": "every loss"} if logits is None else {"targets": "logits"}
         for name, user in wanted.items():
@@ -112,7 +115,7 @@ class Objective:
         if teacher_logits is not None or not self._needs_head:
             flat = {name: value for name, value in flat.items() if name not in STORED_TOP_K}
         if known := [name for name in BEHAVIOUR if name in flat]:
-            flat = {name: flat[known[0]].detach() for name in BEHAVIOUR} | flat
+            flat = dict.fromkeys(BEHAVIOUR, flat[known[0]]) | flat
         batch = self._prepare(LossTokens(flat, sequence_N, len(loss_mask)))
         if logits is not None:
             request = Request(group=group, vocab_size=vocab_size, temperature=temperature)
@@ -127,6 +130,11 @@ class Objective:
     def _needs_head(self) -> bool:
         """Whether it reads the teacher's distribution, beyond the sampled token."""
         return self._distill is not None and self._distill.support != "sampled"
+
+    @property
+    def _compares_with_old(self) -> bool:
+        """Whether it corrects for old - sampling log-probs, so that neither may stand in for the other."""
+        return self._correction is not None and not self._bypass
 
     @property
     def _sequence_level(self) -> bool:

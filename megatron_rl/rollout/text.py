@@ -10,6 +10,7 @@ from megatron_rl.errors import InputError, brief, require
 from megatron_rl.rollout.tables import column
 
 Messages = list[dict[str, Any]]
+_MARKER = "\uf8f1"  # A private-use character.
 
 
 def read_text_column(row: Mapping[str, Any], name: str, option: str) -> str | Messages:
@@ -80,15 +81,20 @@ class Encoder:
 
     def _span(self, text: str, messages: Messages, index: int) -> tuple[int, int]:
         require(index > 0, "the assistant speaks first. Put a user's or system message before it.")
-        start = len(os.path.commonprefix([text, self._render(messages[:index], reply=True)]))  # noqa: RUF071
         through = self._render(messages[: index + 1]).rstrip()
         if text.startswith(through):
-            return start, len(through)
-        # Some templates rewrite a turn once it is no longer the last, to drop its reasoning.
-        content = messages[index].get("content", "").rpartition("</think>")[2].strip()
-        found = text.find(content + self.tokenizer.eos_token, max(0, start - len(content)))
-        require(found >= 0, f"the chat template rewrites message {index + 1}. Give `tokens` and `loss_mask` yourself.")
-        return min(start, found), found + len(content + self.tokenizer.eos_token)
+            return _shared(text, self._render(messages[:index], reply=True)), len(through)
+        # Some templates rewrite a turn once it is no longer the last. It lies where a marker in its place does.
+        marked = [*messages[:index], {"role": "assistant", "content": _MARKER}, *messages[index + 1 :]]
+        before, *after = self._render(marked).split(_MARKER)
+        require(
+            len(after) == 1 and text.endswith(after[0]),
+            f"the chat template rewrites message {index + 1}. Give `tokens` and `loss_mask` yourself.",
+        )
+        closing = max(
+            (len(token) for token in self.tokenizer.get_added_vocab() if after[0].startswith(token)), default=0
+        )
+        return _shared(text, before), len(text) - len(after[0]) + closing
 
     def _messages(self, prompt: str | Messages) -> Messages:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -110,3 +116,7 @@ class Encoder:
             return self.tokenizer(text, add_special_tokens=special, return_offsets_mapping=True, verbose=False)
         except Exception as error:
             raise InputError(f"the tokenizer can't read {brief(text)}: {error}. Correct the text.") from None
+
+
+def _shared(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.batch import Sample
+from megatron_rl.errors import require
 from megatron_rl.objectives.advantages import compute_advantages
 from megatron_rl.objectives.objective import LossTokens, Objective
 from megatron_rl.schedule.batch import loss_tokens, objective_fields
@@ -20,6 +21,11 @@ def prepare(
 ) -> tuple[list[Sample], LossTokens]:
     """Advantages, the rollout correction and the denominators. Missing inputs are named before any forward pass."""
     needs, metrics = objective._needs(live_teacher=live_teacher), dict[str, float]()
+    require(
+        not (objective._compares_with_old and lacks(batch, "old_logprobs")),
+        "rollout_correction: it compares the sampler's log-probs with 'old_logprobs', which a sample lacks. Fill "
+        "them in from hooks.logprobs(samples), or set bypass_mode.",
+    )
     if "advantages" in needs and batch and not any("advantages" in sample for sample in batch):
         batch, metrics = compute_advantages(batch, objective._advantage)
     needs = {name: user for name, user in needs.items() if not (on_policy and name == "old_logprobs")}

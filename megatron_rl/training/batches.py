@@ -11,12 +11,14 @@ import torch
 
 from megatron_rl.batch import Sample, as_sample
 from megatron_rl.engine import Engine, fill
+from megatron_rl.errors import require
 from megatron_rl.models.tokenizer import stop_ids
-from megatron_rl.objectives.advantages import compute_advantages, is_by_group
+from megatron_rl.objectives.advantages import compute_advantages
 from megatron_rl.rollout.embedded import EmbeddedSampler
 from megatron_rl.rollout.episodes import Episode, Episodes
 from megatron_rl.rollout.sampler import Sampler
 from megatron_rl.rollout.servers import SERVERS
+from megatron_rl.schedule.prepare import lacks
 from megatron_rl.training.job import Job
 
 _STATE = "data.json"
@@ -66,16 +68,17 @@ class Batches:
         self.episodes.sampler.update_weights(engine)
         drawn = self._draw(config.prompts_per_rollout, step)
         for _ in range(rl.refill_tries):
-            if missing := max(0, config.prompts_per_rollout - sum(map(_is_informative, drawn))):
+            if missing := max(0, config.prompts_per_rollout - sum(map(self._is_informative, drawn))):
                 drawn += self._draw(missing, step)
-        groups = sorted(drawn, key=lambda group: not _is_informative(group)) if rl.refill_tries else drawn
+        groups = sorted(drawn, key=lambda group: not self._is_informative(group)) if rl.refill_tries else drawn
         samples = [
             s
             for number, group in enumerate(groups[: config.prompts_per_rollout])
-            for s in self.samples_of(group, number)
+            for s in self._samples_of(group, number)
         ]
         # Over all that was drawn: refilling would otherwise hide the groups that are all right or all wrong.
         metrics = episode_metrics(drawn) | {"rollout/groups_drawn": len(drawn)}
+        metrics["rollout/informative_fraction"] = statistics.fmean(map(self._is_informative, drawn))
         if rl.self_distillation:
             metrics["distill/taught_fraction"] = statistics.fmean(float(s["distill_mask"]) for s in samples)
             metrics["distill/overlong_teacher_prompts"] = sum(s.get("teacher_overlong", False) for s in samples)
@@ -93,18 +96,23 @@ class Batches:
         first = Batch(cuts[0], metrics, on_policy=True, episodes=[episode for group in drawn for episode in group])
         return [first, *(Batch(cut, metrics) for cut in cuts[1:])]
 
-    def samples_of(self, group: Sequence[Episode], number: int) -> list[Sample]:
+    def _samples_of(self, group: Sequence[Episode], number: int) -> list[Sample]:
         rl = self._job.rl
         samples = [episode.sample for episode in group]
         if rl.self_distillation:
             samples = rl.self_distillation.teach(group, self._job.encoder, self._job.seq_length)
-        dropped = [rl.on_reward_error == "skip" and episode.response.failure is not None for episode in group]
-        if any(dropped) and dropped.count(False) < 2:  # A lone survivor has no baseline.
-            dropped = [True] * len(group)
         return [
-            sample.updated(group=number, loss_mask=sample["loss_mask"] * (not drop))
-            for sample, drop in zip(samples, dropped, strict=True)
+            sample.updated(group=number, skipped=skipped, loss_mask=sample["loss_mask"] * (not skipped))
+            for sample, skipped in zip(samples, self._skipped(group), strict=True)
         ]
+
+    def _skipped(self, group: Sequence[Episode]) -> list[bool]:
+        failed = [self._job.rl.on_reward_error == "skip" and e.response.failure is not None for e in group]
+        return [True] * len(group) if any(failed) and failed.count(False) < 2 else failed  # One has no baseline.
+
+    def _is_informative(self, group: Sequence[Episode]) -> bool:
+        kept = [episode for episode, skipped in zip(group, self._skipped(group), strict=True) if not skipped]
+        return len({float(episode.sample["reward"]) for episode in kept}) > 1
 
     def save(self, directory: Path) -> None:
         pending = [
@@ -121,15 +129,15 @@ class Batches:
         ]
 
 
-def _is_informative(group: Sequence[Episode]) -> bool:
-    return len({float(episode.sample["reward"]) for episode in group}) > 1
-
-
 def _with_advantages(samples: list[Sample], advantage: Any) -> tuple[list[Sample], dict[str, float]]:
     """Skipped samples stay out of their group's baseline. A rollout function may have set advantages itself."""
-    if all("advantages" in sample for sample in samples):
+    if any("advantages" in sample for sample in samples):
+        require(
+            not lacks(samples, "advantages"), "rl.rollout: it gives only some samples `advantages`. Give them to all."
+        )
         return samples, {}
-    counted = [index for index, s in enumerate(samples) if s.live.any() or not is_by_group(advantage)]
+    has_loss = any(sample.live.any() for sample in samples)
+    counted = [index for index, sample in enumerate(samples) if has_loss and not sample["skipped"]]
     estimated, metrics = compute_advantages([samples[index] for index in counted], advantage)
     found = dict(zip(counted, estimated, strict=True))
     return [found.get(index) or s.updated(advantages=torch.tensor(0.0)) for index, s in enumerate(samples)], metrics
@@ -144,7 +152,6 @@ def episode_metrics(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
         "reward/failures": sum(episode.response.failure is not None for episode in episodes),
         "rollout/response_tokens": statistics.fmean(int(episode.sample.live.sum()) for episode in episodes),
         "rollout/truncated_fraction": statistics.fmean(bool(episode.sample.get("truncated")) for episode in episodes),
-        "rollout/informative_fraction": statistics.fmean(map(_is_informative, groups)),
     }
     for name in sorted({name for episode in episodes for name in episode.response.rewards}):
         metrics[f"reward/{name}/mean"] = statistics.fmean(
