@@ -311,6 +311,7 @@ def mistakes(model, damaged):
         lambda: new_engine(model, hidden_size=64),
         lambda: new_engine(damaged),
         lambda: new_engine(model, load=damaged / "absent"),
+        lambda: engine.load_state(damaged.parent),
         lambda: engine.copy_weights({}),
         lambda: engine.forward_backward_custom([{"tokens": [1, 2]}], lambda _, logprobs: logprobs[0].sum()),
         lambda: engine.forward_backward_custom([{"tokens": [1, 2]}], lambda _, logprobs: (logprobs[0].sum(), None)),
@@ -336,7 +337,8 @@ def test_mistakes_are_named(models, tmp_path):
         "Call forward_backward first",
     ]
     wanted += ["is a Hugging Face folder", "Did you mean 'micro_batch_size'", "has 32", "config.json implies"]
-    wanted += ["set load to null", "Pass the state_dict()", "must return", "must return", "there are no gradients"]
+    wanted += ["set load to null", "no Megatron distributed checkpoint"]
+    wanted += ["Pass the state_dict()", "must return", "must return", "there are no gradients"]
     for message, part in zip(on_ranks(1, mistakes, models["llama"], damaged)[0], wanted, strict=True):
         assert part in message
 

@@ -110,7 +110,7 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
         tensors = [t for t in tree_leaves((args, result)) if torch.is_tensor(t)]
-        self.rows = max([self.rows, *(t.shape[-2] for t in tensors if t.ndim > 1 and t.shape[-1] == self.vocab)])
+        self.rows = max([self.rows, *(n for t in tensors if t.shape[-1:] == (self.vocab,) for n in t.shape[:-1])])
         if "mm" in op.__name__ and any(self.vocab in t.shape for t in tensors):
             left, right = [t for t in args if torch.is_tensor(t)][-2:]
             self.product_rows += left.shape[0] * left.shape[1] * right.shape[1] // (self.vocab * 8)
