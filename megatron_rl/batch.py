@@ -51,6 +51,10 @@ class Sample(Mapping[str, Any]):
         """Which entries carry a loss."""
         return self["loss_mask"] != 0
 
+    def _ignores(self, name: str) -> bool:
+        """A sample that is not distilled may hold anything in its teacher's fields."""
+        return name.startswith("teacher_") and bool(self.get("distill_mask") == 0)
+
     def updated(self, **fields: Any) -> "Sample":
         return Sample(self._fields | fields, self.where)
 

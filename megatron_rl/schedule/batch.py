@@ -89,8 +89,7 @@ def _column(samples: Sequence[Sample], name: str) -> Tensor:
     parts: list[Tensor | None] = []
     for sample in samples:
         source = name if name in sample else stand_ins.get(name, name)
-        untaught = name.startswith("teacher_") and sample.get("distill_mask") == 0
-        parts.append(sample.at_loss_tokens(source) if source in sample and not untaught else None)
+        parts.append(sample.at_loss_tokens(source) if source in sample and not sample._ignores(name) else None)
     shapes = {part.shape[1:]: sample for part, sample in zip(parts, samples, strict=True) if part is not None}
     if len(shapes) > 1:
         places = " and ".join(f"{tuple(shape)} in {sample.where}" for shape, sample in list(shapes.items())[:2])

@@ -50,8 +50,8 @@ class Shape:
     def size(self, lengths: Sequence[int]) -> tuple[int, int]:
         """Rows and their width, before the CP slice."""
         if self.packing:
-            return 1, _round_up(max(2, sum(map(self.padded, lengths))), self.row_unit)
-        return max(1, len(lengths)), _round_up(max([2, *lengths]), self.row_unit)
+            return 1, _round_up(self.padded(sum(map(self.padded, lengths))), self.row_unit)
+        return max(1, len(lengths)), _round_up(self.padded(max(lengths, default=0)), self.row_unit)
 
     def spans(self, lengths: Sequence[int], rows: int, width: int) -> list[int]:
         """One for each sample, then for any sequences that are only filler."""
@@ -59,7 +59,7 @@ class Shape:
             return [width] * rows
         spans = [self.padded(length) for length in lengths]
         # No filler outgrows the longest sample, so that it costs no more attention and needs no further positions.
-        longest, left = max([2, self.row_unit, *spans]), width - sum(spans)
+        longest, left = max([self.padded(self.row_unit), *spans]), width - sum(spans)
         return spans + [min(longest, left - start) for start in range(0, left, longest)]
 
 

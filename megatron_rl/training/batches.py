@@ -77,7 +77,8 @@ class Batches:
             for s in self._samples_of(group, number)
         ]
         # Over all that was drawn: refilling would otherwise hide the groups that are all right or all wrong.
-        metrics = episode_metrics(drawn) | {"rollout/groups_drawn": len(drawn)}
+        episodes = [episode for group in drawn for episode in group]
+        metrics = episode_metrics(episodes) | {"rollout/groups_drawn": len(drawn)}
         metrics["rollout/informative_fraction"] = statistics.fmean(map(self._is_informative, drawn))
         if rl.self_distillation:
             metrics["distill/taught_fraction"] = statistics.fmean(float(s["distill_mask"]) for s in samples)
@@ -93,7 +94,7 @@ class Batches:
         if "old_logprobs" in needs and not objective._correction and samples[fresh:]:
             samples[fresh:] = fill(samples[fresh:], "old_logprobs", engine.forward(samples[fresh:]))
         cuts = [samples[start : start + size] for start in range(0, len(samples), size)] * rl.epochs_per_rollout
-        first = Batch(cuts[0], metrics, on_policy=True, episodes=[episode for group in drawn for episode in group])
+        first = Batch(cuts[0], metrics, on_policy=True, episodes=episodes)
         return [first, *(Batch(cut, metrics) for cut in cuts[1:])]
 
     def _samples_of(self, group: Sequence[Episode], number: int) -> list[Sample]:
@@ -143,8 +144,7 @@ def _with_advantages(samples: list[Sample], advantage: Any) -> tuple[list[Sample
     return [found.get(index) or s.updated(advantages=torch.tensor(0.0)) for index, s in enumerate(samples)], metrics
 
 
-def episode_metrics(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
-    episodes = [episode for group in groups for episode in group]
+def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     rewards = [float(episode.sample["reward"]) for episode in episodes]
     metrics = {
         "reward/mean": statistics.fmean(rewards),

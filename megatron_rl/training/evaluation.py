@@ -16,7 +16,7 @@ def evaluate(job: Job, engine: Engine, batches: Batches, step: int) -> tuple[dic
         prompts = [job.data["eval_prompts"][index] for index in range(len(job.data["eval_prompts"]))]
         groups = batches.episodes.draw(prompts, 1, (job.config.seed, EVALUATION_SEEDS), step)
         episodes = [group[0] for group in groups]
-        metrics |= episode_metrics(groups)
+        metrics |= episode_metrics(episodes)
         if job.teacher_model is not None:
             exact = Objective({"distill": {"support": "full", "alpha": 1}})
             metrics["kl_to_teacher"] = engine._evaluate([episode.sample for episode in episodes], exact)["loss"]

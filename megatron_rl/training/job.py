@@ -128,7 +128,7 @@ class Job:
 
 
 def _check_values(sample: Sample, name: str, temperature: float) -> None:
-    if name == "group" or (name.startswith("teacher_") and sample.get("distill_mask") == 0):
+    if name == "group" or sample._ignores(name):
         return
     values = sample.at_loss_tokens(name)
     if name.endswith("_logprobs") and len(values) > 1:
