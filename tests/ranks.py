@@ -145,9 +145,12 @@ def recorded_collectives():
         yield calls
 
 
-def _main(argv, cwd, log, environment):
+def _main(argv, cwd, log, environment, spawn):
     from megatron_rl.cli import main
+    from megatron_rl.training import launch
 
+    if spawn:
+        launch._can_fork = lambda: False
     os.setsid()
     os.chdir(cwd)
     os.environ.update(environment)
@@ -160,9 +163,10 @@ def _main(argv, cwd, log, environment):
 class Command:
     """`megatron-rl` in a new process, forked from one that has done the imports."""
 
-    def __init__(self, cwd, *argv, environment=None):
+    def __init__(self, cwd, *argv, environment=None, spawn=False):
         self.log = cwd / f"output-{free_port()}.log"
-        self.process = context.Process(target=_main, args=([str(a) for a in argv], cwd, self.log, environment or {}))
+        arguments = ([str(a) for a in argv], cwd, self.log, environment or {}, spawn)
+        self.process = context.Process(target=_main, args=arguments)
         self.process.start()
 
     def wait(self, code=0, timeout=240):

@@ -51,6 +51,12 @@ def one_rank(tmp_path_factory):
     return expected
 
 
+def test_ranks_spawned_as_on_gpus_are_quiet_and_match_one_rank(tmp_path, one_rank):
+    output = Command(tmp_path, *TRAIN, "save=run", "--nproc", 2, environment=ON_CPU, spawn=True).wait()
+    assert_trained_on_two_ranks(tmp_path / "run", output, one_rank)
+    assert "Warning" not in output
+
+
 def test_scripts_pass_shellcheck():
     shellcheck = shutil.which("shellcheck", path=Path(sys.executable).parent) or "shellcheck"
     result = subprocess.run([shellcheck, "torchrun.sh", "slurm.sbatch"], cwd=LAUNCH, capture_output=True, text=True)

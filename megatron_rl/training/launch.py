@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import multiprocessing.connection
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -76,13 +77,12 @@ def run(
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(size)}
-    # Forking saves each rank its imports, but CUDA doesn't survive it.
-    context: Any = multiprocessing.get_context(
-        "spawn" if torch.cuda.device_count() or sys.platform != "linux" else "fork"
-    )
-    shared = (work, arguments, timeout_minutes, max(1, threads // size))
+    context: Any = multiprocessing.get_context("fork" if _can_fork() else "spawn")
+    shared: Any = (work, arguments, timeout_minutes, max(1, threads // size))
+    if not _can_fork():
+        shared = pickle.dumps(shared)  # Unpickling imports Megatron, which must wait until the rank is quiet.
     processes = [
-        context.Process(target=_child, args=(environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, *shared))
+        context.Process(target=_child, args=(environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, shared))
         for rank in range(size)
     ]
     sys.stdout.flush()
@@ -94,6 +94,11 @@ def run(
         for process in processes:
             process.kill()
             process.join()
+
+
+def _can_fork() -> bool:
+    """Forking saves each rank its imports, but CUDA doesn't survive it."""
+    return sys.platform == "linux" and not torch.cuda.device_count()
 
 
 def _supervise(processes: list[Any]) -> int:
@@ -116,7 +121,7 @@ def _supervise(processes: list[Any]) -> int:
     return 0
 
 
-def _child(environment: dict[str, str], *arguments: Any) -> None:
+def _child(environment: dict[str, str], shared: Any) -> None:
     def follow_parent() -> None:
         parent = multiprocessing.parent_process()
         assert parent is not None
@@ -127,7 +132,7 @@ def _child(environment: dict[str, str], *arguments: Any) -> None:
     os.environ.update(environment)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     quiet()
-    sys.exit(_as_rank(*arguments))
+    sys.exit(_as_rank(*(pickle.loads(shared) if isinstance(shared, bytes) else shared)))
 
 
 def _as_rank(work: Callable[..., int | None], arguments: Sequence[Any], timeout_minutes: float, threads: int) -> int:
