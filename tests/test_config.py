@@ -1,12 +1,15 @@
 """Config files, overrides, and the plans of the shipped configs."""
 
+import contextlib
 import importlib.util
 
 import pytest
+import torch
 
 from megatron_rl import InputError
 from megatron_rl.config.files import shipped_names
 from megatron_rl.config.load import load_config
+from megatron_rl.models import layout
 from megatron_rl.training import check
 from megatron_rl.training.job import Job
 
@@ -121,6 +124,22 @@ def test_transformer_engine_where_it_cannot_run_gets_a_remedy(cp, remedy):
     job = Job("tiny", ["transformer_impl=transformer_engine", f"context_parallel_size={cp}"])
     with pytest.raises(InputError, match=remedy):
         job.check_machine()
+
+
+@pytest.mark.parametrize(
+    ("capability", "others", "fused"), [((8, 0), [], False), ((8, 9), ["flash_attn"], True), ((9, 0), [], True)]
+)
+def test_transformer_engine_packs_only_where_it_has_a_fused_kernel(monkeypatch, capability, others, fused):
+    explicit = ["bf16=true", "transformer_impl=transformer_engine"]
+    default, packed, padded = (Job("tiny", keys) for keys in (explicit[:1], explicit, [*explicit, "rl.packing=false"]))
+    monkeypatch.setattr(importlib.util, "find_spec", dict.fromkeys(["transformer_engine", *others], True).get)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    assert layout.uses_transformer_engine(default.config) == fused
+    default.check_machine()
+    padded.check_machine()
+    with contextlib.nullcontext() if fused else pytest.raises(InputError, match="needs flash-attn"):
+        packed.check_machine()
 
 
 def test_extends_has_an_end(tmp_path):

@@ -30,7 +30,6 @@ _SHAPE = (
 
 def initialize(a: Arguments, config: HFConfig) -> None:
     layout.check_layout(a, config)
-    layout.uses_transformer_engine(a)
     enable_cpu()
     ranks.join_world(a.distributed_timeout_minutes)
     layout.data_parallel_size(a, dist.get_world_size())

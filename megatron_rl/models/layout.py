@@ -89,7 +89,8 @@ def uses_transformer_engine(a: Arguments) -> bool:
     installed = importlib.util.find_spec("transformer_engine") is not None
     usable, half = installed and torch.cuda.is_available(), a.bf16 or a.fp16
     if a.transformer_impl != "transformer_engine":
-        return a.transformer_impl is None and usable and half  # Its fused attention has no float32 kernels.
+        # Its fused attention has no float32 kernels.
+        return a.transformer_impl is None and usable and half and _fuses_packed_attention()
     require(
         half or a.context_parallel_size == 1,
         "transformer_impl: Transformer Engine has no context parallelism in float32. Set bf16, or use local.",
@@ -100,6 +101,19 @@ def uses_transformer_engine(a: Arguments) -> bool:
         "--no-build-isolation 'transformer-engine[pytorch]'`, or set transformer_impl to local.",
     )
     return True
+
+
+def _fuses_packed_attention() -> bool:
+    """Otherwise Transformer Engine pads every sample to the longest and keeps all scores, or under CP gives up."""
+    return torch.cuda.get_device_capability() >= (9, 0) or importlib.util.find_spec("flash_attn") is not None
+
+
+def check_attention(a: Arguments, *, packing: bool) -> None:
+    require(
+        not (uses_transformer_engine(a) and packing) or _fuses_packed_attention(),
+        "transformer_impl: before Hopper, Transformer Engine needs flash-attn for packed rows. Install it with `pip "
+        "install --no-build-isolation flash-attn`, set transformer_impl to local, or turn packing off.",
+    )
 
 
 def padded_vocab_size(a: Arguments, vocab_size: int) -> int:

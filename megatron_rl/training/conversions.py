@@ -49,6 +49,7 @@ def score(job: Job, out: Path) -> None:
     config, rl, model = job.config, job.rl, job.teacher_model
     assert rl.samples and rl.teacher and rl.teacher.hf_model and model is not None
     dataset = job.samples(rl.samples, to_train=False)
+    layout.check_attention(config, packing=rl.packing)
     initialize(config, job.model)
     chunks = build_model(config.with_even_stages(), model, layout.padded_vocab_size(config, model.vocab_size))
     weights.load_weights(chunks, model, weights.file_reader(rl.teacher.hf_model, "rl.teacher.hf_model"))

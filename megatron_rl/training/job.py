@@ -45,7 +45,7 @@ class Job:
 
     def check_machine(self) -> None:
         """What only the machine that trains needs to have."""
-        layout.uses_transformer_engine(self.config)
+        layout.check_attention(self.config, packing=self.rl.packing)
         for key, package in (("tensorboard_dir", "tensorboard"), ("wandb_project", "wandb")):
             missing = getattr(self.config, key) and importlib.util.find_spec(package) is None
             require(not missing, f"{key}: this needs its package. Run `pip install {package}`, or set it to null.")
