@@ -250,6 +250,33 @@ def test_the_sampler_draws_from_the_whole_tempered_distribution(models):
     assert ((counts - wanted).square() / wanted).sum() < 70  # Chi-squared with 36 degrees of freedom, at 0.1%.
 
 
+def attention_backends(model, samples):
+    from megatron_rl.rollout.embedded import EmbeddedSampler
+
+    allowed = []
+
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.nn.functional.scaled_dot_product_attention:
+                allowed[-1].add(torch.backends.cuda.cudnn_sdp_enabled())
+            return function(*args, **kwargs or {})
+
+    engine = new_engine(model, transformer_impl="local")
+    sampler = EmbeddedSampler(engine._config, torch.float32, engine.vocab_size, 1)
+    sampler.update_weights(engine)
+    request = SamplingRequest(tokens=[4, 5], max_new_tokens=2, temperature=1.0, stop_ids=(), seed=0)
+    for work in (lambda: engine.forward(samples), lambda: sampler.sample([request])):
+        allowed.append(set())
+        with Recorder():
+            work()
+    return allowed, torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_attention_keeps_off_cudnn_and_leaves_the_setting_as_it_was(models):
+    allowed, afterwards = on_ranks(1, attention_backends, models["llama"], make_samples(models["llama"]))[0]
+    assert allowed == [{False}, {False}] and afterwards
+
+
 def tinker_loss(data, logprobs_list):
     terms = [
         (logprobs * datum.loss_fn_inputs["weights"].to_torch().float()).sum()
@@ -341,6 +368,18 @@ def test_mistakes_are_named(models, tmp_path):
     wanted += ["Pass the state_dict()", "must return", "must return", "there are no gradients"]
     for message, part in zip(on_ranks(1, mistakes, models["llama"], damaged)[0], wanted, strict=True):
         assert part in message
+
+
+def with_fused_optimizers(model):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError) as refusal:
+        patch.setattr("megatron_rl.models.optimizer.USING_PYTORCH_OPTIMIZER", False)
+        new_engine(model)
+    return str(refusal.value)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="they can run here")
+def test_fused_optimizers_without_a_gpu_get_a_remedy(models):
+    assert "Run on a GPU" in on_ranks(1, with_fused_optimizers, models["llama"])[0]
 
 
 def fused_names(model):

@@ -10,9 +10,13 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 from megatron_rl.errors import require
+
+# All but cuDNN's, which torch prefers from Hopper on. It builds a plan for each new shape, and ours seldom repeat.
+ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def local_layer_spec(config: Any, *, vp_stage: int | None = None) -> Any:
@@ -61,6 +65,7 @@ class Attention(torch.nn.Module):
         super().__init__()
         self.scale, self.dropout = softmax_scale, config.attention_dropout
 
+    @sdpa_kernel(ATTENTION_BACKENDS)
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, packed_seq_params: Any = None, **_: Any
     ) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import USING_PYTORCH_OPTIMIZER, OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.utils import get_model_config
 from torch import Tensor
@@ -27,6 +27,11 @@ class Optimizer:
     """Wraps chunks whose weights are already set: the float32 master weights are copied from them here."""
 
     def __init__(self, chunks: Sequence[Any], a: Arguments) -> None:
+        require(
+            USING_PYTORCH_OPTIMIZER or torch.cuda.is_available(),
+            "No GPU is visible, and with Transformer Engine or Apex installed, Megatron's optimizers need one. Run on "
+            "a GPU, or in an environment without those packages.",
+        )
         self._arguments = a
         config = get_model_config(chunks[0])
         ddp_config = DistributedDataParallelConfig(

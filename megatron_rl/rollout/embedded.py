@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 
 from megatron_rl import ranks
 from megatron_rl.models.hugging_face import blank_model
+from megatron_rl.models.layers import ATTENTION_BACKENDS
 from megatron_rl.rollout.sampler import Completion, Policy, SamplingRequest
 
 
@@ -25,6 +27,7 @@ class EmbeddedSampler:
         return [done for start in starts for done in self._sample(requests[start : start + self._batch_size])]
 
     @torch.no_grad()
+    @sdpa_kernel(ATTENTION_BACKENDS)
     def _sample(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
         # Each distinct prompt is read once, and its cache is then copied for the rest of its group.
         prompts = list(dict.fromkeys(tuple(request.tokens) for request in requests))
