@@ -125,6 +125,11 @@ def _packed(spans: list[int]) -> Packed:
     # Padding counts as the end of its own sequence, where causal attention can't see it.
     bounds = to_device(torch.tensor([0, *itertools.accumulate(spans)], dtype=torch.int32))
     # No `_padded` bounds: Transformer Engine 2.12 would wait for the GPU in every layer, to compare them with these.
-    options = {"cu_seqlens_q": bounds, "cu_seqlens_kv": bounds}
-    lengths = {"max_seqlen_q": max(spans), "max_seqlen_kv": max(spans)}
-    return Packed(spans=tuple(spans), **{"qkv_format": "thd", **lengths, **options})
+    return Packed(
+        qkv_format="thd",
+        cu_seqlens_q=bounds,
+        cu_seqlens_kv=bounds,
+        max_seqlen_q=max(spans),
+        max_seqlen_kv=max(spans),
+        spans=tuple(spans),
+    )
