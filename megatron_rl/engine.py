@@ -56,8 +56,7 @@ class Engine:
         self._padded_vocab_size = layout.padded_vocab_size(a, widest)
         balancing = a.aux_loss_coeff and self._config.model_type == "qwen3_moe"
         require(packing or not balancing, "packing: the MoE balancing loss needs it. Leave it on.")
-        layout.check_attention(a, packing=packing)
-        initialize(a, self._config)
+        initialize(a, self._config, packing=packing)
 
         chunks = self._initial_model()
         for chunk in chunks if balancing else []:

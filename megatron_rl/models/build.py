@@ -28,8 +28,9 @@ _SHAPE = (
 )  # fmt: skip
 
 
-def initialize(a: Arguments, config: HFConfig) -> None:
+def initialize(a: Arguments, config: HFConfig, *, packing: bool) -> None:
     layout.check_layout(a, config)
+    layout.check_attention(a, packing=packing)
     enable_cpu()
     ranks.join_world(a.distributed_timeout_minutes)
     layout.data_parallel_size(a, dist.get_world_size())

@@ -30,7 +30,7 @@ def export(run: Path, out: Path) -> None:
     description = found[-1] / "hugging_face"
     config = read_config(str(description), str(run))
     a = Arguments(bf16=config.dtype == torch.bfloat16, fp16=config.dtype == torch.float16, transformer_impl="local")
-    initialize(a, config)
+    initialize(a, config, packing=False)
     chunks = build_model(a, config, layout.padded_vocab_size(a, config.vocab_size))
     checkpoint.load_model(found[-1], chunks, config.vocab_size, str(run))
     tensors = weights.WholeTensors(chunks, config)()
@@ -49,8 +49,7 @@ def score(job: Job, out: Path) -> None:
     config, rl, model = job.config, job.rl, job.teacher_model
     assert rl.samples and rl.teacher and rl.teacher.hf_model and model is not None
     dataset = job.samples(rl.samples, to_train=False)
-    layout.check_attention(config, packing=rl.packing)
-    initialize(config, job.model)
+    initialize(config, job.model, packing=rl.packing)
     chunks = build_model(config.with_even_stages(), model, layout.padded_vocab_size(config, model.vocab_size))
     weights.load_weights(chunks, model, weights.file_reader(rl.teacher.hf_model, "rl.teacher.hf_model"))
     options = {
