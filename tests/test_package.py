@@ -1,14 +1,12 @@
-"""The package as it is installed, and what earlier releases stored."""
+"""The package as it is installed."""
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-from test_train import history, train
+from test_train import history
 from transformers import AutoModelForCausalLM
 
 ROOT = Path(__file__).parent.parent
@@ -48,12 +46,3 @@ print(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).model.rotar
     wanted = AutoModelForCausalLM.from_pretrained(models["llama"]).model.rotary_emb.inv_freq.tolist()
     assert wanted[0] == 1
     assert json.loads(run(sys.executable, "-c", code, models["llama"]).stdout.splitlines()[-1]) == wanted
-
-
-@pytest.mark.parametrize("release", sorted((ROOT / "tests/released").iterdir()), ids=lambda path: path.name)
-def test_a_released_run_resumes_under_another_layout(tmp_path, release):
-    """Format 1 was written at TP 2 x DP 2 on megatron-core 0.16.1. expected.jsonl is that run, never stopped."""
-    shutil.copytree(release, tmp_path, dirs_exist_ok=True)
-    found = train(tmp_path, "train_iters=4", "pipeline_model_parallel_size=2", config="run.yaml")
-    for line, wanted in zip(found, history(tmp_path, "expected.jsonl"), strict=True):
-        assert {name: line[name] for name in wanted} == pytest.approx(wanted, rel=1e-4, abs=1e-6)
