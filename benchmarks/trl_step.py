@@ -13,8 +13,8 @@ from pathlib import Path
 
 from benchmarks.results import new_parser, positive, table, write
 from megatron_rl.config.load import load_config
+from megatron_rl.data.generated import open_rows
 from megatron_rl.rollout.builtin_rewards import last_number
-from megatron_rl.rollout.generated import open_rows
 
 
 def our_steps(overrides, run_folder):

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from megatron_rl.commands.verify import verify
     from megatron_rl.cpu import enable_cpu
     from megatron_rl.engine import Engine
     from megatron_rl.errors import InputError
@@ -16,10 +17,9 @@ if TYPE_CHECKING:
     from megatron_rl.objectives.objective import Objective
     from megatron_rl.objectives.tokens import Tokens
     from megatron_rl.rollout.rewards import register_reward
-    from megatron_rl.rollout.sampler import Completion
+    from megatron_rl.rollout.samplers.interface import Completion
     from megatron_rl.schedule.hooks import Hooks
     from megatron_rl.schedule.step import forward_step
-    from megatron_rl.training.verify import verify
 
 __version__ = "0.1.0"
 
@@ -44,10 +44,10 @@ _HOMES = {
     "objectives.objective": "Objective",
     "objectives.tokens": "Tokens",
     "rollout.rewards": "register_reward",
-    "rollout.sampler": "Completion",
+    "rollout.samplers.interface": "Completion",
     "schedule.hooks": "Hooks",
     "schedule.step": "forward_step",
-    "training.verify": "verify",
+    "commands.verify": "verify",
 }
 
 

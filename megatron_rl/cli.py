@@ -71,13 +71,14 @@ def _run(arguments: argparse.Namespace) -> int:
 
     import transformers
 
+    from megatron_rl.commands import check, export, score, verify
     from megatron_rl.models import layout
-    from megatron_rl.training import check, conversions, loop, report, run_folder, verify
+    from megatron_rl.training import loop, report, run_folder
     from megatron_rl.training.job import Job
 
     transformers.utils.logging.disable_progress_bar()
     if arguments.command == "export":
-        return launch.run(conversions.export, (arguments.run_dir, arguments.out_dir), 1, 10, threads)
+        return launch.run(export.export, (arguments.run_dir, arguments.out_dir), 1, 10, threads)
     job = Job(arguments.config, arguments.overrides)
     if job.config.tensor_model_parallel_size > 1:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron overlaps TP's collectives only then.
@@ -91,8 +92,8 @@ def _run(arguments: argparse.Namespace) -> int:
         if arguments.command == "verify":
             return launch.run(verify.verify_command, (job,), *limits)
         if arguments.command == "score":
-            conversions.check_score(job, arguments.out)
-            return launch.run(conversions.score, (job, arguments.out), *limits)
+            score.check_score(job, arguments.out)
+            return launch.run(score.score, (job, arguments.out), *limits)
         job.check_machine()
         lines = check.plan(job, size) | check.data_lines(job)
         if (step := run_folder.RunFolder(job).check()) >= (job.config.train_iters or 0):

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from megatron_rl import ranks
-from megatron_rl.batch import Sample, as_samples, is_datum
 from megatron_rl.errors import require
 from megatron_rl.models import checkpoint, hugging_face, layout, weights
 from megatron_rl.models.architecture import HFConfig, architecture
@@ -22,6 +21,7 @@ from megatron_rl.models.teachers import MovingAverage, TeacherOptions, fit_teach
 from megatron_rl.models.tokenizer import find_tokenizer
 from megatron_rl.objectives.objective import Objective, as_objective
 from megatron_rl.options import build, convert
+from megatron_rl.samples import Sample, as_samples, is_datum
 from megatron_rl.schedule.batch import agreed_samples, check_needs
 from megatron_rl.schedule.hooks import Hooks
 from megatron_rl.schedule.output_layer import unwrap

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-# The process that forks the ranks starts afresh, and must find `preload`.
+# The process that forks the ranks starts afresh, and must find `support.preload`.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # NVIDIA's containers round float32 products to 10 bits otherwise.
@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """name -> the folder of a small random Hugging Face model."""
-    from oracle import Models
+    from support.oracle import Models
 
     return Models(tmp_path_factory.mktemp("models"))
 
@@ -26,6 +26,6 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _close_worlds():
     yield
-    from ranks import close_worlds
+    from support.ranks import close_worlds
 
     close_worlds()

@@ -3,12 +3,13 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
+
+from support import ROOT
 
 
 def run(name, out, arguments):
     command = [sys.executable, "-m", f"benchmarks.{name}", "--out", str(out), "--repeats", "1", *arguments.split()]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "| --- |" in (out / f"{name}.md").read_text()
     return json.loads((out / f"{name}.json").read_text())["rows"]

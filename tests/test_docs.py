@@ -4,11 +4,10 @@ import dataclasses
 import os
 import re
 import shlex
-from pathlib import Path
 
 import pytest
-import test_hooks  # noqa: F401  (it puts the examples on the path)
-from ranks import on_ranks, use_layout
+from support import ROOT
+from support.ranks import on_ranks, use_layout
 
 import megatron_rl
 from megatron_rl import cli
@@ -17,7 +16,6 @@ from megatron_rl.config.load import load_config
 from megatron_rl.config.schema import Config, RLConfig
 from megatron_rl.training.job import Job
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+)")?\n((?s:.*?))^```', re.MULTILINE)
 
@@ -27,7 +25,7 @@ def run_blocks(blocks, folder, has_own_loop):
     from megatron.core.pipeline_parallel import get_forward_backward_func
 
     use_layout({f"{folder}_parallel_size": 2})
-    names, before = {"__name__": "user_losses"}, os.getcwd()
+    names, before = {"__name__": "support.user_losses"}, os.getcwd()
     if has_own_loop:
         import plain_loop
 

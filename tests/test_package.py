@@ -4,12 +4,10 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
-from test_train import history
+from support import ROOT
+from support.commands import history
 from transformers import AutoModelForCausalLM
-
-ROOT = Path(__file__).parent.parent
 
 
 def run(*command, **options):

@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
-from oracle import assert_tensors_match
-from pretrain_on_cpu import run_example
-from ranks import World
+from support.oracle import assert_tensors_match
+from support.pretrain_on_cpu import run_example
+from support.ranks import World
 
 pytest.importorskip("megatron.training")
 pytest.importorskip("megatron.core", minversion="0.21")

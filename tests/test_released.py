@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support.commands import history, train
 from support.surface import surface
-from test_train import history, train
 
 RELEASED = Path(__file__).parent / "released"
 WRITTEN_IN = "/tmp/released"  # run.json names the starting model by its absolute path.

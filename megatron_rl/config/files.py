@@ -8,8 +8,8 @@ import yaml
 from omegaconf import OmegaConf
 
 from megatron_rl.config.flags import parse_flags
+from megatron_rl.data.text_files import read_text
 from megatron_rl.errors import InputError, require, suggest
-from megatron_rl.rollout.text_files import read_text
 
 MAX_BYTES = 2**20
 MAX_NESTING = 16

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Literal
 
+from megatron_rl.data.datasets import DataOptions
 from megatron_rl.errors import InputError, require, suggest
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.teachers import TeacherOptions
@@ -12,11 +13,10 @@ from megatron_rl.objectives.aggregation import Aggregation
 from megatron_rl.objectives.objective import Objective
 from megatron_rl.options import at_least, build
 from megatron_rl.registry import import_module, import_object, named
-from megatron_rl.rollout.datasets import DataOptions
 from megatron_rl.rollout.episodes import Rollout, single_turn
 from megatron_rl.rollout.rewards import Reward, as_rewards
+from megatron_rl.rollout.samplers.servers import SERVERS, ServerOptions
 from megatron_rl.rollout.self_distillation import SelfDistillation
-from megatron_rl.rollout.servers import SERVERS, ServerOptions
 
 _FROM_ROLLOUTS = {"advantages", "sampling_logprobs", "old_logprobs", "reference_logprobs", "reward", "group"}
 

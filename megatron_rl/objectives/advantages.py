@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from megatron_rl.batch import Sample, as_samples
 from megatron_rl.errors import InputError, require
 from megatron_rl.objectives.tokens import clamp_log_ratio
 from megatron_rl.options import at_least, fraction
 from megatron_rl.registry import Registry, instantiate
+from megatron_rl.samples import Sample, as_samples
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,1 +1,1 @@
-"""Prompts, samplers and rewards."""
+"""Prompts in, rewarded episodes out."""

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 
 from megatron_rl import ranks
-from megatron_rl.batch import Sample, as_sample
+from megatron_rl.data.datasets import Prompt
 from megatron_rl.errors import InputError, require
-from megatron_rl.rollout.datasets import Prompt
 from megatron_rl.rollout.rewards import Response, Reward
-from megatron_rl.rollout.sampler import Completion, Sampler, SamplingRequest
+from megatron_rl.rollout.samplers.interface import Completion, Sampler, SamplingRequest
+from megatron_rl.samples import Sample, as_sample
 
 Sampling = Callable[..., list[Completion]]
 Rollout = Callable[[Sequence[Prompt], Sampling, Any], Sequence[Mapping[str, Any]]]

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+from megatron_rl.data.datasets import Prompt
+from megatron_rl.data.tables import key
 from megatron_rl.errors import InputError, brief, require, suggest
 from megatron_rl.options import convert
 from megatron_rl.registry import Registry, named, short_name
 from megatron_rl.rollout import builtin_rewards
-from megatron_rl.rollout.datasets import Prompt
-from megatron_rl.rollout.tables import key
 
 REWARDS: Registry[Callable[..., Any]] = Registry("reward")
 register_reward = REWARDS.register

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from megatron_rl.batch import Sample
+from megatron_rl.data.text import Encoder, Messages
 from megatron_rl.errors import require
 from megatron_rl.rollout.episodes import Episode
-from megatron_rl.rollout.text import Encoder, Messages
+from megatron_rl.samples import Sample
 
 
 @dataclass(frozen=True, kw_only=True)

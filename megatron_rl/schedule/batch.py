@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl import ranks
-from megatron_rl.batch import Sample, as_samples, check_ids
 from megatron_rl.errors import InputError, nearest, require
 from megatron_rl.objectives.distill import STORED_TOP_K
 from megatron_rl.objectives.objective import BEHAVIOUR, LossTokens, Objective
+from megatron_rl.samples import Sample, as_samples, check_ids
 
 _OPTIONAL_WEIGHTS = ("rollout_is_weights", "distill_mask")
 

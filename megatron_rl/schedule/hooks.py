@@ -9,7 +9,6 @@ from megatron.core import package_info, parallel_state
 from megatron.core.utils import get_model_config
 from torch import Tensor
 
-from megatron_rl.batch import Sample, as_samples, is_datum
 from megatron_rl.errors import require
 from megatron_rl.head.chunk import Head, Request
 from megatron_rl.head.passes import two_pass
@@ -17,6 +16,7 @@ from megatron_rl.objectives.distill import head_request
 from megatron_rl.objectives.metrics import Tally
 from megatron_rl.objectives.objective import LossTokens, as_objective
 from megatron_rl.options import at_least
+from megatron_rl.samples import Sample, as_samples, is_datum
 from megatron_rl.schedule.batch import Sequences, agreed_samples, loss_tokens
 from megatron_rl.schedule.loss_hook import LossHook, named_outputs, source_of
 from megatron_rl.schedule.micro_batch import Shape, to_device

@@ -11,7 +11,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from megatron_rl import ranks
-from megatron_rl.batch import Sample
+from megatron_rl.samples import Sample
 from megatron_rl.schedule.batch import Sequences
 
 

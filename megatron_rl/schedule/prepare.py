@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megatron_rl.batch import Sample
 from megatron_rl.errors import require
 from megatron_rl.objectives.advantages import compute_advantages
 from megatron_rl.objectives.objective import LossTokens, Objective
+from megatron_rl.samples import Sample
 from megatron_rl.schedule.batch import loss_tokens, objective_fields
 
 

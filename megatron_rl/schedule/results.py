@@ -8,8 +8,8 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_rl import ranks
-from megatron_rl.batch import Sample
 from megatron_rl.objectives.objective import LossTokens
+from megatron_rl.samples import Sample
 from megatron_rl.schedule.micro_batch import to_device
 
 

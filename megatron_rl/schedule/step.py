@@ -11,9 +11,9 @@ from megatron.core.utils import get_model_config
 from torch import Tensor
 
 from megatron_rl import ranks
-from megatron_rl.batch import Sample
 from megatron_rl.errors import require
 from megatron_rl.objectives.metrics import Tally, merge
+from megatron_rl.samples import Sample
 from megatron_rl.schedule.batch import Sequences
 from megatron_rl.schedule.micro_batch import MicroBatch, Shape
 from megatron_rl.schedule.output_layer import Forward, Hidden, run_model

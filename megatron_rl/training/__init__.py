@@ -1,1 +1,1 @@
-"""The training loop and the other commands, with their run folder, reports and ranks."""
+"""`megatron-rl train`: the loop, its folder, its report and its local ranks."""

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from megatron_rl.batch import Sample, as_sample
 from megatron_rl.engine import Engine, fill
 from megatron_rl.errors import require
 from megatron_rl.models.tokenizer import stop_ids
 from megatron_rl.objectives.advantages import compute_advantages
-from megatron_rl.rollout.embedded import EmbeddedSampler
 from megatron_rl.rollout.episodes import Episode, Episodes
-from megatron_rl.rollout.sampler import Sampler
-from megatron_rl.rollout.servers import SERVERS
+from megatron_rl.rollout.samplers.embedded import EmbeddedSampler
+from megatron_rl.rollout.samplers.interface import Sampler
+from megatron_rl.rollout.samplers.servers import SERVERS
+from megatron_rl.samples import Sample, as_sample
 from megatron_rl.schedule.prepare import lacks
 from megatron_rl.training.job import Job
 

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from megatron_rl.batch import Sample, check_ids
 from megatron_rl.config.load import Loaded, load_config
+from megatron_rl.data.datasets import Dataset, Prompt, read_prompt, read_sample
+from megatron_rl.data.text import Encoder
 from megatron_rl.errors import require
 from megatron_rl.models import layout
 from megatron_rl.models.architecture import architecture
@@ -19,8 +20,7 @@ from megatron_rl.models.tokenizer import load_tokenizer
 from megatron_rl.models.weights import weight_files
 from megatron_rl.objectives.advantages import by_group, is_by_group
 from megatron_rl.options import convert
-from megatron_rl.rollout.datasets import Dataset, Prompt, read_prompt, read_sample
-from megatron_rl.rollout.text import Encoder
+from megatron_rl.samples import Sample, check_ids
 from megatron_rl.schedule.batch import check_needs
 
 

@@ -25,6 +25,7 @@ MEMBERS = {
     "Projection": "hidden weight",
     "Tokens": "ratio log_ratio sequence_sum sequence_mean",
 }
+OPTIONAL = r"\[.*?\]"
 GIVEN_TO_USERS = {"Tokens"}  # Users never construct these.
 SECTIONS = [
     "rl.teacher.kind=ema",
@@ -69,7 +70,7 @@ def command_lines():
         yield f"flag {flag}"
     for command in re.search(r"\{(.+?)\}", usage())[1].split(","):
         text = usage(command).partition(f" {command} ")[2]
-        yield f"command {command} requires {' '.join(re.sub(r'[[].*?[]]', '', text).split())}"
+        yield f"command {command} requires {' '.join(re.sub(OPTIONAL, '', text).split())}"
         for word in re.findall(r"\[(--\w[\w-]*|key=value)", text):
             yield f"command {command} takes {word}"
 

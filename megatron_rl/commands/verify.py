@@ -1,0 +1,86 @@
+"""`megatron-rl verify`: the user's layout and objective on a small model, against one unsharded process."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_rl import ranks
+from megatron_rl.commands import unsharded
+from megatron_rl.engine import Engine
+from megatron_rl.models import layout
+from megatron_rl.models.arguments import ArchitectureArguments
+from megatron_rl.training.job import Job
+from megatron_rl.training.report import say
+
+_REPLACED = {option.name for option in dataclasses.fields(ArchitectureArguments)} | {
+    "hf_model", "load", "teacher", "tokenizer_type", "tokenizer_model",
+    "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers",
+}  # fmt: skip
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+
+
+def verify(config: str | Path, *overrides: str) -> dict[str, float]:
+    """Each parameter's relative gradient error. Raises AssertionError on a mismatch. Call it on every rank."""
+    errors, tolerance = _judge(Job(str(config), overrides))
+    if wrong := [name for name, error in errors.items() if not error <= tolerance]:
+        raise AssertionError(f"{len(wrong)} of {len(errors)} differ by more than {tolerance:g}, first {wrong[0]}.")
+    return errors
+
+
+def verify_command(job: Job) -> int:
+    errors, tolerance = _judge(job)
+    for name, error in errors.items():
+        say(f"{error:9.1e}  {'ok' if error <= tolerance else 'MISMATCH':8}  {name}")
+    wrong = sum(not error <= tolerance for error in errors.values())
+    say(f"{wrong} of {len(errors)} differ by more than {tolerance:g}." if wrong else f"All agree within {tolerance:g}.")
+    return int(wrong > 0)
+
+
+def _judge(job: Job) -> tuple[dict[str, float], float]:
+    # Transformer Engine's fused attention needs half precision. Otherwise float32 gives the sharper test.
+    return compare(job, job.config.dtype if layout.uses_transformer_engine(job.config) else torch.float32)
+
+
+def compare(job: Job, dtype: torch.dtype) -> tuple[dict[str, float], float]:
+    """The errors of the loss and of each gradient, and the most that `dtype` explains."""
+    c = job.config
+    ranks.join_world(c.distributed_timeout_minutes)
+    layers = max(2, c.pipeline_model_parallel_size * (2 if layout.virtual_stages(c, job.model) else 1))
+    options, teacher = _engine_options(job, dtype), None
+    with tempfile.TemporaryDirectory() as folder:  # Each rank writes its own, equal, copy.
+        student = unsharded.small_model(c, job.model, Path(folder, "student"), layers=layers, dtype=dtype, seed=0)
+        if job.rl.teacher:
+            config, path = job.teacher_model or job.model, Path(folder, "teacher")
+            teacher = unsharded.small_model(c, config, path, layers=layers, dtype=dtype, seed=1)
+            options["teacher"] = {"hf_model": str(path)}
+        engine = Engine(Path(folder, "student"), **options)
+    batch = unsharded.uneven_batch(job, student, count=2 * layout.data_parallel_size(c, dist.get_world_size()) + 5)
+    samples = [
+        {name: values[row, :length] for name, values in batch.items() if name != "lengths"}
+        for row, length in enumerate(batch["lengths"])
+    ]
+    loss, found = engine.forward_backward(samples, job.rl.objective)["loss"], engine.gradients()
+    wanted_loss, wanted = unsharded.loss_and_gradients(job, student, teacher, batch)
+
+    errors = {"loss": abs(loss - wanted_loss) / max(abs(wanted_loss), 1.0)}
+    floor = max(float(gradient.norm()) for gradient in wanted.values()) / 100 or 1.0
+    for name, gradient in found.items():
+        errors[name] = float((gradient - wanted[name]).norm()) / max(float(wanted[name].norm()), floor)
+    return errors, _TOLERANCE[dtype]
+
+
+def _engine_options(job: Job, dtype: torch.dtype) -> dict[str, Any]:
+    c = job.config
+    return {name: value for name, value in c.engine_options.items() if name not in _REPLACED} | {
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "loss_scale": 256 if dtype == torch.float16 else None,
+        "num_layers_per_virtual_pipeline_stage": layout.virtual_stages(c, job.model) and 1,
+        "recompute_num_layers": c.recompute_num_layers and 1,
+        "make_vocab_size_divisible_by": 8,
+        "max_tokens_per_micro_batch": job.rl.max_tokens_per_micro_batch and 64,
+    }

@@ -1,0 +1,50 @@
+"""Small built-in tasks, named in a config as `generated:NAME` where a file would stand."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.data.tables import Table, open_table
+from megatron_rl.errors import require, suggest
+
+Rows = list[dict[str, Any]]
+_PREFIX = "generated:"
+
+
+def _additions(held_out: bool) -> Rows:
+    pairs = [(a, b) for a in range(1, 21) for b in range(1, 21) if ((3 * a + b) % 10 == 0) == held_out]
+    return [
+        {"prompt": f"What is {a} + {b}?", "answer": str(a + b), "completion": f"{a} + {b} = {a + b}"} for a, b in pairs
+    ]
+
+
+_TASKS: dict[str, Callable[[], Rows]] = {
+    "additions": lambda: _additions(held_out=False),
+    "additions_held_out": lambda: _additions(held_out=True),
+    "successors": lambda: [{"prompt": str(n), "answer": str(n + 1), "completion": str(n + 1)} for n in range(4)],
+}
+
+
+class _Generated(Table):
+    def __init__(self, name: str, rows: Rows) -> None:
+        self.path, self.digest, self._rows = Path(name), name, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return dict(self._rows[index])
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(dict, self._rows)
+
+    def where(self, index: int) -> str:
+        return f"{self.path}, row {index + 1}"
+
+
+def open_rows(source: str) -> Table:
+    if not source.startswith(_PREFIX):
+        return open_table(source)
+    name = source.removeprefix(_PREFIX)
+    require(name in _TASKS, f"{source}: there is no such generated task. {suggest(name, _TASKS)}")
+    return _Generated(source, _TASKS[name]())

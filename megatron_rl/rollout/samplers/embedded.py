@@ -1,0 +1,84 @@
+"""The built-in sampler: a whole transformers model on each rank, beside its training shards."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import sdpa_kernel
+
+from megatron_rl import ranks
+from megatron_rl.models.hugging_face import blank_model
+from megatron_rl.models.layers import ATTENTION_BACKENDS
+from megatron_rl.rollout.samplers.interface import Completion, Policy, SamplingRequest
+
+
+class EmbeddedSampler:
+    def __init__(self, config: Any, dtype: torch.dtype, vocab_size: int, batch_size: int) -> None:
+        self._device, self._vocab_size, self._batch_size = ranks.device(), vocab_size, batch_size
+        self._model = blank_model(config, dtype, self._device)
+
+    def update_weights(self, policy: Policy) -> None:
+        policy.copy_weights(self._model.state_dict())
+
+    def sample(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
+        starts = range(0, len(requests), self._batch_size)
+        return [done for start in starts for done in self._sample(requests[start : start + self._batch_size])]
+
+    @torch.no_grad()
+    @sdpa_kernel(ATTENTION_BACKENDS)
+    def _sample(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
+        # Each distinct prompt is read once, and its cache is then copied for the rest of its group.
+        prompts = list(dict.fromkeys(tuple(request.tokens) for request in requests))
+        width = max(map(len, prompts))
+        ids_BS = self._tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts])
+        mask_BS = self._tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        logits_BV, cache = self._advance(ids_BS, mask_BS, None)
+        rows = [prompts.index(tuple(request.tokens)) for request in requests]
+
+        # Each request has its own random numbers, so its draw doesn't depend on its neighbours or its rank.
+        generators = [np.random.default_rng(request.seed) for request in requests]
+        tokens: list[list[int]] = [[] for _ in requests]
+        logprobs: list[list[float]] = [[] for _ in requests]
+        active = list(range(len(requests)))
+        logits_BV = logits_BV[rows]
+        while True:
+            temperatures_B = self._tensor([requests[index].temperature for index in active])
+            logprobs_BV = (logits_BV.float() / temperatures_B[:, None]).log_softmax(1)
+            drawn_B1 = _draw(logprobs_BV, self._tensor([generators[index].random() for index in active], torch.float64))
+            going = []
+            picked = zip(active, drawn_B1[:, 0].tolist(), logprobs_BV.gather(1, drawn_B1)[:, 0].tolist(), strict=True)
+            for place, (index, token, logprob) in enumerate(picked):
+                tokens[index].append(token)
+                logprobs[index].append(logprob)
+                if token not in requests[index].stop_ids and len(tokens[index]) < requests[index].max_new_tokens:
+                    going.append(place)
+            if not going:
+                break
+            rows, active = [rows[place] for place in going], [active[place] for place in going]
+            if rows != list(range(len(mask_BS))):
+                cache.batch_select_indices(self._tensor(rows))
+            mask_BS = torch.nn.functional.pad(mask_BS[rows], (0, 1), value=1)
+            logits_BV, cache = self._advance(drawn_B1[going], mask_BS, cache)
+            rows = list(range(len(active)))
+        return [
+            Completion(tokens=drawn, logprobs=scores, truncated=drawn[-1] not in request.stop_ids)
+            for request, drawn, scores in zip(requests, tokens, logprobs, strict=True)
+        ]
+
+    def _advance(self, ids_BS: Tensor, mask_BS: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        positions_BS = (mask_BS.cumsum(1) - 1).clamp(min=0)[:, -ids_BS.shape[1] :]
+        options = {"past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
+        output = self._model(ids_BS, attention_mask=mask_BS, position_ids=positions_BS, **options)
+        return output.logits[:, -1, : self._vocab_size], output.past_key_values
+
+    def _tensor(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self._device)
+
+
+def _draw(logprobs_BV: Tensor, uniform_B: Tensor) -> Tensor:
+    # In float64, so that the tail's small steps don't round away.
+    cumulative_BV = logprobs_BV.exp().cumsum(1, dtype=torch.float64)
+    drawn_B1 = torch.searchsorted(cumulative_BV, uniform_B[:, None] * cumulative_BV[:, -1:], right=True)
+    return drawn_B1.clamp(max=logprobs_BV.shape[1] - 1)

@@ -1,0 +1,304 @@
+import argparse
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+import yaml
+from support import ROOT
+
+from megatron_rl.config.flags import Unresolved, parse_flags
+from megatron_rl.config.megatron_arguments import FIXED, KNOWN, SWITCHES, UNUSED, canonical, lookup, translate
+from megatron_rl.errors import InputError
+from megatron_rl.models.arguments import ArchitectureArguments, Arguments
+from megatron_rl.options import build
+
+FIELDS = {field.name for field in dataclasses.fields(Arguments)}
+RUN_KEYS = {
+    *("global_batch_size", "seq_length", "save", "save_interval", "save_retain_interval", "eval_interval"),
+    *("override_opt_param_scheduler", "tensorboard_dir"),
+    *("wandb_project", "wandb_exp_name", "wandb_entity", "wandb_save_dir"),
+}
+SUPPORTED = FIELDS | RUN_KEYS | {"rl", "extends"}
+PRETRAIN = sorted((ROOT / "configs" / "pretrain").glob("*.yaml"))
+
+SCRIPT = r"""#!/bin/bash
+#SBATCH --nodes=2 --time=04:00:00
+set -euo pipefail
+export TP=${TP:-2}  # don't go above 8
+RUN="$(date +"%F")"
+SIZE=8b
+mkdir --parents "$1"
+cat <<EOF
+it's about to start with --nonsense
+EOF
+if [[ "$SIZE" == 8b ]]; then
+    LAYERS=36; HEADS=32
+elif [ "$SIZE" = 4b ]; then LAYERS=24; HEADS=32
+else
+    echo "Pass --size, it's needed" >&2
+    exit 1
+fi
+LAUNCH=(--nproc_per_node 8 --rdzv-endpoint "$HOST:29500")
+MODEL=(
+    --num-layers $LAYERS
+    --num-attention-heads ${HEADS}  # per layer
+    # --hidden-size 1
+    --disable-bias-linear --swiglu
+    "--norm-epsilon 1e-6"
+)
+NEVER_USED=(--seed 7)
+TRAINING=" \
+    --lr=3e-4 \
+    --tensor-model-parallel-size ${TP}
+    --split '99,1,0' --wandb-exp-name qwen-${SIZE}"
+TRAINING="$TRAINING --bf16"
+MODEL+=(--profile-ranks 0 1 --rl-default-top-k -1)
+python tools/preprocess_data.py --input a.json --output-prefix a --tokenizer-type GPT2BPETokenizer
+cd /somewhere && srun --ntasks 2 torchrun "${LAUNCH[@]}" pretrain_gpt.py "${MODEL[@]}" $TRAINING \
+    --data-path $DATA --save "$1/$RUN" --train-iters 5 "$@" 2>&1 | tee --append log.txt
+"""
+
+
+def load(*layers):
+    merged = {}
+    for layer in layers:
+        merged |= canonical(parse_flags(layer, "run.sh") if isinstance(layer, str) else layer)
+    return translate(merged, SUPPORTED)
+
+
+def test_a_launch_script():
+    assert parse_flags(SCRIPT, "run.sh") == {
+        "num_layers": Unresolved("run.sh", 20, "--num-layers $LAYERS"),
+        "num_attention_heads": "32",
+        "add_bias_linear": False,
+        "swiglu": True,
+        "norm_epsilon": "1e-6",
+        "profile_ranks": ["0", "1"],
+        "rl_default_top_k": "-1",
+        "lr": "3e-4",
+        "tensor_model_parallel_size": "2",
+        "split": "99,1,0",
+        "wandb_exp_name": "qwen-8b",
+        "bf16": True,
+        "data_path": Unresolved("run.sh", 35, "--data-path $DATA"),
+        "save": Unresolved("run.sh", 35, '--save $1/$(date +"%F")'),
+        "train_iters": "5",
+    }
+
+
+def test_an_unresolved_value_matters_only_where_it_is_needed():
+    with pytest.raises(InputError, match=r"^num_layers: .*\$LAYERS.*run.sh, line 20.*Set num_layers"):
+        load(SCRIPT)
+    kept, unused = load(SCRIPT, {"num_layers": 36, "save": "out"})
+    assert (kept["num_layers"], unused) == (36, ["data_path", "profile_ranks", "split"])
+
+
+@pytest.mark.parametrize(
+    ("script", "lr"),
+    [
+        ("--lr 1\r\n--lr 2\r\n", "2"),
+        ("ARGS=(--lr 1)", "1"),
+        ("""A="--moe-layer-freq '([1]*4)' --no-rope-freq ([1]*4) --lr 1" """, "1"),
+        ('B=1; A="--lr "$B" --bf16"', "1"),
+        ('sh -c "cd x && python train.py --lr 1 2>&1 | tee --append log"', "1"),
+        ('A="--lr 1"\nif x; then B="--bf16"; fi\nC="torchrun train.py\n $A $B"\necho $C\neval $C', "1"),
+        ("A=1\ncd x && B=2 python train.py --lr $A", "1"),
+        ("--seed 1 \\ # why\n --lr 1 \\", "1"),
+        ("A=1; A+=0\n--lr $A", "10"),
+        ("A=1\n--lr ${A:-2}", "1"),
+        ('A=${B:-"${C:-3}"}\n--lr "$A"', "3"),
+        ("A=1\nB=$A\nA=2\n--lr $B", "1"),
+        ('A="--lr 1"\nC="python pretrain_gpt.py $A"\nsrun -l --output=x sh -c "${C}"', "1"),
+        ('A="--lr 1"; B="--seed 1"\nC="$A $B"\neval python "$SCRIPT" $C', "1"),
+        ("main() {\n torchrun --nnodes 2 -m trainer --lr 1\n}\nmain", "1"),
+        ("if x; then A=(--lr 1 --bf16); else A=(--lr 1); fi\npython train.py ${A[@]}", "1"),
+        ("case $1 in\n a) A=1;;\n b|c) A=1 ;;\n *) exit 1;;\nesac\n--lr $A", "1"),
+        ("case $1 in\n a) A=1;;\n *) A=2;;\nesac\n--lr $A", None),
+        ('A="--lr 1"\nif x; then A="$A --lr 2"; fi\npython train.py $A', None),
+        ("A=(--seed 1)\nif x; then A+=(--lr 1); fi", None),
+        ("A=1\n[ -n $B ] && A=2\n--lr $A", None),
+        ("for A in 1 2; do python train.py --lr $A; done", None),
+        ("A=1\nfor A in 2 3; do python train.py --lr $A; done", None),
+        ("for SEED in 1 2; do python train.py --lr 1 --seed $SEED; done", "1"),
+        ("if [ -f data ]; then python train.py --lr 1; fi", "1"),
+        ("--lr ${1:-2}", None),
+        ("--lr $((1 + 2))", None),
+        ("--lr=`cat lr`", None),
+        ("--lr $HOME", None),
+    ],
+)
+def test_values(script, lr):
+    value = parse_flags(script, "run.sh")["lr"]
+    assert value == lr if lr else isinstance(value, Unresolved)
+
+
+def test_the_script_is_never_run(tmp_path):
+    parse_flags(f"touch {tmp_path}/a\n--lr $(touch {tmp_path}/b)", "run.sh")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ('A="\n--lr 1\n--num-layer 2"', "run.sh, line 3: --num-layer .* Did you mean --num-layers"),
+        ("python pretrain_gpt.py --disable-bias-liner", "Did you mean --disable-bias-linear"),
+        ("--lr --bf16", "line 1: --lr needs a value"),
+        ("--bf16 false", "line 1: --bf16 is a switch"),
+        ('\nA="--lr 1', 'line 2: " is never closed'),
+        ("A=(--lr 1", r"line 1: \( is never closed"),
+        ("if x; then\n--lr 1", "never closed"),
+        ("echo hello", "found no Megatron flags"),
+        ("A=x\n" + "A=$A$A\n" * 40, "too long"),
+        ("A=" + "$(" * 5000, "nested too deeply"),
+    ],
+    ids=range(10),
+)
+def test_mistakes_in_scripts(script, message):
+    with pytest.raises(InputError, match=message):
+        parse_flags(script, "run.sh")
+
+
+def test_spellings():
+    layer = {
+        "language_model": {"layernorm_epsilon": 1e-6, "num_moe_experts": 8, "activation_func": "swiglu"},
+        "model_parallel": {"tensor-model-parallel-size": 2},
+        "disable_bias_linear": True,
+        "no_moe_grouped_gemm": True,
+        "recompute_activations": True,
+        "use_rotary_position_embeddings": True,
+        "moe_aux_loss_coeff": [0.01],
+        "rl": {"some-key": 1},
+    }
+    assert canonical(layer) == {
+        "norm_epsilon": 1e-6,
+        "num_experts": 8,
+        "swiglu": True,
+        "tensor_model_parallel_size": 2,
+        "add_bias_linear": False,
+        "moe_grouped_gemm": False,
+        "recompute_granularity": "selective",
+        "position_embedding_type": "rope",
+        "moe_aux_loss_coeff": 0.01,
+        "rl": {"some-key": 1},
+    }
+    assert canonical(canonical(layer)) == canonical(layer)
+
+
+def test_grpo_arguments():
+    script = """--grpo-group-size 8 --grpo-prompts-per-step 4 --grpo-iterations 2 --rl-default-temperature 0.7
+        --grpo-clamp-eps-lower 0.2 --grpo-clamp-eps-upper 0.28 --grpo-kl-beta 0.01 --grpo-entropy-term-weight 0
+        --grpo-filter-groups-with-same-reward"""
+    ppo = {"clip_low_threshold": 0.8, "clip_high_threshold": 1.28}
+    assert load(script)[0]["rl_from_megatron"] == {
+        "group_size": 8,
+        "prompts_per_rollout": 4,
+        "epochs_per_rollout": 2,
+        "temperature": 0.7,
+        "refill_tries": 8,
+        "losses": {"ppo": ppo, "kl": {"weight": 0.01}},
+    }
+    assert load(script, {"grpo_kl_beta": 0})[0]["rl_from_megatron"]["losses"] == {"ppo": ppo}
+    with pytest.raises(InputError, match="^grpo_group_size: only a shell"):
+        load("--grpo-group-size $1")
+    assert load("--grpo-group-size $1", {"rl": {"group_size": 4}}) == ({"rl": {"group_size": 4}}, [])
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        ({"hidden_dropout": 0.1}, "^hidden_dropout: .*log-probs random.*set it to 0"),
+        ({"apply_layernorm_1p": True}, "^layernorm_zero_centered_gamma: .*set it to false"),
+        ({"fp8_format": "hybrid"}, "^fp8: .*set it to null"),
+        ({"rotary_percent": 0.5}, "^rotary_percent: "),
+        ({"moe_layer_freq": "[0]+[1]*3"}, "^moe_layer_freq: "),
+        ({"decoupled_lr": 1e-4}, "^decoupled_lr: "),
+        ({"weight_decay": 0.1, "end_weight_decay": 0.2}, "^end_weight_decay: "),
+        ({"num_layer": 2}, "^num_layer: .*Did you mean 'num_layers'"),
+        ({3: 2}, "^3: unknown"),
+        ({"norm_epsilon": 1, "layernorm_epsilon": 2}, "^layernorm_epsilon: 'norm_epsilon' is the same"),
+        ({"disable_bias_linear": "maybe"}, "^disable_bias_linear: expected true or false"),
+        ({"grpo_kl_beta": "much"}, "^grpo_kl_beta: expected a number"),
+        ({"language_model": 3}, "^language_model: expected keys"),
+    ],
+)
+def test_refusals(layer, message):
+    with pytest.raises(InputError, match=message):
+        load(layer)
+
+
+def test_values_that_we_behave_as_pass():
+    script = """--attention-dropout 0.0 --rotary-percent 1 --moe-router-score-function softmax --moe-layer-freq [1,1]
+        --weight-decay 0.1 --start-weight-decay 0.10 --fp8-format hybrid --train-samples 9 --grad-reduce-in-bf16"""
+    assert load(script, {"fp8": None}) == ({"weight_decay": "0.1"}, ["grad_reduce_in_bf16", "train_samples"])
+
+
+def test_padded_vocab_size_stands_in_only_when_nothing_else_says():
+    assert load({"padded_vocab_size": 256}) == ({"vocab_size": 256}, [])
+    for other in ({"vocab_size": 200}, {"hf_model": "some/model"}):
+        assert load({"padded_vocab_size": 256} | other) == (other, ["padded_vocab_size"])
+
+
+@pytest.mark.parametrize(
+    ("name", "millions"), [("smollm2_135m", 135), ("llama3_1_8b", 8030), ("qwen3_8b", 8191), ("qwen3_30b_a3b", 30532)]
+)
+def test_shipped_configs_have_their_models_size(name, millions):
+    kept, _ = load(yaml.safe_load(next(path for path in PRETRAIN if path.stem == name).read_text()))
+    a = build(Arguments, {key: value for key, value in kept.items() if key in FIELDS})
+    attention = 2 * a.kv_channels * (a.num_attention_heads + a.num_query_groups)
+    mlp = a.num_experts * (3 * a.moe_ffn_hidden_size + 1) if a.num_experts else 3 * a.ffn_hidden_size
+    embeddings = a.vocab_size * (1 + a.untie_embeddings_and_output_weights)
+    assert round(a.hidden_size * (a.num_layers * (attention + mlp + 2) + embeddings) / 1e6) == millions
+    assert a.num_query_groups % a.tensor_model_parallel_size == a.num_layers % a.pipeline_model_parallel_size == 0
+
+
+def test_reading_needs_neither_megatron_nor_transformers():
+    code = "import sys, megatron_rl.config.flags; assert not {'megatron', 'transformers'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+@pytest.fixture(scope="module")
+def parser():
+    arguments = pytest.importorskip("megatron.training.arguments")
+    if not pytest.importorskip("megatron.core").__version__.startswith("0.21."):
+        pytest.skip("the table describes Megatron 0.21")
+    return arguments.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False, add_help=False))
+
+
+def test_every_flag_of_megatrons_has_its_meaning(parser):
+    for action in parser._actions:
+        name = lookup(action.dest)[0]
+        assert name in KNOWN
+        assert (name in SWITCHES) == (action.nargs == 0), name
+        if name not in SUPPORTED | UNUSED.keys() | FIXED.keys():
+            assert load({name: True if name in SWITCHES else 1})[0], f"{name} is mapped onto nothing"
+        for flag in action.option_strings:
+            if action.dest == "ckpt_fully_parallel_save_deprecated":  # Its flag is spelt like another argument.
+                continue
+            expected = getattr(parser.parse_args([flag]), action.dest) if action.nargs == 0 else "1"
+            assert parse_flags(flag if action.nargs == 0 else f"{flag} 1", "run.sh") == {name: expected}
+
+
+def test_megatrons_defaults_are_ours(parser):
+    defaults = {lookup(name)[0]: value for name, value in vars(parser.parse_args([])).items()}
+    assert SUPPORTED - defaults.keys() == {"hf_model", "rl", "extends"}
+    assert not SUPPORTED & (UNUSED.keys() | FIXED.keys())
+    from_the_model = {field.name for field in dataclasses.fields(ArchitectureArguments)} | {"hf_model"}
+    differing = {name for name in FIELDS - from_the_model if getattr(Arguments, name) != defaults[name]}
+    assert differing == {"micro_batch_size", "tokenizer_type", "transformer_impl", "moe_grouped_gemm"}
+    load({name: defaults[name] for name in FIXED.keys() & defaults.keys() if not name.endswith("_dropout")})
+
+
+@pytest.mark.parametrize("path", PRETRAIN, ids=lambda path: path.stem)
+def test_megatron_parses_the_shipped_configs(parser, path):
+    config = yaml.safe_load(path.read_text())
+    defaults = {lookup(name)[0]: value for name, value in vars(parser.parse_args([])).items()}
+    flags = {lookup(flag): flag for action in parser._actions for flag in action.option_strings}
+    argv = []
+    for name, value in config.items():
+        if not isinstance(value, bool):
+            argv += [flags[name, False], str(value)]
+        elif value != defaults[name]:
+            argv.append(flags[name, not value])
+    parsed = canonical(vars(parser.parse_args(argv)))
+    assert {name: parsed[name] for name in config} == config

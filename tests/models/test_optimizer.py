@@ -1,0 +1,117 @@
+"""Updates against plain torch's, and steps that must be skipped."""
+
+import math
+
+import pytest
+import torch
+from support import oracle
+from support.oracle import expected, make_samples
+from support.parity import ALL_TERMS, OVERLAPPED
+from support.ranks import layout, new_engine, on_ranks
+
+from megatron_rl import InputError, Objective, ranks
+
+
+def three_steps(model, samples, **options):
+    engine = new_engine(model, lr=1e-2, weight_decay=0.0, clip_grad=0.5, adam_eps=1e-3, **options)
+    norms = []
+    for step in range(3):
+        engine.forward_backward(samples, ALL_TERMS)
+        if step == 1:
+            engine.forward(samples)  # It must not use up the gather that follows the update.
+        norms.append(engine.optim_step()["grad_norm"])
+    from megatron_rl.models.shards import parameter_pieces
+
+    engine.forward(samples)
+    return norms, [
+        (piece, piece.of_shard(p).detach().cpu())
+        for p, pieces in parameter_pieces(engine._optimizer.chunks, engine._config)
+        for piece in pieces
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("qwen3", layout(tp=2, pp=2, dp=2, sequence_parallel=True, **OVERLAPPED)),
+        ("qwen3", layout(tp=2, pp=2)),
+        (
+            "moe",
+            layout(tp=2, dp=2, sequence_parallel=True, expert_model_parallel_size=2, use_distributed_optimizer=True),
+        ),
+    ],
+)
+def test_every_replica_follows_adam_for_three_steps(models, name, shape):
+    samples, model = make_samples(models[name]), oracle.load(models[name])
+    adam, norms = torch.optim.Adam(model.parameters(), lr=1e-2, eps=1e-3), []
+    for _ in range(3):
+        expected(model, samples, ALL_TERMS)
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
+        adam.step()
+    wanted = oracle.named(model, lambda parameter: parameter)
+    for found, pieces in on_ranks(shape[0], three_steps, models[name], samples, **shape[1]):
+        assert found == pytest.approx(norms, rel=1e-5)
+        for piece, shard in pieces:
+            torch.testing.assert_close(shard, wanted[piece.name][piece.of_whole()], atol=1e-5, rtol=0)
+
+
+def twice(model, samples, **options):
+    engine = new_engine(model, **options)
+    for half in (samples[:3], samples[3:]):
+        engine.forward_backward(half, Objective(ALL_TERMS, aggregation="token-sum"))
+    return engine.gradients()
+
+
+@pytest.mark.parametrize("shape", [layout(tp=2, pp=2, sequence_parallel=True), layout(cp=2, dp=2, **OVERLAPPED)])
+def test_gradients_accumulate_until_the_step(models, shape):
+    samples = make_samples(models["qwen3"])
+    found = on_ranks(shape[0], twice, models["qwen3"], samples, calculate_per_token_loss=True, **shape[1])
+    oracle.assert_tensors_match(found[0], expected(models["qwen3"], samples, ALL_TERMS, "token-sum")[1])
+
+
+def with_a_bad_gradient(model, samples, **options):
+    engine = new_engine(model, lr=1e-2, **options)
+    before = engine.forward(samples)
+    engine.forward_backward(samples, "cross_entropy")
+    if ranks.is_first():
+        next(engine._optimizer.chunks[0].parameters()).main_grad[0] = math.nan
+    skipped = engine.optim_step()
+    torch.testing.assert_close(engine.forward(samples), before, atol=0, rtol=0)
+    engine.forward_backward(samples, "cross_entropy")
+    return skipped["skipped"], engine.optim_step()["skipped"], engine._reference
+
+
+@pytest.mark.parametrize("options", [{}, {"bf16": True}, {"fp16": True, "initial_loss_scale": 8}], ids=str)
+def test_a_non_finite_gradient_is_skipped_everywhere_and_no_reference_is_held(models, options):
+    size, shape = layout(pp=2)
+    assert (
+        on_ranks(size, with_a_bad_gradient, models["llama"], make_samples(models["llama"]), **shape, **options)
+        == [(1, 0, None)] * 2
+    )
+
+
+def with_a_custom_loss_of_nan(model, samples, **options):
+    engine = new_engine(model, lr=0.1, **options)
+    before, skipped = torch.cat(engine.forward(samples)), []
+    for factor in (math.nan, 1.0):
+        engine.forward_backward_custom(samples, lambda _, logprobs, f=factor: (torch.cat(logprobs).sum() * f, {}))
+        skipped.append((engine.optim_step()["skipped"], torch.equal(before, torch.cat(engine.forward(samples)))))
+    return skipped
+
+
+def test_a_custom_loss_without_a_finite_gradient_is_skipped(models):
+    size, shape = layout(dp=2, **OVERLAPPED)
+    found = on_ranks(size, with_a_custom_loss_of_nan, models["llama"], make_samples(models["llama"]), **shape)
+    assert found == [[(1, True), (0, False)]] * 2
+
+
+def with_fused_optimizers(model):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError) as refusal:
+        patch.setattr("megatron_rl.models.optimizer.USING_PYTORCH_OPTIMIZER", False)
+        new_engine(model)
+    return str(refusal.value)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="they can run here")
+def test_fused_optimizers_without_a_gpu_get_a_remedy(models):
+    assert "Run on a GPU" in on_ranks(1, with_fused_optimizers, models["llama"])[0]

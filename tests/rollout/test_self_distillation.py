@@ -1,0 +1,30 @@
+"""The teacher's longer prompt."""
+
+from megatron_rl.data.datasets import Prompt
+from megatron_rl.rollout.episodes import Episode
+from megatron_rl.rollout.rewards import Response
+from megatron_rl.rollout.self_distillation import SelfDistillation
+from megatron_rl.samples import as_sample
+from megatron_rl.training.job import Job
+
+
+def test_what_the_self_distillation_teacher_reads():
+    encoder = Job("quickstart", ["rl.chat_template=false", "rl.system_prompt=null"]).encoder
+    options = SelfDistillation(
+        template="{x} {question}|{solution}|{feedback}",
+        solution_template="S {solution}",
+        feedback_template="F {feedback}",
+    )
+
+    def read(*members, seq_length=99):
+        prompt = Prompt("Q {solution}", [1], {}, None, "")
+        group = [
+            Episode(as_sample({"tokens": [1, 2], "reward": reward}, ""), Response(prompt, text, [2], feedback=feedback))
+            for reward, text, feedback in members
+        ]
+        taught = options.teach(group, encoder, seq_length)
+        return [encoder.tokenizer.decode(s["teacher_prompt_tokens"]) if s["distill_mask"] else None for s in taught]
+
+    assert read((1, "{feedback}", []), (0, "no", ["low"])) == [None, "{x} Q {solution}|S {feedback}|F low"]
+    assert read((0, "a", ["low"]), (0, "b", [])) == ["{x} Q {solution}||F low", None]
+    assert read((1, "a", []), (1, "b", []), seq_length=5) == [None, None]

@@ -1,0 +1,282 @@
+import re
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from support.sampling_server import GENERATE, SamplingServer
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from megatron_rl.errors import InputError
+from megatron_rl.options import build
+from megatron_rl.rollout.samplers.interface import SamplingRequest
+from megatron_rl.rollout.samplers.servers import SERVERS, ServerOptions
+
+VOCAB, EOS = 8, 2
+LOAD = {"sglang": "/update_weights_from_disk", "vllm": "/collective_rpc"}
+
+
+class TinyPolicy:
+    def __init__(self, seed):
+        torch.manual_seed(seed)
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+        self.model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCAB, eos_token_id=EOS, initializer_range=0.2, **sizes))
+
+    def export(self, directory):
+        assert not Path(directory).exists()
+        self.model.save_pretrained(directory)
+
+    @torch.no_grad()
+    def check(self, requests, completions):
+        for request, completion in zip(requests, completions, strict=True):
+            logits_TV = self.model(torch.tensor([request.tokens + completion.tokens])).logits[0]
+            logprobs_TV = (logits_TV[len(request.tokens) - 1 : -1] / request.temperature).log_softmax(-1)
+            expected_T = logprobs_TV[range(len(completion.tokens)), completion.tokens]
+            torch.testing.assert_close(torch.tensor(completion.logprobs), expected_T, atol=1e-4, rtol=0)
+
+
+def make_requests(count=6, **changes):
+    first = SamplingRequest(tokens=[1], max_new_tokens=3, temperature=0.7, stop_ids=(5,), seed=0)
+    return [replace(first, **{"tokens": [1, seed % VOCAB], "seed": seed} | changes) for seed in range(count)]
+
+
+@pytest.fixture(scope="module")
+def model_dir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("initial") / "model"
+    TinyPolicy(0).export(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def policy():
+    return TinyPolicy(1)
+
+
+@pytest.fixture(params=sorted(SERVERS))
+def server(request, model_dir):
+    with SamplingServer(request.param, model_dir) as running:
+        yield running
+
+
+@pytest.fixture
+def ready(policy, tmp_path):
+    def make(*servers, **options):
+        options = ServerOptions(urls=[server.url for server in servers], **{"retries": 6} | options)
+        sampler = SERVERS[servers[0].protocol](options, tmp_path / "weights")
+        sampler.update_weights(policy)
+        return sampler
+
+    return make
+
+
+def test_logprobs_follow_the_temperature_and_each_update(server, ready, policy):
+    sampler, requests = ready(server), make_requests() + make_requests(temperature=1.6)
+    policy.check(requests, sampler.sample(requests))
+    newer = TinyPolicy(2)
+    sampler.update_weights(newer)
+    newer.check(requests, sampler.sample(requests))
+    assert (server.counts["loads"], server.counts["flushes"]) == (2, 2)
+    assert sampler.sample([]) == []
+
+
+def test_seeds_decide_the_draw(server, ready):
+    sampler, requests = ready(server), make_requests(12, tokens=[1])
+    completions = sampler.sample(requests)
+    assert sampler.sample(requests[::-1]) == completions[::-1]
+    assert len({tuple(completion.tokens) for completion in completions}) > 1
+
+
+def test_only_the_given_ids_stop_and_the_stop_is_kept(server, ready, policy):
+    requests = make_requests(48, temperature=2.0)
+    completions = ready(server).sample(requests)
+    policy.check(requests, completions)
+    for completion in completions:
+        assert 5 not in completion.tokens[:-1]
+        assert completion.truncated == (completion.tokens[-1] != 5)
+        assert len(completion.tokens) == 3 or not completion.truncated
+    assert {(3, True), (3, False), (1, False)} <= {(len(each.tokens), each.truncated) for each in completions}
+    assert any(EOS in completion.tokens[:-1] for completion in completions)
+
+
+def test_the_end_of_the_context_truncates(server, ready):
+    server.max_length = 3
+    (completion,) = ready(server).sample(make_requests(1, stop_ids=()))
+    assert (len(completion.tokens), completion.truncated) == (1, True)
+
+
+def test_concurrency_is_bounded_and_spread(server, ready, policy, model_dir):
+    with SamplingServer(server.protocol, model_dir) as other:
+        server.delay_seconds = other.delay_seconds = 0.02
+        requests = make_requests(16)
+        policy.check(requests, ready(server, other, max_concurrency=2).sample(requests))
+        assert 1 <= server.peak_concurrency <= 2
+        assert 1 <= other.peak_concurrency <= 2
+
+
+def test_drops_errors_and_aborts_are_retried(server, ready):
+    sampler, requests = ready(server), make_requests()
+    expected = sampler.sample(requests)
+    aborted = {
+        "output_ids": [],
+        "meta_info": {"finish_reason": {"type": "abort"}},
+        "choices": [{"finish_reason": "abort"}],
+    }
+    server.drop_next = 3
+    server.replies[GENERATE[server.protocol]] = [(503, {}), (429, {}), (200, aborted)]
+    assert sampler.sample(requests) == expected
+    assert server.counts["dropped"] == 3
+
+
+def test_a_slow_reply_times_out_and_is_retried(server, ready, policy):
+    sampler, requests = ready(server), make_requests(1, max_new_tokens=1)
+    sampler.options = replace(sampler.options, timeout_seconds=0.3)
+    server.delay_next = [60]
+    policy.check(requests, sampler.sample(requests))
+    assert server.counts["requests"] >= 2
+
+
+def test_giving_up_names_the_server(server, ready):
+    sampler = ready(server, retries=2)
+    server.drop_every = 1
+    with pytest.raises(InputError, match=re.escape(server.url) + ".*Gave up after 2 retries"):
+        sampler.sample(make_requests(1))
+    assert server.counts["requests"] == 3
+
+
+def test_an_unseen_restart_gives_no_stale_sample(server, ready):
+    sampler, requests = ready(server, retries=0), make_requests()
+    expected = sampler.sample(requests)
+    server.restart()
+    assert sampler.sample(requests) == expected
+    assert server.counts["loads"] == 2
+
+
+def test_sampling_outlasts_an_outage(server, ready, policy):
+    sampler, requests = ready(server), make_requests()
+    server.stop()
+    comeback = threading.Timer(0.2, server.start)
+    comeback.start()
+    completions = sampler.sample(requests)
+    comeback.join()
+    policy.check(requests, completions)
+
+
+def test_a_restart_during_an_update_gives_no_stale_sample(server, ready, policy):
+    server.restart_after = LOAD[server.protocol]
+    requests = make_requests()
+    policy.check(requests, ready(server).sample(requests))
+    assert (server.counts["restarts"], server.counts["loads"]) == (1, 2)
+
+
+def test_a_refused_flush_is_retried(server, ready):
+    server.replies = {
+        "/reset_prefix_cache": [(200, {"success": False})],
+        "/update_weights_from_disk": [(400, {"success": False, "message": "the cache was not flushed"})],
+    }
+    ready(server)
+    assert server.counts["flushes"] == 1
+
+
+def test_bad_replies_name_the_server_and_are_not_retried(server, ready):
+    def reply(tokens, logprobs, reason="length", matched=None):
+        meta = {"finish_reason": {"type": reason, "matched": matched}, "weight_version": server.version}
+        meta["output_token_logprobs"] = [[logprob, 1, None] for logprob in logprobs]
+        choice = {"token_ids": tokens, "finish_reason": reason, "weight_versions": [{"version": server.version}]}
+        choice["logprobs"] = {"content": [{"logprob": logprob} for logprob in logprobs]}
+        return 200, {"output_ids": tokens, "meta_info": meta, "choices": [choice]}
+
+    sampler, path = ready(server), GENERATE[server.protocol]
+    server.replies[path] = [reply([1], [-1.0])]
+    assert sampler.sample(make_requests(1))[0].logprobs == [-1.0]
+    bad = [(400, {}), (404, {}), (307, {}), (200, b"<html>"), (200, b""), (200, []), (200, {})]
+    bad += [reply([], []), reply([1, 1], [-1.0]), reply([1] * 4, [-1.0] * 4), reply(["1"], [-1.0])]
+    bad += [reply([1], [logprob]) for logprob in (None, float("nan"), -9999.0, 3.0)] + [reply([1], [-1.0], "other")]
+    if server.protocol == "sglang":
+        bad.append(reply([EOS], [-1.0], "stop", "NaN happened"))
+    for answer in bad:
+        server.replies[path] = [answer]
+        with pytest.raises(InputError, match=re.escape(server.url) + ".*Check that this is"):
+            sampler.sample(make_requests(1))
+    assert server.counts["requests"] == 1 + len(bad)
+
+
+def test_vllm_must_apply_the_temperature(model_dir, ready):
+    with SamplingServer("vllm", model_dir) as server:
+        with pytest.raises(InputError, match="temperature: vLLM would silently raise"):
+            ready(server).sample(make_requests(1, temperature=0.001))
+        server.logprobs_mode = "raw_logprobs"
+        with pytest.raises(InputError, match="--logprobs-mode processed_logprobs"):
+            ready(server)
+
+
+def test_only_our_old_folders_are_removed(server, ready, policy, tmp_path):
+    ready(server)  # a killed process leaves its folder and its label behind
+    theirs = {tmp_path / "weights" / name for name in ("notes", "megatron-rl-policy-best")}
+    for folder in theirs:
+        folder.mkdir()
+    ready(server).update_weights(policy)
+    assert set((tmp_path / "weights").iterdir()) == theirs | {tmp_path / "weights" / server.version}
+    assert server.counts["loads"] == 3
+
+
+RANK_SCRIPT = """
+import shutil, sys
+import torch.distributed as dist
+from megatron_rl.errors import InputError
+from megatron_rl.rollout.samplers.interface import SamplingRequest
+from megatron_rl.rollout.samplers.servers import ServerOptions, SGLangSampler
+
+class CopiedPolicy:
+    def export(self, directory):
+        if dist.get_rank() == 1:  # not the rank that calls the servers
+            shutil.copytree(model_dir, directory)
+
+rank, url, model_dir, folder = sys.argv[1:]
+dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=int(rank), world_size=2)
+sampler = SGLangSampler(ServerOptions(urls=[url], retries=0), f"{folder}/weights")
+try:
+    sampler.update_weights(CopiedPolicy())
+except InputError as error:
+    print(error)
+sampler.update_weights(CopiedPolicy())
+request = SamplingRequest(tokens=[1], max_new_tokens=1, temperature=1.0, stop_ids=(), seed=0)
+print("sampled", sum(len(sampler.sample([request])) for _ in range(int(rank) + 1)))
+dist.destroy_process_group()
+"""
+
+
+def test_every_rank_learns_the_outcome_of_an_update(model_dir, tmp_path):
+    with SamplingServer("sglang", model_dir) as server:
+        server.replies[LOAD["sglang"]] = [(400, {"message": "out of memory"})]
+        commands = [[sys.executable, "-c", RANK_SCRIPT, rank, server.url, model_dir, tmp_path] for rank in "01"]
+        ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
+        try:
+            outputs = [process.communicate(timeout=120)[0] for process in ranks]
+        finally:
+            for process in ranks:
+                process.kill()
+    for rank, output in enumerate(outputs):
+        assert "out of memory" in output
+        assert f"sampled {rank + 1}" in output
+    assert server.counts["loads"] == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"urls": []},
+        *({"urls": url} for url in ("host:80", "ftp://host", "http://", "http://host:port", "http://me:key@host")),
+        {"urls": ["http://host", "http://host/"]},
+        {"max_concurrency": 0},
+        {"timeout_seconds": 0},
+        {"timeout_seconds": "inf"},
+        {"retries": -1},
+        {"weights_dir": ""},
+    ],
+)
+def test_bad_options_name_their_key(options):
+    with pytest.raises(InputError, match=f"^sampler.{next(iter(options))}: "):
+        build(ServerOptions, {"urls": "http://host"} | options, "sampler")

@@ -1,0 +1,144 @@
+"""Real ranks for tests: started once for each world size, then given many cases."""
+
+import contextlib
+import gc
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import socket
+import traceback
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+# Importing Megatron may start CUDA, which doesn't survive a fork.
+context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+multiprocessing.set_forkserver_preload(["support.preload"])
+_PATIENCE_SECONDS = 300 if torch.cuda.is_available() else 90  # Spawned ranks import and compile first.
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _serve(rank, size, port, pipe):
+    from megatron_rl import enable_cpu, ranks
+
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    torch.set_num_threads(1)
+    enable_cpu()
+    ranks.join_world(2)
+    with contextlib.suppress(EOFError):
+        while True:
+            function, args, kwargs = pickle.loads(pipe.recv_bytes())
+            try:
+                pipe.send_bytes(pickle.dumps((True, function(*args, **kwargs))))
+            except BaseException:
+                pipe.send_bytes(pickle.dumps((False, f"rank {rank}:\n{traceback.format_exc()}")))
+
+
+class World:
+    def __init__(self, size):
+        port, self.pipes, self.processes = free_port(), [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            self.processes.append(context.Process(target=_serve, args=(rank, size, port, theirs)))
+            self.processes[-1].start()
+            self.pipes.append(ours)
+
+    def run(self, function, *args, **kwargs):
+        for pipe in self.pipes:
+            pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+        results = {}
+        while waiting := [pipe for pipe in self.pipes if pipe not in results]:
+            ready = multiprocessing.connection.wait(waiting, timeout=_PATIENCE_SECONDS)
+            assert ready, "a rank is left waiting"
+            succeeded, results[ready[0]] = pickle.loads(ready[0].recv_bytes())
+            assert succeeded, results[ready[0]]
+        return [results[pipe] for pipe in self.pipes]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+
+_worlds = {}
+_MOST_THREADS = 150  # Groups that a cache still holds keep their threads, which slow every later test.
+
+
+def on_ranks(size, function, *args, **kwargs):
+    """Every rank's result of `function`. With CUDA each rank has a GPU, and the collectives are NCCL's."""
+    if torch.cuda.is_available() and size > torch.cuda.device_count():
+        pytest.skip(f"needs {size} GPUs")
+    if size in _worlds and psutil.Process(_worlds[size].processes[0].pid).num_threads() > _MOST_THREADS:
+        _worlds.pop(size).close()
+    if size not in _worlds:
+        _worlds[size] = World(size)
+    try:
+        return _worlds[size].run(function, *args, **kwargs)
+    except BaseException:
+        _worlds.pop(size).close()
+        raise
+
+
+def close_worlds():
+    while _worlds:
+        _worlds.popitem()[1].close()
+
+
+_layout = None
+
+
+def use_layout(options):
+    """Groups are slow to make, so they are kept until a case needs another layout."""
+    global _layout
+    from megatron.core import parallel_state
+
+    layout = {name: value for name, value in options.items() if "parallel_size" in name or "virtual" in name}
+    layout = {name: value for name, value in layout.items() if value != 1 or "expert_t" in name or "virtual" in name}
+    if layout != _layout:
+        parallel_state.destroy_model_parallel()
+        # Megatron only forgets its groups, and each gloo group has threads that poll.
+        for group in list(dist.distributed_c10d._world.pg_map):
+            if group is not dist.group.WORLD:
+                dist.destroy_process_group(group)
+        gc.collect()
+        _layout = layout
+
+
+def new_engine(model, **options):
+    from megatron_rl import Engine
+
+    use_layout(options)
+    return Engine(model, **{"micro_batch_size": 2, "make_vocab_size_divisible_by": 4, **options})
+
+
+def layout(tp=1, pp=1, cp=1, dp=1, **options):
+    """A world size and the Engine's options."""
+    sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp, "context_parallel_size": cp}
+    return tp * pp * cp * dp, sizes | options
+
+
+@contextlib.contextmanager
+def recorded_collectives():
+    """Notes the name and size of every collective that really runs."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves
+
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "c10d":
+                calls.append((op.__name__, max(t.numel() for t in tree_leaves(args) if torch.is_tensor(t))))
+            return op(*args, **kwargs or {})
+
+    with Recorder():
+        yield calls

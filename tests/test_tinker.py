@@ -1,0 +1,58 @@
+"""Tinker's own objects and loss functions."""
+
+import pytest
+import torch
+from support import oracle
+from support.oracle import assert_tensors_match, make_samples
+from support.ranks import layout, new_engine, on_ranks
+
+from megatron_rl import Objective
+
+
+def tinker_loss(data, logprobs_list):
+    terms = [
+        (logprobs * datum.loss_fn_inputs["weights"].to_torch().float()).sum()
+        for datum, logprobs in zip(data, logprobs_list, strict=True)
+    ]
+    loss = torch.stack(terms).prod() / 100 + logprobs_list[0].square().sum()
+    return loss, {"first": terms[0].item()}
+
+
+def with_tinker(model, data, **options):
+    engine, results = new_engine(model, lr=0.0, **options), []
+    for objective in (
+        tinker_loss,
+        Objective("cross_entropy", aggregation="token-sum"),
+        Objective("importance_sampling", aggregation="token-sum"),
+    ):
+        (engine.forward_backward_custom if objective is tinker_loss else engine.forward_backward)(data, objective)
+        results.append(engine.gradients())
+        engine.optim_step()
+    return results
+
+
+def test_tinker_data_and_loss_functions_run_unchanged(models):
+    tinker = pytest.importorskip("tinker")
+    model, data = oracle.load(models["llama"]), []
+    for s in make_samples(models["llama"], (9, 14)):
+        fields = {
+            "target_tokens": [*s["tokens"][1:-2], 30, 31],
+            "logprobs": s["sampling_logprobs"][1:],
+            "advantages": s["advantages"][1:],
+        }
+        fields["weights"] = [m * (1.5 - i % 3) for i, m in enumerate(s["loss_mask"][1:])]
+        fields["mask"] = [1.0] * len(fields["weights"])
+        inputs = {key: tinker.TensorData.from_torch(torch.tensor(value)) for key, value in fields.items()}
+        data.append(tinker.Datum(model_input=tinker.ModelInput.from_ints(s["tokens"][:-1]), loss_fn_inputs=inputs))
+    size, options = layout(cp=2)
+    for kind, found in enumerate(on_ranks(size, with_tinker, models["llama"], data, **options)[0]):
+        given = [{key: value.to_torch() for key, value in datum.loss_fn_inputs.items()} for datum in data]
+        everything = [oracle.log_distribution(model, [*datum.model_input.to_ints(), 0]) for datum in data]
+        logprobs = [e.gather(1, g["target_tokens"][:, None])[:, 0] for e, g in zip(everything, given, strict=True)]
+        terms = [
+            -g["weights"] * (lp if kind == 1 else (lp - g["logprobs"]).exp() * g["advantages"])
+            for g, lp in zip(given, logprobs, strict=True)
+        ]
+        model.zero_grad()
+        (torch.cat(terms).sum() if kind else tinker_loss(data, logprobs)[0]).backward()
+        assert_tensors_match(found, oracle.named(model))
