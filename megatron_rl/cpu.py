@@ -56,8 +56,8 @@ def _adapt() -> None:
         setattr(dist, name, functools.partial(collective, getattr(dist, name)))
 
     # The RNG tracker now forks the CPU generator, and would warn that it does.
-    random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
-    random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+    random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()  # noqa: SLF001
+    random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)  # noqa: SLF001
     logging.getLogger(random.__name__).addFilter(lambda record: "CPU RNG state changed" not in str(record.msg))
     rotary_pos_embedding.torch = _TorchWithoutDevices()
     token_dispatcher.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, **_: (
@@ -65,11 +65,17 @@ def _adapt() -> None:
     )
 
 
-def _nothing(*_: Any, **__: Any) -> None:
+def _nothing(*_: object, **__: object) -> None:
     return None
 
 
-def _uneven_all_gather(even: Any, tensor_list: Any, tensor: Any, group: Any = None, **options: Any) -> Any:
+def _uneven_all_gather(
+    even: Callable[..., object],
+    tensor_list: list[torch.Tensor],
+    tensor: torch.Tensor,
+    group: dist.ProcessGroup | None = None,
+    **options: object,
+) -> object:
     """Experts under TP exchange parts of different sizes. NCCL then broadcasts each part, and gloo refuses."""
     if all(part.shape == tensor.shape for part in tensor_list):
         return even(tensor_list, tensor, group=group, **options)
@@ -79,7 +85,9 @@ def _uneven_all_gather(even: Any, tensor_list: Any, tensor: Any, group: Any = No
     return None
 
 
-def _uneven_reduce_scatter(even: Any, output: Any, input_list: Any, **options: Any) -> Any:
+def _uneven_reduce_scatter(
+    even: Callable[..., object], output: torch.Tensor, input_list: list[torch.Tensor], **options: Any
+) -> object:
     if all(part.shape == output.shape for part in input_list):
         return even(output, input_list, **options)
     total = torch.cat(input_list)
@@ -98,13 +106,13 @@ class _Idle:
 
 
 class _TorchWithoutDevices:
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return (lambda *_: torch.device("cpu")) if name == "device" else getattr(torch, name)
 
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     @functools.wraps(factory)
-    def wrapper(*args: Any, **kwargs: Any) -> torch.Tensor:
+    def wrapper(*args: object, **kwargs: object) -> torch.Tensor:
         if kwargs.get("device") == "cuda":
             kwargs["device"] = "cpu"
         kwargs.pop("pin_memory", None)
@@ -113,12 +121,12 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     return wrapper
 
 
-def _type_as_cuda(method: Callable[..., Any]) -> Callable[..., Any]:
+def _type_as_cuda(method: Callable[..., object]) -> Callable[..., object]:
     """Megatron's optimizers tell dtypes apart by names like "torch.cuda.FloatTensor"."""
 
-    def wrapper(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: torch.Tensor, *args: object, **kwargs: object) -> object:
         result = method(self, *args, **kwargs)
-        if isinstance(result, str) and sys._getframe(1).f_globals.get("__name__", "").startswith("megatron."):
+        if isinstance(result, str) and sys._getframe(1).f_globals.get("__name__", "").startswith("megatron."):  # noqa: SLF001
             return result.replace("torch.", "torch.cuda.")
         return result
 

@@ -1,11 +1,20 @@
-"""The one exception that means "the input is wrong", and the wording of its suggestions."""
+"""The one exception that means "the input is wrong", the one warning, and the wording of suggestions."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
 
 
 class InputError(ValueError):
     """A user's mistake. The message names its place and the remedy; the command line exits with code 2."""
+
+
+class SetupWarning(UserWarning):
+    """Something that is probably a mistake, but may be meant. The command line shows it, and no other warning."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, SetupWarning, stacklevel=2)
 
 
 def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:

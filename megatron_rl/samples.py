@@ -3,7 +3,8 @@
 Entry i of every per-token field describes token i given the tokens before it, so entry 0 carries no loss.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,19 +16,20 @@ from megatron_rl.errors import InputError, brief, nearest, require
 _PER_TOKEN = ("sampling_logprobs", "old_logprobs", "reference_logprobs", "teacher_logprobs", "targets", "loss_mask")
 _PER_TOKEN_OR_SAMPLE = ("advantages", "rollout_is_weights")
 _PER_SAMPLE = ("reward", "distill_mask")
-_TOP_K = ("teacher_topk_ids", "teacher_topk_logprobs")
+STORED_TOP_K = ("teacher_topk_ids", "teacher_topk_logprobs")
 _IDS = ("tokens", "targets", "teacher_prompt_tokens", "teacher_topk_ids")
-FIELDS = ("tokens", "teacher_prompt_tokens", "group", *_PER_TOKEN, *_PER_TOKEN_OR_SAMPLE, *_PER_SAMPLE, *_TOP_K)
+FIELDS = ("tokens", "teacher_prompt_tokens", "group", *_PER_TOKEN, *_PER_TOKEN_OR_SAMPLE, *_PER_SAMPLE, *STORED_TOP_K)
+BEHAVIOUR = ("old_logprobs", "sampling_logprobs")  # of the policy that a ratio is taken against
+OPTIONAL_WEIGHTS = ("rollout_is_weights", "distill_mask")  # 1 where a sample has none
 
 _OTHER_MASKS = {"mask", "response_mask", "completion_mask", "action_mask", "assistant_masks", "labels", "weights"}
-_TINKER_FIELDS = {"logprobs": "sampling_logprobs", "target_tokens": "targets"}
 
 
 class Sample(Mapping[str, Any]):
     """One validated sequence: a read-only mapping whose known fields are CPU tensors. Other fields are kept."""
 
-    def __init__(self, fields: Mapping[str, Any], where: str) -> None:
-        self._fields = dict(fields)
+    def __init__(self, fields: Mapping[str, object], where: str) -> None:
+        self._fields: dict[str, Any] = dict(fields)
         self.where = where
 
     def __getitem__(self, name: str) -> Any:
@@ -46,22 +48,22 @@ class Sample(Mapping[str, Any]):
     def length(self) -> int:
         return len(self["tokens"])
 
-    @property
+    @cached_property
     def live(self) -> Tensor:
         """Which entries carry a loss."""
         return self["loss_mask"] != 0
 
-    def _ignores(self, name: str) -> bool:
+    def ignores(self, name: str) -> bool:
         """A sample that is not distilled may hold anything in its teacher's fields."""
         return name.startswith("teacher_") and bool(self.get("distill_mask") == 0)
 
-    def updated(self, **fields: Any) -> "Sample":
+    def updated(self, **fields: object) -> "Sample":
         return Sample(self._fields | fields, self.where)
 
     def per_token(self, name: str) -> Tensor:
         """A field with one entry a token. One number for the whole sample is repeated."""
         values = self[name]
-        values = values.detach().cpu() if isinstance(values, Tensor) else _numbers(values, name, self.where)
+        values = values.detach().cpu() if isinstance(values, Tensor) else as_numbers(values, name, self.where)
         if values.ndim == 0:
             return values.expand(self.length)
         _check_length(values, name, self.length, self.where)
@@ -79,6 +81,17 @@ class Sample(Mapping[str, Any]):
         """The inverse of `at_loss_tokens`: zeros wherever there is no loss."""
         return values.new_zeros(self.length, *values.shape[1:]).index_put_((self.live,), values)
 
+    def unmasked(self) -> "Sample":
+        return self.updated(loss_mask=(torch.arange(self.length) > 0).float())
+
+    def keeping(self, kept: Tensor) -> "Sample":
+        """Rejected tokens leave the mask, but the teacher must still read them."""
+        fields = {"loss_mask": self["loss_mask"] * kept}
+        if "teacher_prompt_tokens" in self and kept.any():
+            skipped = self["tokens"][self.live.nonzero().min() : kept.nonzero().min()]
+            fields["teacher_prompt_tokens"] = torch.cat([self["teacher_prompt_tokens"], skipped])
+        return self.updated(**fields)
+
     def as_teacher_reads(self) -> "Sample":
         """The same loss tokens in the same order, behind the teacher's own prompt if there is one."""
         if "teacher_prompt_tokens" not in self or not self.live.any():
@@ -87,24 +100,16 @@ class Sample(Mapping[str, Any]):
         mask = torch.cat([torch.zeros(len(prompt)), self["loss_mask"][start:]])
         return Sample({"tokens": torch.cat([prompt, self["tokens"][start:]]), "loss_mask": mask}, self.where)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         fields = {name: value.tolist() if isinstance(value, Tensor) else value for name, value in self.items()}
-        for name in set(_TOP_K) & fields.keys():
+        for name in set(STORED_TOP_K) & fields.keys():
             fields[name] = [row if live else [] for row, live in zip(fields[name], self.live.tolist(), strict=True)]
         return fields
 
 
-def as_samples(data: Iterable[Any]) -> list[Sample]:
-    """Validate mappings, or Tinker's `Datum`s."""
-    require(not isinstance(data, Mapping | str), "Expected a list of samples. Put a single sample in a list.")
-    return [as_sample(item, f"sample {index}") for index, item in enumerate(data)]
-
-
-def as_sample(item: Any, where: str) -> Sample:
+def as_sample(item: object, where: str) -> Sample:
     if isinstance(item, Sample):
         return item
-    if is_datum(item):
-        return _from_datum(item, where)
     if not isinstance(item, Mapping):
         raise InputError(f'{where}: expected an object like {{"tokens": [...]}}, got {brief(item)}.')
     fields = {name: value for name, value in item.items() if value is not None}
@@ -118,7 +123,7 @@ def as_sample(item: Any, where: str) -> Sample:
             "1 on the tokens to train and 0 on the rest."
         )
     for name in fields.keys() & set(FIELDS) - {"group"}:
-        fields[name] = _numbers(_fill_rows(fields[name]) if name in _TOP_K else fields[name], name, where)
+        fields[name] = as_numbers(_fill_rows(fields[name]) if name in STORED_TOP_K else fields[name], name, where)
     _check_shapes(fields, where)
     mask = fields["loss_mask"].clone() if "loss_mask" in fields else torch.ones(len(fields["tokens"]))
     require((mask.isfinite() & (mask >= 0)).all(), f"{where}: loss_mask must hold finite weights of 0 or more.")
@@ -131,14 +136,14 @@ def _check_shapes(fields: dict[str, Any], where: str) -> None:
         require(fields[name].ndim == 1 and len(fields[name]), f"{where}: {name} must be a non-empty list of ids.")
     for name in fields.keys() & set(_PER_SAMPLE):
         require(fields[name].ndim == 0 and fields[name].isfinite(), f"{where}: {name} must be one finite number.")
-    for name in fields.keys() & {*_PER_TOKEN, *_PER_TOKEN_OR_SAMPLE, *_TOP_K}:
+    for name in fields.keys() & {*_PER_TOKEN, *_PER_TOKEN_OR_SAMPLE, *STORED_TOP_K}:
         if fields[name].ndim == 0 and name in _PER_TOKEN_OR_SAMPLE:
             continue
-        rank, entry = (2, "list") if name in _TOP_K else (1, "number")
+        rank, entry = (2, "list") if name in STORED_TOP_K else (1, "number")
         require(fields[name].ndim == rank, f"{where}: {name} must be a list with one {entry} a token.")
         _check_length(fields[name], name, len(fields["tokens"]), where)
-    shapes = {fields[name].shape if name in fields else None for name in _TOP_K}
-    require(len(shapes) == 1, f"{where}: give {' and '.join(_TOP_K)} together, in the same shape.")
+    shapes = {fields[name].shape if name in fields else None for name in STORED_TOP_K}
+    require(len(shapes) == 1, f"{where}: give {' and '.join(STORED_TOP_K)} together, in the same shape.")
     group = fields.get("group", 0)
     if isinstance(group, Tensor | np.generic):
         group = fields["group"] = group.tolist()
@@ -153,7 +158,7 @@ def _check_length(values: Tensor, name: str, length: int, where: str) -> None:
     )
 
 
-def _fill_rows(rows: Any) -> Any:
+def _fill_rows(rows: object) -> object:
     """Top-k rows may be empty where there is no loss. On a loss token the NaN is reported."""
     if not isinstance(rows, list) or not all(row is None or isinstance(row, list) for row in rows):
         return rows
@@ -161,7 +166,7 @@ def _fill_rows(rows: Any) -> Any:
     return [row or [np.nan] * width for row in rows]
 
 
-def _numbers(value: Any, name: str, where: str) -> Tensor:
+def as_numbers(value: object, name: str, where: str) -> Tensor:
     try:
         if isinstance(value, Tensor):
             numbers = value.detach().cpu().double()
@@ -186,36 +191,3 @@ def check_ids(sample: Sample, vocab_size: int) -> None:
                 f"{sample.where}: {name} holds the id {largest}, but the vocabulary has {vocab_size} ids. "
                 "Tokenize with this model's tokenizer."
             )
-
-
-def is_datum(item: Any) -> bool:
-    """Whether `item` has the shape of Tinker's `Datum`, whose fields are already shifted."""
-    return "loss_fn_inputs" in item if isinstance(item, Mapping) else hasattr(item, "loss_fn_inputs")
-
-
-def _from_datum(datum: Any, where: str) -> Sample:
-    prompt, inputs = (
-        (datum.get("model_input", []), datum["loss_fn_inputs"])
-        if isinstance(datum, Mapping)
-        else (datum.model_input, datum.loss_fn_inputs)
-    )
-    tokens = _numbers(prompt.to_ints() if hasattr(prompt, "to_ints") else prompt, "tokens", where)
-    require("target_tokens" in inputs, f"{where}: loss_fn_inputs has no 'target_tokens'. Add them.")
-    fields = {}
-    for key, value in inputs.items():
-        name = _TINKER_FIELDS.get(key, key)
-        values = _numbers(value.to_torch() if hasattr(value, "to_torch") else value, name, where)
-        if values.shape == tokens.shape:
-            fields[name] = torch.cat([values.new_zeros(1), values])
-        else:
-            require(
-                key not in ("target_tokens", "weights", "logprobs", "advantages", "mask"),
-                f"{where}: {key} has shape {tuple(values.shape)}. Give one number for each of the {len(tokens)} "
-                "tokens of model_input.",
-            )
-    ones = torch.ones(len(tokens) + 1)
-    mask = fields.pop("mask", ones)
-    # Tinker's weights may be negative, which a sample's own mask may not.
-    mask = torch.where(mask != 0, mask * fields.pop("weights", ones), 0)
-    sample = as_sample(fields | {"tokens": torch.cat([tokens, fields["targets"][-1:]]), "loss_mask": mask.abs()}, where)
-    return sample.updated(loss_mask=sample["loss_mask"] * mask.sign())

@@ -16,10 +16,9 @@ def run(name, out, arguments):
 
 
 def test_head(tmp_path):
-    rows = run("head", tmp_path, "--tokens 64 --hidden 32 --vocab 512 --dtype float32 --tp 1 --only megatron liger")
+    rows = run("head", tmp_path, "--tokens 64 --hidden 32 --vocab 512 --dtype float32 --tp 1 --only megatron")
     found = {(row["case"], row["contender"]): row for row in rows}
     assert all(found[key]["agrees"] for key in [("ppo", "megatron"), ("ppo_half", "megatron"), ("jsd", "ours")])
-    assert found["ppo", "liger"].get("skipped") or found["ppo", "liger"]["agrees"]
     assert {"over_products", "extra_bytes", "extra_bytes_at_10x"} <= found["ppo", "ours"].keys()
     assert (tmp_path / "head.png").read_bytes().startswith(b"\x89PNG")
 

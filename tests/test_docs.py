@@ -67,7 +67,7 @@ def test_page(page, tmp_path, monkeypatch, models):
             assert not name or Job(name).data
         for command in re.findall(r"^megatron-rl (.+)", code, re.MULTILINE) if kind == "bash" else []:
             arguments = cli._parse(shlex.split(command, comments=True))
-            assert arguments.command == "export" or Job(arguments.config, arguments.overrides).model
+            assert arguments.command == "export" or Job(arguments.config, arguments.overrides).architecture
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         path = page.parent / (target or page.name)
         assert path.exists(), target
@@ -75,12 +75,19 @@ def test_page(page, tmp_path, monkeypatch, models):
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_every_key_loss_and_public_name_is_documented():
+def test_every_key_is_documented():
     keys = {field.name for schema in (Config, RLConfig) for field in dataclasses.fields(schema)}
     assert keys - set(re.findall(r"`(\w+)", (ROOT / "docs/configuration.md").read_text())) == set()
+
+
+def test_every_loss_is_documented():
     ours = {
         name for name, cls in megatron_rl.objectives.loss.LOSSES.items() if cls.__module__.startswith("megatron_rl")
     }
     assert ours <= set(re.findall(r"`(\w+)`", (ROOT / "docs/objectives.md").read_text()))
+
+
+def test_every_public_name_stands_in_the_manual_as_code():
     manual = "".join(page.read_text() for page in PAGES)
-    assert [name for name in megatron_rl.__all__ if name not in manual or not getattr(megatron_rl, name)] == []
+    code = [block for _, _, block in BLOCK.findall(manual)] + re.findall(r"`([^`\n]+)`", BLOCK.sub("", manual))
+    assert set(megatron_rl.__all__) - set(re.findall(r"\w+", " ".join(code))) == set()

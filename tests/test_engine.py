@@ -32,7 +32,7 @@ def mistakes(model, damaged):
         with pytest.raises(InputError) as error:
             call()
         messages.append(str(error.value))
-    assert engine._reference is None  # The missing input was named before any pass.
+    assert engine._parts[3].manifest() == {"reference": False}  # The missing input was named before any pass.
     return messages
 
 
@@ -42,7 +42,7 @@ def test_mistakes_are_named(models, tmp_path):
         json.dumps(json.loads((damaged / "config.json").read_text()) | {"intermediate_size": 64})
     )
     wanted = [
-        "sample 0: no 'reward'",
+        "sample 0: no 'advantages', which the loss 'ppo' needs, and no 'reward'",
         "old_logprobs[1] is not a finite",
         "needs a live teacher",
         "Call forward_backward first",

@@ -56,3 +56,25 @@ def test_tinker_data_and_loss_functions_run_unchanged(models):
         model.zero_grad()
         (torch.cat(terms).sum() if kind else tinker_loss(data, logprobs)[0]).backward()
         assert_tensors_match(found, oracle.named(model))
+
+
+def with_objective(model, data):
+    engine = new_engine(model)
+    return engine.forward_backward(data, {"ppo": {}, "kl": {}}), engine.gradients()
+
+
+def test_a_datum_without_a_mask_trains_its_response_alone(models):
+    """As Tinker's cookbook builds one: targets, log-probs and advantages are 0 over the prompt."""
+    tinker = pytest.importorskip("tinker")
+    model, data, samples = oracle.load(models["llama"]), [], []
+    for s, advantage in zip(make_samples(models["llama"], (9, 14, 12)), (1.0, -0.5, 0.0), strict=True):
+        response = s["tokens"][6:]
+        fields = {"target_tokens": response, "logprobs": s["sampling_logprobs"][6:]}
+        fields["advantages"] = [advantage] * len(response)
+        inputs = {key: tinker.TensorData.from_torch(torch.tensor([0] * 5 + value)) for key, value in fields.items()}
+        data.append(tinker.Datum(model_input=tinker.ModelInput.from_ints(s["tokens"][:-1]), loss_fn_inputs=inputs))
+        sample = {"tokens": s["tokens"], "loss_mask": [0] * 6 + [1] * len(response)}
+        sample |= {"sampling_logprobs": s["sampling_logprobs"], "advantages": [advantage] * len(s["tokens"])}
+        samples.append(sample | {"reference_logprobs": oracle.logprobs(model, s["tokens"]).tolist()})
+    wanted = oracle.expected(model, samples, {"ppo": {}, "kl": {}})
+    oracle.assert_matches(on_ranks(1, with_objective, models["llama"], data), wanted)

@@ -7,57 +7,60 @@ from megatron_rl.config.files import SHIPPED
 from megatron_rl.config.schema import Config
 from megatron_rl.errors import InputError
 from megatron_rl.models import layout
-from megatron_rl.models.architecture import HFConfig, head_size
+from megatron_rl.models.families.family import Shape
 from megatron_rl.training.job import Job
 from megatron_rl.training.run_folder import RunFolder
 
 _GIB = 2**30
 
 
-def parameter_counts(model: HFConfig) -> tuple[int, int, int]:
+def parameter_counts(shape: Shape) -> tuple[int, int, int]:
     """Of one layer without its experts; of one layer's experts; of one embedding."""
-    hidden, heads = model.hidden_size, model.num_attention_heads + model.num_key_value_heads
-    attention = 2 * hidden * heads * head_size(model) + 2 * hidden
-    if model.model_type == "qwen3_moe":
-        experts = 3 * hidden * model.moe_intermediate_size * model.num_experts
-        return attention + hidden * model.num_experts, experts, hidden * model.vocab_size
-    return attention + 3 * hidden * model.intermediate_size, 0, hidden * model.vocab_size
+    hidden = shape.hidden_size
+    attention = 2 * hidden * (shape.num_attention_heads + shape.num_query_groups) * shape.kv_channels + 2 * hidden
+    if shape.num_experts and shape.moe_ffn_hidden_size:
+        experts = 3 * hidden * shape.moe_ffn_hidden_size * shape.num_experts
+        return attention + hidden * shape.num_experts, experts, hidden * shape.vocab_size
+    return attention + 3 * hidden * shape.ffn_hidden_size, 0, hidden * shape.vocab_size
 
 
-def total_parameters(model: HFConfig) -> int:
-    dense, experts, embedding = parameter_counts(model)
-    return (dense + experts) * model.num_hidden_layers + embedding * (2 - model.tie_word_embeddings)
+def total_parameters(shape: Shape) -> int:
+    dense, experts, embedding = parameter_counts(shape)
+    return (dense + experts) * shape.num_layers + embedding * (2 if shape.untie_embeddings_and_output_weights else 1)
 
 
-def _held(c: Config, model: HFConfig, layers: float) -> tuple[float, float]:
+def _held(c: Config, shape: Shape, layers: float) -> tuple[float, float]:
     """The dense and the expert parameters of a rank on the first stage."""
-    dense, experts, embedding = parameter_counts(model)
-    embeddings = 2 if c.pipeline_model_parallel_size == 1 and not model.tie_word_embeddings else 1
+    dense, experts, embedding = parameter_counts(shape)
+    embeddings = 2 if c.pipeline_model_parallel_size == 1 and shape.untie_embeddings_and_output_weights else 1
     expert_ranks = c.expert_model_parallel_size * (c.expert_tensor_parallel_size or c.tensor_model_parallel_size)
     return (dense * layers + embedding * embeddings) / c.tensor_model_parallel_size, experts * layers / expert_ranks
 
 
 def memory(job: Job, world: int, micro_batches: int) -> dict[str, float]:
     """Bytes on the fullest rank, with every sample as long as seq_length."""
-    c, rl, model, size = job.config, job.rl, job.model, job.config.dtype.itemsize
+    c, rl = job.config, job.rl
+    shape = job.architecture.shape
+    size = c.dtype.itemsize
     tp, pp, cp = c.tensor_model_parallel_size, c.pipeline_model_parallel_size, c.context_parallel_size
-    layers = max(layout.layers_by_stage(c, model))
-    dense, experts = _held(c, model, layers)
+    layers = max(layout.layers_by_stage(c, shape))
+    dense, experts = _held(c, shape, layers)
     expert_replicas = world / (pp * c.expert_model_parallel_size * (c.expert_tensor_parallel_size or tp))
     stateful = (
         dense / (world / (tp * pp)) + experts / expert_replicas if c.use_distributed_optimizer else dense + experts
     )
     kind = rl.teacher.kind if rl.teacher else None
-    has_reference = "reference_logprobs" in rl.objective._needs(live_teacher=bool(kind)) or kind == "trust_region"
+    has_reference = rl.inputs.uses("reference") or kind == "trust_region"
     frozen = (dense + experts) * (size * has_reference + (size + 4 * (size < 4)) * (kind == "ema"))
-    if job.teacher_model is not None:
-        frozen += size * sum(_held(c, job.teacher_model, job.teacher_model.num_hidden_layers / pp))
+    if job.teacher_architecture is not None:
+        frozen += size * sum(_held(c, job.teacher_architecture.shape, job.teacher_architecture.shape.num_layers / pp))
 
     tokens = max(rl.max_tokens_per_micro_batch or c.micro_batch_size * job.seq_length, job.seq_length) / cp
-    stream = model.hidden_size / (tp if c.sequence_parallel else 1)
-    inner = model.moe_intermediate_size * model.num_experts_per_tok if experts else model.intermediate_size
-    routed = 2 * stream * model.num_experts_per_tok if experts else 0
-    per_layer = 4 * stream + routed + (5 * model.num_attention_heads * head_size(model) + 4 * inner) / tp
+    stream = shape.hidden_size / (tp if c.sequence_parallel else 1)
+    chosen = shape.moe_router_topk or 0
+    inner = (shape.moe_ffn_hidden_size or 0) * chosen or shape.ffn_hidden_size
+    routed = 2 * stream * chosen
+    per_layer = 4 * stream + routed + (5 * shape.num_attention_heads * shape.kv_channels + 4 * inner) / tp
     kept = layers * min(pp, micro_batches)
     per_token = stream * kept + per_layer if c.recompute_granularity == "full" else per_layer * kept
     parts = {
@@ -66,27 +69,27 @@ def memory(job: Job, world: int, micro_batches: int) -> dict[str, float]:
         "optimizer": ((8 if c.optimizer == "adam" else 4) + 4 * (size < 4)) * stateful,
         "reference and teacher": frozen,
         "activations": size * tokens * per_token,
-        "logits": min(_GIB, size * tokens * model.vocab_size / tp) * (1 + bool(kind)),
+        "logits": min(_GIB, size * tokens * shape.vocab_size / tp) * (1 + bool(kind)),
     }
     sampler, options = rl.sampler_options
     if sampler == "embedded" and rl.prompts is not None:
         sequences = min(options.batch_size, math.ceil(c.prompts_per_rollout / world) * rl.group_size)
-        cache = 2 * model.num_hidden_layers * model.num_key_value_heads * head_size(model) * job.seq_length * sequences
-        parts["embedded sampler"] = size * (total_parameters(model) + cache)
+        cache = 2 * shape.num_layers * shape.num_query_groups * shape.kv_channels * job.seq_length * sequences
+        parts["embedded sampler"] = size * (total_parameters(shape) + cache)
     return {name: part for name, part in parts.items() if part}
 
 
 def plan(job: Job, world: int) -> dict[str, str]:
     c, rl = job.config, job.rl
     pp, dp = c.pipeline_model_parallel_size, layout.data_parallel_size(c, world)
-    virtual, budget = layout.virtual_stages(c, job.model), rl.max_tokens_per_micro_batch
+    virtual, budget = layout.virtual_stages(c, job.architecture.shape), rl.max_tokens_per_micro_batch
     micro_batches = math.ceil(
         c.global_batch_size / dp / (max(1, budget // job.seq_length) if budget else c.micro_batch_size)
     )
     micro_batches = math.ceil(micro_batches / pp) * pp if virtual else micro_batches
     parts = memory(job, world, micro_batches)
     lines = {
-        "model": f"{job.model.model_type}, {total_parameters(job.model):,} parameters, "
+        "model": f"{job.architecture.family.model_type}, {total_parameters(job.architecture.shape):,} parameters, "
         f"{str(c.dtype).removeprefix('torch.')}, from {c.load or c.hf_model or 'random weights'}",
         "objective": f"{' + '.join(rl.objective.losses)}, {rl.aggregation}",
         "ranks": f"{world} = TP {c.tensor_model_parallel_size} x PP {pp} x CP {c.context_parallel_size} x DP {dp}"

@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 
 from megatron_rl.errors import require
+from megatron_rl.files import require_unused
 from megatron_rl.models import checkpoint, hugging_face, layout, weights
-from megatron_rl.models.architecture import read_config
+from megatron_rl.models.architecture import read_architecture
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.build import build_model, initialize
 from megatron_rl.training.report import say
@@ -18,14 +19,15 @@ def export(run: Path, out: Path) -> None:
     """The newest checkpoint of a run, or one checkpoint's own folder, on a single rank."""
     found = [run] if (run / checkpoint.MANIFEST).is_file() else list(checkpoints(run).values())
     require(found, f"{run} holds no checkpoint. Name the folder that a run's `save` names.")
-    hugging_face.require_unused(out)
+    require_unused(out)
     checkpoint.read_manifest(found[-1])
     description = found[-1] / "hugging_face"
-    config = read_config(str(description), str(run))
-    a = Arguments(bf16=config.dtype == torch.bfloat16, fp16=config.dtype == torch.float16, transformer_impl="local")
-    initialize(a, config, packing=False)
-    chunks = build_model(a, config, layout.padded_vocab_size(a, config.vocab_size))
-    checkpoint.load_model(found[-1], chunks, config.vocab_size, str(run))
-    tensors = weights.WholeTensors(chunks, config)()
+    architecture = read_architecture(str(description), str(run))
+    dtype = architecture.hf_config.dtype
+    a = Arguments(bf16=dtype == torch.bfloat16, fp16=dtype == torch.float16, transformer_impl="local")
+    initialize(a, architecture, packing=False)
+    model = build_model(a, architecture, layout.padded_vocab_size(a, architecture.shape.vocab_size))
+    checkpoint.load_model(found[-1], model, architecture.shape.vocab_size, str(run))
+    tensors = weights.WholeTensors(model, architecture)()
     hugging_face.write_folder(out, tensors, lambda staging: shutil.copytree(description, staging, dirs_exist_ok=True))
     say(f"Exported {found[-1]} to {out}.")

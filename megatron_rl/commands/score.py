@@ -1,57 +1,70 @@
 """`megatron-rl score`: samples with a teacher's top-k, for distillation without the teacher."""
 
 import json
-import os
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
-from typing import Any
+
+from torch import Tensor
 
 from megatron_rl import ranks
+from megatron_rl.batch import TokenBatch
 from megatron_rl.errors import require
-from megatron_rl.models import layout, weights
-from megatron_rl.models.build import build_model, initialize
+from megatron_rl.files import Staged
+from megatron_rl.models import layout
+from megatron_rl.models.build import initialize
+from megatron_rl.models.builder import Builder
 from megatron_rl.samples import Sample
-from megatron_rl.schedule.hooks import Hooks
+from megatron_rl.schedule.runner import PassOptions, Runner
 from megatron_rl.training.job import Job
 from megatron_rl.training.report import say
 
 
 def check_score(job: Job, out: Path) -> None:
-    require(job.teacher_model is not None, "rl.teacher: score needs a teacher. Set rl.teacher.hf_model.")
+    require(job.teacher_architecture is not None, "rl.teacher: score needs a teacher. Set rl.teacher.hf_model.")
     require(job.rl.samples, "rl.samples: score needs the samples to score. Set it.")
     require(not out.exists(), f"{out} exists, and nothing is ever overwritten. Choose a new file, or remove this one.")
 
 
 def score(job: Job, out: Path) -> None:
     """Write `rl.samples` again with the teacher's top-k and log-probs, for distillation without the teacher."""
-    config, rl, model = job.config, job.rl, job.teacher_model
-    assert rl.samples and rl.teacher and rl.teacher.hf_model and model is not None
+    config, rl = job.config, job.rl
+    assert rl.samples and rl.teacher and rl.teacher.hf_model and job.teacher_architecture
     dataset = job.samples(rl.samples, to_train=False)
-    initialize(config, job.model, packing=rl.packing)
-    chunks = build_model(config.with_even_stages(), model, layout.padded_vocab_size(config, model.vocab_size))
-    weights.load_weights(chunks, model, weights.file_reader(rl.teacher.hf_model, "rl.teacher.hf_model"))
-    options = {
-        name: getattr(rl, name) for name in ("temperature", "packing", "max_tokens_per_micro_batch", "chunk_size")
-    }
-    hooks = Hooks(chunks, micro_batch_size=config.micro_batch_size, vocab_size=job.vocab_size, **options)
-    top_k = min(rl.objective._distill.top_k if rl.objective._distill else 100, job.vocab_size)
-    staging = out.with_name(f".{out.name}.partial")
-    ranks.on_first_rank(lambda: out.parent.mkdir(parents=True, exist_ok=True))
-    ranks.on_first_rank(lambda: staging.write_text(""))
+    initialize(config, job.architecture, packing=rl.packing)
+    padded_vocab_size = layout.padded_vocab_size(config, job.teacher_architecture.shape.vocab_size)
+    teacher = Builder(config, job.architecture, padded_vocab_size).teacher(
+        job.teacher_architecture, rl.teacher.hf_model
+    )
+    options = PassOptions(
+        micro_batch_size=config.micro_batch_size,
+        vocab_size=job.vocab_size,
+        temperature=rl.temperature,
+        packing=rl.packing,
+        max_tokens_per_micro_batch=rl.max_tokens_per_micro_batch,
+        chunk_size=rl.chunk_size,
+    )
+    teaching = rl.objective.total().teaching
+    top_k = min(teaching.top_k if teaching else 100, job.vocab_size)
+    staging = Staged(out)
+    ranks.on_first_rank(staging.begin)
     for start in range(0, len(dataset), config.global_batch_size):
         indices = range(start, min(start + config.global_batch_size, len(dataset)))
-        batch = [dataset[index].updated(teacher_temperature=rl.temperature) for index in indices]
-        scores = hooks._score([sample.as_teacher_reads() for sample in batch], top_k=top_k)
-        if ranks.is_first():
-            with staging.open("a", encoding="utf-8") as file:
-                file.writelines(map(_line, batch, scores["logprobs"], scores["ids"]))
-    ranks.on_first_rank(lambda: os.replace(staging, out))
+        batch = TokenBatch([dataset[index].updated(teacher_temperature=rl.temperature) for index in indices])
+        logprobs_NJ, ids_NK = Runner(teacher, options).score(teacher, batch.as_teacher_reads(), top_k=top_k)
+        lines = map(_line, batch.samples, batch.spread(logprobs_NJ), batch.spread(ids_NK))
+        ranks.on_first_rank(partial(_append, staging.path, lines))
+    ranks.on_first_rank(staging.commit)
     say(f"Wrote {len(dataset):,} samples with the teacher's top {top_k} to {out}.")
 
 
-def _line(sample: Sample, logprobs_TJ: Any, ids_TJ: Any) -> str:
-    live = sample.as_teacher_reads().live
-    logprobs_TJ, ids_TJ = sample.spread(logprobs_TJ[live]), sample.spread(ids_TJ[live]).long()
+def _line(sample: Sample, logprobs_TJ: Tensor, ids_TK: Tensor) -> str:
     scored = sample.updated(
-        teacher_logprobs=logprobs_TJ[:, 0], teacher_topk_logprobs=logprobs_TJ[:, 1:], teacher_topk_ids=ids_TJ[:, 1:]
+        teacher_logprobs=logprobs_TJ[:, 0], teacher_topk_logprobs=logprobs_TJ[:, 1:], teacher_topk_ids=ids_TK
     )
     return json.dumps(scored.to_json(), ensure_ascii=False, default=str) + "\n"
+
+
+def _append(path: Path, lines: Iterable[str]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.writelines(lines)

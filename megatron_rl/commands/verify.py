@@ -49,13 +49,16 @@ def compare(job: Job, dtype: torch.dtype) -> tuple[dict[str, float], float]:
     """The errors of the loss and of each gradient, and the most that `dtype` explains."""
     c = job.config
     ranks.join_world(c.distributed_timeout_minutes)
-    layers = max(2, c.pipeline_model_parallel_size * (2 if layout.virtual_stages(c, job.model) else 1))
+    layers = max(2, c.pipeline_model_parallel_size * (2 if layout.virtual_stages(c, job.architecture.shape) else 1))
     options, teacher = _engine_options(job, dtype), None
     with tempfile.TemporaryDirectory() as folder:  # Each rank writes its own, equal, copy.
-        student = unsharded.small_model(c, job.model, Path(folder, "student"), layers=layers, dtype=dtype, seed=0)
+        student = unsharded.small_model(
+            c, job.architecture, Path(folder, "student"), layers=layers, dtype=dtype, seed=0
+        )
         if job.rl.teacher:
-            config, path = job.teacher_model or job.model, Path(folder, "teacher")
-            teacher = unsharded.small_model(c, config, path, layers=layers, dtype=dtype, seed=1)
+            architecture = job.teacher_architecture or job.architecture
+            path = Path(folder, "teacher")
+            teacher = unsharded.small_model(c, architecture, path, layers=layers, dtype=dtype, seed=1)
             options["teacher"] = {"hf_model": str(path)}
         engine = Engine(Path(folder, "student"), **options)
     batch = unsharded.uneven_batch(job, student, count=2 * layout.data_parallel_size(c, dist.get_world_size()) + 5)
@@ -79,7 +82,7 @@ def _engine_options(job: Job, dtype: torch.dtype) -> dict[str, Any]:
         "bf16": dtype == torch.bfloat16,
         "fp16": dtype == torch.float16,
         "loss_scale": 256 if dtype == torch.float16 else None,
-        "num_layers_per_virtual_pipeline_stage": layout.virtual_stages(c, job.model) and 1,
+        "num_layers_per_virtual_pipeline_stage": layout.virtual_stages(c, job.architecture.shape) and 1,
         "recompute_num_layers": c.recompute_num_layers and 1,
         "make_vocab_size_divisible_by": 8,
         "max_tokens_per_micro_batch": job.rl.max_tokens_per_micro_batch and 64,

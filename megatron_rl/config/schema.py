@@ -10,19 +10,22 @@ from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.teachers import TeacherOptions
 from megatron_rl.objectives.advantages import is_by_group
 from megatron_rl.objectives.aggregation import Aggregation
+from megatron_rl.objectives.inputs import Inputs, Role
 from megatron_rl.objectives.objective import Objective
 from megatron_rl.options import at_least, build
 from megatron_rl.registry import import_module, import_object, named
-from megatron_rl.rollout.episodes import Rollout, single_turn
+from megatron_rl.rollout.episodes import RolloutFunction, single_turn
 from megatron_rl.rollout.rewards import Reward, as_rewards
 from megatron_rl.rollout.samplers.servers import SERVERS, ServerOptions
 from megatron_rl.rollout.self_distillation import SelfDistillation
 
-_FROM_ROLLOUTS = {"advantages", "sampling_logprobs", "old_logprobs", "reference_logprobs", "reward", "group"}
+_FROM_ROLLOUTS = {"sampling_logprobs", "old_logprobs", "reward", "group"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class EmbeddedOptions:
+    """The keys under `rl.sampler.embedded`."""
+
     batch_size: int = 64  # sequences in one cache, on each rank
 
     def __post_init__(self) -> None:
@@ -31,6 +34,8 @@ class EmbeddedOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class RLConfig(DataOptions):
+    """The keys under `rl`."""
+
     prompts: str | None = None
     samples: str | None = None
     eval_prompts: str | None = None
@@ -38,11 +43,11 @@ class RLConfig(DataOptions):
     imports: list[str] = field(default_factory=list)
 
     # The objective
-    losses: Any = "ppo"
+    losses: object = "ppo"
     aggregation: Aggregation = "token-mean"
     loss_scale_factor: float | None = None
-    advantage: Any = "grpo"
-    rollout_correction: dict[str, Any] | None = None
+    advantage: object = "grpo"
+    rollout_correction: dict[str, object] | None = None
     temperature: float = 1.0
     teacher: TeacherOptions | None = None
     self_distillation: SelfDistillation | None = None
@@ -55,9 +60,9 @@ class RLConfig(DataOptions):
     max_new_tokens: int = 256
     top_p: float = 1.0
     top_k: int | None = None
-    sampler: Any = "embedded"
+    sampler: object = "embedded"
     rollout: str | None = None
-    rewards: Any = None
+    rewards: object = None
     on_reward_error: Literal["stop", "zero", "skip"] = "stop"
     reward_timeout_seconds: float = 60.0
 
@@ -75,11 +80,10 @@ class RLConfig(DataOptions):
         at_least(self, 0, "temperature", "reward_timeout_seconds", strictly=True)
         for location in self.imports:
             import_module(location, "imports")
-        objective, online = self.objective, self.prompts is not None
-        needs = objective._needs(live_teacher=self.teacher is not None and objective._distill is not None)
-        by_reward = "advantages" in needs and is_by_group(objective._advantage)
-        needs |= dict.fromkeys(objective._advantage.needs if "advantages" in needs else (), "the advantage")
-        unmet = sorted(needs.keys() - _FROM_ROLLOUTS - ({"teacher_logprobs"} if self.teacher else set()))
+        inputs = self.inputs
+        online = self.prompts is not None
+        by_reward = inputs.estimator is not None and is_by_group(inputs.estimator)
+        unmet = sorted(inputs.from_samples - _FROM_ROLLOUTS)
         cut = (
             "samples would come from a cut distribution but be trained under the whole one, so the ratio would not "
             "be 1 even before an update. Remove it; lower `temperature` for sharper samples."
@@ -94,10 +98,10 @@ class RLConfig(DataOptions):
             "max_tokens_per_micro_batch: it needs packing. Leave that on.": self.max_tokens_per_micro_batch
             and not self.packing,
             "teacher: nothing uses it. Add the distill loss or the jsd advantage, or remove it.": (
-                self.teacher and not objective._distill and "teacher_logprobs" not in needs
+                self.teacher and not inputs.uses("teacher")
             ),
             "self_distillation: it needs rl.prompts, rl.teacher and the distill loss. Set them.": (
-                self.self_distillation and not (online and self.teacher and objective._distill)
+                self.self_distillation and not (online and inputs.live_teacher)
             ),
             "group_size: one sample has no baseline, so every advantage would be 0. Use 2 or more.": (
                 online and by_reward and self.group_size < 2
@@ -118,17 +122,30 @@ class RLConfig(DataOptions):
     def objective(self) -> Objective:
         factor = self.loss_scale_factor or (self.max_new_tokens if self.prompts is not None else None)
         at_least(self, 0, "loss_scale_factor", strictly=True)
-        options: dict[str, Any] = {
-            name: getattr(self, name) for name in ("aggregation", "advantage", "rollout_correction")
-        }
-        return Objective(self.losses, loss_scale_factor=factor, **options)
+        return Objective(
+            self.losses,
+            aggregation=self.aggregation,
+            loss_scale_factor=factor,
+            advantage=self.advantage,
+            rollout_correction=self.rollout_correction,
+        )
+
+    @property
+    def models(self) -> list[Role]:
+        """Those that the Engine can run."""
+        return ["policy", "reference", "teacher"] if self.teacher else ["policy", "reference"]
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        """Of samples that bring no advantages."""
+        return self.objective.inputs(self.models)
 
     @cached_property
     def reward_functions(self) -> list[Reward]:
         return as_rewards(self.rewards)
 
     @cached_property
-    def rollout_function(self) -> Rollout:
+    def rollout_function(self) -> RolloutFunction:
         return single_turn if self.rollout is None else import_object(self.rollout, "rollout")
 
     @cached_property
@@ -138,12 +155,14 @@ class RLConfig(DataOptions):
         name, options = chosen[0]
         if name != "embedded" and name not in list(SERVERS):
             raise InputError(f"sampler: unknown sampler '{name}'. {suggest(name, ['embedded', *SERVERS])}")
-        schema: Any = EmbeddedOptions if name == "embedded" else ServerOptions
+        schema: type = EmbeddedOptions if name == "embedded" else ServerOptions
         return name, build(schema, options, f"sampler.{name}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Arguments):
+    """A whole run: the Engine's arguments, Megatron's for the loop around it, and `rl`."""
+
     rl: RLConfig
     global_batch_size: int
     save: str

@@ -1,7 +1,7 @@
 """One chunk of tokens: logits -> a few numbers a token -> one all-reduce -> scores, and back to a gradient."""
 
 import functools
-import importlib.util
+import importlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.errors import require
+from megatron_rl.errors import brief, require, warn
 from megatron_rl.head import torch_kernels
 from megatron_rl.head.source import Source, precise
 from megatron_rl.head.top_k import BLOCK, best_columns, shard_top_k
@@ -45,10 +45,18 @@ class Request:
 
 
 @functools.cache
-def _triton_kernels() -> ModuleType:
-    if importlib.util.find_spec("triton") is None:
+def fused_kernels(device: torch.device) -> ModuleType:
+    """Triton's, if one can be launched here. Its first launch needs a C compiler, which slim images lack."""
+    try:
+        kernels = importlib.import_module("megatron_rl.head.triton_kernels")
+        kernels.statistics(torch.zeros(1, 16, device=device), None)
+    except Exception as error:
+        warn(
+            f"Triton can't launch a kernel ({brief(error, 200)}), so the output layer uses slower torch kernels. "
+            "Install Triton and a C compiler, or name the compiler in CC."
+        )
         return torch_kernels
-    return importlib.import_module("megatron_rl.head.triton_kernels")
+    return kernels
 
 
 class Head:
@@ -77,7 +85,7 @@ class Head:
         fitting = budget // (student.width * student.dtype.itemsize)
         self.chunk_size = request.chunk_size or max(128, fitting // 128 * 128)
         use_triton = self.device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
-        self.kernels = _triton_kernels() if use_triton and self.dtype == torch.float32 else torch_kernels
+        self.kernels = fused_kernels(self.device) if use_triton and self.dtype == torch.float32 else torch_kernels
         self._buffers: dict[str, Tensor] = {}
 
     @property

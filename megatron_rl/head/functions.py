@@ -114,7 +114,7 @@ def score_rows(
         return Source(_SumGradient.apply(values, request.group), given.weight, rows)
 
     head = Head(source(logits), [] if teacher is None else [source(teacher)], ids_NJ.long(), request)
-    torch._assert_async(
+    torch._assert_async(  # noqa: SLF001
         ((ids_NJ >= 0) & (ids_NJ < head.vocab_size)).all(),
         f"An id lies outside the vocabulary of {head.vocab_size}. Mask that token, or pass the right group.",
     )

@@ -93,7 +93,7 @@ class _OnePass(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        torch._assert_async(
+        torch._assert_async(  # noqa: SLF001
             (grad - ctx.upstream).abs() <= 1e-5 * ctx.upstream.abs(),
             "The loss was rescaled between the loss hook and backward, after the output layer's gradient was formed. "
             "Scale it with the loss's `weight` option, or pass one_pass=False to Hooks.",

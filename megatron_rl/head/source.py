@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl import compat
+
 # Stands for -inf in a caller's logits: 0 * FLOOR is 0, even under a large loss scale.
 FLOOR = -1e9
 
@@ -19,6 +21,7 @@ class Source:
     rows: Tensor  # [N]
     scale: float = 1.0
     main_grad: Tensor | None = None  # if set, receives the weight's gradient in autograd's stead
+    logit_dtype: torch.dtype | None = None  # if the logits are to be more precise than the weight
 
     @property
     def width(self) -> int:
@@ -27,14 +30,14 @@ class Source:
     @property
     def dtype(self) -> torch.dtype:
         """Of a chunk of logits."""
-        return precise(self.values.dtype) if self.weight is None else self.weight.dtype
+        return precise(self.values.dtype) if self.weight is None else self.logit_dtype or self.weight.dtype
 
     def write(self, chunk: slice, out_NW: Tensor, temperature: float, *, add: bool = False) -> None:
         """Padding columns lie beyond `out_NW`, and are never computed."""
         width, scale, rows = out_NW.shape[1], self.scale / temperature, self.rows[chunk]
         if self.weight is not None:
-            hidden_NH = self.values.index_select(0, rows).to(out_NW.dtype)
-            out_NW.addmm_(hidden_NH, self.weight[:width].T, beta=float(add), alpha=scale)
+            hidden_NH = self.values.index_select(0, rows).to(self.weight.dtype)
+            compat.add_product(out_NW, hidden_NH, self.weight[:width].T, beta=float(add), alpha=scale)
             return
         logits_NW = self.values[:, :width].index_select(0, rows).to(out_NW.dtype).mul_(scale).clamp_(min=FLOOR)
         if add:
@@ -70,12 +73,14 @@ class Gradients:
 
     def add(self, chunk: slice, grad_NW: Tensor) -> None:
         source, rows, width = self.source, self.source.rows[chunk], grad_NW.shape[1]
+        if source.weight is not None:
+            grad_NW = grad_NW.to(source.weight.dtype)
         if self.values is not None and source.weight is None:
             self.values[:, :width].index_copy_(0, rows, grad_NW.to(self.values.dtype))
         if self.values is not None and source.weight is not None:
             self.values.index_copy_(0, rows, (grad_NW @ source.weight[:width]).to(self.values.dtype))
         if self.sum_WH is not None:
-            _accumulate(self.sum_WH[:width], grad_NW.T, source.values.index_select(0, rows).to(grad_NW.dtype))
+            compat.add_product(self.sum_WH[:width], grad_NW.T, source.values.index_select(0, rows).to(grad_NW.dtype))
 
     @property
     def weight(self) -> Tensor | None:
@@ -83,13 +88,6 @@ class Gradients:
         if self.sum_WH is None or self.source.weight is None or self.source.main_grad is not None:
             return None
         return self.sum_WH.to(self.source.weight.dtype)
-
-
-def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.is_cuda and total.dtype == torch.float32 and left.dtype != total.dtype:
-        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-    else:
-        total.addmm_(left.to(total.dtype), right.to(total.dtype))
 
 
 def precise(dtype: torch.dtype) -> torch.dtype:

@@ -41,6 +41,8 @@ class ArchitectureArguments:
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments(ArchitectureArguments):
+    """All that the Engine takes of Megatron's."""
+
     # Weights and tokenizer
     hf_model: str | None = None
     load: str | None = None
@@ -79,6 +81,8 @@ class Arguments(ArchitectureArguments):
     use_distributed_optimizer: bool = False
     overlap_grad_reduce: bool = False
     overlap_param_gather: bool = False
+    gradient_accumulation_fusion: bool = True  # These two apply with Transformer Engine, where their kernels exist.
+    moe_permute_fusion: bool = True
     moe_grouped_gemm: bool = False
     moe_router_dtype: Literal["fp32", "fp64"] | None = None
     moe_router_load_balancing_type: Literal["aux_loss", "seq_aux_loss", "none"] = "aux_loss"

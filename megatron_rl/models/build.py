@@ -1,7 +1,6 @@
 """megatron-core's process groups and `GPTModel`, from the arguments and an architecture."""
 
-from typing import Any
-
+import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
@@ -9,14 +8,18 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
+from torch import Tensor
 
-from megatron_rl import ranks
+from megatron_rl import compat, ranks
 from megatron_rl.cpu import enable_cpu
 from megatron_rl.errors import require
+from megatron_rl.head import torch_kernels
+from megatron_rl.head.chunk import fused_kernels
 from megatron_rl.models import layout
-from megatron_rl.models.architecture import HFConfig, describe, head_size, rope_frequencies
+from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.layers import local_layer_spec
+from megatron_rl.schedule.model import Model
 
 _SAME_NAME = (
     "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size", "bf16", "fp16",
@@ -28,16 +31,18 @@ _SHAPE = (
 )  # fmt: skip
 
 
-def initialize(a: Arguments, config: HFConfig, *, packing: bool) -> None:
-    layout.check_layout(a, config)
+def initialize(a: Arguments, architecture: Architecture, *, packing: bool) -> None:
+    layout.check_layout(a, architecture.shape)
     layout.check_attention(a, packing=packing)
+    balances = a.aux_loss_coeff and architecture.shape.num_experts
+    require(packing or not balances, "packing: the MoE balancing loss needs it. Leave it on.")
     enable_cpu()
     ranks.join_world(a.distributed_timeout_minutes)
     layout.data_parallel_size(a, dist.get_world_size())
     sizes = {
         "tensor_model_parallel": a.tensor_model_parallel_size,
         "pipeline_model_parallel": a.pipeline_model_parallel_size,
-        "virtual_pipeline_model_parallel": layout.virtual_stages(a, config),
+        "virtual_pipeline_model_parallel": layout.virtual_stages(a, architecture.shape),
         "context_parallel": a.context_parallel_size,
         "expert_model_parallel": a.expert_model_parallel_size,
         "expert_tensor_parallel": a.expert_tensor_parallel_size or a.tensor_model_parallel_size,
@@ -53,11 +58,13 @@ def initialize(a: Arguments, config: HFConfig, *, packing: bool) -> None:
             "parallel_state.destroy_model_parallel() between two.",
         )
     tensor_parallel.model_parallel_cuda_manual_seed(a.seed)
+    if torch.cuda.is_available() and fused_kernels(ranks.device()) is torch_kernels:
+        torch.compiler.set_stance("force_eager")  # Megatron's compiled functions would need Triton too.
 
 
-def build_model(a: Arguments, config: HFConfig, padded_vocab_size: int) -> list[Any]:
+def build_model(a: Arguments, architecture: Architecture, padded_vocab_size: int) -> Model:
     """This rank's chunks, one for each virtual stage. Their weights are not yet set."""
-    settings = _transformer_config(a, config)
+    settings = _transformer_config(a, architecture)
     stages = settings.virtual_pipeline_model_parallel_size
     chunks = []
     for stage in range(stages) if stages else [None]:
@@ -69,22 +76,25 @@ def build_model(a: Arguments, config: HFConfig, padded_vocab_size: int) -> list[
             config=settings,
             transformer_layer_spec=spec,
             vocab_size=padded_vocab_size,
-            max_sequence_length=config.max_position_embeddings,
+            max_sequence_length=architecture.shape.max_position_embeddings,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
-            share_embeddings_and_output_weights=config.tie_word_embeddings,
+            share_embeddings_and_output_weights=not architecture.shape.untie_embeddings_and_output_weights,
             position_embedding_type="rope",
             vp_stage=stage,
         ).to(ranks.device())
-        model.rotary_pos_emb.inv_freq = rope_frequencies(config)[0].to(ranks.device())
+        model.rotary_pos_emb.inv_freq = architecture.rope()[0].to(ranks.device())
         for parameter in model.parameters():
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+        if settings.expert_tensor_parallel_size != settings.tensor_model_parallel_size:
+            compat.reduce_experts_over_their_own_replicas(model)
         chunks.append(Float16Module(settings, model) if a.bf16 or a.fp16 else model)
-    return chunks
+    return Model(chunks)
 
 
-def _transformer_config(a: Arguments, config: HFConfig) -> Any:
-    shape, with_engine = describe(config), layout.uses_transformer_engine(a)
+def _transformer_config(a: Arguments, architecture: Architecture) -> TransformerConfig:
+    shape = architecture.shape
+    with_engine = layout.uses_transformer_engine(a)
     options = {name: getattr(a, name) for name in _SAME_NAME} | {name: getattr(shape, name) for name in _SHAPE}
     if a.recompute_granularity == "full":
         options |= {"recompute_method": a.recompute_method, "recompute_num_layers": a.recompute_num_layers}
@@ -96,13 +106,14 @@ def _transformer_config(a: Arguments, config: HFConfig) -> Any:
             "moe_router_pre_softmax": shape.moe_router_pre_softmax,
             "moe_router_load_balancing_type": "none",  # See moe.py.
             "moe_grouped_gemm": a.moe_grouped_gemm and with_engine,
+            "moe_permute_fusion": a.moe_permute_fusion and with_engine and compat.fuses_permutation(),
             "expert_model_parallel_size": a.expert_model_parallel_size,
             "expert_tensor_parallel_size": a.expert_tensor_parallel_size,
         }
     virtual = parallel_state.get_virtual_pipeline_model_parallel_world_size()
     return TransformerConfig(
         **options,
-        **_pipeline_split(a, config.num_hidden_layers),
+        **_pipeline_split(a, shape.num_layers),
         virtual_pipeline_model_parallel_size=virtual,
         sequence_parallel=a.sequence_parallel and a.tensor_model_parallel_size > 1,
         transformer_impl="transformer_engine" if with_engine else "local",
@@ -115,11 +126,14 @@ def _transformer_config(a: Arguments, config: HFConfig) -> Any:
         moe_token_dispatcher_type="alltoall",  # The other refuses variable lengths, even in a dense model.
         layernorm_epsilon=shape.norm_epsilon,
         # YaRN scales queries and keys alike, which is the same as scaling their product.
-        softmax_scale=rope_frequencies(config)[1] ** 2 / head_size(config) ** 0.5,
+        softmax_scale=architecture.rope()[1] ** 2 / shape.kv_channels**0.5,
         gated_linear_unit=True,
         activation_func=F.silu,
         bias_activation_fusion=with_engine,
         apply_rope_fusion=with_engine,
+        gradient_accumulation_fusion=a.gradient_accumulation_fusion
+        and with_engine
+        and compat.fuses_gradient_accumulation(),
         hidden_dropout=0.0,
         attention_dropout=0.0,
         init_method=_leave,
@@ -128,11 +142,11 @@ def _transformer_config(a: Arguments, config: HFConfig) -> Any:
     )
 
 
-def _leave(weight: Any) -> None:
+def _leave(weight: Tensor) -> None:
     """Every weight is set afterwards. `perform_initialization=False` would also skip marking the sharded ones."""
 
 
-def _pipeline_split(a: Arguments, layers: int) -> dict[str, Any]:
+def _pipeline_split(a: Arguments, layers: int) -> dict[str, object]:
     first, last = a.decoder_first_pipeline_num_layers, a.decoder_last_pipeline_num_layers
     stages = a.pipeline_model_parallel_size * (parallel_state.get_virtual_pipeline_model_parallel_world_size() or 1)
     if first or last or layers % stages == 0:

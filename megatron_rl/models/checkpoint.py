@@ -4,36 +4,49 @@ Every tensor is stored in the shape of the weight that it belongs to, under Mega
 prefix. So nothing depends on the layout, the kind of optimizer sharding, or the version of megatron-core.
 """
 
-import contextlib
-import importlib
 import json
-import os
-import queue
-import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
-import torch.distributed as dist
-from megatron.core import dist_checkpointing, package_info, parallel_state
+from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from torch import Tensor
 
-from megatron_rl import ranks
+from megatron_rl import compat, ranks
 from megatron_rl.errors import InputError, require
-from megatron_rl.models.hugging_face import require_unused
-from megatron_rl.models.optimizer import Optimizer
-from megatron_rl.schedule.output_layer import unwrap
+from megatron_rl.files import Staged, require_unused
+from megatron_rl.schedule.model import Model
 
 FORMAT_VERSION = 1
 MANIFEST = "megatron_rl.json"
 TRACKER = "latest_checkpointed_iteration.txt"
-_MASTER = "fp32_param"
-_MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
 
-Tensors = Mapping[Tensor, Tensor]  # parameter -> a tensor of its shape
+Entry: TypeAlias = ShardedTensor | ShardedTensorFactory  # Megatron's description of one tensor's shard, with its data
+Entries = dict[str, Entry]
+Manifest = dict[str, Any]
+
+
+class Stateful:
+    """One part of a checkpoint. A part defines those of these methods that it needs."""
+
+    def entries(self) -> Entries:
+        """Its tensors. Collective."""
+        return {}
+
+    def manifest(self) -> Manifest:
+        return {}
+
+    def write(self, directory: Path) -> None:
+        """Files of its own, on the first rank alone."""
+
+    def check(self, directory: Path, manifest: Manifest) -> None:
+        """Refuse a checkpoint before any part has changed."""
+
+    def load(self, directory: Path, manifest: Manifest) -> None:
+        """Collective."""
 
 
 def find_checkpoint(path: str | Path, where: str) -> Path:
@@ -53,7 +66,7 @@ def find_checkpoint(path: str | Path, where: str) -> Path:
     return path
 
 
-def read_manifest(directory: Path) -> dict[str, Any]:
+def read_manifest(directory: Path) -> Manifest:
     try:
         manifest = json.loads((directory / MANIFEST).read_text())
     except (OSError, ValueError) as error:
@@ -68,72 +81,60 @@ def read_manifest(directory: Path) -> dict[str, Any]:
     return manifest
 
 
-def sharded(chunks: Sequence[Any], prefix: str = "", tensors: Tensors | None = None) -> dict[str, Any]:
+def sharded(model: Model, prefix: str = "", tensors: Mapping[Tensor, Tensor] | None = None) -> Entries:
     """Megatron's description of each weight's shard, holding the weight or its entry in `tensors`."""
     metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
     entries = {}
-    for number, model in enumerate(map(unwrap, chunks)):
-        parameters = {parameter.data_ptr(): parameter for parameter in model.parameters()}
-        for name, entry in model.sharded_state_dict(metadata=metadata).items():
-            if isinstance(entry, ShardedTensor | ShardedTensorFactory) and not name.endswith("_extra_state"):
+    for number, core in enumerate(model.cores()):
+        parameters = {parameter.data_ptr(): parameter for parameter in core.parameters()}
+        for name, entry in core.sharded_state_dict(metadata=metadata).items():
+            if isinstance(entry, Entry) and not name.endswith("_extra_state"):
                 data = entry.data.detach() if tensors is None else tensors[parameters[entry.data.data_ptr()]]
                 options = {"dtype": data.dtype} if isinstance(entry, ShardedTensor) else {}
                 entries[f"{prefix}{number}.{name}"] = replace(entry, key=prefix + entry.key, data=data, **options)
     return entries
 
 
-def save(directory: Path, entries: dict[str, Any], manifest: dict[str, Any], extra: Callable[[Path], None]) -> None:
+def save(directory: Path, parts: Sequence[Stateful], extra: Callable[[Path], None] | None = None) -> None:
     """Written beside `directory` and then renamed, so that a checkpoint is whole or absent."""
-    staging = directory.with_name(f".{directory.name}.partial")
+    staging = Staged(directory)
+    manifest: Manifest = {"format_version": FORMAT_VERSION}
+    entries: Entries = {}
+    for part in parts:
+        manifest |= part.manifest()
+        entries |= part.entries()
 
     def begin() -> None:
         require_unused(directory)
-        shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir(parents=True)
+        staging.begin(folder=True)
 
     def commit() -> None:
-        extra(staging)
-        (staging / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=1))
-        for path in (*staging.rglob("*"), staging):
-            sync(path)
-        os.replace(staging, directory)
-        sync(directory.parent)
+        for part in parts:
+            part.write(staging.path)
+        if extra is not None:
+            extra(staging.path)
+        (staging.path / MANIFEST).write_text(json.dumps(manifest, indent=1))
+        staging.commit()
 
     ranks.on_first_rank(begin)
     ranks.on_every_rank(
-        lambda: require(staging.is_dir(), f"Not every node sees {staging}. Save to a shared file system.")
+        lambda: require(staging.path.is_dir(), f"Not every node sees {staging.path}. Save to a shared file system.")
     )
-    with _without_helper_process():
-        dist_checkpointing.save(entries, str(staging))
+    with compat.saving_without_helper_process():
+        dist_checkpointing.save(entries, str(staging.path))
     ranks.on_first_rank(commit)
 
 
-@contextlib.contextmanager
-def _without_helper_process() -> Iterator[None]:
-    """megatron-core 0.16 spawns a process to hold one queue. That runs a script without a __main__ guard all over
-    again, and outlives a killed rank. A blocking save reads the queue in the process that fills it."""
-    try:
-        writer = vars(importlib.import_module("megatron.core.dist_checkpointing.strategies.filesystem_async"))
-    except ImportError:
-        writer = {}
-    before = writer.get("_results_queue")
-    writer["_results_queue"] = queue.Queue() if package_info.MINOR == 16 else before
-    try:
-        yield
-    finally:
-        writer["_results_queue"] = before
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def restore(directory: Path, parts: Sequence[Stateful]) -> None:
+    manifest = read_manifest(directory)
+    for part in parts:
+        part.check(directory, manifest)
+    for part in parts:
+        part.load(directory, manifest)
 
 
 @torch.no_grad()
-def load(directory: Path, entries: dict[str, Any], where: str) -> None:
+def load(directory: Path, entries: Entries, where: str) -> None:
     """Fill the tensors of `entries`, once the checkpoint is known to fit them."""
     stored = {
         key: tuple(entry.global_shape)
@@ -161,9 +162,9 @@ def load(directory: Path, entries: dict[str, Any], where: str) -> None:
         target.copy_(loaded[name])
 
 
-def load_model(directory: Path, chunks: Sequence[Any], vocab_size: int, where: str) -> None:
+def load_model(directory: Path, model: Model, vocab_size: int, where: str) -> None:
     """Weights alone, from any megatron-core checkpoint of the same architecture."""
-    entries = sharded(chunks)
+    entries = sharded(model)
     stored = dist_checkpointing.load_tensors_metadata(str(directory))
     weights = {key for key in stored if key.startswith(("embedding.", "decoder.", "output_layer."))}
     used = {_under_stored_key(entry, stored).key for entry in entries.values()}
@@ -174,66 +175,12 @@ def load_model(directory: Path, chunks: Sequence[Any], vocab_size: int, where: s
     require(rows >= vocab_size, f"{where}: {directory} has {rows} embeddings, fewer than vocab_size. Correct that.")
 
 
-def _under_stored_key(entry: Any, stored: Mapping[str, Any]) -> Any:
+def _under_stored_key(entry: Entry, stored: Container[str]) -> Entry:
     """Megatron's local spec files an MoE layer's norm under the name of a dense layer's."""
     other = entry.key.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
     return replace(entry, key=other) if entry.key not in stored and other in stored else entry
 
 
-def _parts(entry: Any) -> list[Any]:
+def _parts(entry: Entry) -> list[ShardedTensor]:
     built = entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
     return list(built.values() if isinstance(built, dict) else built)
-
-
-def optimizer_kinds(optimizer: Optimizer, name: str, dtype: torch.dtype) -> list[str]:
-    return [*_MOMENTS[name] * (optimizer.updates > 0), *[_MASTER] * (dtype != torch.float32)]
-
-
-def optimizer_entries(optimizer: Optimizer, kind: str) -> dict[str, Any]:
-    """One kind of state, whole for each of this rank's parameters. Sharded state is gathered onto the host."""
-    tensors = {}
-    for parameter, part, master, own in optimizer.masters():
-        state = (
-            None if master is None else master.detach() if kind == _MASTER else part.optimizer.state[master].get(kind)
-        )
-        group = optimizer.replicas(parameter)
-        if state is not None and group is None:
-            tensors[parameter] = state
-            continue
-        whole = torch.zeros_like(parameter, dtype=torch.float32)
-        if state is not None:
-            whole.view(-1)[own] = state.flatten()
-        if group is not None:
-            dist.all_reduce(whole, group=group)
-        # Only the first replica writes, so the others keep no more than a shape.
-        keeps = group is None or group.rank() == 0
-        tensors[parameter] = whole.cpu() if keeps else torch.empty(whole.shape, dtype=torch.float32, device="cpu")
-    return sharded(optimizer.chunks, f"optimizer.state.{kind}.", tensors)
-
-
-@torch.no_grad()
-def load_optimizer(directory: Path, optimizer: Optimizer, kinds: Sequence[str], updates: int) -> None:
-    """After the weights."""
-    optimizer.megatron.reload_model_params()
-    for part in optimizer.parts:
-        part.optimizer.state.clear()
-    for kind in kinds:
-        tensors = {p: torch.zeros(p.shape, dtype=torch.float32, device="cpu") for p, *_ in optimizer.masters()}
-        load(directory, sharded(optimizer.chunks, f"optimizer.state.{kind}.", tensors), "load_state")
-        for parameter, part, master, own in optimizer.masters():
-            if master is None:
-                continue
-            values = tensors[parameter].view(-1)[own].view_as(master).to(master.device, copy=True)
-            if kind == _MASTER:
-                master.copy_(values)
-            else:
-                part.optimizer.state[master][kind] = values
-    for part in optimizer.parts:
-        if isinstance(part.optimizer, torch.optim.Adam | torch.optim.AdamW):
-            for master, state in part.optimizer.state.items():
-                state["step"] = torch.tensor(float(updates), device=master.device)
-        else:  # The fused optimizers of Transformer Engine and Apex count by group.
-            for group in part.optimizer.param_groups:
-                group["step"] = updates
-    optimizer.scheduler.num_steps = updates
-    optimizer.has_gradients = False

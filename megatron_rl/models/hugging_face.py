@@ -2,13 +2,10 @@
 
 import copy
 import json
-import os
-import re
 import shutil
-import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -17,47 +14,51 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_rl import ranks
-from megatron_rl.errors import require
-from megatron_rl.models.architecture import HFConfig
+from megatron_rl.files import require_unused, staged
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.checkpoint import Stateful
+from megatron_rl.models.hub import hub_file
+from megatron_rl.models.tokenizer import find_tokenizer
 
 _FILE_BYTES = 5 * 2**30
 
 
-def require_unused(directory: Path) -> None:
-    require(
-        not directory.exists() or (directory.is_dir() and not any(directory.iterdir())),
-        f"{directory} is not empty, and nothing is ever overwritten. Choose a new folder, or remove this one.",
-    )
+@dataclass
+class Description(Stateful):
+    """All of a Hugging Face folder but its weights. A checkpoint holds it, so that `export` needs nothing else."""
+
+    arguments: Arguments
+    architecture: Architecture
+
+    def write(self, directory: Path) -> None:
+        self.write_in(directory / "hugging_face")
+
+    def write_in(self, directory: Path) -> None:
+        a = self.arguments
+        config = copy.deepcopy(self.architecture.hf_config)
+        config.dtype = a.dtype
+        config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+        tokenizer = find_tokenizer(a)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(directory)
+            config.eos_token_id = tokenizer.eos_token_id if config.eos_token_id is None else config.eos_token_id
+        config.save_pretrained(directory)
+        if a.hf_model and (generation := hub_file(a.hf_model, "generation_config.json", "hf_model")):
+            shutil.copyfile(generation, directory / generation.name)
 
 
-def describe_in(directory: Path, config: HFConfig, dtype: torch.dtype, tokenizer: Any, generation: Path | None) -> None:
-    """Write all of a Hugging Face folder but its weights."""
-    config = copy.deepcopy(config)
-    config.dtype = dtype
-    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
-    if tokenizer is not None:
-        tokenizer.save_pretrained(directory)
-        config.eos_token_id = tokenizer.eos_token_id if config.eos_token_id is None else config.eos_token_id
-    config.save_pretrained(directory)
-    if generation is not None:
-        shutil.copyfile(generation, directory / generation.name)
-
-
-def write_folder(directory: Path, tensors: Iterable[tuple[str, Tensor]], describe: Any) -> None:
-    """Collective. Rank 0 writes beside `directory` and renames, so that a folder is whole or absent."""
+def write_folder(directory: Path, tensors: Iterable[tuple[str, Tensor]], describe: Callable[[Path], object]) -> None:
+    """Collective. Rank 0 writes, and the folder is whole or absent."""
     ranks.on_first_rank(lambda: require_unused(directory))
     tensors = iter(tensors)
 
     def write() -> None:
         try:
             if ranks.is_first():
-                directory.parent.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(prefix=f".{directory.name}.", dir=directory.parent) as scratch:
-                    staging = Path(scratch) / "model"
-                    staging.mkdir()
+                with staged(directory, folder=True) as staging:
                     _write_weights(staging, tensors)
                     describe(staging)
-                    os.replace(staging, directory)
         finally:
             for _ in tensors:  # The other ranks are still broadcasting.
                 pass
@@ -93,23 +94,9 @@ def _write_weights(directory: Path, tensors: Iterable[tuple[str, Tensor]]) -> No
         (directory / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def blank_model(config: HFConfig, dtype: torch.dtype, device: torch.device) -> Any:
+def blank_model(architecture: Architecture, dtype: torch.dtype, device: torch.device) -> transformers.PreTrainedModel:
     """A transformers model whose weights are not yet set."""
     with transformers.initialization.no_init_weights(), device:
-        model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(architecture.hf_config), dtype=dtype)
     model.tie_weights()
     return model.eval()
-
-
-def by_file_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Views of a transformers model's tensors under their names on disk, where each expert stands alone."""
-    views = {}
-    for name, tensor in tensors.items():
-        if not (stacked := re.fullmatch(r"(.+\.experts)\.(gate_up|down)_proj", name)):
-            views[name] = tensor
-            continue
-        kinds = stacked[2].split("_")
-        for number, expert in enumerate(tensor):
-            for kind, view in zip(kinds, expert.chunk(len(kinds)), strict=True):
-                views[f"{stacked[1]}.{number}.{kind}_proj.weight"] = view
-    return views

@@ -7,19 +7,21 @@ import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer.moe import moe_utils
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
+from megatron_rl import compat
 from megatron_rl.errors import require
 
 # All but cuDNN's, which torch prefers from Hopper on. It builds a plan for each new shape, and ours seldom repeat.
 ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def local_layer_spec(config: Any, *, vp_stage: int | None = None) -> Any:
+def local_layer_spec(config: TransformerConfig, *, vp_stage: int | None = None) -> TransformerBlockSubmodules:
     """A `transformer_layer_spec` for `GPTModel` that supports CP, sequence parallelism and packing in plain torch."""
     require(
         not (config.window_size or config.multi_latent_attention or config.layernorm_zero_centered_gamma)
@@ -34,7 +36,7 @@ def local_layer_spec(config: Any, *, vp_stage: int | None = None) -> Any:
     if config.qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = Norm
     if config.num_moe_experts:
-        vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 leaves it undefined without Transformer Engine.
+        compat.define_missing_names()
         # Transformer Engine doesn't fuse this norm into an MoE layer, and checkpoints follow its names.
         del layer.submodules.sharded_state_dict_keys_map["pre_mlp_layernorm."]
     count = get_num_layers_to_build(config, vp_stage=vp_stage)
@@ -42,7 +44,9 @@ def local_layer_spec(config: Any, *, vp_stage: int | None = None) -> Any:
 
 
 class Norm(torch.nn.Module):
-    def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
+    """RMSNorm or LayerNorm, with sequence parallelism."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: object) -> None:
         super().__init__()
         self.eps = eps
         self.weight = torch.nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
@@ -61,13 +65,19 @@ class Norm(torch.nn.Module):
 class Attention(torch.nn.Module):
     """Causal SDPA, a sequence at a time. Under CP, one all-gather brings all keys and values."""
 
-    def __init__(self, config: Any, softmax_scale: float | None = None, **_: Any) -> None:
+    def __init__(self, config: TransformerConfig, softmax_scale: float | None = None, **_: object) -> None:
         super().__init__()
         self.scale, self.dropout = softmax_scale, config.attention_dropout
 
     @sdpa_kernel(ATTENTION_BACKENDS)
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, packed_seq_params: Any = None, **_: Any
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: None,
+        packed_seq_params: PackedSeqParams | None = None,
+        **_: object,
     ) -> Tensor:
         """[positions, rows, heads, channels]; packed, there is no axis of rows."""
         size = parallel_state.get_context_parallel_world_size()

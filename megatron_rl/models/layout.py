@@ -1,13 +1,11 @@
 """Every rule that a parallel layout must meet, checked before anything is built."""
 
-import importlib.util
 import math
 
-import torch
-
+from megatron_rl import compat
 from megatron_rl.errors import require
-from megatron_rl.models.architecture import HFConfig, describe
 from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.families.family import Shape
 
 
 def fewest_ranks(a: Arguments) -> int:
@@ -26,15 +24,15 @@ def data_parallel_size(a: Arguments, world_size: int) -> int:
     return world_size // (a.tensor_model_parallel_size * a.pipeline_model_parallel_size * a.context_parallel_size)
 
 
-def virtual_stages(a: Arguments, config: HFConfig) -> int | None:
+def virtual_stages(a: Arguments, shape: Shape) -> int | None:
     if a.num_layers_per_virtual_pipeline_stage is None:
         return None
-    stages = config.num_hidden_layers // a.pipeline_model_parallel_size // a.num_layers_per_virtual_pipeline_stage
+    stages = shape.num_layers // a.pipeline_model_parallel_size // a.num_layers_per_virtual_pipeline_stage
     return stages if stages > 1 else None
 
 
-def layers_by_stage(a: Arguments, config: HFConfig) -> list[int]:
-    layers, stages = config.num_hidden_layers, a.pipeline_model_parallel_size
+def layers_by_stage(a: Arguments, shape: Shape) -> list[int]:
+    layers, stages = shape.num_layers, a.pipeline_model_parallel_size
     first, last = ([n] if n else [] for n in (a.decoder_first_pipeline_num_layers, a.decoder_last_pipeline_num_layers))
     require(
         stages > 1 or not (first or last or a.num_layers_per_virtual_pipeline_stage),
@@ -56,8 +54,8 @@ def layers_by_stage(a: Arguments, config: HFConfig) -> list[int]:
     return first + [left // max(middle, 1)] * middle + last
 
 
-def check_shards(a: Arguments, config: HFConfig, model: str = "the model") -> None:
-    shape, tp = describe(config), a.tensor_model_parallel_size
+def check_shards(a: Arguments, shape: Shape, model: str = "the model") -> None:
+    tp = a.tensor_model_parallel_size
     cuts = [("tensor_model_parallel_size", tp, name) for name in ("num_attention_heads", "num_query_groups")]
     if shape.num_experts:
         cuts.append(("expert_model_parallel_size", a.expert_model_parallel_size, "num_experts"))
@@ -69,30 +67,29 @@ def check_shards(a: Arguments, config: HFConfig, model: str = "the model") -> No
         total = getattr(shape, name)
         require(total % size == 0, f"{key}: {size} doesn't divide {model}'s {name}, {total}. Choose a divisor.")
     require(
-        config.num_attention_heads % config.num_key_value_heads == 0,
-        f"num_query_groups: it must divide num_attention_heads, {config.num_attention_heads}. Choose a divisor.",
+        shape.num_attention_heads % shape.num_query_groups == 0,
+        f"num_query_groups: it must divide num_attention_heads, {shape.num_attention_heads}. Choose a divisor.",
     )
 
 
-def check_layout(a: Arguments, config: HFConfig) -> None:
-    check_shards(a, config)
-    layers_by_stage(a, config)
-    experts = describe(config).num_experts
+def check_layout(a: Arguments, shape: Shape) -> None:
+    check_shards(a, shape)
+    layers_by_stage(a, shape)
+    experts = shape.num_experts
     require(
         experts or a.expert_model_parallel_size == 1,
         "expert_model_parallel_size: the model has no experts. Set it to 1.",
     )
-    require(not experts or config.num_experts_per_tok <= experts, "moe_router_topk: it exceeds num_experts. Lower it.")
+    require((shape.moe_router_topk or 0) <= (experts or 0), "moe_router_topk: it exceeds num_experts. Lower it.")
 
 
 def uses_transformer_engine(a: Arguments) -> bool:
-    installed = importlib.util.find_spec("transformer_engine") is not None
-    usable, half = installed and torch.cuda.is_available(), a.bf16 or a.fp16
+    usable = compat.has_transformer_engine()
     if a.transformer_impl != "transformer_engine":
-        # Its fused attention has no float32 kernels.
-        return a.transformer_impl is None and usable and half and _fuses_packed_attention()
+        is_default = a.transformer_impl is None and (a.bf16 or a.fp16)
+        return is_default and usable and compat.fuses_packed_attention()
     require(
-        half or a.context_parallel_size == 1,
+        compat.fused_attention_takes(a.dtype) or a.context_parallel_size == 1,
         "transformer_impl: Transformer Engine has no context parallelism in float32. Set bf16, or use local.",
     )
     require(
@@ -103,14 +100,9 @@ def uses_transformer_engine(a: Arguments) -> bool:
     return True
 
 
-def _fuses_packed_attention() -> bool:
-    """Otherwise Transformer Engine pads every sample to the longest and keeps all scores, or under CP gives up."""
-    return torch.cuda.get_device_capability() >= (9, 0) or importlib.util.find_spec("flash_attn") is not None
-
-
 def check_attention(a: Arguments, *, packing: bool) -> None:
     require(
-        not (uses_transformer_engine(a) and packing) or _fuses_packed_attention(),
+        not (uses_transformer_engine(a) and packing) or compat.fuses_packed_attention(),
         "transformer_impl: before Hopper, Transformer Engine needs flash-attn for packed rows. Install it with `pip "
         "install --no-build-isolation flash-attn`, set transformer_impl to local, or turn packing off.",
     )

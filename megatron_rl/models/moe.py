@@ -9,16 +9,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
 from megatron_rl.objectives.metrics import Metric
-from megatron_rl.schedule.micro_batch import to_device
-from megatron_rl.schedule.step import Balance
+from megatron_rl.schedule.model import Model
+from megatron_rl.schedule.packing import Balance, to_device
 
 
-def balance_experts(model: Any, coefficient: float) -> None:
+def balance_experts(model: Model, coefficient: float) -> None:
     model.balances_experts = True
-    for layer in model.decoder.layers:
+    for layer in [layer for core in model.cores() for layer in core.decoder.layers]:
         hooks = _LayerHooks(layer.layer_number, coefficient)
         # The micro-batch comes with the layer's arguments, so a recomputed layer finds its own.
         layer.register_forward_pre_hook(hooks.before_layer, with_kwargs=True)
@@ -30,10 +31,12 @@ class _LayerHooks:
         self.number, self.coefficient = number, coefficient
         self.balance: Balance | None = None
 
-    def before_layer(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def before_layer(self, layer: MegatronModule, args: object, kwargs: dict[str, object]) -> None:
         self.balance = getattr(kwargs.get("packed_seq_params"), "balance", None)
 
-    def after_router(self, router: Any, args: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> Any:
+    def after_router(
+        self, router: MegatronModule, args: tuple[Tensor, ...], output: tuple[Tensor, ...]
+    ) -> tuple[Tensor, ...]:
         balance = self.balance
         if balance is None or not balance.slots or not torch.is_grad_enabled():
             return output

@@ -1,20 +1,21 @@
 """megatron-core's DDP, optimizer and learning-rate schedule, driven one step at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.optimizer import USING_PYTORCH_OPTIMIZER, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import USING_PYTORCH_OPTIMIZER, MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
-from megatron.core.utils import get_model_config
 from torch import Tensor
 
+from megatron_rl import compat
 from megatron_rl.errors import require
 from megatron_rl.models.arguments import Arguments
+from megatron_rl.schedule.model import Model
 
 _SAME_NAME = (
     "optimizer", "min_lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "sgd_momentum", "bf16", "fp16",
@@ -24,29 +25,30 @@ _SAME_NAME = (
 
 
 class Optimizer:
-    """Wraps chunks whose weights are already set: the float32 master weights are copied from them here."""
+    """Wraps in DDP a model whose weights are already set: the float32 master weights are copied from them here."""
 
-    def __init__(self, chunks: Sequence[Any], a: Arguments) -> None:
+    def __init__(self, model: Model, a: Arguments) -> None:
         require(
-            USING_PYTORCH_OPTIMIZER or torch.cuda.is_available(),
+            USING_PYTORCH_OPTIMIZER or torch.cuda.is_available() or compat.has_transformer_engine(),
             "No GPU is visible, and with Transformer Engine or Apex installed, Megatron's optimizers need one. Run on "
             "a GPU, or in an environment without those packages.",
         )
-        self._arguments = a
-        config = get_model_config(chunks[0])
+        self.arguments = a
+        self.model = model
+        config = model.config
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=a.use_distributed_optimizer,
             overlap_grad_reduce=a.overlap_grad_reduce,
             overlap_param_gather=a.overlap_param_gather,
         )
-        self.chunks = [
+        model.chunks = [
             DistributedDataParallel(config, ddp_config, chunk, disable_bucketing=number > 0)
-            for number, chunk in enumerate(chunks)
+            for number, chunk in enumerate(model.chunks)
         ]
         options = {name: getattr(a, name) for name in _SAME_NAME}
         self.megatron = get_megatron_optimizer(
-            OptimizerConfig(lr=a.lr or 0.0, params_dtype=a.dtype, **options), self.chunks
+            OptimizerConfig(lr=a.lr or 0.0, params_dtype=a.dtype, **options), self.model.chunks
         )
         chained = getattr(self.megatron, "chained_optimizers", [self.megatron])
         self.parts = [part for part in chained if not part.is_stub_optimizer]
@@ -73,10 +75,11 @@ class Optimizer:
         config.finalize_model_grads_func = finalize_model_grads
         if a.overlap_grad_reduce:
             config.no_sync_func = (
-                [chunk.no_sync for chunk in self.chunks] if len(chunks) > 1 else self.chunks[0].no_sync
+                [chunk.no_sync for chunk in self.model.chunks]
+                if len(model.chunks) > 1
+                else self.model.chunks[0].no_sync
             )
         self.has_gradients = False
-        self._gather_pending = self._gathered_early = False
 
     @property
     def updates(self) -> int:
@@ -84,23 +87,23 @@ class Optimizer:
 
     @property
     def _buffers(self) -> list[Any]:
-        return [buffer for chunk in self.chunks for buffer in chunk.buffers + chunk.expert_parallel_buffers]
+        return [buffer for chunk in self.model.chunks for buffer in chunk.buffers + chunk.expert_parallel_buffers]
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
         """Around a backward pass. Earlier passes' gradients wait aside: reducing them again would scale them."""
         earlier = [buffer.grad_data.clone() for buffer in self._buffers] if self.has_gradients else []
-        for chunk in self.chunks:
+        for chunk in self.model.chunks:
             chunk.zero_grad_buffer()
         try:
             yield
         except BaseException:
-            for chunk in self.chunks:
+            for chunk in self.model.chunks:
                 chunk.zero_grad_buffer()
             raise
         else:
             self.has_gradients = True
-            self._gather_pending = self._gathered_early = False
+            self.model.after_backward()
         finally:
             for buffer, gradients in zip(self._buffers, earlier, strict=False):
                 buffer.grad_data += gradients
@@ -110,67 +113,67 @@ class Optimizer:
         for buffer in self._buffers:
             buffer.grad_data.fill_(math.nan)
 
-    def note_forward(self) -> None:
-        """A forward pass after backward uses up the one overlapped gather that Megatron allows before the next."""
-        self._gathered_early = self.has_gradients
+    def resume_at(self, updates: int) -> None:
+        """Once the moments are loaded."""
+        for part in self.parts:
+            if isinstance(part.optimizer, torch.optim.Adam | torch.optim.AdamW):
+                for master, state in part.optimizer.state.items():
+                    state["step"] = torch.tensor(float(updates), device=master.device)
+            else:  # The fused optimizers of Transformer Engine and Apex count by group.
+                for group in part.optimizer.param_groups:
+                    group["step"] = updates
+        self.scheduler.num_steps = updates
+        self.has_gradients = False
 
     def step(self, lr: float | None = None) -> dict[str, float]:
         require(self.has_gradients, "optim_step: there are no gradients. Call forward_backward first.")
-        require(
-            lr is not None or self._arguments.lr is not None, "lr: not set. Give it to the Engine or to optim_step."
-        )
+        require(lr is not None or self.arguments.lr is not None, "lr: not set. Give it to the Engine or to optim_step.")
         require(lr is None or 0 <= lr < math.inf, f"lr: must be 0 or more, got {lr}.")
         self.scheduler.step(0)
-        for group in self.megatron.param_groups if lr is not None else []:
-            group["lr"] = lr
+        if lr is not None:
+            for group in self.megatron.param_groups:
+                group["lr"] = lr
         metrics = {"lr": float(self.megatron.param_groups[0]["lr"])}
-        if self._arguments.fp16:
+        if self.arguments.fp16:
             metrics["loss_scale"] = float(self.megatron.get_loss_scale())
         # The parts of Megatron's own step, since that would apply a non-finite bf16 or float32 gradient.
         norm = math.inf if self.megatron.prepare_grads() else float(self.megatron.get_grad_norm())
         if math.isfinite(norm):
-            if 0 < self._arguments.clip_grad < norm:
+            if 0 < self.arguments.clip_grad < norm:
                 gradients = [p.grad for part in self.parts for p in part.get_parameters() if p.grad is not None]
-                torch._foreach_mul_(gradients, self._arguments.clip_grad / (norm + 1e-6))
+                torch._foreach_mul_(gradients, self.arguments.clip_grad / (norm + 1e-6))
             self.megatron.step_with_ready_grads()
             self.scheduler.step(1)
-            self._gather_pending = self._arguments.overlap_param_gather
-            if self._gathered_early:
-                self.finish_gather()
+            self.model.after_update()
         self.megatron.zero_grad()
         self.has_gradients = False
         return metrics | {"grad_norm": norm, "skipped": float(not math.isfinite(norm))}
 
-    def finish_gather(self) -> None:
-        """With `overlap_param_gather`, weights stay stale after a step until a forward pass, or this, gathers them."""
-        if self._gather_pending:
-            for chunk in self.chunks:
-                chunk.start_param_sync(force_sync=True)
-            self._gather_pending = False
-
     def gather_gradients(self) -> None:
         """Make every `main_grad` whole. The distributed optimizer leaves each rank only its own part reduced."""
-        for buffer in self._buffers if self._arguments.use_distributed_optimizer else []:
+        if not self.arguments.use_distributed_optimizer:
+            return
+        for buffer in self._buffers:
             group = buffer.data_parallel_group
             for bucket in buffer.buckets:
                 own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
                 dist.all_gather_into_tensor(bucket.grad_data, own, group=group)
 
-    def masters(self) -> Iterator[tuple[Tensor, Any, Tensor | None, slice]]:
+    def masters(self) -> Iterator[tuple[Tensor, MegatronOptimizer, Tensor | None, slice]]:
         """Each parameter; the part that owns it; this rank's master weight, if any, and its range of the flat whole."""
         owners = {}
         for part in self.parts:
-            if self._arguments.use_distributed_optimizer:
+            if self.arguments.use_distributed_optimizer:
                 for parameter, (group, order) in part.model_param_group_index_map.items():
-                    own = part._get_model_param_range_map(parameter)["param"]
+                    own = part._get_model_param_range_map(parameter)["param"]  # noqa: SLF001
                     owners[parameter] = (
                         part,
                         part.optimizer.param_groups[group]["params"][order],
                         slice(own.start, own.end),
                     )
         masters = {master: part for part in self.parts for master in part.get_parameters()}
-        for parameter in (parameter for chunk in self.chunks for parameter in chunk.parameters()):
-            if self._arguments.use_distributed_optimizer:
+        for parameter in (parameter for chunk in self.model.chunks for parameter in chunk.parameters()):
+            if self.arguments.use_distributed_optimizer:
                 yield parameter, *owners.get(parameter, (None, None, slice(0)))
             else:
                 master = getattr(parameter, "main_param", parameter)
@@ -178,6 +181,6 @@ class Optimizer:
 
     def replicas(self, parameter: Tensor) -> dist.ProcessGroup | None:
         """The ranks that share this parameter's optimizer state between them."""
-        if not self._arguments.use_distributed_optimizer:
+        if not self.arguments.use_distributed_optimizer:
             return None
         return next(buffer.data_parallel_group for buffer in self._buffers if parameter in buffer.param_index_map)

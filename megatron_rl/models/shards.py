@@ -3,26 +3,24 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_rl.models.architecture import HFConfig, head_size
-from megatron_rl.schedule.output_layer import unwrap
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.schedule.model import Model
 
 # By their local names, and by those under which Transformer Engine fuses them into the next linear layer.
 _REPLICATED = {
-    "input_layernorm.weight": "input_layernorm.weight",
-    "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
-    "pre_mlp_layernorm.weight": "post_attention_layernorm.weight",
-    "mlp.linear_fc1.layer_norm_weight": "post_attention_layernorm.weight",
-    "self_attention.q_layernorm.weight": "self_attn.q_norm.weight",
-    "self_attention.k_layernorm.weight": "self_attn.k_norm.weight",
-    "mlp.router.weight": "mlp.gate.weight",
+    "input_layernorm.weight": "attention_norm",
+    "self_attention.linear_qkv.layer_norm_weight": "attention_norm",
+    "pre_mlp_layernorm.weight": "mlp_norm",
+    "mlp.linear_fc1.layer_norm_weight": "mlp_norm",
+    "self_attention.q_layernorm.weight": "q_norm",
+    "self_attention.k_layernorm.weight": "k_norm",
+    "mlp.router.weight": "router",
 }
 _EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d+)\.)?(linear_fc[12])\.weight(\d*)")
-EMBEDDING = "model.embed_tokens.weight"
 
 
 @dataclass(frozen=True)
@@ -43,55 +41,71 @@ class Piece:
         return shard.narrow(self.axis, self.offset, self.length)
 
 
-def parameter_pieces(chunks: Sequence[Any], config: HFConfig) -> Iterator[tuple[Tensor, list[Piece]]]:
+def parameter_pieces(model: Model, architecture: Architecture) -> Iterator[tuple[Tensor, list[Piece]]]:
     """This rank's parameters. Rows that no piece covers are vocabulary padding."""
-    for model in map(unwrap, chunks):
-        for name, parameter in model.named_parameters():
+    names = architecture.family.names
+    for core in model.cores():
+        for name, parameter in core.named_parameters():
             if in_layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name):
-                number = model.decoder.layers[int(in_layer[1])].layer_number - 1
-                yield parameter, layer_pieces(in_layer[2], parameter.shape, f"model.layers.{number}.", config)
+                layer = names["layer"].format(core.decoder.layers[int(in_layer[1])].layer_number - 1)
+                yield parameter, layer_pieces(in_layer[2], parameter.shape, layer, architecture)
             elif name == "decoder.final_layernorm.weight":
-                yield parameter, [Piece("model.norm.weight", tuple(parameter.shape), 0, 0, len(parameter))]
+                yield parameter, [Piece(f"{names['final_norm']}.weight", tuple(parameter.shape), 0, 0, len(parameter))]
             else:
-                assert name in ("embedding.word_embeddings.weight", "output_layer.weight"), name
-                own = name == "output_layer.weight" and not config.tie_word_embeddings
-                start = min(parallel_state.get_tensor_model_parallel_rank() * len(parameter), config.vocab_size)
-                shape, length = (config.vocab_size, config.hidden_size), min(len(parameter), config.vocab_size - start)
-                yield parameter, [Piece("lm_head.weight" if own else EMBEDDING, shape, 0, start, length)]
+                yield parameter, [_vocabulary_piece(name, len(parameter), architecture)]
 
 
-def layer_pieces(name: str, shape: Sequence[int], prefix: str, config: HFConfig) -> list[Piece]:
+def _vocabulary_piece(name: str, rows: int, architecture: Architecture) -> Piece:
+    assert name in ("embedding.word_embeddings.weight", "output_layer.weight"), name
+    shape = architecture.shape
+    is_own_output = name == "output_layer.weight" and shape.untie_embeddings_and_output_weights
+    module = architecture.family.names["output" if is_own_output else "embedding"]
+    start = min(parallel_state.get_tensor_model_parallel_rank() * rows, shape.vocab_size)
+    return Piece(
+        f"{module}.weight", (shape.vocab_size, shape.hidden_size), 0, start, min(rows, shape.vocab_size - start)
+    )
+
+
+def layer_pieces(name: str, size: Sequence[int], layer: str, architecture: Architecture) -> list[Piece]:
+    """Of the parameter `name`, of this `size` on this rank, in the layer that the files call `layer`."""
+    names = architecture.family.names
     if name in _REPLICATED:
-        return [Piece(prefix + _REPLICATED[name], tuple(shape), 0, 0, shape[0])]
-    rank, size = parallel_state.get_tensor_model_parallel_rank(), parallel_state.get_tensor_model_parallel_world_size()
+        return [Piece(f"{layer}.{names[_REPLICATED[name]]}.weight", tuple(size), 0, 0, size[0])]
+    group = parallel_state.get_tensor_model_parallel_group()
+    mlp = f"{layer}.{names['mlp']}"
     if expert := _EXPERT.fullmatch(name):
-        per_rank = config.num_experts // parallel_state.get_expert_model_parallel_world_size()
+        per_rank = (architecture.shape.num_experts or 0) // parallel_state.get_expert_model_parallel_world_size()
         number = parallel_state.get_expert_model_parallel_rank() * per_rank + int(expert[1] or expert[3])
-        rank, size = (
-            parallel_state.get_expert_tensor_parallel_rank(),
-            parallel_state.get_expert_tensor_parallel_world_size(),
-        )
-        name, mlp = f"mlp.{expert[2]}.weight", f"{prefix}mlp.experts.{number}."
-    else:
-        mlp = f"{prefix}mlp."
+        group = parallel_state.get_expert_tensor_parallel_group()
+        mlp = f"{layer}.{names['expert'].format(number)}"
+        name = f"mlp.{expert[2]}.weight"
     if name == "mlp.linear_fc1.weight":
-        rows = shape[0] // 2
-        whole = (rows * size, shape[1])
+        rows = size[0] // 2
+        whole = (rows * group.size(), size[1])
         return [
-            Piece(f"{mlp}{kind}_proj.weight", whole, 0, rank * rows, rows, i * rows)
-            for i, kind in enumerate(("gate", "up"))
+            Piece(f"{mlp}.{names[role]}.weight", whole, 0, group.rank() * rows, rows, half * rows)
+            for half, role in enumerate(("gate", "up"))
         ]
     if name in ("mlp.linear_fc2.weight", "self_attention.linear_proj.weight"):
-        target = f"{mlp}down_proj.weight" if name.startswith("mlp") else f"{prefix}self_attn.o_proj.weight"
-        return [Piece(target, (shape[0], shape[1] * size), 1, rank * shape[1], shape[1])]
+        module = f"{mlp}.{names['down']}" if name.startswith("mlp") else f"{layer}.{names['o']}"
+        return [Piece(f"{module}.weight", (size[0], size[1] * group.size()), 1, group.rank() * size[1], size[1])]
     assert name in ("self_attention.linear_qkv.weight", "self_attention.linear_qkv.bias"), name
-    # Megatron stores each query group's queries, key and value side by side.
-    groups, channels = config.num_key_value_heads, head_size(config)
-    widths = {"q": config.num_attention_heads // groups * channels, "k": channels, "v": channels}
-    pieces, offset = [], 0
-    for group in range(rank * groups // size, (rank + 1) * groups // size):
-        for kind, rows in widths.items():
-            target = f"{prefix}self_attn.{kind}_proj.{name.rpartition('.')[2]}"
-            pieces.append(Piece(target, (rows * groups, *shape[1:]), 0, group * rows, rows, offset))
+    return _attention_pieces(name.rpartition(".")[2], size, layer, architecture)
+
+
+def _attention_pieces(kind: str, size: Sequence[int], layer: str, architecture: Architecture) -> list[Piece]:
+    """Megatron stores each query group's queries, key and value side by side."""
+    shape = architecture.shape
+    groups = shape.num_query_groups
+    per_rank = groups // parallel_state.get_tensor_model_parallel_world_size()
+    first = parallel_state.get_tensor_model_parallel_rank() * per_rank
+    heads = {"q": shape.num_attention_heads // groups, "k": 1, "v": 1}
+    pieces = []
+    offset = 0
+    for group in range(first, first + per_rank):
+        for role, count in heads.items():
+            rows = count * shape.kv_channels
+            name = f"{layer}.{architecture.family.names[role]}.{kind}"
+            pieces.append(Piece(name, (rows * groups, *size[1:]), 0, group * rows, rows, offset))
             offset += rows
     return pieces

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from torch import Tensor
 
 from megatron_rl import ranks
 from megatron_rl.errors import InputError, require
-from megatron_rl.models.architecture import HFConfig
+from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.hub import hub_file
-from megatron_rl.models.shards import EMBEDDING, Piece, parameter_pieces
+from megatron_rl.models.shards import Piece, parameter_pieces
+from megatron_rl.schedule.model import Model
 
 Reader = Callable[[Piece], Tensor]
 
@@ -34,7 +35,7 @@ def weight_files(model: str, where: str = "hf_model") -> list[Path]:
 
 def file_reader(model: str, where: str = "hf_model") -> Reader:
     """Reads slices from mapped files, so a rank touches only its own shard."""
-    files: dict[str, Any] = {}
+    files: dict[str, safetensors.safe_open] = {}
     for path in weight_files(model, where):
         try:
             file = safetensors.safe_open(path, framework="pt")
@@ -43,7 +44,9 @@ def file_reader(model: str, where: str = "hf_model") -> Reader:
         files |= dict.fromkeys(file.keys(), file)
 
     def read(piece: Piece) -> Tensor:
-        name = "lm_head.weight" if piece.name == EMBEDDING and EMBEDDING not in files else piece.name
+        # A tied model may store either of the two.
+        is_tied_away = piece.name.endswith("embed_tokens.weight") and piece.name not in files
+        name = "lm_head.weight" if is_tied_away else piece.name
         require(name in files, f"{where}: {model} has no tensor {piece.name}. Its config.json doesn't fit its weights.")
         stored = files[name].get_slice(name)
         require(
@@ -68,8 +71,8 @@ def random_reader(seed: int, std: float) -> Reader:
 
 
 @torch.no_grad()
-def load_weights(chunks: Sequence[Any], config: HFConfig, read: Reader) -> None:
-    for parameter, pieces in parameter_pieces(chunks, config):
+def load_weights(model: Model, architecture: Architecture, read: Reader) -> None:
+    for parameter, pieces in parameter_pieces(model, architecture):
         parameter.zero_()
         for piece in pieces:
             if piece.length:
@@ -79,9 +82,10 @@ def load_weights(chunks: Sequence[Any], config: HFConfig, read: Reader) -> None:
 class WholeTensors:
     """Assembles whole tensors on every rank, one at a time, by a broadcast from the first rank to hold each piece."""
 
-    def __init__(self, chunks: Sequence[Any], config: HFConfig) -> None:
+    def __init__(self, model: Model, architecture: Architecture) -> None:
+        self._model = model
         self._mine = {
-            p: parameter for parameter, pieces in parameter_pieces(chunks, config) for p in pieces if p.length
+            p: parameter for parameter, pieces in parameter_pieces(model, architecture) for p in pieces if p.length
         }
         self._owners: dict[str, dict[int, list[Piece]]] = {}
         seen: set[Piece] = set()
@@ -93,6 +97,7 @@ class WholeTensors:
 
     def __call__(self, of: Callable[[Any], Tensor] = lambda parameter: parameter.data) -> Iterator[tuple[str, Tensor]]:
         """By Hugging Face name. `of` picks the weight or, say, its gradient. Every rank must iterate to the end."""
+        self._model.wait_for_gather()
         like = of(next(iter(self._mine.values())))
         for name, owners in sorted(self._owners.items()):
             whole = like.new_empty(next(iter(owners.values()))[0].shape)

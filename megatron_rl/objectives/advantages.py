@@ -12,7 +12,8 @@ from megatron_rl.errors import InputError, require
 from megatron_rl.objectives.tokens import clamp_log_ratio
 from megatron_rl.options import at_least, fraction
 from megatron_rl.registry import Registry, instantiate
-from megatron_rl.samples import Sample, as_samples
+from megatron_rl.samples import Sample
+from megatron_rl.tinker import as_samples
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,14 +134,14 @@ class JSD(Advantage):
         return advantages, {"jsd/mean": mean, "jsd/std": std, "advantages/mean": -self.kl_coef * mean}
 
 
-def as_advantage(spec: Any, where: str = "advantage") -> Advantage:
+def as_advantage(spec: object, where: str = "advantage") -> Advantage:
     """From an `Advantage`, a name, or {name: options}."""
     found = instantiate(ADVANTAGES, Advantage, spec, where)
     require(len(found) == 1, f"{where}: name exactly one advantage, such as grpo.")
     return next(iter(found.values()))
 
 
-def compute_advantages(samples: Iterable[Any], advantage: Any = "grpo") -> tuple[list[Sample], dict[str, float]]:
+def compute_advantages(samples: Iterable[object], advantage: object = "grpo") -> tuple[list[Sample], dict[str, float]]:
     """The global batch with `advantages` set on every sample, and the estimator's metrics."""
     batch, estimator = as_samples(samples), as_advantage(advantage)
     for sample in batch:

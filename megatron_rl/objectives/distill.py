@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from megatron_rl.errors import require
-from megatron_rl.head.chunk import Request, Scores
 from megatron_rl.objectives.loss import Loss, register_loss
 from megatron_rl.objectives.metrics import Metric
+from megatron_rl.objectives.terms import Teaching, Term
 from megatron_rl.objectives.tokens import Tokens
 from megatron_rl.options import at_least, fraction
+from megatron_rl.samples import STORED_TOP_K
 
-STORED_TOP_K = ("teacher_topk_ids", "teacher_topk_logprobs")
+_CHOOSERS: dict[str, Literal["student", "teacher"]] = {"student_top_k": "student", "teacher_top_k": "teacher"}
 
 
 @register_loss("distill")
@@ -38,7 +39,22 @@ class Distill(Loss):
 
     @property
     def needs(self) -> tuple[str, ...]:
-        return ("teacher_logprobs",) * (self.support == "sampled") + ("old_logprobs",) * (self.is_clip is not None)
+        needs = ("teacher_logprobs",) if self.support == "sampled" else ()
+        return (*needs, "old_logprobs") if self.clips_ratio else needs
+
+    @property
+    def clips_ratio(self) -> bool:
+        return self.is_clip is not None
+
+    def as_term(self, name: str) -> Term:
+        teaching = Teaching(
+            support=self.support,
+            stored={"teacher_top_k": STORED_TOP_K, "sampled": ("teacher_logprobs",)}.get(self.support),
+            top_k=self.top_k,
+            top_k_of=_CHOOSERS.get(self.support),
+            alpha=self.alpha if self.support == "full" else None,
+        )
+        return replace(super().as_term(name), corrected=True, mask="distill_mask", teaching=teaching)
 
     def per_token(self, tokens: Tokens) -> Tensor:
         if self.support == "sampled":
@@ -77,34 +93,3 @@ def divergence(log_p_NK: Tensor, log_q_NK: Tensor, alpha: float) -> Tensor:
         return kl(log_p_NK, log_q_NK) if alpha else kl(log_q_NK, log_p_NK)
     log_m_NK = torch.stack([log_p_NK + math.log(1 - alpha), log_q_NK + math.log(alpha)]).logsumexp(0)
     return (1 - alpha) * kl(log_p_NK, log_m_NK) + alpha * kl(log_q_NK, log_m_NK)
-
-
-def head_request(request: Request, distill: Distill | None, *, live_teacher: bool) -> Request:
-    """`request`, with what the loss needs of the head."""
-    if distill is None or distill.support == "sampled":
-        return request
-    if not live_teacher:
-        return replace(request, top1=True)
-    if distill.support == "full":
-        return replace(request, top1=True, alpha=distill.alpha)
-    chooser: Literal["student", "teacher"] = "student" if distill.support == "student_top_k" else "teacher"
-    return replace(request, top1=True, top_k=distill.top_k, top_k_of=chooser)
-
-
-def ids_to_score(fields: dict[str, Tensor]) -> Tensor:
-    """Each token's target, then any stored top-k."""
-    return torch.cat(
-        [fields["targets"][:, None], *([fields["teacher_topk_ids"]] if "teacher_topk_ids" in fields else [])], 1
-    )
-
-
-def outputs_of(scores: Scores) -> dict[str, Tensor]:
-    """The head's scores of `ids_to_score`, under the names that losses read."""
-    outputs = {name: score for name, score in scores.items() if name in ("entropy", "divergence") or "top1" in name}
-    outputs["logprobs"], outputs["topk_logprobs"] = scores["logprobs"][:, 0], scores["logprobs"][:, 1:]
-    if "teacher_logprobs" in scores:
-        outputs["teacher_logprobs"] = scores["teacher_logprobs"][:, 0]
-        outputs["teacher_topk_logprobs"] = scores["teacher_logprobs"][:, 1:]
-    elif scores["ids"].shape[1] > 1:
-        outputs["teacher_top1"] = scores["ids"][:, 1]
-    return outputs

@@ -1,11 +1,12 @@
 """Losses for diffusion and flow policies, whose "tokens" are denoising steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from megatron_rl.objectives.loss import Loss, register_loss
 from megatron_rl.objectives.policy import clipped_surrogate
+from megatron_rl.objectives.terms import Term
 from megatron_rl.objectives.tokens import Tokens
 from megatron_rl.options import at_least
 
@@ -19,9 +20,13 @@ class FlowGRPO(Loss):
     adv_clip_max: float = 5.0
     needs = ("old_logprobs", "advantages")
     scales_with_advantage = True
+    clips_ratio = True
 
     def __post_init__(self) -> None:
         at_least(self, 0, "clip_ratio", "adv_clip_max")
+
+    def as_term(self, name: str) -> Term:
+        return replace(super().as_term(name), stepwise=True)
 
     def per_token(self, tokens: Tokens) -> Tensor:
         advantages = tokens.advantages.clamp(-self.adv_clip_max, self.adv_clip_max)

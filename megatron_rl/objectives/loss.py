@@ -5,7 +5,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from megatron_rl.errors import require
 from megatron_rl.objectives.metrics import Metric
+from megatron_rl.objectives.terms import Term
 from megatron_rl.objectives.tokens import Tokens
 from megatron_rl.registry import Registry
 
@@ -22,8 +24,11 @@ class Loss:
     sequence_level: ClassVar[Any] = False
     """True if it calls `Tokens.sequence_sum` or `sequence_mean`. The head then takes a second pass."""
 
-    scales_with_advantage: ClassVar[Any] = False
+    scales_with_advantage: ClassVar[bool] = False
     """True if a sequence whose advantages are all 0 has no gradient, so that its backward work may be skipped."""
+
+    clips_ratio: ClassVar[Any] = False
+    """True if it bounds its ratio to the old policy, which the rollout correction's `bypass_mode` relies on."""
 
     def per_token(self, tokens: Tokens) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} must define per_token(self, tokens).")
@@ -31,12 +36,26 @@ class Loss:
     def metrics(self, tokens: Tokens) -> dict[str, Metric]:
         return {}
 
+    def as_term(self, name: str) -> Term:
+        require(not isinstance(self.needs, str), f"losses.{name}: `needs` must be a tuple: ({self.needs!r},).")
+        return Term(
+            name=name,
+            weight=self.weight,
+            per_token=self.per_token,
+            metrics=self.metrics,
+            needs=tuple(self.needs),
+            sequence_level=self.sequence_level,
+            scales_with_advantage=self.scales_with_advantage,
+            clips_ratio=self.clips_ratio,
+            corrected="advantages" in self.needs,
+        )
+
 
 LOSSES: Registry[type[Loss]] = Registry("loss")
 register_loss = LOSSES.register
 
 
-def loss_defaults() -> dict[str, dict[str, Any]]:
+def loss_defaults() -> dict[str, dict[str, object]]:
     """Every registered loss, with those of its options that have a default."""
     return {
         name: {option.name: option.default for option in fields(cls) if option.default is not MISSING}

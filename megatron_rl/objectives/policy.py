@@ -38,6 +38,7 @@ class ImportanceSampling(_AgainstOld):
 class _Thresholds(_AgainstOld):
     clip_low_threshold: float = 0.8
     clip_high_threshold: float = 1.2
+    clips_ratio = True
 
     def __post_init__(self) -> None:
         require(

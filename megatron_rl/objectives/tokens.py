@@ -64,10 +64,7 @@ class Tokens:
     def sequence_mean(self, values_N: Tensor) -> Tensor:
         return self.sequence_sum(values_N) / self.sequence_sum(torch.ones_like(self.loss_mask))
 
-    def _updated(self, **fields: Tensor) -> "Tokens":
-        return Tokens({**self._fields, **fields}, self._sequence_N, self._sequences, self._complete)
-
-    def _stepwise(self) -> "Tokens":
+    def each_alone(self) -> "Tokens":
         """The same tokens, each a sequence of its own."""
         return Tokens(
             self._fields,

@@ -1,9 +1,9 @@
 """Prompts -> sampled and rewarded episodes. Ranks take whole groups, and all end up with every episode."""
 
 import itertools
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,21 +12,25 @@ import torch.distributed as dist
 from megatron_rl import ranks
 from megatron_rl.data.datasets import Prompt
 from megatron_rl.errors import InputError, require
+from megatron_rl.models.tokenizer import Tokenizer
 from megatron_rl.rollout.rewards import Response, Reward
-from megatron_rl.rollout.samplers.interface import Completion, Sampler, SamplingRequest
+from megatron_rl.rollout.samplers.interface import Completion, Policy, Sampler, SamplingRequest
 from megatron_rl.samples import Sample, as_sample
 
 Sampling = Callable[..., list[Completion]]
-Rollout = Callable[[Sequence[Prompt], Sampling, Any], Sequence[Mapping[str, Any]]]
+RolloutFunction = Callable[[Sequence[Prompt], Sampling, Tokenizer], Sequence[Mapping[str, object]]]
 
 
 @dataclass
 class Episode:
-    sample: Sample  # with its `reward` and `group`
+    """One sampled and rewarded answer to a prompt."""
+
+    sample: Sample  # with its `reward`
     response: Response
+    version: int = 0  # of the weights that drew it
 
 
-def single_turn(prompts: Sequence[Prompt], sample: Sampling, tokenizer: Any) -> list[dict[str, Any]]:
+def single_turn(prompts: Sequence[Prompt], sample: Sampling, tokenizer: Tokenizer) -> list[dict[str, object]]:
     """The default rollout. The ids that are trained are the ids that were drawn; text is for the rewards alone."""
     return [
         {
@@ -39,41 +43,69 @@ def single_turn(prompts: Sequence[Prompt], sample: Sampling, tokenizer: Any) -> 
     ]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Episodes:
+@dataclass(frozen=True)
+class Started:
+    """This rank's part of a rollout that has been asked for."""
+
+    prompts: list[Prompt]  # each repeated for its group
+    offset: int  # of the first among all ranks' prompts
+    group_size: int
+    seed: Sequence[int]
+    version: int
+
+
+@dataclass(kw_only=True)
+class RolloutSource:
+    """A sampler, a rollout function and the rewards."""
+
     sampler: Sampler
-    rollout: Rollout
+    rollout: RolloutFunction
     rewards: Sequence[Reward]
-    tokenizer: Any
+    tokenizer: Tokenizer
     stop_ids: tuple[int, ...]
     temperature: float
     max_new_tokens: int
     seq_length: int
     reward_timeout_seconds: float
     on_reward_error: str
+    version: int | None = None  # of the sampler's weights: the number of steps that they have behind them
 
-    def draw(self, prompts: Sequence[Prompt], group_size: int, seed: Sequence[int], step: int) -> list[list[Episode]]:
-        """One group for each prompt. A sample's randomness follows from `seed` and its place, not from its rank."""
+    def use_weights(self, policy: Policy, version: int) -> None:
+        """Collective."""
+        if version != self.version:
+            self.sampler.update_weights(policy)
+            self.version = version
+
+    def start(self, prompts: Sequence[Prompt], group_size: int, seed: Sequence[int]) -> Started:
+        """Ask for one group for each prompt. It takes no collective."""
+        assert self.version is not None, "use_weights comes before start"
         rank, size = dist.get_rank(), dist.get_world_size()
         first, last = (len(prompts) * edge // size for edge in (rank, rank + 1))
         mine = [prompt for prompt in prompts[first:last] for _ in range(group_size)]
-        shares = ranks.on_every_rank(lambda: self._play(mine, first * group_size, seed, step))
-        episodes = [
-            Episode(as_sample(fields, f"a sample of {r.prompt.where}"), r) for share in shares for fields, r in share
-        ]
-        return [episodes[start : start + group_size] for start in range(0, len(episodes), group_size)]
+        return Started(mine, first * group_size, group_size, seed, self.version)
 
-    def _play(
-        self, prompts: list[Prompt], offset: int, seed: Sequence[int], step: int
-    ) -> list[tuple[dict[str, Any], Response]]:
+    def finish(self, started: Started) -> list[list[Episode]]:
+        """Every rank's groups, in the order of their prompts. Collective."""
+        episodes = [
+            Episode(as_sample(fields, f"a sample of {response.prompt.where}"), response, started.version)
+            for played in ranks.on_every_rank(lambda: self._play(started))
+            for fields, response in played
+        ]
+        return [episodes[start : start + started.group_size] for start in range(0, len(episodes), started.group_size)]
+
+    def _play(self, started: Started) -> list[tuple[dict[str, object], Response]]:
+        """A sample's randomness follows from the seed and its place, not from its rank."""
+        prompts = started.prompts
         if not prompts:
             return []
         calls = itertools.count()
 
         def sample(contexts: Sequence[Sequence[int]], *, max_new_tokens: int | None = None) -> list[Completion]:
             call = next(calls)
-            seeds = (np.random.SeedSequence([*seed, call, offset + i]).generate_state(1)[0] for i in itertools.count())
-            requests = [self._request(context, max_new_tokens, int(next(seeds)) >> 1) for context in contexts]
+            requests = []
+            for place, context in enumerate(contexts, started.offset):
+                seed = np.random.SeedSequence([*started.seed, call, place]).generate_state(1)[0]
+                requests.append(self._request(context, max_new_tokens, int(seed) >> 1))
             return self.sampler.sample(requests)
 
         rows = list(self.rollout(prompts, sample, self.tokenizer))
@@ -84,18 +116,14 @@ class Episodes:
         samples = [as_sample(row, f"rl.rollout's sample of {p.where}") for row, p in zip(rows, prompts, strict=True)]
         responses = [self._response(prompt, s) for prompt, s in zip(prompts, samples, strict=True)]
         for reward in self.rewards:
-            reward.score(responses, step, self.reward_timeout_seconds)
+            reward.score(responses, started.version, self.reward_timeout_seconds)
         played = []
         for s, response in zip(samples, responses, strict=True):
             if response.failure and self.on_reward_error == "stop":
                 raise InputError(f"{response.failure}. Correct the reward, or set rl.on_reward_error to zero or skip.")
             total = float(s.get("reward", 0)) + sum(r.weight * response.rewards.get(r.name, 0) for r in self.rewards)
-            played.append(
-                (
-                    s.updated(reward=torch.tensor(0.0 if response.failure else total, dtype=torch.float64)).to_json(),
-                    response,
-                )
-            )
+            reward_of_sample = torch.tensor(0.0 if response.failure else total, dtype=torch.float64)
+            played.append((s.updated(reward=reward_of_sample).to_json(), response))
         return played
 
     def _request(self, context: Sequence[int], max_new_tokens: int | None, seed: int) -> SamplingRequest:
@@ -104,11 +132,32 @@ class Episodes:
             len(context) and room > 0,
             f"rl.rollout: it asked to continue {len(context)} tokens. Keep a context between 1 and seq_length - 1.",
         )
-        options: dict[str, Any] = {"temperature": self.temperature, "stop_ids": self.stop_ids}
-        return SamplingRequest(tokens=[int(token) for token in context], max_new_tokens=room, seed=seed, **options)
+        return SamplingRequest(
+            tokens=[int(token) for token in context],
+            max_new_tokens=room,
+            temperature=self.temperature,
+            stop_ids=self.stop_ids,
+            seed=seed,
+        )
 
     def _response(self, prompt: Prompt, sample: Sample) -> Response:
         require(sample.length <= self.seq_length, f"{sample.where}: it has {sample.length} tokens. Raise seq_length.")
         ids = sample["tokens"][sample.live.nonzero().min() :].tolist() if sample.live.any() else []
         said = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
         return Response(prompt, self.tokenizer.decode(said, skip_special_tokens=True), ids)
+
+
+def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    rewards = [float(episode.sample["reward"]) for episode in episodes]
+    metrics = {
+        "reward/mean": statistics.fmean(rewards),
+        "reward/std": statistics.pstdev(rewards),
+        "reward/failures": sum(episode.response.failure is not None for episode in episodes),
+        "rollout/response_tokens": statistics.fmean(int(episode.sample.live.sum()) for episode in episodes),
+        "rollout/truncated_fraction": statistics.fmean(bool(episode.sample.get("truncated")) for episode in episodes),
+    }
+    for name in sorted({name for episode in episodes for name in episode.response.rewards}):
+        metrics[f"reward/{name}/mean"] = statistics.fmean(
+            e.response.rewards[name] for e in episodes if name in e.response.rewards
+        )
+    return metrics

@@ -1,6 +1,6 @@
 """The model's output on one micro-batch -> this rank's part of the global loss."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,38 +13,39 @@ from megatron_rl.errors import require
 from megatron_rl.head.chunk import Head, Request, Scores
 from megatron_rl.head.passes import one_pass, two_pass
 from megatron_rl.head.source import Source, precise
-from megatron_rl.objectives.distill import ids_to_score, outputs_of
+from megatron_rl.objectives.inputs import Inputs
 from megatron_rl.objectives.metrics import Tally
-from megatron_rl.objectives.objective import LossTokens, Objective
+from megatron_rl.objectives.terms import ids_to_score, outputs_of
 from megatron_rl.objectives.tokens import Tokens
-from megatron_rl.schedule.micro_batch import MicroBatch, to_device
+from megatron_rl.objectives.weighted_sum import Weighed, WeightedSum
 from megatron_rl.schedule.output_layer import Hidden, hidden_source, logits_source
+from megatron_rl.schedule.packing import to_device
 from megatron_rl.schedule.step import Visit
 from megatron_rl.schedule.teacher import TeacherStates
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossHook:
-    objective: Objective
-    tokens: LossTokens
+    """Called on each visit of a training or an evaluation pass. It adds the metrics to `tally`."""
+
+    total: WeightedSum
+    inputs: Inputs
+    weighed: Weighed
     request: Request
     tally: Tally
     teachers: Sequence[TeacherStates]
     one_pass: bool
-    on_policy: bool
 
     def __call__(self, visit: Visit) -> Tensor:
-        batch = visit.batch
-        fields = {name: to_device(values[batch._loss_index_N]) for name, values in self.tokens.fields.items()}
-        slot_N = to_device(batch._slot_N)
+        micro_batch = visit.micro_batch
+        fields = {name: to_device(values[micro_batch.loss_index_N]) for name, values in self.weighed.fields.items()}
+        shares = {name: to_device(values[micro_batch.loss_index_N]) for name, values in self.weighed.shares.items()}
+        slot_N = to_device(micro_batch.slot_N)
 
         def loss_of(chunk: slice, outputs: dict[str, Tensor], *, whole: bool) -> Tensor:
-            known = {name: values[chunk] for name, values in fields.items()} | outputs
-            if self.on_policy:
-                known["old_logprobs"] = outputs["logprobs"].detach()
-                known.setdefault("sampling_logprobs", known["old_logprobs"])
-            tokens = Tokens(known, slot_N[chunk], len(batch._samples), _SumOverCP.apply if whole else None)
-            loss, metrics = self.objective._evaluate(tokens)
+            known = self.inputs.with_outputs({name: values[chunk] for name, values in fields.items()}, outputs)
+            tokens = Tokens(known, slot_N[chunk], len(micro_batch.samples), _SumOverCP.apply if whole else None)
+            loss, metrics = self.total.evaluate(tokens, {name: values[chunk] for name, values in shares.items()})
             self.tally.add(metrics)
             return loss
 
@@ -53,12 +54,12 @@ class LossHook:
 
         source = source_of(visit)
         if source is None:
-            require(not self.objective._needs_head, "distill needs a model that returns logits, not log-probs.")
-            outputs = named_outputs(visit.output, batch)
+            require(not self.request.top1, "distill needs a model that returns logits, not log-probs.")
+            outputs = named_outputs(visit)
         else:
-            teacher = [states.take(visit.number, batch) for states in self.teachers]
+            teacher = [states.take(visit.number, micro_batch) for states in self.teachers]
             head = Head(source, teacher, ids_to_score(fields), self.request)
-            if self.one_pass and source.weight is not None and not self.objective._sequence_level:
+            if self.one_pass and source.weight is not None and not self.total.sequence_level:
                 if torch.is_grad_enabled():
                     return one_pass(head, chunk_loss, visit.scaling.upstream())
                 return torch.stack([chunk_loss(c, head.score(c, head.logits(c))) for c in head.chunks]).sum()
@@ -70,20 +71,23 @@ class LossHook:
 def source_of(visit: Visit) -> Source | None:
     """None if the model gave log-probs itself."""
     if isinstance(visit.output, Hidden):
-        return hidden_source(visit.output, visit.batch, visit.model)
+        return hidden_source(visit.output, visit.micro_batch, visit.chunk)
     if isinstance(visit.output, Tensor) and visit.output.ndim == 3:
-        return logits_source(visit.output, visit.batch)
+        return logits_source(visit.output, visit.micro_batch)
     return None
 
 
-def named_outputs(output: Tensor | Mapping[str, Tensor], batch: MicroBatch) -> dict[str, Tensor]:
+def named_outputs(visit: Visit) -> dict[str, Tensor]:
+    """What a model that gives log-probs itself has given, at the loss tokens."""
+    output, batch = visit.output, visit.micro_batch
+    assert not isinstance(output, Hidden)
     outputs = {"logprobs": output} if isinstance(output, Tensor) else output
     for name, values in outputs.items():
         require(
             values.shape[:2] == batch.input_ids.shape,
             f"The model's {name} have shape {tuple(values.shape)}. Start it with {tuple(batch.input_ids.shape)}.",
         )
-    where = (to_device(batch._row_N), to_device(batch._column_N))
+    where = (to_device(batch.row_N), to_device(batch.column_N))
     return {name: values[where].to(precise(values.dtype)) for name, values in outputs.items()}
 
 

@@ -1,20 +1,18 @@
 """Runs a model on a micro-batch, and stops before its output layer where the fused head can stand in."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
-from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.module import Float16Module, MegatronModule
 from torch import Tensor
 
 from megatron_rl.errors import require
 from megatron_rl.head.source import Source
-from megatron_rl.schedule.micro_batch import MicroBatch, to_device
-
-Forward = Callable[[Any, MicroBatch], Tensor | Mapping[str, Tensor]]
+from megatron_rl.schedule.packing import MicroBatch, to_device
 
 _PROBE = (1.0, 64.0)
 
@@ -25,24 +23,24 @@ class Hidden:
 
     states_SBH: Tensor
     weight: Tensor
-    layer: Any
+    layer: tensor_parallel.ColumnParallelLinear
     scale: float = 1.0
 
 
-def wrappers(model: Any) -> Iterator[Any]:
+def wrappers(model: MegatronModule) -> Iterator[MegatronModule]:
     """DDP, the half-precision wrapper and the model itself."""
     yield model
     if hasattr(model, "module"):
         yield from wrappers(model.module)
 
 
-def unwrap(model: Any) -> Any:
+def unwrap(model: MegatronModule) -> MegatronModule:
     return list(wrappers(model))[-1]
 
 
-def run_model(model: Any, batch: MicroBatch, *, fused: bool) -> Tensor | Hidden:
+def run_chunk(model: MegatronModule, batch: MicroBatch, *, fused: bool) -> Tensor | Hidden:
     arguments = {"input_ids": batch.input_ids, "position_ids": batch.position_ids, "attention_mask": None}
-    options: dict[str, Any] = {}
+    options: dict[str, object] = {}
     if batch.packed_seq_params is not None:
         options["packed_seq_params"] = batch.packed_seq_params
     if any(isinstance(module, Float16Module) for module in wrappers(model)):
@@ -63,18 +61,20 @@ def run_model(model: Any, batch: MicroBatch, *, fused: bool) -> Tensor | Hidden:
     return seen[0]
 
 
-def _can_fuse(core: Any) -> bool:
+def _can_fuse(core: MegatronModule) -> bool:
+    """Only an output layer that is Megatron's own, untouched, is known to be one product."""
     layer = getattr(core, "output_layer", None)
     return (
         getattr(type(layer), "forward", None) is tensor_parallel.ColumnParallelLinear.forward
+        and "forward" not in vars(layer)
+        and not vars(layer)["_forward_hooks"]
         and getattr(layer, "bias", None) is None
         and not core.config.defer_embedding_wgrad_compute
-        and not core.config.mtp_num_layers
     )
 
 
 @contextmanager
-def _intercept(layer: Any) -> Iterator[list[Hidden]]:
+def _intercept(layer: tensor_parallel.ColumnParallelLinear) -> Iterator[list[Hidden]]:
     """The layer is still called, so tied weights arrive as usual and `overlap_param_gather`'s pre-hook runs.
 
     It returns a probe in place of logits. What the model does to the probe shows any scaling of logits, and since it
@@ -82,7 +82,7 @@ def _intercept(layer: Any) -> Iterator[list[Hidden]]:
     """
     seen: list[Hidden] = []
 
-    def forward(input_: Tensor, weight: Tensor | None = None, **_: Any) -> tuple[Tensor, None]:
+    def forward(input_: Tensor, weight: Tensor | None = None, **_: object) -> tuple[Tensor, None]:
         seen.append(Hidden(input_, layer.weight if weight is None else weight, layer))
         return torch.tensor([[_PROBE]], device="cpu"), None
 
@@ -93,7 +93,7 @@ def _intercept(layer: Any) -> Iterator[list[Hidden]]:
         del layer.forward
 
 
-def hidden_source(hidden: Hidden, batch: MicroBatch, model: Any) -> Source:
+def hidden_source(hidden: Hidden, batch: MicroBatch, chunk: MegatronModule) -> Source:
     """Backward sums the hidden states' gradient over TP here: the head's only collective in that direction."""
     layer, weight = hidden.layer, hidden.weight
     if layer.sequence_parallel:
@@ -103,10 +103,12 @@ def hidden_source(hidden: Hidden, batch: MicroBatch, model: Any) -> Source:
     main_grad = getattr(weight, "main_grad", None)
     if main_grad is not None and main_grad.shape != weight.shape:
         main_grad = None
-    if main_grad is not None and getattr(getattr(model, "ddp_config", None), "overlap_grad_reduce", False):
-        states_SBH = _ZeroWeightGradient.apply(states_SBH, weight)
-    rows_N = to_device(batch._column_N * states_SBH.shape[1] + batch._row_N)
-    return Source(states_SBH.flatten(0, 1), weight, rows_N, hidden.scale, main_grad)
+    if main_grad is not None:
+        states_SBH = with_zero_gradients(states_SBH, chunk, [weight])
+    rows_N = to_device(batch.column_N * states_SBH.shape[1] + batch.row_N)
+    return Source(
+        states_SBH.flatten(0, 1), weight, rows_N, hidden.scale, main_grad, getattr(layer, "output_dtype", None)
+    )
 
 
 def logits_source(logits_BSW: Tensor, batch: MicroBatch) -> Source:
@@ -115,17 +117,22 @@ def logits_source(logits_BSW: Tensor, batch: MicroBatch) -> Source:
         f"The model returned logits of shape {tuple(logits_BSW.shape)} for input ids of shape "
         f"{tuple(batch.input_ids.shape)}. Return [rows, positions, this rank's vocabulary].",
     )
-    return Source(logits_BSW.flatten(0, 1), None, to_device(batch._row_N * logits_BSW.shape[1] + batch._column_N))
+    return Source(logits_BSW.flatten(0, 1), None, to_device(batch.row_N * logits_BSW.shape[1] + batch.column_N))
 
 
-class _ZeroWeightGradient(torch.autograd.Function):
+def with_zero_gradients(states: Tensor, chunk: MegatronModule, weights: Sequence[Tensor]) -> Tensor:
     """With `overlap_grad_reduce`, DDP reduces a bucket once autograd has brought a gradient for each weight in it."""
+    if not getattr(getattr(chunk, "ddp_config", None), "overlap_grad_reduce", False):
+        return states
+    return _ZeroGradients.apply(states, *weights)
+
+
+class _ZeroGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, *weights: Tensor) -> Tensor:
+        ctx.weights = weights
+        return states.detach()  # No view, which a pipeline stage would refuse to free.
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor) -> Tensor:
-        ctx.weight = weight
-        return states.view_as(states)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return grad, torch.zeros_like(ctx.weight)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return grad, *map(torch.zeros_like, ctx.weights)

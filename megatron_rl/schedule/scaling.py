@@ -10,17 +10,21 @@ Megatron does afterwards:
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from megatron_rl import ranks
 
+HookResult = tuple[Tensor, dict[str, Tensor]] | tuple[Tensor, Tensor, dict[str, Tensor]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Scaling:
-    config: Any
+    """The factors of one call of the schedule."""
+
+    config: TransformerConfig
     num_microbatches: int
     dp_size: int
     cp_size: int
@@ -36,10 +40,10 @@ class Scaling:
         factor = torch.full((1,), self.hook_factor * by_schedule, dtype=torch.float32, device=ranks.device())
         return (factor if self.config.grad_scale_func is None else self.config.grad_scale_func(factor)).reshape(())
 
-    def hook_result(self, loss: Tensor, tokens: int) -> tuple[Any, ...]:
+    def hook_result(self, loss: Tensor, tokens: int) -> HookResult:
         # megatron.training reports the sum of the first numbers over the sum of the second: the global loss.
-        share = torch.full_like(loss, 1 / (self.num_microbatches * self.dp_size * self.cp_size))
-        report = {"loss": torch.stack([loss.detach(), share])}
+        fraction = torch.full_like(loss, 1 / (self.num_microbatches * self.dp_size * self.cp_size))
+        report = {"loss": torch.stack([loss.detach(), fraction])}
         if self.config.calculate_per_token_loss:
             return loss * self.hook_factor, torch.full((), tokens, dtype=torch.int, device=loss.device), report
         return loss * self.hook_factor, report

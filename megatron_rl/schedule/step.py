@@ -1,36 +1,24 @@
-"""One call of Megatron's schedule: its arguments, its forward step and its loss hook."""
+"""One call of Megatron's schedule: its arguments, its forward step and its metrics."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.utils import get_model_config
+from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
 from megatron_rl import ranks
 from megatron_rl.errors import require
 from megatron_rl.objectives.metrics import Tally, merge
-from megatron_rl.samples import Sample
-from megatron_rl.schedule.batch import Sequences
-from megatron_rl.schedule.micro_batch import MicroBatch, Shape
-from megatron_rl.schedule.output_layer import Forward, Hidden, run_model
-from megatron_rl.schedule.plan import Plan
-from megatron_rl.schedule.scaling import Scaling
+from megatron_rl.schedule.model import Model, Output
+from megatron_rl.schedule.output_layer import Hidden
+from megatron_rl.schedule.packing import Balance, Cut, MicroBatch
+from megatron_rl.schedule.scaling import HookResult, Scaling
 
-
-@dataclass
-class Balance:
-    """What an MoE router needs to give each sequence's balancing loss its share of the global batch."""
-
-    slot_S: Tensor  # each position's sequence within the micro-batch; -1 for padding
-    slots: int
-    sequences: int  # of the global batch
-    upstream: Tensor
-    tally: Tally
-    reported: set[int] = field(default_factory=set)  # layers; recomputation visits them twice
+Forwarded = tuple[Tensor, Callable[[Tensor], HookResult]]  # a chunk's output, and the loss function for it
 
 
 @dataclass(frozen=True)
@@ -38,71 +26,67 @@ class Visit:
     """One micro-batch on the last pipeline stage."""
 
     number: int
-    batch: MicroBatch
-    model: Any
-    output: Any  # `Hidden`, logits, log-probs, or a mapping of named outputs
+    micro_batch: MicroBatch
+    chunk: MegatronModule
+    output: Output
     scaling: Scaling
 
 
-def forward_step(data_iterator: Iterator[Any], model: Any) -> tuple[Tensor, Callable[[Tensor], tuple[Any, ...]]]:
+def forward_step(data_iterator: Iterator[Callable[[MegatronModule], Forwarded]], model: MegatronModule) -> Forwarded:
     """Megatron's `forward_step_func`. Each item of a step's `data_iterator` brings all that it needs."""
-    step, number = next(data_iterator)
-    return step._forward(number, model)
+    return next(data_iterator)(model)
 
 
 class Step:
-    """Pass `schedule_arguments` to the function that `get_forward_backward_func()` returns; then call `metrics`."""
+    """Pass `schedule_arguments` to the function that `get_forward_backward_func()` returns; then call `metrics`.
+
+    `finish` gets each visit, and returns its part of the loss if there is one.
+    """
 
     forward_step_func = staticmethod(forward_step)
 
     def __init__(
         self,
-        chunks: Sequence[Any],
-        samples: Sequence[Sample],
-        sequences: Sequences,
-        plan: Plan,
+        model: Model,
+        cut: Cut,
         finish: Callable[[Visit], Tensor | None],
         *,
-        packing: bool,
-        fused: bool,
-        forward: Forward | None,
-        forward_only: bool,
+        forward_only: bool = True,
+        tally: Tally | None = None,
+        metrics: Mapping[str, float] | None = None,
     ) -> None:
-        config = get_model_config(chunks[0])
-        self._chunks, self._samples, self._sequences, self._finish = list(chunks), samples, sequences, finish
-        self._fused, self._custom_forward = fused, forward
-        self._shape = Shape(config, packing=packing)
-        sizes = [[self._shape.size([sequences.lengths[i] for i in indices]) for indices in share] for share in plan]
-        self.micro_batch_size, self.seq_length = (
-            max(size[axis] for share in sizes for size in share) for axis in (0, 1)
-        )
-        if self._shape.fixed:
-            sizes = [[(self.micro_batch_size, self.seq_length)] * len(share) for share in sizes]
-        rank = parallel_state.get_data_parallel_rank()
-        self._plan, self._sizes = plan[rank], sizes[rank]
-        self.num_microbatches, self.forward_only = len(self._plan), forward_only
-        self._scaling = Scaling(
-            config=config,
-            num_microbatches=self.num_microbatches,
-            dp_size=len(plan),
-            cp_size=self._shape.cp_size,
-            routed_tokens=sum(rows * width for share in sizes for rows, width in share),
-        )
-        iterators = [iter([(self, number) for number in range(self.num_microbatches)]) for _ in chunks]
-        self.data_iterator: Any = iterators if len(chunks) > 1 else iterators[0]
-        self._tally = Tally()
-        self._known_metrics: dict[str, float] = {}
+        self._model = model
+        self._cut = cut
+        self._finish = finish
+        self._tally = tally or Tally()
+        self._known_metrics = dict(metrics or {})
         self._visits = 0
+        self._scaling = Scaling(
+            config=model.config,
+            num_microbatches=len(cut),
+            dp_size=parallel_state.get_data_parallel_world_size(),
+            cp_size=parallel_state.get_context_parallel_world_size(),
+            routed_tokens=cut.positions,
+        )
+        self.forward_only = forward_only
+        self.num_microbatches = len(cut)
+        self.micro_batch_size, self.seq_length = cut.largest
+        iterators = [iter([partial(self._forward, number) for number in range(len(cut))]) for _ in model.chunks]
+        self.data_iterator = iterators if len(iterators) > 1 else iterators[0]
 
     @property
-    def schedule_arguments(self) -> dict[str, Any]:
+    def schedule_arguments(self) -> dict[str, object]:
         names = ("forward_step_func", "data_iterator", "num_microbatches", "seq_length", "micro_batch_size")
-        return {"model": self._chunks, **{name: getattr(self, name) for name in (*names, "forward_only")}}
+        return {"model": self._model.chunks, **{name: getattr(self, name) for name in (*names, "forward_only")}}
+
+    def run(self) -> None:
+        with torch.set_grad_enabled(not self.forward_only):
+            get_forward_backward_func()(**self.schedule_arguments)
 
     def metrics(self) -> dict[str, float]:
         """The loss and every metric of the global batch, the same on every rank. All ranks must call it."""
         require(
-            self._visits == self.num_microbatches * len(self._chunks),
+            self._visits == self.num_microbatches * len(self._model.chunks),
             "This step has not been through the schedule. Run it with all of its micro-batches, then call metrics().",
         )
         replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
@@ -113,36 +97,27 @@ class Step:
                 metrics[name] = metrics.get(name, 0.0) + value  # Only the routers' sums come from several stages.
         return metrics | self._known_metrics
 
-    def _run(self) -> None:
-        with torch.set_grad_enabled(not self.forward_only):
-            get_forward_backward_func()(**self.schedule_arguments)
-
-    def _micro_batch(self, number: int) -> MicroBatch:
-        return MicroBatch(self._samples, self._sequences, self._plan[number], self._shape, self._sizes[number])
-
-    def _forward(self, number: int, model: Any) -> tuple[Tensor, Callable[[Tensor], tuple[Any, ...]]]:
+    def _forward(self, number: int, chunk: MegatronModule) -> Forwarded:
         self._visits += 1
-        batch = self._micro_batch(number)
-        if batch.packed_seq_params is not None and not self.forward_only:
-            sequences = sum(length > 0 for length in self._sequences.lengths)
-            slots = len(self._plan[number])
-            batch.packed_seq_params.balance = Balance(
-                batch._slot_BS[0], slots, sequences, self._scaling.upstream(), self._tally
+        micro_batch = self._cut.micro_batch(number)
+        if self._model.balances_experts and micro_batch.packed_seq_params is not None and not self.forward_only:
+            micro_batch.packed_seq_params.balance = Balance(
+                slot_S=micro_batch.slot_BS[0],
+                slots=len(micro_batch.samples),
+                sequences=self._cut.sequences,
+                upstream=self._scaling.upstream(),
+                tally=self._tally,
             )
         # The fused head writes to main_grad in forward, so an evaluation must not record gradients.
         recording = torch.is_grad_enabled() and not self.forward_only
         with torch.set_grad_enabled(recording):
-            output = (
-                self._custom_forward(model, batch)
-                if self._custom_forward
-                else run_model(model, batch, fused=self._fused)
-            )
+            output = self._model.run(chunk, micro_batch)
 
-        def loss_func(_: Tensor) -> tuple[Any, ...]:
+        def loss_func(_: Tensor) -> HookResult:
             with torch.set_grad_enabled(recording):
-                loss = self._finish(Visit(number, batch, model, output, self._scaling))
+                loss = self._finish(Visit(number, micro_batch, chunk, output, self._scaling))
             loss = torch.zeros((), device=ranks.device()) if loss is None else loss
-            return self._scaling.hook_result(loss, batch.input_ids.numel())
+            return self._scaling.hook_result(loss, micro_batch.input_ids.numel())
 
         if isinstance(output, Hidden):
             return output.states_SBH, loss_func

@@ -1,26 +1,21 @@
 """A live teacher, carried as its final hidden states and its output weight shard, never as logits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_rl.errors import require
+from megatron_rl.errors import InputError
 from megatron_rl.head.source import Source
-from megatron_rl.schedule.micro_batch import MicroBatch, to_device
+from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.output_layer import Hidden, hidden_source
+from megatron_rl.schedule.packing import MicroBatch, to_device
 from megatron_rl.schedule.step import Visit
 
-
-@dataclass(frozen=True)
-class Mixture:
-    """A teacher whose logits are a weighted sum of several models'."""
-
-    parts: Sequence[tuple[float, Sequence[Any]]]
+Teacher = Sequence[tuple[float, Model]]  # Its logits are this weighted sum of several models'.
 
 
 class TeacherStates:
@@ -30,31 +25,36 @@ class TeacherStates:
     are filed by the token's index in the global batch, and shared over CP.
     """
 
-    def __init__(self, share: float, sequence_N: Tensor, plan: list[list[int]]) -> None:
-        self._share, self._sequence_N, self._plan = share, sequence_N, plan
-        self._stored: dict[int, tuple[Tensor, Tensor, Tensor, float]] = {}
+    def __init__(self, weight: float, sequence_N: Tensor, plan: list[list[int]]) -> None:
+        self._weight = weight
+        self._sequence_N = sequence_N
+        self._plan = plan
+        self._stored: dict[int, tuple[Tensor, Source]] = {}
 
     def __call__(self, visit: Visit) -> None:
-        require(isinstance(visit.output, Hidden), "A live teacher must be a GPTModel with Megatron's own output layer.")
-        source = hidden_source(visit.output, visit.batch, None)
+        if not isinstance(visit.output, Hidden):
+            raise InputError("A live teacher must be a GPTModel with Megatron's own output layer.")
+        source = hidden_source(visit.output, visit.micro_batch, visit.chunk)
         indices_B = torch.tensor(sorted(self._plan[visit.number]), dtype=torch.long)
         starts, stops = (
             torch.searchsorted(self._sequence_N, indices_B, right=right).tolist() for right in (False, True)
         )
         index_N = torch.cat([indices_B[:0], *map(torch.arange, starts, stops)])
         states_NH = source.values.new_zeros(len(index_N), source.values.shape[1])
-        states_NH[to_device(torch.searchsorted(index_N, visit.batch._loss_index_N))] = source.values[source.rows]
+        states_NH[to_device(torch.searchsorted(index_N, visit.micro_batch.loss_index_N))] = source.values[source.rows]
         if len(index_N) and parallel_state.get_context_parallel_world_size() > 1:
             dist.all_reduce(states_NH, group=parallel_state.get_context_parallel_group())
         # On the host until the student gets there: a whole step's states could fill the GPU.
-        self._stored[visit.number] = (
-            index_N,
-            states_NH.to("cpu", non_blocking=True),
-            visit.output.weight,
-            source.scale,
-        )
+        states_NH = states_NH.to("cpu", non_blocking=True)
+        self._stored[visit.number] = (index_N, replace(source, values=states_NH, main_grad=None))
 
-    def take(self, number: int, batch: MicroBatch) -> Source:
-        index_N, states_NH, weight, scale = self._stored.pop(number)
-        rows_N = to_device(torch.searchsorted(index_N, batch._loss_index_N))
-        return Source(to_device(states_NH), weight.detach(), rows_N, scale * self._share)
+    def take(self, number: int, micro_batch: MicroBatch) -> Source:
+        index_N, stored = self._stored.pop(number)
+        assert stored.weight is not None
+        return replace(
+            stored,
+            values=to_device(stored.values),
+            weight=stored.weight.detach(),
+            rows=to_device(torch.searchsorted(index_N, micro_batch.loss_index_N)),
+            scale=stored.scale * self._weight,
+        )

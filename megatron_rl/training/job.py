@@ -4,7 +4,7 @@ import hashlib
 import importlib.util
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from megatron_rl.data.datasets import Dataset, Prompt, read_prompt, read_sample
 from megatron_rl.data.text import Encoder
 from megatron_rl.errors import require
 from megatron_rl.models import layout
-from megatron_rl.models.architecture import architecture
+from megatron_rl.models.architecture import find_architecture
 from megatron_rl.models.checkpoint import find_checkpoint
 from megatron_rl.models.teachers import fit_teacher
 from megatron_rl.models.tokenizer import load_tokenizer
@@ -21,26 +21,30 @@ from megatron_rl.models.weights import weight_files
 from megatron_rl.objectives.advantages import by_group, is_by_group
 from megatron_rl.options import convert
 from megatron_rl.samples import Sample, check_ids
-from megatron_rl.schedule.batch import check_needs
 
 
 class Job:
+    """All that a command knows before it builds a model."""
+
     def __init__(self, name: str, overrides: Sequence[str] = ()) -> None:
-        self.name, self.overrides = name, tuple(overrides)
+        self.name = name
+        self.overrides = tuple(overrides)
         self.loaded: Loaded = load_config(name, overrides)
-        self.config, self.rl, self.blame = self.loaded.config, self.loaded.config.rl, self.loaded.origins.blame
+        self.config = self.loaded.config
+        self.rl = self.config.rl
+        self.blame = self.loaded.origins.blame
         with self.blame():
-            self.model = architecture(self.config)
-            layout.check_layout(self.config, self.model)
-            self.teacher_model, self.vocab_size = fit_teacher(self.config, self.model, self.rl.teacher)
-            self.seq_length: int = self.config.seq_length or self.model.max_position_embeddings
+            self.architecture = find_architecture(self.config)
+            layout.check_layout(self.config, self.architecture.shape)
+            self.teacher_architecture, self.vocab_size = fit_teacher(self.config, self.architecture, self.rl.teacher)
+            self.seq_length: int = self.config.seq_length or self.architecture.shape.max_position_embeddings
             require(
                 self.rl.prompts is None or self.rl.max_new_tokens < self.seq_length,
                 f"rl.max_new_tokens: {self.rl.max_new_tokens} leaves a prompt no room in seq_length, "
                 f"{self.seq_length}. Lower it.",
             )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Job, (self.name, self.overrides)  # A spawned rank reads the files again.
 
     def check_machine(self) -> None:
@@ -62,7 +66,7 @@ class Job:
     @cached_property
     def data(self) -> dict[str, Any]:
         """Each data file that is set, by its key."""
-        readers: dict[str, Any] = {
+        readers: dict[str, Callable[[str], object]] = {
             "prompts": self._prompts,
             "eval_prompts": self._prompts,
             "samples": self.samples,
@@ -93,23 +97,27 @@ class Job:
     def samples(self, source: str, *, to_train: bool = True) -> Dataset[Sample]:
         """A group may lie anywhere in the file, so its advantages are worked out here, over all of it."""
         rl, objective = self.rl, self.rl.objective
-        needs = objective._needs(live_teacher=rl.teacher is not None) if to_train else {}
-        estimated = dict.fromkeys(objective._advantage.needs, "the advantage, without `advantages`,")
-        computed = {"reference_logprobs", *["teacher_logprobs"] * (rl.teacher is not None)}
-        rewards, groups, indices, seen = array("d"), array("q"), array("q"), 0
+        with_advantages = objective.inputs(rl.models, given={"advantages"})
+        rewards, groups, indices = array("d"), array("q"), array("q")
+        seen = 0
 
         def inspect(sample: Sample) -> None:
             nonlocal seen
             check_ids(sample, self.vocab_size)
-            wanted = dict(needs)
-            if "advantages" in needs and "advantages" not in sample and not sample.keys().isdisjoint(estimated):
-                wanted = {name: user for name, user in (needs | estimated).items() if name != "advantages"}
-                if is_by_group(objective._advantage) and sample.keys() >= estimated.keys():
+            read = {"sampling_logprobs", "old_logprobs", "rollout_is_weights"}
+            if to_train:
+                inputs = with_advantages if "advantages" in sample else rl.inputs
+                inputs.check(sample)
+                read |= {*inputs.needs, *inputs.estimator_needs}
+                if (
+                    inputs.estimator
+                    and is_by_group(inputs.estimator)
+                    and sample.keys() >= inputs.estimator_needs.keys()
+                ):
                     rewards.append(float(sample["reward"]))
                     groups.append(int.from_bytes(hashlib.sha256(str(sample["group"]).encode()).digest()[:7]))
                     indices.append(seen)
-            check_needs(sample, {name: user for name, user in wanted.items() if name not in computed})
-            for name in sample.keys() & {*wanted, "sampling_logprobs", "old_logprobs", "rollout_is_weights"}:
+            for name in sample.keys() & read:
                 _check_values(sample, name, rl.temperature)
             seen += 1
 
@@ -122,13 +130,13 @@ class Job:
             overlong=rl.overlong or "stop",
         )
         if indices:
-            advantages = by_group(objective._advantage, rewards, groups, lambda member: dataset[indices[member]].where)
+            advantages = by_group(objective.advantage, rewards, groups, lambda member: dataset[indices[member]].where)
             dataset.amend("advantages", indices, advantages)
         return dataset
 
 
 def _check_values(sample: Sample, name: str, temperature: float) -> None:
-    if name == "group" or sample._ignores(name):
+    if name == "group" or sample.ignores(name):
         return
     values = sample.at_loss_tokens(name)
     if name.endswith("_logprobs") and len(values) > 1:

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_rl import ranks
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, SetupWarning
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe", "remote process exited", "Connection closed")
@@ -29,6 +29,7 @@ def quiet() -> None:
     """Megatron warns of every optional package that is missing. MEGATRON_RL_VERBOSE=1 shows it all."""
     if not os.environ.get("MEGATRON_RL_VERBOSE"):
         warnings.simplefilter("ignore")
+        warnings.simplefilter("default", SetupWarning)
         logging.disable(logging.WARNING)
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

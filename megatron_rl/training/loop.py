@@ -1,47 +1,70 @@
 """The training loop."""
 
 import time
+from functools import partial
 
 from megatron_rl import ranks
 from megatron_rl.engine import Engine
-from megatron_rl.training.batches import Batches
+from megatron_rl.rollout.episodes import RolloutSource
+from megatron_rl.training import stages
 from megatron_rl.training.evaluation import evaluate
 from megatron_rl.training.job import Job
 from megatron_rl.training.launch import StopRequest
+from megatron_rl.training.progress import Progress, Update
 from megatron_rl.training.report import Report, say
 from megatron_rl.training.run_folder import RunFolder
+from megatron_rl.training.sampling import rollout_source
+
+
+def take_step(
+    job: Job, engine: Engine, source: RolloutSource | None, progress: Progress, step: int
+) -> tuple[Update, dict[str, float]]:
+    """The algorithm."""
+    if source is None or job.rl.prompts is None:
+        progress.pending = [stages.read(job, progress)]
+    elif not progress.pending:
+        source.use_weights(engine, version=step - 1)
+        rollout = stages.draw(job, source, progress)
+        rollout = stages.complete(job, engine, rollout)
+        progress.pending = stages.cut(job, rollout)
+    update = progress.pending.pop(0)
+    metrics = engine.forward_backward(update.samples, job.rl.objective, on_policy=update.on_policy)
+    return update, metrics | engine.optim_step() | update.metrics
 
 
 def train(job: Job) -> None:
-    config, folder, stop = job.config, RunFolder(job), StopRequest()
+    """Steps, with all that goes around them: resuming, reporting, evaluating, saving and stopping."""
+    config = job.config
+    stop = StopRequest()
+    folder = RunFolder(job)
     engine = Engine(**config.engine_options)
-    batches = Batches(job, engine)
+    source = rollout_source(job)
+    progress = Progress()
     start = ranks.on_first_rank(folder.claim)
     if start:
         engine.load_state(folder.checkpoint(start))
-        batches.load(folder.checkpoint(start))
+        progress.load(folder.checkpoint(start))
         say(f"Resuming from step {start}.")
     ranks.on_first_rank(lambda: folder.begin(start))
-    last, evaluates = config.train_iters or 0, bool(job.data.keys() & {"eval_prompts", "eval_samples"})
+    last = config.train_iters or 0
+    evaluates = bool(job.data.keys() & {"eval_prompts", "eval_samples"})
 
     with Report(job, folder, start) as report:
         if evaluates and not start:
-            report.evaluation(0, *evaluate(job, engine, batches, 0))
+            report.evaluation(0, *evaluate(job, engine, source, 0))
         for step in range(start + 1, last + 1):
             began = time.perf_counter()
-            batch = batches.next(step)
-            metrics = engine.forward_backward(batch.samples, job.rl.objective, on_policy=batch.on_policy)
-            metrics |= engine.optim_step() | batch.metrics
+            update, metrics = take_step(job, engine, source, progress, step)
             seconds = time.perf_counter() - began
-            speed = sum(sample.length for sample in batch.samples) / seconds
-            report.step({"step": step, **metrics, "step_seconds": seconds, "tokens_per_second": speed}, batch.episodes)
+            speed = sum(sample.length for sample in update.samples) / seconds
+            report.step({"step": step, **metrics, "step_seconds": seconds, "tokens_per_second": speed}, update.episodes)
 
             stopping = stop.on_any_rank()
             if evaluates and not stopping and (step == last or _is_due(step, config.eval_interval)):
-                report.evaluation(step, *evaluate(job, engine, batches, step))
+                report.evaluation(step, *evaluate(job, engine, source, step))
             if stopping or step == last or _is_due(step, config.save_interval):
-                engine._save(folder.checkpoint(step), batches.save)
-                ranks.on_first_rank(lambda step=step: folder.saved(step))  # type: ignore[misc]
+                engine.save_state(folder.checkpoint(step), extra=progress.write)
+                ranks.on_first_rank(partial(folder.saved, step))
             if stopping:
                 break
         report.plot()

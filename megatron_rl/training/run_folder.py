@@ -8,32 +8,20 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
+from megatron_rl.data.records import Row
 from megatron_rl.errors import InputError, brief, require
-from megatron_rl.models.architecture import describe
-from megatron_rl.models.checkpoint import MANIFEST, TRACKER, sync
-from megatron_rl.registry import named, short_name
+from megatron_rl.files import staged
+from megatron_rl.models.checkpoint import MANIFEST, TRACKER
 from megatron_rl.rollout.episodes import Episode
+from megatron_rl.training.identity import as_stored, difference, identity_of
 from megatron_rl.training.job import Job
 
 _IDENTITY = "run.json"
+_CONFIG = "config.json"
 METRICS, EVALUATIONS = "metrics.jsonl", "eval.jsonl"
-
-# What makes a run this run. The layout, its length, and how often it saves or evaluates may change on a resume.
-_FIXED = ("seed", "optimizer", "global_batch_size")
-_FIXED_RL = (
-    "temperature", "aggregation", "loss_scale_factor", "group_size", "prompts_per_rollout", "epochs_per_rollout",
-    "refill_tries", "max_new_tokens", "prompt_column", "answer_column", "completion_column", "messages_column",
-    "system_prompt", "chat_template", "shuffle",
-)  # fmt: skip
-_SCHEDULE = (
-    "lr", "min_lr", "lr_decay_style", "lr_decay_iters", "lr_warmup_iters", "lr_warmup_fraction", "lr_warmup_init",
-    "lr_wsd_decay_style", "lr_wsd_decay_iters", "weight_decay", "clip_grad", "adam_beta1", "adam_beta2", "adam_eps",
-    "sgd_momentum",
-)  # fmt: skip
 
 
 def checkpoints(folder: Path) -> dict[int, Path]:
@@ -44,7 +32,7 @@ def checkpoints(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(path.name[5:]), path) for path in found))
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
+def read_lines(path: Path) -> list[Row]:
     """A last line that a kill cut short is left out."""
     lines = path.read_text().split("\n")[:-1] if path.is_file() else []
     try:
@@ -53,41 +41,12 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
         raise InputError(f"{path} is damaged ({error}). Remove the broken line.") from None
 
 
-def _identity(job: Job) -> dict[str, Any]:
-    config, rl = job.config, job.rl
-    identity = {name: getattr(config, name) for name in (*_FIXED, *_SCHEDULE)}
-    identity |= {f"rl.{name}": getattr(rl, name) for name in _FIXED_RL}
-    for name in ("hf_model", "load"):
-        source = getattr(config, name)
-        identity[name] = str(Path(source).resolve()) if source and Path(source).exists() else source
-    identity["architecture"] = asdict(describe(job.model))
-    identity["data"] = job.data["prompts" if rl.prompts else "samples"].table.digest
-    identity["rl.losses"] = {name: vars(loss) for name, loss in rl.objective.losses.items()}
-    identity["rl.rewards"] = {reward.name: reward.weight for reward in rl.reward_functions}
-    identity["rl.teacher"] = rl.teacher and asdict(rl.teacher)
-    identity["rl.self_distillation"] = rl.self_distillation and asdict(rl.self_distillation)
-    identity["rl.rollout"] = rl.rollout and short_name(rl.rollout)
-    as_written = {
-        "rl.advantage": {short_name(name): options or {} for name, options in named(rl.advantage)},
-        "rl.rollout_correction": rl.rollout_correction,
-        "options under rl.rewards": {reward.name: reward.options for reward in rl.reward_functions},
-    }
-    identity |= {key: json.dumps(value, sort_keys=True, default=str) for key, value in as_written.items()}
-    return json.loads(json.dumps(identity, default=str))
-
-
-def _differs(stored: Any, current: Any) -> bool:
-    """An option that a later release adds is no difference."""
-    if isinstance(stored, dict) and isinstance(current, dict):
-        return any(key not in current or _differs(value, current[key]) for key, value in stored.items())
-    return stored != current
-
-
 class RunFolder:
     """Only rank 0 writes."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self.path = job, Path(job.config.save).expanduser()
+        self._job = job
+        self.path = Path(job.config.save).expanduser()
         self._lock: IO[str] | None = None
 
     def check(self) -> int:
@@ -101,17 +60,9 @@ class RunFolder:
             return 0
         step = max(checkpoints(self.path), default=0)
         if step or read_lines(self.path / METRICS):
-            stored, current = read_lines(self.path / _IDENTITY)[0], _identity(self._job)
-            for key, value in stored.items():
-                if key in _SCHEDULE and self._job.config.override_opt_param_scheduler:
-                    continue
-                hint = " To go on with the new value, set override_opt_param_scheduler." if key in _SCHEDULE else ""
-                require(
-                    not _differs(value, current[key])
-                    and not (key in ("rl.losses", "rl.rewards") and len(value) != len(current[key])),
-                    f"save: {self.path} holds another run: its {key} was {brief(value, 200)}, and is now "
-                    f"{brief(current[key], 200)}. {remedy}{hint}",
-                )
+            stored_config = read_lines(self.path / _CONFIG) or [{}]
+            found = difference(self._job, read_lines(self.path / _IDENTITY)[0], stored_config[0])
+            require(found is None, f"save: {self.path} holds another run: {found} {remedy}")
         return step
 
     def claim(self) -> int:
@@ -128,8 +79,8 @@ class RunFolder:
 
     def begin(self, step: int) -> None:
         """Forget what was logged after the checkpoint, since those steps are about to be taken again."""
-        self._replace(_IDENTITY, [_identity(self._job)])
-        self._replace("config.json", [json.loads(json.dumps(self._job.loaded.values, default=str))])
+        self._replace(_IDENTITY, [identity_of(self._job)])
+        self._replace(_CONFIG, [as_stored(self._job.loaded.values)])
         for name in (METRICS, EVALUATIONS):
             if (self.path / name).exists():
                 self._replace(name, [line for line in read_lines(self.path / name) if step and line["step"] <= step])
@@ -146,7 +97,9 @@ class RunFolder:
         self._replace(TRACKER, [step])
         config = self._job.config
         keep = config.rl.keep_checkpoints or (1 if config.save_retain_interval else None)
-        for old, path in list(checkpoints(self.path).items())[:-keep] if keep else []:
+        if keep is None:
+            return
+        for old, path in list(checkpoints(self.path).items())[:-keep]:
             if not config.save_retain_interval or old % config.save_retain_interval:
                 shutil.rmtree(path.rename(path.with_name(f".{path.name}.old")))
 
@@ -170,12 +123,8 @@ class RunFolder:
             for episode in episodes
         ]
         if lines:
-            (self.path / "completions").mkdir(exist_ok=True)
             self._replace(f"completions/{name}.jsonl", lines)
 
-    def _replace(self, name: str, lines: Iterable[Any]) -> None:
-        path = self.path / name
-        staging = path.with_name(f".{path.name}.partial")
-        staging.write_text("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines), encoding="utf-8")
-        sync(staging)
-        staging.replace(path)
+    def _replace(self, name: str, lines: Iterable[object]) -> None:
+        with staged(self.path / name) as path:
+            path.write_text("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines), encoding="utf-8")

@@ -1,6 +1,7 @@
 """The plans of the shipped configs."""
 
 import pytest
+from support.ranks import new_engine, on_ranks
 
 from megatron_rl import InputError
 from megatron_rl.commands import check
@@ -15,8 +16,7 @@ def test_check_passes_every_shipped_config(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     job, (world, millions) = Job(name), SIZES.get(name, (1, 134.5))
     assert f"ranks  {world} = " in check.check(job, world)
-    assert check.total_parameters(job.model) / 1e6 == pytest.approx(millions, abs=1)
-    assert sum(check.memory(job, world, 16).values()) < 70 * 2**30
+    assert check.total_parameters(job.architecture.shape) / 1e6 == pytest.approx(millions, abs=1)
     assert not any(tmp_path.iterdir())
 
 
@@ -28,3 +28,27 @@ def test_a_plan_for_1024_gpus():
     assert plan["pipeline bubble"].startswith("4%")
     with pytest.raises(InputError, match="a multiple of 16 ranks"):
         check.plan(job, 1000)
+
+
+def held_bytes(model, options):
+    engine = new_engine(model, lr=1e-3, make_vocab_size_divisible_by=1, **options)
+    engine.forward_backward([{"tokens": [1, 2, 3]}], "cross_entropy")
+    engine.optim_step()
+    parameters = engine._policy.parameters()
+    (part,) = engine._optimizer.parts
+    state = [values for held in part.optimizer.state.values() for values in held.values() if values.ndim]
+    state += [master for master in part.get_parameters() if options.get("bf16")]
+    held = {"weights": parameters, "gradients": [p.main_grad for p in parameters], "optimizer": state}
+    return {name: sum(tensor.nbytes for tensor in tensors) for name, tensors in held.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("moe", {}), ("llama", {"bf16": True, "use_distributed_optimizer": True})],
+    ids=["moe", "sharded-bf16"],
+)
+def test_the_memory_estimate_is_what_an_engine_holds(models, name, options):
+    overrides = [f"hf_model={models[name]}", "seq_length=64", *(f"{key}={value}" for key, value in options.items())]
+    estimate = check.memory(Job("base", overrides), 2, 1)
+    held = on_ranks(2, held_bytes, models[name], options)[0]
+    assert {part: estimate[part] for part in held} == pytest.approx(held, rel=0.02)

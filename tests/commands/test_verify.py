@@ -34,10 +34,11 @@ def _compare_experts(dtype):
     return compare(job, dtype)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_verify_raises_no_false_alarm_in_half_precision(dtype):
+@pytest.mark.parametrize(("dtype", "documented"), [(torch.bfloat16, 1e-1), (torch.float16, 2e-2)])
+def test_verify_raises_no_false_alarm_in_half_precision(dtype, documented):
     errors, tolerance = on_ranks(2, _compare_experts, dtype)[0]
-    assert 1e-4 < max(errors.values()) <= tolerance
+    assert tolerance == documented
+    assert 1e-4 < max(errors.values()) <= documented
 
 
 def test_verify_fails_when_a_scale_factor_is_broken(tmp_path):

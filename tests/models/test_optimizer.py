@@ -25,7 +25,7 @@ def three_steps(model, samples, **options):
     engine.forward(samples)
     return norms, [
         (piece, piece.of_shard(p).detach().cpu())
-        for p, pieces in parameter_pieces(engine._optimizer.chunks, engine._config)
+        for p, pieces in parameter_pieces(engine._policy, engine._architecture)
         for piece in pieces
     ]
 
@@ -35,6 +35,7 @@ def three_steps(model, samples, **options):
     [
         ("qwen3", layout(tp=2, pp=2, dp=2, sequence_parallel=True, **OVERLAPPED)),
         ("qwen3", layout(tp=2, pp=2)),
+        ("moe", layout(tp=2, sequence_parallel=True, expert_tensor_parallel_size=1, use_distributed_optimizer=True)),
         (
             "moe",
             layout(tp=2, dp=2, sequence_parallel=True, expert_model_parallel_size=2, use_distributed_optimizer=True),
@@ -74,11 +75,11 @@ def with_a_bad_gradient(model, samples, **options):
     before = engine.forward(samples)
     engine.forward_backward(samples, "cross_entropy")
     if ranks.is_first():
-        next(engine._optimizer.chunks[0].parameters()).main_grad[0] = math.nan
+        next(engine._policy.chunks[0].parameters()).main_grad[0] = math.nan
     skipped = engine.optim_step()
     torch.testing.assert_close(engine.forward(samples), before, atol=0, rtol=0)
     engine.forward_backward(samples, "cross_entropy")
-    return skipped["skipped"], engine.optim_step()["skipped"], engine._reference
+    return skipped["skipped"], engine.optim_step()["skipped"], engine._parts[3].manifest()
 
 
 @pytest.mark.parametrize("options", [{}, {"bf16": True}, {"fp16": True, "initial_loss_scale": 8}], ids=str)
@@ -86,7 +87,7 @@ def test_a_non_finite_gradient_is_skipped_everywhere_and_no_reference_is_held(mo
     size, shape = layout(pp=2)
     assert (
         on_ranks(size, with_a_bad_gradient, models["llama"], make_samples(models["llama"]), **shape, **options)
-        == [(1, 0, None)] * 2
+        == [(1, 0, {"reference": False})] * 2
     )
 
 

@@ -6,7 +6,7 @@ from support.ranks import new_engine, on_ranks
 def fused_names(model):
     from megatron_rl.models.shards import layer_pieces
 
-    config = new_engine(model)._config
+    config = new_engine(model)._architecture
     pairs = [
         ("self_attention.linear_qkv.layer_norm_weight", "input_layernorm.weight", (32,)),
         ("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight", (32,)),

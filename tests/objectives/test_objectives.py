@@ -11,8 +11,7 @@ from support.reference import read
 from megatron_rl import InputError, Metric, Objective, compute_advantages, loss_defaults, masked_mean, masked_sum
 from megatron_rl.objectives.advantages import JSD
 from megatron_rl.objectives.metrics import Tally, merge
-from megatron_rl.samples import as_samples
-from megatron_rl.schedule.prepare import prepare
+from megatron_rl.tinker import as_samples
 
 ON_LOGPROBS = sorted(set(loss_defaults()) - {"distill", "entropy", "gaussian_kl"})
 
@@ -115,7 +114,7 @@ def test_a_correction_needs_real_old_logprobs():
         objective(logprobs=torch.zeros(1, 2), **fields)
     samples = as_samples([{"tokens": [1, 2], "sampling_logprobs": [0, -1], "advantages": 1}])
     with pytest.raises(InputError, match="Fill them in from hooks.logprobs"):
-        prepare(samples, objective, live_teacher=False, on_policy=False)
+        objective.inputs(given=samples[0]).check(samples[0])
 
 
 def test_old_logprobs_are_constants_even_if_attached():

@@ -14,7 +14,7 @@ def sample_after_a_large_step(model, samples, requests, **options):
     from megatron_rl.rollout.samplers.embedded import EmbeddedSampler
 
     engine = new_engine(model, lr=0.1, temperature=0.7, **options)
-    sampler = EmbeddedSampler(engine._config, torch.float32, engine.vocab_size, 5)
+    sampler = EmbeddedSampler(engine._architecture, torch.float32, engine.vocab_size, 5)
     engine.forward_backward(samples, ALL_TERMS)
     engine.optim_step()
     sampler.update_weights(engine)
@@ -51,7 +51,7 @@ def draw_many(model):
     from megatron_rl.rollout.samplers.embedded import EmbeddedSampler
 
     engine = new_engine(model)
-    sampler = EmbeddedSampler(engine._config, torch.float32, engine.vocab_size, 4000)
+    sampler = EmbeddedSampler(engine._architecture, torch.float32, engine.vocab_size, 4000)
     sampler.update_weights(engine)
     requests = [
         SamplingRequest(tokens=[4, 5], max_new_tokens=1, temperature=0.5, stop_ids=(), seed=i) for i in range(4000)
@@ -77,7 +77,7 @@ def attention_backends(model, samples):
             return function(*args, **kwargs or {})
 
     engine = new_engine(model, transformer_impl="local")
-    sampler = EmbeddedSampler(engine._config, torch.float32, engine.vocab_size, 1)
+    sampler = EmbeddedSampler(engine._architecture, torch.float32, engine.vocab_size, 1)
     sampler.update_weights(engine)
     request = SamplingRequest(tokens=[4, 5], max_new_tokens=2, temperature=1.0, stop_ids=(), seed=0)
     for work in (lambda: engine.forward(samples), lambda: sampler.sample([request])):

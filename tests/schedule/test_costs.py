@@ -6,6 +6,8 @@ from support.ranks import new_engine, on_ranks, recorded_collectives
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from megatron_rl import Objective
+
 
 class Watch(TorchDispatchMode):
     """Notes what touches the vocabulary's axis, and what would make a GPU's host wait."""
@@ -63,10 +65,8 @@ def test_logits_are_never_held_whole_nor_computed_without_need(losses, options, 
 def head_alone(losses, **options):
     """The loss hook and its backward, cut off from the layers below."""
     engine = new_engine(None, chunk_size=8, tensor_model_parallel_size=2, **SMALL, **options)
-    step = engine._hooks.step(
-        [{"tokens": list(range(25)), "advantages": 1.0}], losses, teacher=engine._teacher, on_policy=True
-    )
-    hidden, loss_func = step.forward_step_func(step.data_iterator, engine._optimizer.chunks[0])
+    step = engine._runner.step([{"tokens": list(range(25)), "advantages": 1.0}], Objective(losses), on_policy=True)
+    hidden, loss_func = step.forward_step_func(step.data_iterator, engine._policy.chunks[0])
     with recorded_collectives() as forward, Watch(1024) as watch:
         loss, _ = loss_func(hidden)
     with recorded_collectives() as backward, watch:

@@ -24,7 +24,7 @@ def own_logprobs(model, batch):
 
 def with_hooks(model, samples, losses, hook_options, fixed_shapes, **options):
     engine = new_engine(model, **options)
-    chunks = engine._optimizer.chunks
+    chunks = engine._policy.chunks
     chunks[0].config.variable_seq_lengths = not fixed_shapes
     step = Hooks(chunks, micro_batch_size=3, vocab_size=engine.vocab_size, **hook_options).step(
         samples, losses, num_microbatches=4
@@ -53,7 +53,7 @@ def test_a_model_that_returns_logprobs(models):
 
 def with_changed_logits(model, samples):
     engine = new_engine(model)
-    core = engine._optimizer.chunks[0].module
+    core = engine._policy.chunks[0].module
     core.register_forward_hook(lambda module, args, logits: logits / 0.7)
     result = engine.forward_backward(samples, ALL_TERMS), engine.gradients()
     core.register_forward_hook(lambda module, args, logits: 30 * (logits / 30).tanh())
@@ -72,7 +72,7 @@ def test_logit_scaling_is_followed_and_soft_capping_refused(models):
 
 def rescaled(model, samples):
     engine = new_engine(model)
-    step = engine._hooks.step(samples, "cross_entropy")
+    step = Hooks(engine._policy.chunks).step(samples, "cross_entropy")
 
     def forward_step(iterator, model):
         output, loss_func = step.forward_step_func(iterator, model)

@@ -9,8 +9,6 @@ from support.oracle import assert_matches, expected, make_samples
 from support.parity import AGGREGATIONS, ALL_TERMS, LAYOUTS, MOE_LAYOUTS, check, train
 from support.ranks import layout, new_engine, on_ranks
 
-from megatron_rl import InputError
-
 
 @pytest.mark.parametrize("per_token", [False, True], ids=["mean", "per-token"])
 @pytest.mark.parametrize("packing", [False, True], ids=["padded", "packed"])
@@ -59,6 +57,8 @@ def test_half_precision(models, name, precision):
     assert noise < {"bf16": 0.08, "fp16": 0.01}[precision]
     results = on_ranks(LAYOUTS[name][0], train, folder, samples, losses, **LAYOUTS[name][1], **options)
     assert_matches(results, wanted, 2 * noise)
+    # Rounding errors cancel in the norm, and a wrong factor does not.
+    assert oracle.norm(results[0][1]) == pytest.approx(oracle.norm(wanted[1]), rel=0.01)
 
 
 def test_a_shard_that_is_all_padding(models):
@@ -146,18 +146,3 @@ def test_moe(models, name, per_token):
     options |= {"moe_router_load_balancing_type": "seq_aux_loss", "moe_aux_loss_coeff": 0.5}
     _, gradients = check(model, idle, {"ppo": {}}, MOE_LAYOUTS[name], **options)[0]
     assert gradients["model.layers.0.mlp.gate.weight"].abs().max() > 1e-4
-
-
-def with_own_batch(model, samples):
-    engine = new_engine(model)
-    with pytest.raises(InputError) as error:
-        engine.forward_backward(samples[torch.distributed.get_rank()], "cross_entropy")
-    return str(error.value)
-
-
-def test_ranks_with_different_batches_all_raise(models):
-    good = [{"tokens": [1, 2, 3]}]
-    assert all("different samples" in m for m in on_ranks(2, with_own_batch, models["llama"], [good, good * 2]))
-    first, second = on_ranks(2, with_own_batch, models["llama"], [good, [{"tokens": [1, 99]}]])
-    assert "different samples" in first
-    assert "holds the id 99" in second

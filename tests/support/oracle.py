@@ -283,6 +283,10 @@ def expected(model, samples, losses, aggregation="token-mean", temperature=1.0, 
     return metrics, named(model)
 
 
+def norm(tensors):
+    return torch.cat([tensor.flatten().double() for tensor in tensors.values()]).norm().item()
+
+
 def errors(actual, wanted):
     """Each tensor's largest error, against its own largest entry (or a hundredth of the model's, if that is more)."""
     assert actual.keys() == wanted.keys()

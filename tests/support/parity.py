@@ -45,6 +45,7 @@ MOE_LAYOUTS = {
     "ep2": layout(dp=2, **EP2),
     "ep2-tp2": layout(tp=2, dp=2, sequence_parallel=True, **EP2),
     "ep2-folded-into-tp2": layout(tp=2, sequence_parallel=True, expert_tensor_parallel_size=1, **EP2),
+    "tp2-whole-experts": layout(tp=2, sequence_parallel=True, expert_tensor_parallel_size=1),
     "ep2-pp2-recomputed": layout(pp=2, dp=2, **EP2, **RECOMPUTED),
     "ep2-cp2": layout(cp=2, **EP2),
     "ep2-tp2-pp2-cp2": layout(tp=2, pp=2, cp=2, sequence_parallel=True, **EP2),

@@ -2,17 +2,20 @@
 
 import contextlib
 import gc
+import itertools
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
 import socket
+import threading
 import traceback
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
 # Importing Megatron may start CUDA, which doesn't survive a fork.
 context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
@@ -26,6 +29,41 @@ def free_port():
         return probe.getsockname()[1]
 
 
+# Each collective, with the argument whose shapes every rank must agree on. An all-to-all's may differ.
+_COLLECTIVES = {"allreduce": 0, "broadcast": 0, "allgather": 0, "_allgather_base": 1, "all_gather_single": 1}
+_COLLECTIVES |= {"reduce_scatter": 1, "_reduce_scatter_base": 1, "reduce_scatter_single": 1, "alltoall_base": None}
+
+
+def _exit_with_the_tests():
+    multiprocessing.parent_process().join()
+    os._exit(1)
+
+
+def _note_collectives(notes):
+    """gloo lets some mismatches pass that would hang NCCL or corrupt its data. The collectives run as they are."""
+
+    def noting(name, method, argument):
+        def call(group, *args, **kwargs):
+            tensors = [] if argument is None else tree_leaves(args[argument])
+            notes.setdefault(group.group_name, []).append((name, [(tuple(t.shape), t.dtype) for t in tensors]))
+            return method(group, *args, **kwargs)
+
+        return call
+
+    for name, argument in _COLLECTIVES.items():
+        if hasattr(dist.ProcessGroup, name):
+            setattr(dist.ProcessGroup, name, noting(name, getattr(dist.ProcessGroup, name), argument))
+
+
+def _assert_same_collectives(notes_by_rank):
+    first = {}
+    for rank, notes in enumerate(notes_by_rank):
+        for group, calls in notes.items():
+            other, wanted = first.setdefault(group, (rank, calls))
+            for ours, theirs in itertools.zip_longest(calls, wanted):
+                assert ours == theirs, f"rank {rank} entered {ours} where rank {other} entered {theirs}"
+
+
 def _serve(rank, size, port, pipe):
     from megatron_rl import enable_cpu, ranks
 
@@ -34,11 +72,15 @@ def _serve(rank, size, port, pipe):
     torch.set_num_threads(1)
     enable_cpu()
     ranks.join_world(2)
+    notes = {}
+    _note_collectives(notes)
+    threading.Thread(target=_exit_with_the_tests, daemon=True).start()
     with contextlib.suppress(EOFError):
         while True:
             function, args, kwargs = pickle.loads(pipe.recv_bytes())
+            notes.clear()
             try:
-                pipe.send_bytes(pickle.dumps((True, function(*args, **kwargs))))
+                pipe.send_bytes(pickle.dumps((True, (function(*args, **kwargs), notes))))
             except BaseException:
                 pipe.send_bytes(pickle.dumps((False, f"rank {rank}:\n{traceback.format_exc()}")))
 
@@ -61,7 +103,8 @@ class World:
             assert ready, "a rank is left waiting"
             succeeded, results[ready[0]] = pickle.loads(ready[0].recv_bytes())
             assert succeeded, results[ready[0]]
-        return [results[pipe] for pipe in self.pipes]
+        _assert_same_collectives([results[pipe][1] for pipe in self.pipes])
+        return [results[pipe][0] for pipe in self.pipes]
 
     def close(self):
         for process in self.processes:
@@ -130,7 +173,6 @@ def layout(tp=1, pp=1, cp=1, dp=1, **options):
 def recorded_collectives():
     """Notes the name and size of every collective that really runs."""
     from torch.utils._python_dispatch import TorchDispatchMode
-    from torch.utils._pytree import tree_leaves
 
     calls = []
 

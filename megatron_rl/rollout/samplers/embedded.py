@@ -1,23 +1,26 @@
 """The built-in sampler: a whole transformers model on each rank, beside its training shards."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
+from transformers import Cache
 
 from megatron_rl import ranks
+from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.hugging_face import blank_model
 from megatron_rl.models.layers import ATTENTION_BACKENDS
 from megatron_rl.rollout.samplers.interface import Completion, Policy, SamplingRequest
 
 
 class EmbeddedSampler:
-    def __init__(self, config: Any, dtype: torch.dtype, vocab_size: int, batch_size: int) -> None:
+    """Decodes `batch_size` requests at a time, to the end of the longest."""
+
+    def __init__(self, architecture: Architecture, dtype: torch.dtype, vocab_size: int, batch_size: int) -> None:
         self._device, self._vocab_size, self._batch_size = ranks.device(), vocab_size, batch_size
-        self._model = blank_model(config, dtype, self._device)
+        self._model = blank_model(architecture, dtype, self._device)
 
     def update_weights(self, policy: Policy) -> None:
         policy.copy_weights(self._model.state_dict())
@@ -67,13 +70,13 @@ class EmbeddedSampler:
             for request, drawn, scores in zip(requests, tokens, logprobs, strict=True)
         ]
 
-    def _advance(self, ids_BS: Tensor, mask_BS: Tensor, cache: Any) -> tuple[Tensor, Any]:
+    def _advance(self, ids_BS: Tensor, mask_BS: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
         positions_BS = (mask_BS.cumsum(1) - 1).clamp(min=0)[:, -ids_BS.shape[1] :]
         options = {"past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
         output = self._model(ids_BS, attention_mask=mask_BS, position_ids=positions_BS, **options)
         return output.logits[:, -1, : self._vocab_size], output.past_key_values
 
-    def _tensor(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
+    def _tensor(self, values: Sequence[object], dtype: torch.dtype | None = None) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self._device)
 
 

@@ -1,0 +1,84 @@
+"""All that differs by the version of a library, or by which are installed. It imports Megatron only when asked."""
+
+import contextlib
+import importlib
+import importlib.util
+import queue
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+
+def megatron_minor() -> int:
+    return importlib.import_module("megatron.core.package_info").MINOR
+
+
+def crosses_batched_messages() -> bool:
+    """With two interleaved stages, the previous and the next stage are one rank, and their messages get mixed up."""
+    return megatron_minor() < 21
+
+
+def reduce_experts_over_their_own_replicas(model: torch.nn.Module) -> None:
+    """For experts whose TP size is not the model's. Without expert parallelism, 0.16 takes them for dense weights."""
+    for name, parameter in model.named_parameters():
+        if ".experts." in name:
+            vars(parameter)["allreduce"] = False
+
+
+def define_missing_names() -> None:
+    """Without Transformer Engine, megatron-core 0.16's router reads a name that was never set."""
+    vars(importlib.import_module("megatron.core.transformer.moe.moe_utils")).setdefault("te_general_gemm", None)
+
+
+@contextlib.contextmanager
+def saving_without_helper_process() -> Iterator[None]:
+    """megatron-core 0.16 spawns a process to hold one queue. That runs a script without a __main__ guard all over
+    again, and outlives a killed rank. A blocking save reads the queue in the process that fills it."""
+    if megatron_minor() != 16:
+        yield
+        return
+    writer = vars(importlib.import_module("megatron.core.dist_checkpointing.strategies.filesystem_async"))
+    before = writer.get("_results_queue")
+    writer["_results_queue"] = queue.Queue()
+    try:
+        yield
+    finally:
+        writer["_results_queue"] = before
+
+
+def has_transformer_engine() -> bool:
+    return importlib.util.find_spec("transformer_engine") is not None and torch.cuda.is_available()
+
+
+def fused_attention_takes(dtype: torch.dtype) -> bool:
+    return dtype in (torch.bfloat16, torch.float16)
+
+
+def fuses_packed_attention() -> bool:
+    """Otherwise Transformer Engine pads every sample to the longest and keeps all scores, or under CP gives up."""
+    return torch.cuda.get_device_capability() >= (9, 0) or importlib.util.find_spec("flash_attn") is not None
+
+
+def fuses_permutation() -> bool:
+    return (
+        getattr(importlib.import_module("megatron.core.transformer.moe.moe_utils"), "fused_permute", None) is not None
+    )
+
+
+def fuses_gradient_accumulation() -> bool:
+    """Megatron's output layer insists on Apex's kernel, even though only Transformer Engine's layers will use one."""
+    return vars(importlib.import_module("megatron.core.tensor_parallel.layers"))["_grad_accum_fusion_available"]
+
+
+def widens_products(like: Tensor) -> bool:
+    """Whether a product of half-precision matrices can come out in float32. That came with torch 2.8, on CUDA."""
+    return like.is_cuda and "dtype_out" in torch.ops.aten.addmm.overloads()
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> None:
+    """total = beta x total + alpha x left @ right, in the precision of `total`."""
+    if total.dtype == torch.float32 and left.dtype != total.dtype and widens_products(total):
+        torch.addmm(total, left, right, beta=beta, alpha=alpha, out_dtype=torch.float32, out=total)
+    else:
+        total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=beta, alpha=alpha)

@@ -1,0 +1,80 @@
+"""Llama, whose block most other families vary."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from transformers import PreTrainedConfig
+
+from megatron_rl.models.families.family import Family, Shape
+
+
+class Llama(Family):
+    """RMSNorm, RoPE, grouped-query attention and SwiGLU, with no biases."""
+
+    model_type = "llama"
+    names: ClassVar[Mapping[str, str]] = {
+        "embedding": "model.embed_tokens",
+        "final_norm": "model.norm",
+        "output": "lm_head",
+        "layer": "model.layers.{}",
+        "attention_norm": "input_layernorm",
+        "q": "self_attn.q_proj",
+        "k": "self_attn.k_proj",
+        "v": "self_attn.v_proj",
+        "o": "self_attn.o_proj",
+        "mlp_norm": "post_attention_layernorm",
+        "mlp": "mlp",
+        "gate": "gate_proj",
+        "up": "up_proj",
+        "down": "down_proj",
+    }
+
+    def shape(self, config: PreTrainedConfig) -> Shape:
+        rope = config.rope_parameters
+        return Shape(
+            num_layers=config.num_hidden_layers,
+            hidden_size=config.hidden_size,
+            ffn_hidden_size=config.intermediate_size,
+            num_attention_heads=config.num_attention_heads,
+            num_query_groups=config.num_key_value_heads,
+            kv_channels=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+            vocab_size=config.vocab_size,
+            max_position_embeddings=config.max_position_embeddings,
+            norm_epsilon=config.rms_norm_eps,
+            rotary_base=rope["rope_theta"],
+            use_rope_scaling=rope["rope_type"] == "llama3",
+            rope_scaling_factor=rope["factor"] if rope["rope_type"] == "llama3" else None,
+            untie_embeddings_and_output_weights=not config.tie_word_embeddings,
+        )
+
+    def unsupported(self, config: PreTrainedConfig) -> dict[str, object]:
+        rope = config.rope_parameters
+        has_biases = getattr(config, "attention_bias", False) or getattr(config, "mlp_bias", False)
+        return {
+            f"the activation {config.hidden_act}": config.hidden_act != "silu",
+            "attention_bias or mlp_bias": has_biases,
+            "sliding-window attention": getattr(config, "use_sliding_window", False),
+            "quantized weights": getattr(config, "quantization_config", None),
+            f"RoPE of type {rope['rope_type']}": rope["rope_type"] not in ("default", "linear", "llama3", "yarn"),
+            "partial RoPE": rope.get("partial_rotary_factor", 1.0) != 1.0,
+        }
+
+    def holds(self, shape: Shape) -> bool:
+        return not (shape.add_qkv_bias or shape.qk_layernorm or shape.num_experts)
+
+    def options(self, shape: Shape) -> dict[str, object]:
+        return {
+            "vocab_size": shape.vocab_size,
+            "num_hidden_layers": shape.num_layers,
+            "hidden_size": shape.hidden_size,
+            "intermediate_size": shape.ffn_hidden_size,
+            "num_attention_heads": shape.num_attention_heads,
+            "num_key_value_heads": shape.num_query_groups,
+            "head_dim": shape.kv_channels,
+            "max_position_embeddings": shape.max_position_embeddings,
+            "rms_norm_eps": shape.norm_epsilon,
+            "tie_word_embeddings": not shape.untie_embeddings_and_output_weights,
+        }
+
+
+FAMILY = Llama()

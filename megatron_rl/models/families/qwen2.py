@@ -1,0 +1,23 @@
+"""Qwen2 and Qwen2.5."""
+
+from dataclasses import replace
+
+from transformers import PreTrainedConfig
+
+from megatron_rl.models.families.family import Shape
+from megatron_rl.models.families.llama import Llama
+
+
+class Qwen2(Llama):
+    """Llama's block, with biases on queries, keys and values."""
+
+    model_type = "qwen2"
+
+    def shape(self, config: PreTrainedConfig) -> Shape:
+        return replace(super().shape(config), add_qkv_bias=True)
+
+    def holds(self, shape: Shape) -> bool:
+        return shape.add_qkv_bias and super().holds(replace(shape, add_qkv_bias=False))
+
+
+FAMILY = Qwen2()

@@ -1,0 +1,75 @@
+"""A loss with all that it declares, so that no other module needs to know its class."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from megatron_rl.head.chunk import Request, Scores
+from megatron_rl.objectives.metrics import Metric
+from megatron_rl.objectives.tokens import Tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Teaching:
+    """What a term reads of a teacher."""
+
+    support: str  # its name, for messages
+    stored: tuple[str, ...] | None  # the sample fields that can stand in for a live teacher, if any can
+    top_k: int
+    top_k_of: Literal["student", "teacher"] | None = None  # whose best ids are scored
+    alpha: float | None = None  # set for the divergence over the whole vocabulary
+
+    @property
+    def reads_distribution(self) -> bool:
+        """Whether it looks beyond the sampled token, which takes the head."""
+        return self.top_k_of is not None or self.alpha is not None
+
+    def request(self, base: Request, *, live: bool) -> Request:
+        if not self.reads_distribution:
+            return base
+        if not live or self.top_k_of is None:
+            return replace(base, top1=True, alpha=self.alpha)
+        return replace(base, top1=True, top_k=self.top_k, top_k_of=self.top_k_of)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Term:
+    """One summand of an objective. `Loss` documents the declarations that users make."""
+
+    name: str
+    weight: float
+    per_token: Callable[[Tokens], Tensor]
+    metrics: Callable[[Tokens], dict[str, Metric]]
+    needs: tuple[str, ...]
+    sequence_level: bool
+    scales_with_advantage: bool
+    clips_ratio: bool
+    corrected: bool  # rollout weights and rejection apply to it
+    stepwise: bool = False  # rejection in bypass mode judges each token as a sequence of its own
+    mask: str = "loss_mask"  # the field whose zeros leave this term and its denominator
+    teaching: Teaching | None = None
+
+
+def ids_to_score(fields: dict[str, Tensor]) -> Tensor:
+    """Each token's target, then any stored top-k."""
+    targets_N1 = fields["targets"][:, None]
+    return torch.cat([targets_N1, fields["teacher_topk_ids"]], 1) if "teacher_topk_ids" in fields else targets_N1
+
+
+def outputs_of(scores: Scores) -> dict[str, Tensor]:
+    """The head's scores of `ids_to_score`, under the names that losses read."""
+    outputs: dict[str, Tensor] = {
+        name: scores[name] for name in ("entropy", "divergence", "top1", "teacher_top1") if name in scores
+    }
+    has_top_k = scores["ids"].shape[1] > 1
+    for prefix in ("", "teacher_"):
+        if f"{prefix}logprobs" in scores:
+            outputs[f"{prefix}logprobs"] = scores[f"{prefix}logprobs"][:, 0]
+            if has_top_k:
+                outputs[f"{prefix}topk_logprobs"] = scores[f"{prefix}logprobs"][:, 1:]
+    if has_top_k and "teacher_logprobs" not in scores:
+        outputs["teacher_top1"] = scores["ids"][:, 1]
+    return outputs

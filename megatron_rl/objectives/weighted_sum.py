@@ -1,0 +1,151 @@
+"""The sum of an objective's terms, in two stages: weigh the whole batch, then evaluate any part of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from megatron_rl.errors import require
+from megatron_rl.head.source import precise
+from megatron_rl.objectives.aggregation import Aggregation, sequence_factors
+from megatron_rl.objectives.correction import RolloutCorrection
+from megatron_rl.objectives.diagnostics import diagnostics
+from megatron_rl.objectives.metrics import Metric, reduce_locally
+from megatron_rl.objectives.terms import Teaching, Term
+from megatron_rl.objectives.tokens import Tokens, whole
+from megatron_rl.samples import STORED_TOP_K
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weighed:
+    """The loss tokens of a global batch that survived rejection, with all that is settled before a forward pass."""
+
+    fields: dict[str, Tensor]
+    shares: dict[str, Tensor]  # by a term's mask: each token's weight over the global denominator
+    sequence_N: Tensor
+    kept_N: Tensor | None = None  # which of the tokens given survived, if any did not
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightedSum:
+    """The terms, with the aggregation and the rollout correction that apply to all of them."""
+
+    terms: list[Term]
+    aggregation: Aggregation
+    loss_scale_factor: float | None
+    correction: RolloutCorrection | None
+
+    def __post_init__(self) -> None:
+        require(self.terms, "losses: name at least one loss, such as ppo.")
+        taught = [term for term in self.terms if term.teaching]
+        require(len(taught) <= 1, "losses: an objective holds at most one distill term. Remove the others.")
+        corrected = [term for term in self.terms if term.corrected]
+        require(corrected or not self.correction, "rollout_correction: no loss here would be corrected. Remove it.")
+        require(
+            not self.bypass or all(term.clips_ratio for term in corrected),
+            "rollout_correction.bypass_mode: it relies on a clipped ratio to correct for the sampler, as in ppo, "
+            "gspo, cispo, flow_grpo, or distill with is_clip. Use one of those, or turn it off. If a loss of your "
+            "own clips its ratio, give it `clips_ratio = True`.",
+        )
+
+    @property
+    def teaching(self) -> Teaching | None:
+        return next((term.teaching for term in self.terms if term.teaching), None)
+
+    @property
+    def bypass(self) -> RolloutCorrection | None:
+        return self.correction if self.correction and self.correction.bypass_mode else None
+
+    @property
+    def sequence_level(self) -> bool:
+        return any(term.sequence_level for term in self.terms) or bool(self.bypass and self.bypass.rules)
+
+    def weigh(self, fields: Mapping[str, Tensor], sequence_N: Tensor, sequences: int) -> Weighed:
+        """All that needs the global batch: the rollout correction, then each token's share of the denominator."""
+        fields = dict(fields)
+        kept_N = None
+        metrics: dict[str, float] = {}
+        if self.bypass:
+            fields["old_logprobs"] = fields["sampling_logprobs"]
+        elif self.correction:
+            tokens = Tokens(fields, sequence_N, sequences, whole)
+            kept_N, gap = self.correction.reject(tokens, tokens.old_logprobs)
+            metrics |= reduce_locally(gap)
+            if self.correction.rollout_is:
+                weights_N, size = self.correction.weigh(tokens)
+                fields["rollout_is_weights"] = weights_N * fields.get("rollout_is_weights", 1)
+                metrics |= size
+            fields = {name: values[kept_N] for name, values in fields.items()}
+            sequence_N = sequence_N[kept_N]
+            kept_N = None if kept_N.all() else kept_N
+
+        shares = {}
+        for mask in {term.mask for term in self.terms}:
+            weights_N = fields["loss_mask"]
+            if mask != "loss_mask":
+                fields[mask] = fields.get(mask, torch.ones_like(weights_N)) != 0
+                weights_N = weights_N * fields[mask]
+            sums_B = weights_N.new_zeros(sequences, dtype=torch.float64)
+            sums_B.index_add_(0, sequence_N, weights_N.abs().double())
+            shares[mask] = weights_N * sequence_factors(sums_B, self.aggregation, self.loss_scale_factor)[sequence_N]
+        for term in self.terms:
+            if term.teaching:
+                fields |= _stored_teacher(fields, fields[term.mask], term.teaching.top_k)
+        return Weighed(fields=fields, shares=shares, sequence_N=sequence_N, kept_N=kept_N, metrics=metrics)
+
+    def moving_sequences(self, weighed: Weighed) -> set[int] | None:
+        """The only sequences that can have a gradient, or None if all can."""
+        moving_N = torch.zeros_like(weighed.sequence_N, dtype=torch.bool)
+        for term in self.terms:
+            if term.mask != "loss_mask":
+                moving_N |= weighed.fields[term.mask]
+            elif term.scales_with_advantage:
+                moving_N |= weighed.fields["advantages"] != 0
+            elif term.weight:
+                return None
+        return set(weighed.sequence_N[moving_N].unique().tolist())
+
+    def evaluate(self, tokens: Tokens, shares: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Metric]]:
+        """These tokens' part of the global loss, and of every metric."""
+        metrics: dict[str, Metric] = {}
+        correction_N = tokens.rollout_is_weights.detach() if "rollout_is_weights" in tokens else 1.0
+        if self.bypass:
+            judged = tokens.each_alone() if any(term.stepwise for term in self.terms) else tokens
+            kept_N, metrics = self.bypass.reject(judged, tokens.logprobs.detach())
+            correction_N = kept_N * correction_N
+        summands = []
+        for term in self.terms:
+            values_N = term.per_token(tokens)
+            require(
+                isinstance(values_N, Tensor) and values_N.shape == tokens.loss_mask.shape,
+                f"losses.{term.name}: per_token must return one value a token, like tokens.logprobs. Don't reduce it.",
+            )
+            share_N = shares[term.mask] * correction_N if term.corrected else shares[term.mask]
+            unweighted = (torch.where(share_N != 0, values_N, 0) * share_N).sum()
+            summands.append(term.weight * unweighted)
+            metrics[f"loss/{term.name}"] = Metric(summands[-1], "sum")
+            metrics[f"loss/{term.name}/unweighted"] = Metric(unweighted, "sum")
+            with torch.no_grad():
+                metrics |= term.metrics(tokens)
+        total = torch.stack(summands).sum()
+        with torch.no_grad():
+            metrics = {"loss": Metric(total, "sum")} | metrics | diagnostics(tokens)
+        return total.to(precise(tokens.logprobs.dtype)), metrics
+
+
+def _stored_teacher(fields: Mapping[str, Tensor], taught_N: Tensor, k: int) -> dict[str, Tensor]:
+    """The teacher's fields without the junk of untaught tokens, and of a stored top-k the best k."""
+    stored = {name: fields[name].clone() for name in fields.keys() & {"teacher_logprobs", *STORED_TOP_K}}
+    for values in stored.values():
+        values[~taught_N] = 0
+    if "teacher_topk_ids" not in stored:
+        return stored
+    logprobs_NK = stored["teacher_topk_logprobs"]
+    require(
+        logprobs_NK.shape[1] >= k or not taught_N.any(),
+        f"distill: top_k is {k}, but the samples hold the teacher's top {logprobs_NK.shape[1]}. Lower top_k.",
+    )
+    order_NK = logprobs_NK.sort(dim=1, descending=True, stable=True).indices[:, :k]
+    return stored | {name: stored[name].gather(1, order_NK) for name in STORED_TOP_K}

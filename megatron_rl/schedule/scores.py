@@ -1,0 +1,31 @@
+"""Per-token results of a forward pass, brought from the last stages to every rank."""
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from megatron_rl import ranks
+from megatron_rl.schedule.packing import to_device
+
+
+class ScoreTable:
+    """A row for each loss token of the global batch. Each rank fills its own, and a sum delivers the rest."""
+
+    def __init__(self, tokens: int, top_k: int) -> None:
+        self._top_k = top_k
+        # Log-probs and ids side by side; the head keeps ids within what float32 holds exactly.
+        self._table_NC = torch.zeros(tokens, 1 + 2 * top_k, device=ranks.device())
+
+    def put(self, index_N: Tensor, logprobs_NJ: Tensor, ids_NJ: Tensor | None = None) -> None:
+        """Both start with the target's."""
+        parts = [logprobs_NJ.float()] if ids_NJ is None else [logprobs_NJ.float(), ids_NJ[:, 1:].float()]
+        self._table_NC[to_device(index_N)] = torch.cat(parts, 1)
+
+    def shared(self) -> tuple[Tensor, Tensor]:
+        """The log-probs [N, 1 + K] and the top-k's ids [N, K]. Two all-reduces."""
+        if self._table_NC.numel():
+            dist.all_reduce(self._table_NC, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
+            dist.all_reduce(self._table_NC, group=parallel_state.get_pipeline_model_parallel_group())
+        logprobs_NJ, ids_NK = self._table_NC.cpu().split([1 + self._top_k, self._top_k], 1)
+        return logprobs_NJ, ids_NK.long()

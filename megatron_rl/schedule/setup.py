@@ -1,0 +1,69 @@
+"""Settings of a user's own model under which a step would fail obscurely, or give a wrong gradient."""
+
+from megatron.core import parallel_state
+
+from megatron_rl import compat
+from megatron_rl.errors import require, warn
+from megatron_rl.objectives.objective import Objective
+from megatron_rl.samples import BEHAVIOUR
+from megatron_rl.schedule.model import Model
+
+
+def refuse_unsupported(model: Model) -> None:
+    config = model.config
+    two_interleaved = config.pipeline_model_parallel_size == 2 and config.virtual_pipeline_model_parallel_size
+    batches_messages = config.batch_p2p_comm or config.variable_seq_lengths
+    gathers_late = getattr(getattr(model.chunks[0], "ddp_config", None), "overlap_param_gather", False)
+    graphs = getattr(config, "cuda_graph_impl", "none") != "none"
+    rules = {
+        "With two interleaved stages, this megatron-core mixes up batched messages to the previous and the next "
+        "stage. Set batch_p2p_comm=False and variable_seq_lengths=False in the model's config.": (
+            two_interleaved and batches_messages and compat.crosses_batched_messages()
+        ),
+        "tp_comm_overlap: its buffers have one shape for good, and micro-batches follow the samples' lengths. Turn "
+        "it off.": config.tp_comm_overlap,
+        "cuda_graph_impl: a CUDA graph has one shape for good, and micro-batches follow the samples' lengths. Set it "
+        "to none.": graphs,
+        "overlap_moe_expert_parallel_comm: its schedule runs the output layer and the loss itself, so the hooks "
+        "can't. Turn it off.": config.overlap_moe_expert_parallel_comm,
+        "overlap_param_gather: the MTP layers are not run, so their weights' gather would never end. Turn it off, or "
+        "build the model without mtp_num_layers.": gathers_late and config.mtp_num_layers,
+    }
+    for message, broken in rules.items():
+        require(not broken, message)
+
+
+def _reduces_experts_wrongly(model: Model) -> bool:
+    """Judged by the mark that DDP goes by, so only the stages that hold experts can tell."""
+    config = model.config
+    if not config.num_moe_experts or config.expert_tensor_parallel_size == config.tensor_model_parallel_size:
+        return False
+    named = [pair for chunk in model.chunks for pair in chunk.named_parameters()]
+    return any(".experts." in name and p.requires_grad and getattr(p, "allreduce", True) for name, p in named)
+
+
+def check_gradients(model: Model, objective: Objective) -> None:
+    """Before a training pass, since `megatron.training` completes its config late."""
+    require(
+        not _reduces_experts_wrongly(model),
+        "expert_tensor_parallel_size: without expert parallelism, this megatron-core sums the experts' gradients over "
+        "the wrong ranks. Make it equal to tensor_model_parallel_size, raise expert_model_parallel_size, or upgrade "
+        "to megatron-core 0.21.",
+    )
+    config = model.config
+    is_split = parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1 or config.sequence_parallel
+    is_tied = config.pipeline_model_parallel_size > 1 and model.setting("share_embeddings_and_output_weights")
+    has_head_norms = config.tensor_model_parallel_size > 1 and config.qk_layernorm
+    needs_finalizing = is_split or is_tied or has_head_norms or config.calculate_per_token_loss
+    if needs_finalizing and config.finalize_model_grads_func is None:
+        warn(
+            "The model's config has no finalize_model_grads_func, so the schedule leaves the gradients unreduced. Set "
+            "it to megatron.core.distributed.finalize_model_grads, unless you call that yourself."
+        )
+    compared = {*BEHAVIOUR, "reference_logprobs"}
+    compares = any(not compared.isdisjoint(term.needs) for term in objective.total().terms)
+    if compares and model.chunks[0].training and (config.hidden_dropout or config.attention_dropout):
+        warn(
+            "The model has dropout, which makes its log-probs random, and so every ratio to earlier ones. Set "
+            "hidden_dropout and attention_dropout to 0; Megatron's default is 0.1."
+        )

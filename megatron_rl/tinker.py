@@ -1,0 +1,57 @@
+"""Tinker's `Datum`, whose fields are already shifted, as a sample."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_rl.errors import require
+from megatron_rl.samples import Sample, as_numbers, as_sample
+
+_NAMES = {"logprobs": "sampling_logprobs", "target_tokens": "targets"}
+
+
+def as_samples(data: Iterable[object]) -> list[Sample]:
+    """Validate mappings, or Tinker's datums."""
+    require(not isinstance(data, Mapping | str), "Expected a list of samples. Put a single sample in a list.")
+    return [(_from_datum if is_datum(item) else as_sample)(item, f"sample {index}") for index, item in enumerate(data)]
+
+
+def is_datum(item: object) -> bool:
+    return "loss_fn_inputs" in item if isinstance(item, Mapping) else hasattr(item, "loss_fn_inputs")
+
+
+def _from_datum(datum: Any, where: str) -> Sample:
+    if isinstance(datum, Mapping):
+        prompt, inputs = datum.get("model_input", []), datum["loss_fn_inputs"]
+    else:
+        prompt, inputs = datum.model_input, datum.loss_fn_inputs
+    tokens = as_numbers(prompt.to_ints() if hasattr(prompt, "to_ints") else prompt, "tokens", where)
+    require("target_tokens" in inputs, f"{where}: loss_fn_inputs has no 'target_tokens'. Add them.")
+    fields = {}
+    for key, value in inputs.items():
+        name = _NAMES.get(key, key)
+        values = as_numbers(value.to_torch() if hasattr(value, "to_torch") else value, name, where)
+        if values.shape == tokens.shape:
+            fields[name] = torch.cat([values.new_zeros(1), values])
+        else:
+            require(
+                key not in ("target_tokens", "weights", "logprobs", "advantages", "mask"),
+                f"{where}: {key} has shape {tuple(values.shape)}. Give one number for each of the {len(tokens)} "
+                "tokens of model_input.",
+            )
+    mask = _take_mask(fields)
+    fields |= {"tokens": torch.cat([tokens, fields["targets"][-1:]]), "loss_mask": mask.abs()}
+    sample = as_sample(fields, where)
+    # Tinker's weights may be negative, which a sample's own mask may not.
+    return sample.updated(loss_mask=sample["loss_mask"] * mask.sign())
+
+
+def _take_mask(fields: dict[str, Tensor]) -> Tensor:
+    if fields.keys().isdisjoint({"mask", "weights"}) and fields.keys() >= {"sampling_logprobs", "advantages"}:
+        # Tinker's cookbook sends no mask. It marks what was not sampled by a log-prob and an advantage of 0.
+        return ((fields["sampling_logprobs"] != 0) | (fields["advantages"] != 0)).float()
+    ones = torch.ones(len(fields["targets"]))
+    mask = fields.pop("mask", ones)
+    return torch.where(mask != 0, mask * fields.pop("weights", ones), 0)
