@@ -7,12 +7,16 @@ PINS ?=
 ARGS ?=
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test lint bench gpu-check
+.PHONY: quickstart test test-all lint bench gpu-check
 
 quickstart: $(VENV)/.installed
 	$(BIN)/megatron-rl train quickstart $(ARGS)
 
 test: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -m 'not slow'
+
+# Also the largest layouts, and the tests against outside packages.
+test-all: $(VENV)/.installed-test
 	$(BIN)/python -m pytest
 
 lint: $(VENV)/.installed-lint
@@ -29,7 +33,7 @@ bench: $(VENV)/.peers
 # Installs nothing, so that it runs in the container that you train in. It skips what is missing.
 gpu-check:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a GPU')"
-	$(PYTHON) -m pytest tests/test_head.py tests/test_kernels.py tests/test_parity.py tests/test_engine.py
+	$(PYTHON) -m pytest tests/head tests/schedule tests/models tests/rollout/test_embedded.py tests/test_compat.py
 	$(PYTHON) -m benchmarks.head
 
 $(BIN)/python:
