@@ -1,7 +1,7 @@
 """RL and distillation for Megatron. The names in `__all__` are public and will be kept; all else is internal."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from megatron_rl.commands.verify import verify
@@ -51,7 +51,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     for module, names in _HOMES.items():
         if name in names.split():
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)

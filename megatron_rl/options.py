@@ -38,7 +38,7 @@ def build(cls: type[T], options: Any, where: str = "") -> T:
         raise InputError(f"{prefix if names_a_field or not where else where + ': '}{error}") from None
 
 
-def convert(kind: Any, value: Any, where: str) -> Any:
+def convert(kind: object, value: Any, where: str) -> Any:
     """Check `value` against the annotation `kind`. Numbers may come as text, as they do from flags."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
@@ -62,7 +62,7 @@ def convert(kind: Any, value: Any, where: str) -> Any:
     return value
 
 
-def _convert_union(kinds: tuple[Any, ...], value: Any, where: str) -> Any:
+def _convert_union(kinds: tuple[object, ...], value: object, where: str) -> object:
     if value is None and type(None) in kinds:
         return None
     errors = []
@@ -75,7 +75,7 @@ def _convert_union(kinds: tuple[Any, ...], value: Any, where: str) -> Any:
     raise errors[0]
 
 
-def _scalar(kind: type, value: Any) -> Any:
+def _scalar(kind: type, value: Any) -> object:
     if kind is bool or isinstance(value, bool):
         return value if type(value) is kind else None
     if kind is str:

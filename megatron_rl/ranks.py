@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -65,7 +65,7 @@ def is_first() -> bool:
 def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
     if not dist.is_initialized() or dist.get_world_size(group) == 1:
         return [value]
-    values: list[Any] = [None] * dist.get_world_size(group)
+    values = [value] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group=group)
     return values
 
@@ -73,7 +73,7 @@ def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
 def on_every_rank(work: Callable[[], T]) -> list[T]:
     """Every rank's result. If the input or the disk fails one rank, all raise that error, so none is left waiting."""
     try:
-        outcome: tuple[Any, str | None] = (work(), None)
+        outcome: tuple[T | None, str | None] = (work(), None)
     except InputError as error:
         outcome = (None, str(error))
     except OSError as error:
@@ -82,7 +82,7 @@ def on_every_rank(work: Callable[[], T]) -> list[T]:
     for _, message in outcomes:
         if message is not None:
             raise InputError(message)
-    return [value for value, _ in outcomes]
+    return [cast(T, value) for value, _ in outcomes]
 
 
 def on_first_rank(work: Callable[[], T]) -> T:

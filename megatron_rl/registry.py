@@ -58,11 +58,11 @@ class Registry(Mapping[str, T]):
         )
 
 
-def _home(entry: Any) -> str:
+def _home(entry: object) -> str:
     return f"{getattr(entry, '__module__', '')}.{getattr(entry, '__qualname__', entry)}"
 
 
-def named(spec: Any) -> list[tuple[Any, Any]]:
+def named(spec: object) -> list[tuple[Any, Any]]:
     """A name, a list, or {name: options} -> pairs of a name and its options. `false` takes a name out."""
     if isinstance(spec, Mapping):
         return [(name, None if options is True else options) for name, options in spec.items() if options is not False]
@@ -71,7 +71,7 @@ def named(spec: Any) -> list[tuple[Any, Any]]:
     return [(spec, None)]
 
 
-def instantiate(registry: Registry[type[T]], base: type[T], spec: Any, where: str) -> dict[str, T]:
+def instantiate(registry: Registry[type[T]], base: type[T], spec: object, where: str) -> dict[str, T]:
     """Build what `spec` names, by short name. Objects of `base` may stand for names or for options."""
     built: dict[str, T] = {}
     for name, options in named(spec):

@@ -11,6 +11,8 @@ from megatron_rl.config.flags import parse_flags
 from megatron_rl.data.text_files import read_text
 from megatron_rl.errors import InputError, require, suggest
 
+Layer = dict[str, Any]  # the keys and values of one file or override, or of several once merged
+
 MAX_BYTES = 2**20
 MAX_NESTING = 16
 MAX_VALUES = 10_000  # with aliases expanded
@@ -40,7 +42,7 @@ def find_config(name: str, beside: Path = Path()) -> Path:
     raise InputError(f"{name} is neither a file nor a shipped config. {suggest(name, shipped_names())}")
 
 
-def read_layer(path: Path) -> dict[str, Any]:
+def read_layer(path: Path) -> Layer:
     text = read_text(path, MAX_BYTES)
     if path.suffix.lower() not in (".yaml", ".yml", ".json"):
         return parse_flags(text, str(path))
@@ -49,7 +51,7 @@ def read_layer(path: Path) -> dict[str, Any]:
     return layer
 
 
-def parse_override(text: str) -> tuple[list[str], Any]:
+def parse_override(text: str) -> tuple[list[str], object]:
     key, equals, value = text.partition("=")
     require(
         equals and all(key.split(".")), f"command line: '{text}' is not key=value. Write it like rl.temperature=0.7."
@@ -80,8 +82,8 @@ def parse_yaml(text: str, where: str) -> Any:
 
 def _is_mapping(text: str, where: str) -> bool:
     """Also enforces the limits, on the stream of events, before anything is built."""
-    opened: list[tuple[Any, int]] = []
-    sizes: dict[Any, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}
     count, first, previous = 0, None, ""
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
         place = f"{where}, line {event.start_mark.line + 1 if event.start_mark else 1}"
@@ -106,7 +108,7 @@ def _is_mapping(text: str, where: str) -> bool:
     return isinstance(first, yaml.MappingStartEvent)
 
 
-def _restore(value: Any) -> Any:
+def _restore(value: object) -> object:
     if isinstance(value, dict):
         return {_restore(str(key)): _restore(item) for key, item in value.items()}
     if isinstance(value, list):

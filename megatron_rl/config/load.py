@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
 
-from megatron_rl.config.files import find_config, parse_override, read_layer
+from megatron_rl.config.files import Layer, find_config, parse_override, read_layer
 from megatron_rl.config.megatron_arguments import RL_KEY, canonical, translate
 from megatron_rl.config.schema import Config, RLConfig
 from megatron_rl.errors import InputError, require
@@ -25,7 +24,7 @@ _EITHER = {"prompts": "samples", "samples": "prompts"}
 @dataclass(frozen=True)
 class Loaded:
     config: Config
-    values: dict[str, Any]  # as given, once merged
+    values: Layer  # as given, once merged
     unused: list[str]
     origins: "Origins"
 
@@ -36,7 +35,7 @@ class Origins:
     def __init__(self, default: str) -> None:
         self._default, self._files = default, dict[str, str]()
 
-    def note(self, path: Sequence[str], value: Any, origin: str) -> None:
+    def note(self, path: Sequence[str], value: object, origin: str) -> None:
         self._files[".".join(path)] = origin
         for key, item in value.items() if isinstance(value, dict) else []:
             self.note([*path, str(key)], item, origin)
@@ -63,23 +62,22 @@ class Origins:
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Loaded:
     path = find_config(name)
-    merged: dict[str, Any] = {"rl": {}}
+    merged: Layer = {"rl": {}}
     origins = Origins(str(path))
     for file, layer in _layers(path, []):
         with _in(str(file)):
             layer = canonical(layer)
-            layer["rl"] = convert(dict[str, Any] | None, layer.get("rl"), "rl") or {}
+            layer["rl"] = convert(dict[str, object] | None, layer.get("rl"), "rl") or {}
         _apply(merged, layer, str(file), origins)
     for override in overrides:
         keys, value = parse_override(override)
         require(keys[0] != "extends", f"{_COMMAND_LINE}: extends belongs in a config file. Put it there.")
         if len(keys) > 2 and tuple(keys[:2]) in _CHOICES:
             keys, value = keys[:2], _edited(_current_choice(merged, keys[1]), keys[2:], value)
-        for key in reversed(keys):
-            value = {key: value}
+        layer = _edited(None, keys, value)
         with _in(_COMMAND_LINE):
-            require(isinstance(value.get("rl", {}), dict), "rl: expected keys and values, such as rl.temperature=0.7.")
-            _apply(merged, canonical(value), _COMMAND_LINE, origins)
+            require(isinstance(layer.get("rl", {}), dict), "rl: expected keys and values, such as rl.temperature=0.7.")
+            _apply(merged, canonical(layer), _COMMAND_LINE, origins)
     with origins.blame():
         _refuse_misplaced(merged)
         values, unused = translate(merged, [field.name for field in fields(Config)])
@@ -96,7 +94,7 @@ def _in(origin: str) -> Iterator[None]:
         raise InputError(f"{origin}: {error}") from None
 
 
-def _layers(path: Path, chain: list[Path]) -> Iterator[tuple[Path, dict[str, Any]]]:
+def _layers(path: Path, chain: list[Path]) -> Iterator[tuple[Path, Layer]]:
     """Each file after those that it extends."""
     layer, chain = read_layer(path), [*chain, path.resolve()]
     with _in(str(path)):
@@ -113,7 +111,7 @@ def _layers(path: Path, chain: list[Path]) -> Iterator[tuple[Path, dict[str, Any
     yield path, layer
 
 
-def _apply(merged: dict[str, Any], layer: dict[str, Any], origin: str, origins: Origins) -> None:
+def _apply(merged: Layer, layer: Layer, origin: str, origins: Origins) -> None:
     for given, other in _EITHER.items():
         if layer.get("rl", {}).get(given) is not None:
             merged["rl"].pop(other, None)
@@ -121,7 +119,7 @@ def _apply(merged: dict[str, Any], layer: dict[str, Any], origin: str, origins: 
     origins.note([], layer, origin)
 
 
-def _merge(base: dict[str, Any], layer: dict[str, Any], path: tuple[str, ...]) -> None:
+def _merge(base: Layer, layer: Layer, path: tuple[str, ...]) -> None:
     for key, value in layer.items():
         if isinstance(value, dict) and isinstance(base.get(key), dict) and (*path, key) not in _CHOICES:
             _merge(base[key], value, (*path, key))
@@ -129,18 +127,18 @@ def _merge(base: dict[str, Any], layer: dict[str, Any], path: tuple[str, ...]) -
             base[key] = copy.deepcopy(value)
 
 
-def _current_choice(merged: dict[str, Any], name: str) -> dict[str, Any]:
+def _current_choice(merged: Layer, name: str) -> Layer:
     default = {"losses": RLConfig.losses}.get(name)
     current = merged["rl"].get(name, merged.get(RL_KEY, {}).get(name, default))
     return current if isinstance(current, dict) else {str(key): options for key, options in named(current or [])}
 
 
-def _edited(mapping: Any, keys: list[str], value: Any) -> dict[str, Any]:
+def _edited(mapping: object, keys: list[str], value: object) -> Layer:
     mapping = mapping if isinstance(mapping, dict) else {}
     return mapping | {keys[0]: _edited(mapping.get(keys[0]), keys[1:], value) if keys[1:] else value}
 
 
-def _refuse_misplaced(merged: dict[str, Any]) -> None:
+def _refuse_misplaced(merged: Layer) -> None:
     top, under = ({field.name for field in fields(schema)} for schema in (Config, RLConfig))
     for key in merged.keys() & under - top - {"temperature", "top_p", "top_k"}:
         raise InputError(f"{key}: this belongs under `rl`. Write it as rl.{key}.")
@@ -148,7 +146,7 @@ def _refuse_misplaced(merged: dict[str, Any]) -> None:
         raise InputError(f"rl.{key}: this is one of Megatron's arguments. Move it to the top level.")
 
 
-def _fill_defaults(values: dict[str, Any], path: Path) -> None:
+def _fill_defaults(values: Layer, path: Path) -> None:
     rl = values["rl"]
     values["save"] = values.get("save") or f"runs/{path.stem}"
     if rl.get("self_distillation") in (True, False):

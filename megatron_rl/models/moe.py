@@ -27,6 +27,8 @@ def balance_experts(model: Model, coefficient: float) -> None:
 
 
 class _LayerHooks:
+    """One layer's two hooks, which share the micro-batch that is passing through it."""
+
     def __init__(self, number: int, coefficient: float) -> None:
         self.number, self.coefficient = number, coefficient
         self.balance: Balance | None = None

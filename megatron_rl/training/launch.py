@@ -13,7 +13,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from multiprocessing.process import BaseProcess
 
 import torch
 import torch.distributed as dist
@@ -43,7 +43,7 @@ class StopRequest:
         for number in _STOP_SIGNALS:
             signal.signal(number, self._note)
 
-    def _note(self, number: int, _: Any) -> None:
+    def _note(self, number: int, _: object) -> None:
         if not self._asked and ranks.is_first():
             os.write(2, b"\nStopping after this step, with a checkpoint.\n")
         self._asked = True
@@ -66,7 +66,7 @@ def world_size(requested: int | None, fewest: int) -> int:
 
 
 def run(
-    work: Callable[..., int | None], arguments: Sequence[Any], size: int, timeout_minutes: float, threads: int
+    work: Callable[..., int | None], arguments: Sequence[object], size: int, timeout_minutes: float, threads: int
 ) -> int:
     """Run `work` as one of a launcher's ranks, or on `size` new local ones. Returns the exit code."""
     if ranks.launched() or size == 1:
@@ -78,8 +78,8 @@ def run(
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(size)}
-    context: Any = multiprocessing.get_context("fork" if _can_fork() else "spawn")
-    shared: Any = (work, arguments, timeout_minutes, max(1, threads // size))
+    context = multiprocessing.get_context("fork") if _can_fork() else multiprocessing.get_context("spawn")
+    shared: bytes | tuple = (work, arguments, timeout_minutes, max(1, threads // size))
     if not _can_fork():
         shared = pickle.dumps(shared)  # Unpickling imports Megatron, which must wait until the rank is quiet.
     processes = [
@@ -102,8 +102,8 @@ def _can_fork() -> bool:
     return sys.platform == "linux" and not torch.cuda.device_count()
 
 
-def _supervise(processes: list[Any]) -> int:
-    def forward(*_: Any) -> None:
+def _supervise(processes: Sequence[BaseProcess]) -> int:
+    def forward(*_: object) -> None:
         for process in processes:
             process.terminate()
 
@@ -111,10 +111,11 @@ def _supervise(processes: list[Any]) -> int:
         signal.signal(number, forward)
     running = {process.sentinel: rank for rank, process in enumerate(processes)}
     while running:
-        for sentinel in multiprocessing.connection.wait(list(running)):
+        ended = multiprocessing.connection.wait(list(running))
+        for sentinel in [sentinel for sentinel in running if sentinel in ended]:
             rank = running.pop(sentinel)
             processes[rank].join()
-            if (code := processes[rank].exitcode) < 0:
+            if (code := processes[rank].exitcode or 0) < 0:
                 hint = " Running out of memory is the usual cause." if code == -signal.SIGKILL else ""
                 print(f"error: rank {rank} was ended by {signal.Signals(-code).name}.{hint}", file=sys.stderr)
             if code:
@@ -122,7 +123,7 @@ def _supervise(processes: list[Any]) -> int:
     return 0
 
 
-def _child(environment: dict[str, str], shared: Any) -> None:
+def _child(environment: dict[str, str], shared: bytes | tuple) -> None:
     def follow_parent() -> None:
         parent = multiprocessing.parent_process()
         assert parent is not None
@@ -136,7 +137,7 @@ def _child(environment: dict[str, str], shared: Any) -> None:
     sys.exit(_as_rank(*(pickle.loads(shared) if isinstance(shared, bytes) else shared)))
 
 
-def _as_rank(work: Callable[..., int | None], arguments: Sequence[Any], timeout_minutes: float, threads: int) -> int:
+def _as_rank(work: Callable[..., int | None], arguments: Sequence[object], timeout_minutes: float, threads: int) -> int:
     torch.set_num_threads(threads)
     try:
         ranks.join_world(timeout_minutes)
