@@ -1,0 +1,91 @@
+"""Runs Transformer Engine's installed Python on a CPU. Its text is changed as it is imported, and never on disk."""
+
+import importlib
+import importlib.machinery
+import os
+import sys
+import types
+from unittest import mock
+
+import torch
+
+from support.te import FOLDER, extension, permutation
+
+_REWRITES = {
+    'torch.device("cuda", torch.cuda.current_device())': 'torch.device("cpu")',
+    'device="cuda"': 'device="cpu"',
+    '= "cuda",': '= "cpu",',
+    "if not torch.cuda.is_available():": "if False:",
+    ".is_cuda": ".is_cpu",
+    ".record_event(fwd_results_correction_done)": ".record_event()",
+    # Our attention takes float32 too, which lets the tests be exact.
+    "in [torch.float16, torch.bfloat16]": "in [torch.float32, torch.float16, torch.bfloat16]",
+    "in [torch.bfloat16, torch.float16, ": "in [torch.float32, torch.bfloat16, torch.float16, ",
+    'load_framework_extension("torch")': "",
+}
+_HOPPER = types.SimpleNamespace(major=9, minor=0, multi_processor_count=132)
+
+
+def load():
+    """Before anything imports Megatron, which looks for Transformer Engine once."""
+    sys.path.append(str(FOLDER))
+    sys.meta_path.insert(0, _Finder())
+    os.environ["NVTE_PROJECT_BUILDING"] = "1"  # So that it loads no shared library.
+    os.environ["NVTE_TORCH_COMPILE"] = "0"
+    torch.cuda.get_device_properties = lambda *_: _HOPPER
+    torch.cuda.get_device_capability = lambda *_: (_HOPPER.major, _HOPPER.minor)
+    sys.modules |= {
+        "transformer_engine_torch": extension,
+        # Apex's, as in NVIDIA's containers. Megatron's output layer refuses gradient_accumulation_fusion without it.
+        "fused_weight_gradient_mlp_cuda": types.SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient),
+        "transformer_engine.pytorch.triton.permutation": permutation,
+        "transformer_engine.pytorch.onnx_extensions": mock.Mock(),  # For export alone, and it needs two packages.
+        "transformer_engine.jax": None,
+    }
+    with mock.patch.object(torch.cuda, "current_device", lambda: "cpu"):
+        importlib.import_module("transformer_engine.pytorch")
+    ring = sys.modules["transformer_engine.pytorch.attention.dot_product_attention.context_parallel"]
+    exchange = ring.flash_attn_p2p_communicate
+    ring.flash_attn_p2p_communicate = lambda *args: [_Request(request) for request in exchange(*args)]
+    _tell_the_product()
+
+
+def _add_weight_gradient(inputs_TH, grad_TW, main_grad_WH):
+    main_grad_WH.addmm_(grad_TW.T.float(), inputs_TH.float())
+
+
+def _tell_the_product():
+    from megatron_rl.models import layout, optimizer
+
+    layout.uses_transformer_engine = lambda a: a.transformer_impl != "local"
+    optimizer.USING_PYTORCH_OPTIMIZER = True
+
+
+class _Finder:
+    def find_spec(self, name, path, target=None):
+        if name.partition(".")[0] != "transformer_engine":
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec is not None and spec.origin is not None:
+            spec.loader = _Loader(name, spec.origin)
+        return spec
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def get_code(self, name):
+        source = self.get_source(name)
+        for old, new in _REWRITES.items():
+            source = source.replace(old, new)
+        return self.source_to_code(source, self.path)
+
+
+class _Request:
+    """Ring attention waits twice on one request. NCCL allows that, and gloo hangs."""
+
+    def __init__(self, request):
+        self.request = request
+
+    def wait(self):
+        if self.request is not None:
+            self.request.wait()
+        self.request = None
