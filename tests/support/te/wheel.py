@@ -47,6 +47,7 @@ def load():
     ring = sys.modules["transformer_engine.pytorch.attention.dot_product_attention.context_parallel"]
     exchange = ring.flash_attn_p2p_communicate
     ring.flash_attn_p2p_communicate = lambda *args: [_Request(request) for request in exchange(*args)]
+    importlib.import_module("megatron.core.transformer.moe.token_dispatcher").torch = _TorchWithoutDevices()
     _tell_the_product()
 
 
@@ -89,3 +90,10 @@ class _Request:
         if self.request is not None:
             self.request.wait()
         self.request = None
+
+
+class _TorchWithoutDevices:
+    """With the permute fusion, Megatron's dispatcher asks for `torch.device("cuda")`."""
+
+    def __getattr__(self, name):
+        return (lambda _: torch.device("cpu")) if name == "device" else getattr(torch, name)
