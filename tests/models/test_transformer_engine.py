@@ -1,15 +1,15 @@
 """Transformer Engine's layers and optimizer against the oracle: in float32 on a CPU, and in bf16 on a GPU."""
 
+import functools
 from unittest import mock
 
 import pytest
 import torch
 from support import oracle
-from support.oracle import assert_matches, assert_tensors_match
 from support.parity import EP2, OVERLAPPED, RECOMPUTED, VIRTUAL, train
 from support.ranks import layout, new_engine, on_ranks, use_layout
-from support.te import close_te_worlds, on_te_ranks
-from support.te.parity import DTYPE, LOSSES, check, expected_within, make_samples, options_for
+from support.te import HAS_APEX, close_te_worlds, on_te_ranks
+from support.te.parity import DTYPE, LOSSES, Expected, check, make_samples, options_for
 
 from megatron_rl import Hooks, ranks
 
@@ -72,8 +72,8 @@ def test_distillation_from_a_frozen_teacher(models, shape):
     check(models["qwen3"], shape, {"distill": {"support": "full", "alpha": 0.3}}, teacher=models["teacher"])
 
 
-def layers_that_ran(model, samples, **options):
-    """Which of the fusions took part in a step, and the step's result."""
+def fusions_in_a_step(model, samples, **options):
+    """Whether each weight's gradient went straight to `main_grad`, whether tokens were permuted fused; the result."""
     from transformer_engine.pytorch import GroupedLinear, LayerNormLinear, Linear
     from transformer_engine.pytorch.triton import permutation
 
@@ -101,10 +101,10 @@ def test_fusions(models, name, shape, fused):
     samples, options = make_samples(models[name]), shape[1] | options_for(DTYPE)
     if not fused:
         options |= {"gradient_accumulation_fusion": False, "moe_permute_fusion": False}
-    for accumulated, permuted, result in on_te_ranks(shape[0], layers_that_ran, models[name], samples, **options):
-        assert accumulated == {fused}
+    for accumulated, permuted, result in on_te_ranks(shape[0], fusions_in_a_step, models[name], samples, **options):
+        assert accumulated == {fused and HAS_APEX}
         assert permuted == (fused and name == "moe")
-        assert_matches([result], *expected_within(models[name], samples, LOSSES))
+        Expected(models[name], samples).assert_matches(result)
 
 
 ADAM = {"lr": 1e-2, "adam_eps": 1e-3, "weight_decay": 0.1, "clip_grad": 0.5}
@@ -116,9 +116,8 @@ def three_steps(model, samples, **options):
     engine, history = new_engine(model, **ADAM, **options), []
     with mock.patch.object(FusedAdam, "step", autospec=True, side_effect=FusedAdam.step) as fused_step:
         for _ in range(3):
-            engine.forward_backward(samples, LOSSES)
-            gradients = engine.gradients()
-            history.append((gradients, engine.optim_step()["grad_norm"]))
+            metrics = engine.forward_backward(samples, LOSSES)
+            history.append((metrics, engine.gradients(), engine.optim_step()["grad_norm"]))
     assert fused_step.called
     trained = oracle.load(model)
     engine.copy_weights(trained.state_dict())
@@ -136,9 +135,8 @@ def test_fused_adam_follows_torchs_for_three_steps(models, shape):
         for dims, decay in ((1, 0.0), (2, ADAM["weight_decay"]))
     ]
     adam = torch.optim.AdamW(groups, lr=ADAM["lr"], eps=ADAM["adam_eps"])
-    for gradients, norm in history:
-        wanted, tolerance = expected_within(model, samples, LOSSES)
-        assert_tensors_match(gradients, wanted[1], tolerance)
+    for metrics, gradients, norm in history:
+        Expected(model, samples).assert_matches((metrics, gradients))
         for name, parameter in model.named_parameters():
             parameter.grad = gradients[name]
         assert norm == pytest.approx(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item(), rel=1e-5)
@@ -226,21 +224,25 @@ def in_a_plain_loop(weights, samples, tp, cp, hook_options):
 @pytest.mark.parametrize(("tp", "cp"), [(1, 1), (2, 2)])
 def test_hooks_on_a_model_that_no_engine_built(models, tp, cp, hook_options):
     samples, weights = make_samples(models["qwen3"]), oracle.named(oracle.load(models["qwen3"]), lambda weight: weight)
-    (metrics, gradients), tolerance = expected_within(models["qwen3"], samples, LOSSES)
+    expected = Expected(models["qwen3"], samples)
     for rank, result in enumerate(on_te_ranks(tp * cp, in_a_plain_loop, weights, samples, tp, cp, hook_options)):
-        assert_matches([result], (metrics, as_megatrons(gradients, rank % tp, tp)), tolerance)
+        expected.assert_matches(result, functools.partial(as_megatrons, rank=rank % tp, size=tp))
 
 
-def two_steps(model, samples, load, saves, **options):
-    """Saves before, between or after them, as `saves` has it by the number of steps taken."""
-    engine, history = new_engine(model, **ADAM, **options), []
+def to_step_four(model, samples, load, save, **options):
+    """From the start, or from a checkpoint of step 2. Either way it saves at step 2, and returns the metrics since."""
+    engine = new_engine(model, **ADAM, **options)
+
+    def step():
+        return engine.forward_backward(samples, LOSSES) | engine.optim_step()
+
     if load:
         engine.load_state(load)
-    for step in range(4 - 2 * bool(load)):
-        if step in saves:
-            engine.save_state(saves[step])
-        history.append(engine.forward_backward(samples, LOSSES) | engine.optim_step())
-    return history
+    else:
+        step()
+        step()
+    engine.save_state(save)
+    return [step(), step()]
 
 
 def stored_tensors(directory):
@@ -271,16 +273,16 @@ def test_a_checkpoint_crosses_between_the_specs(models, tmp_path, name, shape, s
     """On a CPU, the local spec's rank has no Transformer Engine at all, and so has torch's Adam."""
     samples, options = make_samples(models[name]), options_for(DTYPE)
 
-    def run(spec, load, saves):
+    def run(spec, load, save):
         if spec == "local":
             local = options | {"transformer_impl": "local"}
-            return on_ranks(1, two_steps, models[name], samples, load, saves, **local)[0]
-        return on_te_ranks(shape[0], two_steps, models[name], samples, load, saves, **shape[1], **options)[0]
+            return on_ranks(1, to_step_four, models[name], samples, load, save, **local)[0]
+        return on_te_ranks(shape[0], to_step_four, models[name], samples, load, save, **shape[1], **options)[0]
 
-    wanted = run(saver, None, {2: tmp_path / "first"})
-    found = run("local" if saver != "local" else "transformer_engine", tmp_path / "first", {0: tmp_path / "again"})
+    wanted = run(saver, None, tmp_path / "first")
+    found = run("local" if saver != "local" else "transformer_engine", tmp_path / "first", tmp_path / "again")
     first, again = stored_tensors(tmp_path / "first"), stored_tensors(tmp_path / "again")
     assert any("exp_avg_sq" in key for key in first)
     torch.testing.assert_close(again, first, atol=0, rtol=0)
-    tolerance = expected_within(models[name], samples, LOSSES)[1]
-    assert found == [pytest.approx(metrics, rel=tolerance, abs=tolerance / 10) for metrics in wanted[2:]]
+    tolerance = Expected(models[name], samples).tolerance
+    assert found == [pytest.approx(metrics, rel=tolerance, abs=tolerance / 10) for metrics in wanted]

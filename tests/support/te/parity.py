@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import pytest
 import torch
 
 from support import oracle
@@ -47,19 +48,37 @@ def _rounded(model, dtype, precision):
     return model
 
 
-def expected_within(model, samples, losses, dtype=DTYPE, teacher=None, **options):
-    """The oracle's result and the tolerance: 1e-5, or in bf16 twice the error that transformers itself makes."""
+def _distances(actual, wanted):
+    """Each tensor's error by norm. In bf16 the largest entry's error varies threefold between correct programs."""
+    assert actual.keys() == wanted.keys()
+    floor = max(tensor.norm() for tensor in wanted.values()) / 100
+    return {name: float((actual[name].float() - t).norm() / max(t.norm(), floor)) for name, t in wanted.items()}
 
-    def computed_in(precision):
-        parts = [(1, _rounded(teacher, dtype, precision))] if teacher else ()
-        return oracle.expected(_rounded(model, dtype, precision), samples, losses, teacher=parts, **options)
 
-    wanted = computed_in(torch.float32)
-    if dtype == torch.float32:
-        return wanted, 1e-5
-    noise = max(oracle.errors(computed_in(dtype)[1], wanted[1]).values())
-    assert noise < 0.08
-    return wanted, 2 * noise
+class Expected:
+    """The oracle's result, to 1e-5; in bf16, to twice the error that transformers itself makes there."""
+
+    def __init__(self, model, samples, losses=LOSSES, *, dtype=DTYPE, teacher=None, aux=0.0):
+        def computed_in(precision):
+            parts = [(1, _rounded(teacher, dtype, precision))] if teacher else ()
+            return oracle.expected(_rounded(model, dtype, precision), samples, losses, teacher=parts, aux=aux)
+
+        self.metrics, self.gradients = computed_in(torch.float32)
+        self.is_exact = dtype == torch.float32
+        self.tolerance = 1e-5 if self.is_exact else 2 * max(_distances(computed_in(dtype)[1], self.gradients).values())
+        assert self.tolerance < 0.1
+
+    def assert_matches(self, result, convert=lambda gradients: gradients):
+        """One rank's (metrics, gradients). `convert` gives the oracle's gradients that rank's names and shards."""
+        (metrics, gradients), wanted = result, convert(self.gradients)
+        if self.is_exact:
+            oracle.assert_matches([result], (self.metrics, wanted))
+            return
+        assert metrics == pytest.approx(self.metrics, rel=self.tolerance, abs=1e-5)
+        for name, distance in _distances(gradients, wanted).items():
+            assert distance <= self.tolerance, f"{name} is off by {distance:.2e}"
+        norms = [torch.nn.utils.get_total_norm(tensors.values()).item() for tensors in (gradients, wanted)]
+        assert norms[0] == pytest.approx(norms[1], rel=0.01)
 
 
 def check(model, shape, losses=LOSSES, *, dtype=DTYPE, teacher=None, **options):
@@ -67,5 +86,6 @@ def check(model, shape, losses=LOSSES, *, dtype=DTYPE, teacher=None, **options):
     if teacher:
         options["teacher"] = {"hf_model": teacher}
     results = on_te_ranks(shape[0], train, model, samples, losses, **options)
-    aux = options.get("moe_aux_loss_coeff", 0)
-    oracle.assert_matches(results, *expected_within(model, samples, losses, dtype, teacher, aux=aux))
+    expected = Expected(model, samples, losses, dtype=dtype, teacher=teacher, aux=options.get("moe_aux_loss_coeff", 0))
+    for result in results:
+        expected.assert_matches(result)
