@@ -136,3 +136,12 @@ def multi_tensor_adam(chunk_size, skip, lists, lr, beta1, beta2, eps, step, deco
         square.lerp_(grad.square(), 1 - beta2)
         direction = mean / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + eps)
         weight -= lr * (direction + weight_decay * weight)
+
+
+def multi_tensor_sgd(
+    chunk_size, skip, lists, weight_decay, momentum, dampening, lr, nesterov, first, late_decay, scale
+):
+    assert not (dampening or nesterov or late_decay)
+    for grad, weight, velocity in zip(*lists, strict=True):
+        velocity.mul_(0 if first else momentum).add_(grad * scale + weight_decay * weight)
+        weight.data -= lr * velocity
