@@ -107,6 +107,27 @@ def test_fusions(models, name, shape, fused):
         Expected(models[name], samples).assert_matches(result)
 
 
+def twice(model, samples, **options):
+    engine = new_engine(model, **options)
+    engine.forward_backward(samples, LOSSES)
+    engine.forward(samples)
+    return engine.forward_backward(samples, LOSSES), {name: total / 2 for name, total in engine.gradients().items()}
+
+
+def test_a_second_backward_adds_to_the_first(models):
+    """Transformer Engine overwrites `main_grad` in what it takes for a step's first micro-batch."""
+    samples = make_samples(models["qwen3"])
+    [result] = on_te_ranks(1, twice, models["qwen3"], samples, **options_for(DTYPE))
+    Expected(models["qwen3"], samples).assert_matches(result)
+
+
+def test_experts_and_ranks_without_tokens(models):
+    """The one sample has one input token."""
+    samples, (size, options) = make_samples(models["moe"])[:1], layout(dp=2, **EP2, **GROUPED, **OVERLAPPED)
+    for result in on_te_ranks(size, train, models["moe"], samples, LOSSES, **options, **options_for(DTYPE)):
+        Expected(models["moe"], samples).assert_matches(result)
+
+
 ADAM = {"lr": 1e-2, "adam_eps": 1e-3, "weight_decay": 0.1, "clip_grad": 0.5}
 
 
@@ -260,18 +281,19 @@ def stored_tensors(directory):
 
 @pytest.mark.parametrize("saver", ["local", "transformer_engine"])
 @pytest.mark.parametrize(
-    ("name", "shape"),
+    ("name", "shape", "optimizer"),
     [
-        ("qwen2", layout()),
-        ("qwen3", layout(tp=2, pp=2, use_distributed_optimizer=True, **SP)),
-        ("moe", layout(**GROUPED)),
-        ("moe", layout(dp=2, use_distributed_optimizer=True, **EP2, **GROUPED)),
+        ("qwen2", layout(), "adam"),
+        ("llama", layout(), "sgd"),
+        ("qwen3", layout(tp=2, pp=2, use_distributed_optimizer=True, **SP), "adam"),
+        ("moe", layout(**GROUPED), "adam"),
+        ("moe", layout(dp=2, use_distributed_optimizer=True, **EP2, **GROUPED), "adam"),
     ],
-    ids=["dense", "tp2-pp2", "moe", "ep2"],
+    ids=["dense", "sgd", "tp2-pp2", "moe", "ep2"],
 )
-def test_a_checkpoint_crosses_between_the_specs(models, tmp_path, name, shape, saver):
-    """On a CPU, the local spec's rank has no Transformer Engine at all, and so has torch's Adam."""
-    samples, options = make_samples(models[name]), options_for(DTYPE)
+def test_a_checkpoint_crosses_between_the_specs(models, tmp_path, name, shape, optimizer, saver):
+    """On a CPU, the local spec's rank has no Transformer Engine at all, and so has torch's optimizer."""
+    samples, options = make_samples(models[name]), options_for(DTYPE) | {"optimizer": optimizer}
 
     def run(spec, load, save):
         if spec == "local":
@@ -282,7 +304,7 @@ def test_a_checkpoint_crosses_between_the_specs(models, tmp_path, name, shape, s
     wanted = run(saver, None, tmp_path / "first")
     found = run("local" if saver != "local" else "transformer_engine", tmp_path / "first", tmp_path / "again")
     first, again = stored_tensors(tmp_path / "first"), stored_tensors(tmp_path / "again")
-    assert any("exp_avg_sq" in key for key in first)
+    assert any(key.startswith("optimizer.state.") and "fp32_param" not in key for key in first)
     torch.testing.assert_close(again, first, atol=0, rtol=0)
     tolerance = Expected(models[name], samples).tolerance
     assert found == [pytest.approx(metrics, rel=tolerance, abs=tolerance / 10) for metrics in wanted]
