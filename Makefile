@@ -16,7 +16,7 @@ test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -m 'not slow'
 
 # Also the largest layouts, and the tests against outside packages.
-test-all: $(VENV)/.installed-test
+test-all: $(VENV)/.installed-test $(VENV)/transformer-engine/.installed
 	$(BIN)/python -m pytest
 
 lint: $(VENV)/.installed-lint
@@ -46,6 +46,11 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]' $(PINS)
 	touch $@ $(VENV)/.installed
+
+# Its Python alone, and off the path: Megatron changes wherever it can import it. See docs/tested.md.
+$(VENV)/transformer-engine/.installed: Makefile | $(VENV)/.installed-test
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) transformer-engine==2.20.2 einops
+	touch $@
 
 $(VENV)/.peers: $(VENV)/.installed benchmarks/requirements.txt benchmarks/requirements-no-deps.txt
 	$(BIN)/python -m pip install --quiet -r benchmarks/requirements.txt

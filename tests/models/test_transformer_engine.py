@@ -46,6 +46,9 @@ LAYOUTS = {
     "ep2-one-by-one": ("moe_unnormalized", layout(dp=2, moe_grouped_gemm=False, **EP2)),
     "ep2-grouped-recomputed-overlapped": ("moe", layout(dp=2, **EP2, **GROUPED, **RECOMPUTED, **OVERLAPPED)),
     "ep2-cp2-grouped": ("moe", layout(cp=2, **EP2, **GROUPED)),
+    "ep2-folded-into-tp2": ("moe", layout(tp=2, expert_tensor_parallel_size=1, **SP, **EP2, **GROUPED)),
+    "tp2-split-experts": ("moe", layout(tp=2, **SP, **GROUPED)),
+    "tp2-whole-experts": ("moe", layout(tp=2, expert_tensor_parallel_size=1, **SP, **GROUPED)),
     "ep2-tp2-grouped": ("moe", layout(tp=2, dp=2, **SP, **EP2, **GROUPED)),
 }
 
@@ -105,6 +108,13 @@ def test_fusions(models, name, shape, fused):
         assert accumulated == {fused and HAS_APEX}
         assert permuted == (fused and name == "moe")
         Expected(models[name], samples).assert_matches(result)
+
+
+def test_bf16_alone_chooses_transformer_engine(models):
+    samples = make_samples(models["qwen3"])
+    [(accumulated, _, result)] = on_te_ranks(1, fusions_in_a_step, models["qwen3"], samples, bf16=True)
+    assert accumulated == {HAS_APEX}
+    Expected(models["qwen3"], samples, dtype=torch.bfloat16).assert_matches(result)
 
 
 def twice(model, samples, **options):

@@ -11,6 +11,8 @@ import torch
 
 from support.te import FOLDER, extension, permutation
 
+from megatron_rl import compat
+
 _REWRITES = {
     'torch.device("cuda", torch.cuda.current_device())': 'torch.device("cpu")',
     'device="cuda"': 'device="cpu"',
@@ -48,18 +50,12 @@ def load():
     exchange = ring.flash_attn_p2p_communicate
     ring.flash_attn_p2p_communicate = lambda *args: [_Request(request) for request in exchange(*args)]
     importlib.import_module("megatron.core.transformer.moe.token_dispatcher").torch = _TorchWithoutDevices()
-    _tell_the_product()
+    compat.has_transformer_engine = lambda: True
+    compat.fused_attention_takes = lambda dtype: True
 
 
 def _add_weight_gradient(inputs_TH, grad_TW, main_grad_WH):
     main_grad_WH.addmm_(grad_TW.T.float(), inputs_TH.float())
-
-
-def _tell_the_product():
-    from megatron_rl.models import layout, optimizer
-
-    layout.uses_transformer_engine = lambda a: a.transformer_impl != "local"
-    optimizer.USING_PYTORCH_OPTIMIZER = True
 
 
 class _Finder:
