@@ -176,6 +176,22 @@ def test_fused_adam_follows_torchs_for_three_steps(models, shape):
     torch.testing.assert_close(weights, wanted, atol=1e-6, rtol=torch.finfo(DTYPE).eps)
 
 
+def clipping_norm(model, samples, **options):
+    engine = new_engine(model, **ADAM, **options)
+    engine.forward_backward(samples, LOSSES)
+    gradients = engine.gradients()
+    return engine.optim_step()["grad_norm"], torch.nn.utils.get_total_norm(gradients.values()).item()
+
+
+@pytest.mark.parametrize("name", ["ep2-folded-into-tp2", "tp2-split-experts", "tp2-whole-experts"])
+def test_the_norm_counts_every_expert_once(models, name):
+    """Transformer Engine's layers mark their weights as sharded or replicated in their own way."""
+    model, (size, options) = LAYOUTS[name]
+    options = options | options_for(DTYPE) | {"use_distributed_optimizer": True}
+    for found, wanted in on_te_ranks(size, clipping_norm, models[model], make_samples(models[model]), **options):
+        assert found == pytest.approx(wanted, rel=1e-5)
+
+
 def as_megatrons(tensors, rank, size):
     """One TP rank's share of the qwen3 model's tensors, under the names that Transformer Engine's layers give them."""
 

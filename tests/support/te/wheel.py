@@ -9,9 +9,8 @@ from unittest import mock
 
 import torch
 
-from support.te import FOLDER, extension, permutation
-
 from megatron_rl import compat
+from support.te import FOLDER, extension, permutation
 
 _REWRITES = {
     'torch.device("cuda", torch.cuda.current_device())': 'torch.device("cpu")',
