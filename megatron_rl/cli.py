@@ -12,6 +12,7 @@ from megatron_rl.errors import InputError
 _WITH_CONFIG = {
     "train": "train, or resume the run in the config's `save` folder",
     "check": "validate a config and print its plan; start nothing",
+    "show": "print the first rows as the model gets them; load no weights",
     "verify": "compare this layout's gradients with an unsharded reference",
     "score": "write rl.samples again with the teacher's top-k, for offline distillation",
 }
@@ -33,6 +34,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         if name == "score":
             command.add_argument("out", type=Path, help="the JSONL file to write")
         command.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as rl.temperature=0.7")
+        if name == "show":
+            command.add_argument("--rows", type=_count, default=3, help="how many (default: 3)")
+            command.add_argument("--json", action="store_true", help="print only lines of tokens, and loss_mask")
         command.add_argument("--nproc", type=_count, help="ranks (default: every GPU, or the fewest the layout needs)")
     command = commands.add_parser("export", help="write a run's newest checkpoint as a Hugging Face folder")
     command.add_argument("run_dir", type=Path)
@@ -71,15 +75,21 @@ def _run(arguments: argparse.Namespace) -> int:
 
     import transformers
 
-    from megatron_rl.commands import check, export, score, verify
+    from megatron_rl.commands import check, export, score, show, train, verify
     from megatron_rl.models import layout
-    from megatron_rl.training import loop, report, run_folder
     from megatron_rl.training.job import Job
+    from megatron_rl.training.run_folder import as_it_began
 
     transformers.utils.logging.disable_progress_bar()
     if arguments.command == "export":
         return launch.run(export.export, (arguments.run_dir, arguments.out_dir), 1, 10, threads)
-    job = Job(arguments.config, arguments.overrides)
+    job = Job(arguments.config, arguments.overrides, reads_weights=arguments.command != "show")
+    if arguments.command == "show":
+        with job.blame():
+            show.show(job, arguments.rows, arguments.json)
+        return 0
+    if arguments.command in ("check", "train"):
+        job = as_it_began(job)
     if job.config.tensor_model_parallel_size > 1:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron overlaps TP's collectives only then.
     size = launch.world_size(arguments.nproc, layout.fewest_ranks(job.config))
@@ -94,10 +104,4 @@ def _run(arguments: argparse.Namespace) -> int:
         if arguments.command == "score":
             score.check_score(job, arguments.out)
             return launch.run(score.score, (job, arguments.out), *limits)
-        job.check_machine()
-        lines = check.plan(job, size) | check.data_lines(job)
-        if (step := run_folder.RunFolder(job).check()) >= (job.config.train_iters or 0):
-            report.say(f"{job.config.save} is already at step {step}. Raise train_iters to go on, or change `save`.")
-            return 0
-    report.say(check.show(lines))
-    return launch.run(loop.train, (job,), *limits)
+    return train.train(job, *limits)

@@ -14,6 +14,7 @@ from megatron_rl.models.architecture import find_architecture
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.build import initialize
 from megatron_rl.models.builder import Builder
+from megatron_rl.models.description import Description
 from megatron_rl.models.moe import balance_experts
 from megatron_rl.models.optimizer import Optimizer
 from megatron_rl.models.teachers import MovingAverage, TeacherOptions, build_teacher, fit_teacher
@@ -68,7 +69,7 @@ class Engine:
         self._average = MovingAverage(builder, teacher_options)
         teachers = build_teacher(teacher_options, teacher_architecture, builder, self._policy, reference, self._average)
         self._runner = Runner(self._policy, options, teacher=teachers, reference=reference.model, scores_old=True)
-        self._description = hugging_face.Description(a, architecture)
+        self._description = Description(a, architecture)
         self._parts = [
             state.Weights(self._policy, architecture.shape.vocab_size),
             state.OptimizerState(self._optimizer),

@@ -2,12 +2,16 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 from megatron_rl.config.files import SHIPPED
 from megatron_rl.config.schema import Config
+from megatron_rl.data.datasets import Dataset
+from megatron_rl.data.notes import CHANGES
 from megatron_rl.errors import InputError
 from megatron_rl.models import layout
 from megatron_rl.models.families.family import Shape
+from megatron_rl.models.tokenizer import declared_stop_ids
 from megatron_rl.training.job import Job
 from megatron_rl.training.run_folder import RunFolder
 
@@ -108,15 +112,39 @@ def plan(job: Job, world: int) -> dict[str, str]:
 
 
 def data_lines(job: Job) -> dict[str, str]:
-    return {
-        key.replace("_", " "): f"{len(data):,} from {getattr(job.rl, key)}"
-        + (f"; {data.skipped:,} more skipped as too long for seq_length" if data.skipped else "")
+    lines = {key.replace("_", " "): _summary(key, data) for key, data in job.data.items()}
+    if job.rl.samples is not None and job.rl.shuffles:
+        lines["order"] = "the samples are shuffled each epoch, with each group together"
+    warnings = [
+        f"{count:,} of the {key.replace('_', ' ')}, first {where}: {note.value}."
+        + (" Earlier releases gave such rows other tokens." if note in CHANGES else "")
         for key, data in job.data.items()
-    }
+        for note, (count, where) in sorted(data.index.findings.notes.items(), key=lambda item: item[0].name)
+    ]
+    if job.data.keys() & {"prompts", "eval_prompts"}:
+        declared = declared_stop_ids(job.config, job.architecture.hf_config, job.encoder.tokenizer)
+        if added := [token for token in job.encoder.template.stop_ids if token not in declared]:
+            ending = job.encoder.tokenizer.decode(added)
+            warnings.append(f"sampling also stops at the chat template's {ending}, which the model's folder omits.")
+    return lines | ({"warnings": "\n".join(warnings)} if warnings else {})
+
+
+def _summary(key: str, data: Dataset[Any]) -> str:
+    sets = data.index.files.sets
+    total = sum(one.source.weight for one in sets)
+    lines = []
+    for one in sets:
+        line = f"{len(data.sets[one.name]):,} from {one.source}"
+        if len(one.tables) > 1:
+            line += f" ({len(one.tables):,} files)"
+        if len(sets) > 1 and not key.startswith("eval"):
+            line += f", {one.source.weight / total:.1%} of the draws"
+        lines.append(line if one.name is None else f"{one.name}: {line}")
+    return "\n".join(lines) + (f"; {data.skipped:,} more skipped as too long for seq_length" if data.skipped else "")
 
 
 def show(lines: dict[str, str]) -> str:
-    return "\n".join(f"{name:>17}  {text}" for name, text in lines.items())
+    return "\n".join(f"{name:>17}  " + text.replace("\n", "\n" + " " * 19) for name, text in lines.items())
 
 
 def check(job: Job, world: int) -> str:
@@ -139,8 +167,8 @@ def check(job: Job, world: int) -> str:
 
 def _find_data(job: Job) -> None:
     """A shipped config's data file is one that the user has yet to supply."""
-    key = "prompts" if job.rl.prompts else "samples"
-    source, origin = getattr(job.rl, key), job.loaded.origins.of(f"rl.{key}") or ""
+    key = job.rl.training_key
+    source, origin = str(getattr(job.rl, key)), job.loaded.origins.of(f"rl.{key}") or ""
     if Path(origin).resolve().is_relative_to(SHIPPED) and ":" not in source and not Path(source).exists():
         raise InputError(f"rl.{key}: {source} is not there yet.")
     if job.rl.prompts is not None:

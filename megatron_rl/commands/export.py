@@ -11,6 +11,8 @@ from megatron_rl.models import checkpoint, hugging_face, layout, weights
 from megatron_rl.models.architecture import read_architecture
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.build import build_model, initialize
+from megatron_rl.models.description import complete
+from megatron_rl.models.tokenizer import tokenizer_of
 from megatron_rl.training.report import say
 from megatron_rl.training.run_folder import checkpoints
 
@@ -29,5 +31,10 @@ def export(run: Path, out: Path) -> None:
     model = build_model(a, architecture, layout.padded_vocab_size(a, architecture.shape.vocab_size))
     checkpoint.load_model(found[-1], model, architecture.shape.vocab_size, str(run))
     tensors = weights.WholeTensors(model, architecture)()
-    hugging_face.write_folder(out, tensors, lambda staging: shutil.copytree(description, staging, dirs_exist_ok=True))
+
+    def describe(staging: Path) -> None:
+        shutil.copytree(description, staging, dirs_exist_ok=True)
+        complete(staging, architecture, tokenizer_of(str(description), str(run)))  # An older checkpoint lacks that.
+
+    hugging_face.write_folder(out, tensors, describe)
     say(f"Exported {found[-1]} to {out}.")

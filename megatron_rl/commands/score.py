@@ -30,7 +30,7 @@ def score(job: Job, out: Path) -> None:
     """Write `rl.samples` again with the teacher's top-k and log-probs, for distillation without the teacher."""
     config, rl = job.config, job.rl
     assert rl.samples and rl.teacher and rl.teacher.hf_model and job.teacher_architecture
-    dataset = job.samples(rl.samples, to_train=False)
+    dataset = job.samples("samples", to_train=False)
     initialize(config, job.architecture, packing=rl.packing)
     padded_vocab_size = layout.padded_vocab_size(config, job.teacher_architecture.shape.vocab_size)
     teacher = Builder(config, job.architecture, padded_vocab_size).teacher(
@@ -50,7 +50,7 @@ def score(job: Job, out: Path) -> None:
     ranks.on_first_rank(staging.begin)
     for start in range(0, len(dataset), config.global_batch_size):
         indices = range(start, min(start + config.global_batch_size, len(dataset)))
-        batch = TokenBatch([dataset[index].updated(teacher_temperature=rl.temperature) for index in indices])
+        batch = TokenBatch([sample.updated(teacher_temperature=rl.temperature) for sample in dataset.take(indices)])
         logprobs_NJ, ids_NK = Runner(teacher, options).score(teacher, batch.as_teacher_reads(), top_k=top_k)
         lines = map(_line, batch.samples, batch.spread(logprobs_NJ), batch.spread(ids_NK))
         ranks.on_first_rank(partial(_append, staging.path, lines))

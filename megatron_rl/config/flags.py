@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import Any
 
 from megatron_rl.config.megatron_arguments import KNOWN, SWITCHES, UNUSED, Unresolved, closest, lookup
-from megatron_rl.errors import InputError, require
+from megatron_rl.errors import InputError, brief, require, warn
 
 __all__ = ["Unresolved", "parse_flags"]
 
@@ -28,6 +28,8 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _BLANK = re.compile(r"(?:[ \t]|\\[ \t]*(?:\n|\Z)|\\[ \t]+(?=#)|#.*)*")
 _OPERATOR = re.compile(r"<<<|<<-?|\d*[<>]+&?|&>+|;;|&&|\|\||[\n;&|()]")
 _CLOSERS = {"$(": ")", "${": "}", "(": ")", '"': '"', "'": "'", "`": "`"}
+_SETS_UP_SHELL = re.compile(r"activate|conda|bashrc|profile|modules?\b")
+_SCRIPTS_OWN_ARGUMENTS = re.compile(r"\$\{?[@*]")
 _MAX_SIZE = 100_000  # Of a variable, which a script can double on every line.
 
 
@@ -70,10 +72,15 @@ def parse_flags(text: str, where: str) -> dict[str, Any]:
             script.follow(command)
         require(not script.blocks, f"{where}: an `if`, `case` or loop is never closed. Close it.")
         # A file that launches nothing is there to be sourced, so all of its variables count.
-        blocks = [script.variables[""]] if script.variables[""] else script.variables.values()
+        blocks = [script.variables[""]] if script.variables[""] else filter(_has_flags, script.variables.values())
         arguments = {name: value for items in blocks for name, (value, _) in script.read(items).items()}
     except RecursionError:
         raise InputError(f"{where}: it is nested too deeply to read. Put the flags in a file of their own.") from None
+    for line, text in sorted(script.skipped.items()):
+        warn(
+            f"{where}, line {line}: skipped {brief(text)}, since the script is never run. Any Megatron flags that come "
+            "from there are missing: set them in the config that extends the script, or as key=value."
+        )
     require(arguments, f"{where}: found no Megatron flags, such as --num-layers 32. Name a launch script or YAML file.")
     return arguments
 
@@ -89,6 +96,21 @@ def _words(items: _Items) -> Iterator[_Word]:
 
 def _has_flags(items: _Items) -> bool:
     return any(word.is_flag for word in _words(items))
+
+
+def _may_hold_flags(word: _Word, previous: "_Word | _Choice | None") -> bool:
+    """An unknown variable or a substitution, where no flag awaits its value."""
+    if (
+        word.literal
+        or word.is_flag
+        or not word.line
+        or word.text[:1] not in "$`"
+        or _SCRIPTS_OWN_ARGUMENTS.match(word.text)
+    ):
+        return False
+    if not isinstance(previous, _Word) or not previous.is_flag:
+        return True
+    return "=" in previous.text or lookup(previous.text)[0] in SWITCHES
 
 
 def _after_script(items: _Items) -> _Items:
@@ -124,6 +146,7 @@ class _Script:
         self.where = where
         self.variables: dict[str, _Items] = {"": []}  # The nameless one collects the commands that launch Megatron.
         self.blocks: list[_Block] = []
+        self.skipped: dict[int, str] = {}  # By line, what may bring flags that only a shell could find.
 
     # Text -> commands
 
@@ -214,6 +237,9 @@ class _Script:
             self.blocks[-1].exhaustive = self.blocks[-1].live = True
         elif head == "exit" and self.blocks:  # A branch that gives up before launching has no say.
             self.blocks[-1].live = self.variables[""] is not self.blocks[-1].before[""]
+        elif head in ("source", ".") and rest:
+            if not _SETS_UP_SHELL.search(rest[0].text):
+                self.skipped[command[0].line] = " ".join(word.text for word in command)
         elif assignment := _ASSIGNMENT.fullmatch(head):
             self.assign(assignment[1], bool(assignment[2]), assignment[3], command[0].line, rest)
         else:
@@ -298,6 +324,8 @@ class _Script:
         found: dict[str, tuple[Any, Unresolved]] = {}
         items = _after_script(items)
         for index, item in enumerate(items):
+            if isinstance(item, _Word) and _may_hold_flags(item, items[index - 1] if index else None):
+                self.skipped.setdefault(item.line, item.text)
             if isinstance(item, _Choice):
                 branches = [found | self.read(branch) for branch in item.branches]
                 for name, (value, marker) in {name: entry for each in branches for name, entry in each.items()}.items():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from megatron_rl.config.files import Layer, find_config, parse_override, read_layer
 from megatron_rl.config.megatron_arguments import RL_KEY, canonical, translate
-from megatron_rl.config.schema import Config, RLConfig
+from megatron_rl.config.schema import DATA_KEYS, Config, RLConfig
 from megatron_rl.errors import InputError, require
 from megatron_rl.options import build, convert
 from megatron_rl.registry import named
@@ -17,7 +17,7 @@ MAX_EXTENDS_DEPTH = 16
 _COMMAND_LINE = "command line"
 
 # Each is a choice, so a later file replaces it whole: merging `cispo` into `ppo` would silently sum the two.
-_CHOICES = {("rl", name) for name in ("losses", "advantage", "rewards", "sampler", "teacher")}
+_CHOICES = {("rl", name) for name in ("losses", "advantage", "rewards", "sampler", "teacher", *DATA_KEYS)}
 _EITHER = {"prompts": "samples", "samples": "prompts"}
 
 
@@ -130,6 +130,12 @@ def _merge(base: Layer, layer: Layer, path: tuple[str, ...]) -> None:
 def _current_choice(merged: Layer, name: str) -> Layer:
     default = {"losses": RLConfig.losses}.get(name)
     current = merged["rl"].get(name, merged.get(RL_KEY, {}).get(name, default))
+    if name in DATA_KEYS:
+        sets = current if isinstance(current, dict) else {}
+        return {
+            key: {"path": value} if isinstance(value, str | list) and key != "path" else value
+            for key, value in sets.items()
+        }
     return current if isinstance(current, dict) else {str(key): options for key, options in named(current or [])}
 
 

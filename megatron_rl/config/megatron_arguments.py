@@ -60,15 +60,17 @@ _REFILL_TRIES = 8  # Megatron's switch sets no limit, but prompts that are all t
 _REASONS = {
     "hidden_dropout": "dropout would make log-probs random",
     "attention_dropout": "dropout would make log-probs random",
-    "pretrained_checkpoint": "here `load` names the first weights",
     "use_checkpoint_args": "here the config or `hf_model` describes the model",
-    "yaml_cfg": "here `extends` names such a file",
-    "encoder_num_layers": "here it is called `num_layers`",
-    "encoder_seq_length": "here it is called `seq_length`",
-    "batch_size": "it is now called `micro_batch_size`",
-    "model_parallel_size": "it is now called `tensor_model_parallel_size`",
-    "warmup": "it is now called `lr_warmup_fraction`",
-    "checkpoint_activations": "`recompute_granularity` has replaced it",
+}
+_RENAMED = {
+    "pretrained_checkpoint": "load",
+    "yaml_cfg": "extends",
+    "encoder_num_layers": "num_layers",
+    "encoder_seq_length": "seq_length",
+    "batch_size": "micro_batch_size",
+    "model_parallel_size": "tensor_model_parallel_size",
+    "warmup": "lr_warmup_fraction",
+    "checkpoint_activations": "recompute_granularity",
 }
 
 
@@ -200,10 +202,25 @@ def _require_neutral(key: str, value: Any, given: Mapping[str, Any]) -> None:
     if key == "moe_layer_freq" and re.fullmatch(r"\(?\[1(,1)*\](\*\d+)?\)?", str(value).replace(" ", "")):
         return  # Experts in every layer, spelt out.
     if value is not None and not any(_same(value, text) for text in allowed):
-        reason = _REASONS.get(key, "it would change the model, the objective or the optimizer")
+        if key == "rotary_scaling_factor" and given.get("use_rope_scaling"):
+            require(
+                given.get("rope_scaling_factor") is not None,
+                f"{key}: use_rope_scaling doesn't read it, and would scale by 8, not {value}. Set rope_scaling_factor "
+                f"to {value}; or to 8, if Megatron trained your weights with these very flags.",
+            )
+            return
+        if key in _RENAMED:
+            remedy = f"here `{_RENAMED[key]}` stands for it. Set that instead, and set this to {allowed[0]}."
+        elif key in _REASONS:
+            remedy = f"{_REASONS[key]}. Remove it, or set it to {allowed[0]}."
+        else:
+            remedy = (
+                "it is part of the model, the objective or the optimizer. To keep it, use Hooks in your own Megatron "
+                f"loop. Only if you mean to train without it, set it to {allowed[0]}."
+            )
         flags = [f"--{flag.replace('_', '-')}" for flag, name in _SPELLINGS.items() if name.lstrip("~") == key]
         raise InputError(
-            f"{key}: {brief(value)} is not supported: {reason}. Remove it, or set it to {allowed[0]}."
+            f"{key}: {brief(value)} is not supported: {remedy}"
             + (f" In a script, {' or '.join(flags)} sets it." if flags else "")
         )
 

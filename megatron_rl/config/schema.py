@@ -4,7 +4,8 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Literal
 
-from megatron_rl.data.datasets import DataOptions
+from megatron_rl.data.conversations import DataOptions, as_template_options
+from megatron_rl.data.sources import Sources, as_sources
 from megatron_rl.errors import InputError, require, suggest
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.teachers import TeacherOptions
@@ -19,6 +20,7 @@ from megatron_rl.rollout.rewards import Reward, as_rewards
 from megatron_rl.rollout.samplers.servers import SERVERS, ServerOptions
 from megatron_rl.rollout.self_distillation import SelfDistillation
 
+DATA_KEYS = ("prompts", "eval_prompts", "samples", "eval_samples")
 _FROM_ROLLOUTS = {"sampling_logprobs", "old_logprobs", "reward", "group"}
 
 
@@ -36,10 +38,10 @@ class EmbeddedOptions:
 class RLConfig(DataOptions):
     """The keys under `rl`."""
 
-    prompts: str | None = None
-    samples: str | None = None
-    eval_prompts: str | None = None
-    eval_samples: str | None = None
+    prompts: object = None
+    samples: object = None
+    eval_prompts: object = None
+    eval_samples: object = None
     imports: list[str] = field(default_factory=list)
 
     # The objective
@@ -116,7 +118,21 @@ class RLConfig(DataOptions):
         for message, broken in rules.items():
             require(not broken, message)
         require(callable(self.rollout_function), f"rollout: {self.rollout} is not a function. Name one.")
-        assert self.sampler_options and self.reward_functions is not None  # Reading them checks them.
+        as_template_options(self.chat_template_kwargs or {}, "chat_template_kwargs")
+        assert self.sources and self.sampler_options and self.reward_functions is not None  # Reading them checks them.
+
+    @cached_property
+    def sources(self) -> dict[str, Sources]:
+        """Of each data key that is set."""
+        return {key: as_sources(getattr(self, key), key) for key in DATA_KEYS if getattr(self, key) is not None}
+
+    @property
+    def training_key(self) -> str:
+        return "samples" if self.prompts is None else "prompts"
+
+    @property
+    def shuffles(self) -> bool:
+        return self.prompts is not None if self.shuffle is None else self.shuffle
 
     @cached_property
     def objective(self) -> Objective:
@@ -142,7 +158,7 @@ class RLConfig(DataOptions):
 
     @cached_property
     def reward_functions(self) -> list[Reward]:
-        return as_rewards(self.rewards)
+        return as_rewards(self.rewards, max_new_tokens=self.max_new_tokens)
 
     @cached_property
     def rollout_function(self) -> RolloutFunction:

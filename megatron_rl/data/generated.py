@@ -1,14 +1,13 @@
 """Small built-in tasks, named in a config as `generated:NAME` where a file would stand."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from megatron_rl.data.tables import Table, open_table
+from megatron_rl.data.tables import Cells, Table
 from megatron_rl.errors import require, suggest
 
-Rows = list[dict[str, Any]]
-_PREFIX = "generated:"
+Rows = list[Cells]
+PREFIX = "generated:"
 
 
 def _additions(held_out: bool) -> Rows:
@@ -26,25 +25,25 @@ _TASKS: dict[str, Callable[[], Rows]] = {
 
 
 class _Generated(Table):
+    """A task's rows, in memory."""
+
     def __init__(self, name: str, rows: Rows) -> None:
         self.path, self.digest, self._rows = Path(name), name, rows
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return dict(self._rows[index])
+    def take(self, indices: Sequence[int]) -> Rows:
+        return [dict(self._rows[index]) for index in indices]
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(dict, self._rows)
+    def between(self, start: int, stop: int) -> Iterator[Cells]:
+        return map(dict, self._rows[start:stop])
 
     def where(self, index: int) -> str:
         return f"{self.path}, row {index + 1}"
 
 
-def open_rows(source: str) -> Table:
-    if not source.startswith(_PREFIX):
-        return open_table(source)
-    name = source.removeprefix(_PREFIX)
+def generate(source: str) -> Table:
+    name = source.removeprefix(PREFIX)
     require(name in _TASKS, f"{source}: there is no such generated task. {suggest(name, _TASKS)}")
     return _Generated(source, _TASKS[name]())

@@ -239,7 +239,7 @@ class CsvRecords(Records):
     def _choose_delimiter(self, header: str, line: int) -> None:
         bare = _QUOTED.sub("_", header)
         found = [delimiter for delimiter in _DELIMITERS if delimiter in bare]
-        if "\t" in found and self.path.suffix.lower() == ".tsv":
+        if "\t" in found and self.path.name.lower().endswith((".tsv", ".tsv.gz")):
             found = ["\t"]
         if len(found) > 1:
             both = " and ".join(map(repr, found))

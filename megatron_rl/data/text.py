@@ -1,122 +1,243 @@
-"""Text and chat messages -> token ids."""
+"""A conversation -> token ids, and a mask of what the model would itself generate."""
 
-import json
-import os
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
 
-from megatron_rl.data.tables import column
+from transformers import BatchEncoding
+
+from megatron_rl.data.conversations import Conversation
+from megatron_rl.data.notes import Note
+from megatron_rl.data.turns import Rendering, Turn, check_context, continued, render_turns
 from megatron_rl.errors import InputError, brief, require
+from megatron_rl.models.chat_template import THINK, ChatTemplate, Messages, Span
+from megatron_rl.models.tokenizer import Tokenizer, survives
 
-Messages = list[dict[str, Any]]
-_MARKER = "\uf8f1"  # A private-use character.
+_PIECE_CHARS = 2**16  # The tokenizer takes about 200 bytes of memory for each character.
+_TOKENS_PER_CUT = 16  # More than cutting a text in two can add.
 
 
-def read_text_column(row: Mapping[str, Any], name: str, option: str) -> str | Messages:
-    """A column of text or of chat messages. In a CSV cell, messages are JSON."""
-    value = column(row, name)
-    if value is None:
-        raise InputError(
-            f"no value in the column '{name}'; the row has {brief(list(row), 200)}. Fill it in, or name the right "
-            f"column with rl.{option}. A title above the header, or an object around the rows, must go."
-        )
-    if isinstance(value, str) and value.lstrip().startswith("[") and '"role"' in value:
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            return value
-    if isinstance(value, str | int | float):
-        require(str(value).strip(), f"the column '{name}' is empty. Fill it in, or remove the row.")
-        return str(value)
-    require(
-        isinstance(value, list)
-        and value
-        and all(isinstance(m, dict) and isinstance(m.get("role"), str) for m in value)
-        and all(isinstance(m.get("content"), str) or m.get("tool_calls") for m in value),
-        f"the column '{name}' holds {brief(value)}. Give text, or a list of messages with a role and text content.",
-    )
-    return [{key: item for key, item in message.items() if item is not None} for message in value]
+class Overlong(Exception):
+    """A text is far over the limit, so it was never tokenized whole."""
+
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens  # a lower bound
 
 
 @dataclass(frozen=True)
+class PromptText:
+    """A prompt that is ready for the tokenizer."""
+
+    text: str
+    add_special_tokens: bool = False
+
+
 class Encoder:
     """Text is a user's message if the tokenizer has a chat template and `chat_template` is on."""
 
-    tokenizer: Any
-    system_prompt: str | None = None
-    chat_template: bool = True
+    def __init__(self, tokenizer: Tokenizer, chat_template: bool = True, limit: int | None = None) -> None:
+        self.tokenizer = tokenizer
+        self.template = ChatTemplate(tokenizer)
+        self.chats = chat_template and bool(tokenizer.chat_template)
+        self._limit = limit
+        is_distinct = tokenizer.unk_token not in (tokenizer.eos_token, tokenizer.bos_token)
+        self.unknown_id: int | None = tokenizer.unk_token_id if is_distinct else None
 
-    @property
-    def chats(self) -> bool:
-        return self.chat_template and bool(self.tokenizer.chat_template)
+    def prompt(self, conversation: Conversation) -> list[int]:
+        return self.tokenize([self.prompt_text(conversation)])[0]
 
-    def prompt(self, prompt: str | Messages) -> list[int]:
-        if isinstance(prompt, str) and not self.chats:
-            return self._encode(f"{self.system_prompt}\n\n{prompt}" if self.system_prompt else prompt, True)[
-                "input_ids"
-            ]
-        return self._encode(self._render(self._messages(prompt), reply=True))["input_ids"]
+    def prompt_text(self, conversation: Conversation) -> PromptText:
+        if isinstance(conversation.content, str) and not self.chats:
+            return self._raw_prompt(conversation.content, conversation)
+        messages, options, opening = conversation.messages, conversation.options, conversation.opening
+        prompting = {**options, "add_generation_prompt": True}
+        if opening is None:
+            text = self.template.render(messages, prompting)
+        elif opening.lstrip().startswith(THINK) or not (opening.strip() or "reasoning_content" in messages[-1]):
+            # A template would take reasoning that is still open for the answer, and put empty reasoning before it.
+            text = continued(self.template.render(messages[:-1], prompting), opening)
+        else:
+            field = "content" if opening.strip() else "reasoning_content"
+            text = self.template.render(messages, {**options, "continue_final_message": field})
+        if opening is not None:
+            conversation.notes.add(Note.CONTINUED)
+        self._check_length(text)
+        if not all(message["content"].strip() in text and "tool_calls" not in message for message in messages):
+            check_context(
+                self.template, messages[:-1] if opening is not None else messages, options, conversation.notes
+            )
+        self._note_template(conversation, text)
+        return PromptText(text)
 
-    def exchange(self, prompt: str | Messages, completion: str | Messages) -> dict[str, list[int]]:
-        """A sample whose loss lies on the completion and the token that ends it."""
-        if isinstance(prompt, str) and isinstance(completion, str) and not self.chats:
-            end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
-            asked, answered = self.prompt(prompt), self._encode(completion)["input_ids"] + end
-            return {"tokens": asked + answered, "loss_mask": [0] * len(asked) + [1] * len(answered)}
-        reply = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
-        return self.conversation(self._messages(prompt) + reply, last=len(reply))
+    def tokenize(self, prompts: Sequence[PromptText]) -> list[list[int]]:
+        """Many at once, which is several times as fast."""
+        found: dict[PromptText, list[int]] = {}
+        for special in {prompt.add_special_tokens for prompt in prompts}:
+            alike = [prompt for prompt in prompts if prompt.add_special_tokens == special]
+            encoded = self._encode([prompt.text for prompt in alike], add_special_tokens=special)
+            found.update(zip(alike, encoded["input_ids"], strict=True))
+        return [self._left_open(found[prompt], prompt) for prompt in prompts]
 
-    def conversation(self, conversation: str | Messages, last: int | None = None) -> dict[str, list[int]]:
-        """A sample whose loss lies on the assistant's turns, among the `last` messages if that is given."""
-        messages = self._messages(conversation)
-        text, spans = self._render(messages), []
-        for index in range(len(messages) - last if last else 0, len(messages)):
-            if messages[index]["role"] == "assistant":
-                spans.append(self._span(text, messages, index))
-        require(spans, "no message has the role 'assistant', so there is nothing to train on. Add one.")
-        encoded = self._encode(text)
-        mask = [int(any(a < end and b > start for start, end in spans)) for a, b in encoded["offset_mapping"]]
-        return {"tokens": encoded["input_ids"], "loss_mask": mask}
+    def sample(self, conversation: Conversation) -> dict[str, Sequence[float]]:
+        """`tokens` and `loss_mask`, with the loss on the completion, or else on all of the assistant's turns."""
+        if isinstance(conversation.content, str) and isinstance(conversation.completion, str) and not self.chats:
+            return self._raw_sample(conversation, conversation.completion)
+        messages, turns = self._turns(conversation)
+        rendering = render_turns(self.template, messages, turns, conversation.options, conversation.notes)
+        self._check_length(rendering.text)
+        self._note_template(conversation, rendering.text)
+        if self.template.endings.reply and not self.template.stop_ids:
+            conversation.notes.add(Note.NO_END)
+        tokens, offsets = self._tokens(rendering, conversation.notes)
+        return {"tokens": tokens, "loss_mask": _mask(rendering, offsets)}
 
-    def _span(self, text: str, messages: Messages, index: int) -> tuple[int, int]:
-        require(index > 0, "the assistant speaks first. Put a user's or system message before it.")
-        through = self._render(messages[: index + 1]).rstrip()
-        if text.startswith(through):
-            return _shared(text, self._render(messages[:index], reply=True)), len(through)
-        # Some templates rewrite a turn once it is no longer the last. It lies where a marker in its place does.
-        marked = [*messages[:index], {"role": "assistant", "content": _MARKER}, *messages[index + 1 :]]
-        before, *after = self._render(marked).split(_MARKER)
+    def check_round_trip(self, conversation: Conversation) -> None:
+        """Note characters or spaces that are lost on the way to ids and back."""
+        texts = [message["content"] for message in conversation.messages]
+        if isinstance(conversation.completion, str):
+            texts.append(conversation.completion)
+        if not survives(self.tokenizer, self.template.tags.sub(" ", " ".join(texts)[:_PIECE_CHARS])):
+            conversation.notes.add(Note.GARBLED)
+
+    def _raw_prompt(self, text: str, conversation: Conversation) -> PromptText:
+        if conversation.options:
+            conversation.notes.difference_update({Note.TOOLS, Note.OPTIONS})
+            conversation.notes.add(Note.NO_TEMPLATE)
+        start = self.tokenizer.bos_token or ""
+        has_start = bool(start) and text.startswith(start)
+        if has_start and self._encode("", add_special_tokens=True)["input_ids"]:
+            conversation.notes.add(Note.MARKED_ALREADY)
+        if conversation.system:
+            start = start if has_start else ""
+            text = f"{start}{conversation.system}\n\n{text.removeprefix(start)}"
+        self._check_length(text)
+        return PromptText(text, add_special_tokens=not has_start)
+
+    def _left_open(self, tokens: list[int], prompt: PromptText) -> list[int]:
+        """Some tokenizers end every text, and a prompt is not at its end."""
+        if prompt.add_special_tokens and tokens[-1:] == [self.tokenizer.eos_token_id]:
+            return tokens if prompt.text.rstrip().endswith(self.tokenizer.eos_token) else tokens[:-1]
+        return tokens
+
+    def _raw_sample(self, conversation: Conversation, completion: str) -> dict[str, Sequence[float]]:
+        self._check_length(completion)
+        asked, answered = self.prompt(conversation), self._encode(completion)["input_ids"]
+        end = self.tokenizer.eos_token_id
+        said = self._encode(completion.rstrip())["input_ids"]
+        if said[-1:] and said[-1] in (end, *self.template.stop_ids):
+            conversation.notes.add(Note.MARKED_ALREADY)
+            answered = said
+        elif end is not None:
+            answered.append(end)
+        return {"tokens": asked + answered, "loss_mask": [0] * len(asked) + [1] * len(answered)}
+
+    def _turns(self, conversation: Conversation) -> tuple[Messages, list[Turn]]:
+        messages, notes = list(conversation.messages), conversation.notes
+        first, given = 0, 0
+        if (completion := conversation.completion) is not None:
+            reply = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else list(completion)
+            if conversation.opening is not None and reply[0]["role"] == "assistant":
+                given = len(conversation.opening)
+                reply[0] = messages.pop() | reply[0] | {"content": conversation.opening + reply[0]["content"]}
+                notes.add(Note.CONTINUED)
+            first = len(messages)
+            messages += reply
+        turns = []
+        for index, message in enumerate(messages):
+            weight = message.get("weight", 1.0)
+            if message["role"] != "assistant":
+                notes.update([Note.NOT_ASSISTANT] if message.get("weight") else [])
+                continue
+            messages[index] = message | {"content": self._without_ending(message["content"], notes)}
+            if index >= first and weight != 1:
+                notes.add(Note.WEIGHTS)
+            if index >= first and weight:
+                turns.append(Turn(index, weight, given if index == first else 0))
         require(
-            len(after) == 1 and text.endswith(after[0]),
-            f"the chat template rewrites message {index + 1}. Give `tokens` and `loss_mask` yourself.",
+            turns,
+            "every turn of the assistant is marked as not trained. Train one, or remove the row."
+            if Note.WEIGHTS in notes
+            else "no message has the role 'assistant', so there is nothing to train on. Add one.",
         )
-        closing = max(
-            (len(token) for token in self.tokenizer.get_added_vocab() if after[0].startswith(token)), default=0
-        )
-        return _shared(text, before), len(text) - len(after[0]) + closing
+        return messages, turns
 
-    def _messages(self, prompt: str | Messages) -> Messages:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if self.system_prompt and messages[0]["role"] != "system":
-            return [{"role": "system", "content": self.system_prompt}, *messages]
-        return messages
+    def _without_ending(self, content: str, notes: set[Note]) -> str:
+        for ending in self.template.endings.tokens:
+            if content.rstrip().endswith(ending):
+                notes.add(Note.MARKED_ALREADY)
+                return content.rstrip().removesuffix(ending)
+        return content
 
-    def _render(self, messages: Messages, reply: bool = False) -> str:
-        require(
-            self.tokenizer.chat_template, "these are chat messages, but the tokenizer has no chat template. Give text."
-        )
+    def _tokens(self, rendering: Rendering, notes: set[Note]) -> tuple[list[int], list[Span]]:
+        """The text is tokenized whole, unless a token would join the template's characters with the model's."""
+        text = rendering.text
+        tokens, offsets = self._with_offsets(text, 0)
+        starts, ends = zip(*((a, b) for a, b in rendering.weights if a < b), strict=True)
+        token_starts = [start for start, _ in offsets]
+        cuts = []
+        for edge in sorted(set(starts) ^ set(ends)):
+            start, end = offsets[bisect_right(token_starts, edge) - 1]
+            if text[start:edge].strip() and text[edge:end].strip():
+                cuts.append(edge)
+        if not cuts:
+            return tokens, offsets
+        pieces = [self._with_offsets(text[start:end], start) for start, end in pairwise([0, *cuts, len(text)])]
+        apart = [token for piece, _ in pieces for token in piece]
+        if self.tokenizer.decode(apart) != self.tokenizer.decode(tokens):  # SentencePiece starts each with a space.
+            return tokens, offsets
+        notes.add(Note.BOUNDS)
+        return apart, [offset for _, piece in pieces for offset in piece]
+
+    def _with_offsets(self, text: str, shift: int) -> tuple[list[int], list[Span]]:
+        encoded = self._encode(text, return_offsets_mapping=True)
+        require("offset_mapping" in encoded, "the tokenizer gives no offsets. Use one that has a tokenizer.json.")
+        return encoded["input_ids"], [(start + shift, end + shift) for start, end in encoded["offset_mapping"]]
+
+    def _note_template(self, conversation: Conversation, text: str) -> None:
+        for tool in conversation.tools:
+            schema = tool.get("function") or tool
+            if isinstance(schema, dict) and str(schema.get("name", "")) not in text:
+                conversation.notes.add(Note.TOOLS_DROPPED)
+        if conversation.tools and any("tool_calls" in message for message in conversation.messages):
+            question = [{"role": "user", "content": "Hi"}]  # A call names its tool too, so look without the calls.
+            with_tools = self.template.render(question, conversation.options)
+            if with_tools == self.template.render(question, {**conversation.options, "tools": None}):
+                conversation.notes.add(Note.TOOLS_DROPPED)
+        if Note.TOOLS_DROPPED in conversation.notes:
+            conversation.notes.discard(Note.TOOLS)
+        given = conversation.content if isinstance(conversation.content, str) else ""
+        if (tag := self.template.tags.match(given)) and text.count(tag[0]) > given.count(tag[0]):
+            conversation.notes.add(Note.RENDERED)
+
+    def _check_length(self, text: str) -> None:
+        if self._limit is None or len(text) <= _PIECE_CHARS:
+            return
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARS):
+            count += len(self._encode(text[start : start + _PIECE_CHARS])["input_ids"]) - _TOKENS_PER_CUT
+            if count > self._limit:
+                raise Overlong(count)
+
+    def _encode(self, text: str | list[str], add_special_tokens: bool = False, **options: bool) -> BatchEncoding:
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply)
+            return self.tokenizer(
+                text, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False, **options
+            )
         except Exception as error:
-            raise InputError(f"the chat template refuses these messages: {error}. Correct them.") from None
-
-    def _encode(self, text: str, special: bool = False) -> Any:
-        try:
-            return self.tokenizer(text, add_special_tokens=special, return_offsets_mapping=True, verbose=False)
-        except Exception as error:
-            raise InputError(f"the tokenizer can't read {brief(text)}: {error}. Correct the text.") from None
+            shown = text[0] if isinstance(text, list) else text
+            raise InputError(f"the tokenizer can't read {brief(shown)}: {error}. Correct the text.") from None
 
 
-def _shared(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
+def _mask(rendering: Rendering, offsets: list[Span]) -> list[float]:
+    """A token that starts in the prompt is the model's only if it holds more of the model's text than spaces."""
+    mask = [0.0] * len(offsets)
+    ends = [end for _, end in offsets]
+    for (start, end), weight in rendering.weights.items():
+        for index in range(bisect_right(ends, start), len(offsets)):
+            first, last = offsets[index]
+            if first >= end or start == end:
+                break
+            if first >= start or rendering.text[start:last].strip():
+                mask[index] = weight
+    return mask

@@ -9,11 +9,11 @@ import transformers
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from megatron_rl.errors import InputError, require
+from megatron_rl.errors import InputError, require, warn
 from megatron_rl.models.arguments import ArchitectureArguments, Arguments
 from megatron_rl.models.families import FAMILIES
 from megatron_rl.models.families.family import Family, Shape
-from megatron_rl.models.hub import hub_file
+from megatron_rl.models.hub import has_its_own_head, hub_file
 from megatron_rl.models.tokenizer import load_tokenizer
 
 _LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
@@ -39,7 +39,7 @@ class Architecture:
         return 1.0 / self.shape.rotary_base ** (torch.arange(0, channels, 2).float() / channels), 1.0
 
 
-def read_architecture(model: str, where: str = "hf_model") -> Architecture:
+def read_architecture(model: str, where: str = "hf_model", *, reads_weights: bool = True) -> Architecture:
     path = hub_file(model, "config.json", where)
     if path is None:
         raise InputError(f"{where}: {model} has no config.json. Give a Hugging Face model's folder or hub name.")
@@ -55,13 +55,21 @@ def read_architecture(model: str, where: str = "hf_model") -> Architecture:
             not used,
             f"{where}: {model} uses {feature}, which is not supported. Build the model yourself and use Hooks.",
         )
+    assert config is not None
+    tensors = (f"{FAMILIES[kind].names[role]}.weight" for role in ("embedding", "output"))
+    if reads_weights and config.tie_word_embeddings and has_its_own_head(model, *tensors):
+        warn(
+            f"{where}: {model} sets tie_word_embeddings, but its lm_head differs from its embedding. They are kept "
+            "untied, as transformers does. Set tie_word_embeddings to false in its config.json."
+        )
+        config.tie_word_embeddings = False
     return Architecture(FAMILIES[kind], config)
 
 
-def find_architecture(arguments: Arguments) -> Architecture:
+def find_architecture(arguments: Arguments, *, reads_weights: bool = True) -> Architecture:
     if arguments.hf_model is None:
         return _from_arguments(arguments)
-    architecture = read_architecture(arguments.hf_model)
+    architecture = read_architecture(arguments.hf_model, reads_weights=reads_weights)
     # A pretraining config may name a shorter context, and the tokenizer's size in place of the embedding's.
     free = ("max_position_embeddings", "group_query_attention", "vocab_size")
     for name in (option.name for option in fields(ArchitectureArguments) if option.name not in free):
@@ -96,8 +104,8 @@ def _shape_of(a: Arguments) -> Shape:
     for name, wanted in block.items():
         require(
             getattr(a, name) == wanted,
-            f"{name}: set it to {wanted}. The Engine builds Llama and Qwen blocks, not Megatron's default GPT-2 "
-            "block; use Hooks with any other model.",
+            f"{name}: set it to {wanted} if your model is a Llama or Qwen, whose blocks the Engine builds. For "
+            "Megatron's default GPT-2 block, or any other, that would make another model: use Hooks.",
         )
     require(
         a.group_query_attention or a.num_query_groups in (None, 1, a.num_attention_heads),

@@ -22,13 +22,13 @@ class ArchitectureArguments:
     kv_channels: int | None = None
     vocab_size: int | None = None
     max_position_embeddings: int | None = None
-    normalization: Literal["RMSNorm"] | None = None
+    normalization: str | None = None
     norm_epsilon: float | None = None
     swiglu: bool | None = None
     add_bias_linear: bool | None = None
     add_qkv_bias: bool | None = None
     qk_layernorm: bool | None = None
-    position_embedding_type: Literal["rope"] | None = None
+    position_embedding_type: str | None = None
     rotary_base: float | None = None
     use_rope_scaling: bool | None = None
     rope_scaling_factor: float | None = None

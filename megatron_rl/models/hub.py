@@ -1,10 +1,15 @@
 """Files of a Hugging Face model, from a local folder or the hub."""
 
+import json
 from pathlib import Path
 
+import safetensors
+import torch
 import transformers
 
 from megatron_rl.errors import InputError, require
+
+_COMPARED_ROWS = 4096
 
 
 def hub_file(model: str, name: str, where: str) -> Path | None:
@@ -24,3 +29,28 @@ def hub_file(model: str, name: str, where: str) -> Path | None:
             "Check the name, the network and your access, or give a local folder."
         ) from None
     return Path(found) if found else None
+
+
+def weight_files(model: str, where: str = "hf_model") -> list[Path]:
+    if single := hub_file(model, "model.safetensors", where):
+        return [single]
+    index = hub_file(model, "model.safetensors.index.json", where)
+    if index is None:
+        raise InputError(f"{where}: {model} has no model.safetensors. Save it as safetensors; pickles are not loaded.")
+    files = {name: hub_file(model, name, where) for name in set(json.loads(index.read_bytes())["weight_map"].values())}
+    for name, path in files.items():
+        require(path, f"{where}: {model} lacks {name}. Download or copy the model again.")
+    return sorted(path for path in files.values() if path)
+
+
+def has_its_own_head(model: str, embedding: str, head: str) -> bool:
+    """Whether the files hold both tensors, and they differ. Without readable weights there is no telling."""
+    try:
+        files = [safetensors.safe_open(path, framework="pt") for path in weight_files(model)]
+    except (InputError, safetensors.SafetensorError):
+        return False
+    found = [file.get_slice(name) for file in files for name in {embedding, head}.intersection(file.keys())]
+    if len(found) < 2:
+        return False
+    starts = range(0, found[0].get_shape()[0], _COMPARED_ROWS)
+    return any(not torch.equal(*(tensor[start : start + _COMPARED_ROWS] for tensor in found)) for start in starts)

@@ -2,9 +2,7 @@
 
 import copy
 import json
-import shutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -16,36 +14,8 @@ from torch import Tensor
 from megatron_rl import ranks
 from megatron_rl.files import require_unused, staged
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.checkpoint import Stateful
-from megatron_rl.models.hub import hub_file
-from megatron_rl.models.tokenizer import find_tokenizer
 
 _FILE_BYTES = 5 * 2**30
-
-
-@dataclass
-class Description(Stateful):
-    """All of a Hugging Face folder but its weights. A checkpoint holds it, so that `export` needs nothing else."""
-
-    arguments: Arguments
-    architecture: Architecture
-
-    def write(self, directory: Path) -> None:
-        self.write_in(directory / "hugging_face")
-
-    def write_in(self, directory: Path) -> None:
-        a = self.arguments
-        config = copy.deepcopy(self.architecture.hf_config)
-        config.dtype = a.dtype
-        config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
-        tokenizer = find_tokenizer(a)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(directory)
-            config.eos_token_id = tokenizer.eos_token_id if config.eos_token_id is None else config.eos_token_id
-        config.save_pretrained(directory)
-        if a.hf_model and (generation := hub_file(a.hf_model, "generation_config.json", "hf_model")):
-            shutil.copyfile(generation, directory / generation.name)
 
 
 def write_folder(directory: Path, tensors: Iterable[tuple[str, Tensor]], describe: Callable[[Path], object]) -> None:

@@ -2,15 +2,19 @@
 
 import functools
 import json
+import unicodedata
 from pathlib import Path
 
 import tokenizers
 import transformers
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from megatron_rl.errors import InputError, require
+from megatron_rl.errors import InputError, require, warn
 from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.chat_template import ChatTemplate
 from megatron_rl.models.hub import hub_file
+
+_SENTENCE = "Two words, then 12 more: café."
 
 
 def find_tokenizer(arguments: Arguments) -> Tokenizer | None:
@@ -34,10 +38,22 @@ def load_tokenizer(arguments: Arguments) -> Tokenizer:
 def tokenizer_of(model: str, where: str) -> Tokenizer | None:
     if not any(hub_file(model, name, where) for name in ("tokenizer_config.json", "tokenizer.json")):
         return None
+    path = str(Path(model).expanduser())
     try:
-        return transformers.AutoTokenizer.from_pretrained(str(Path(model).expanduser()), trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        if survives(tokenizer, _SENTENCE) or not hub_file(model, "tokenizer.json", where):
+            return tokenizer
+        # A tokenizer's class may build its own steps in place of those in the file.
+        as_stored = transformers.PreTrainedTokenizerFast.from_pretrained(path)
     except Exception as error:
         raise InputError(f"{where}: cannot load the tokenizer of {model}: {error}. Name another.") from None
+    if not survives(as_stored, _SENTENCE):
+        return tokenizer  # It may fold case, or know few words. Its rows are checked as they are read.
+    warn(
+        f"{where}: text doesn't survive the tokenizer class that {model} names, {type(tokenizer).__name__}, so its "
+        "tokenizer.json is used as it stands. Set tokenizer_class to PreTrainedTokenizerFast in tokenizer_config.json."
+    )
+    return as_stored
 
 
 def _null_tokenizer(size: int) -> Tokenizer:
@@ -49,8 +65,29 @@ def _null_tokenizer(size: int) -> Tokenizer:
 
 
 def stop_ids(arguments: Arguments, config: transformers.PreTrainedConfig, tokenizer: Tokenizer) -> tuple[int, ...]:
-    """Every id that ends a response. Chat models often have several."""
-    found = [tokenizer.eos_token_id, config.eos_token_id]
+    """Every id that ends a response: those that the folder names, and those with which its template ends a turn."""
+    return tuple(sorted({*declared_stop_ids(arguments, config, tokenizer), *ChatTemplate(tokenizer).stop_ids}))
+
+
+def declared_stop_ids(arguments: Arguments, config: transformers.PreTrainedConfig, tokenizer: Tokenizer) -> list[int]:
+    found = as_ids(tokenizer.eos_token_id) + as_ids(config.eos_token_id)
     if arguments.hf_model and (path := hub_file(arguments.hf_model, "generation_config.json", "hf_model")):
-        found.append(json.loads(path.read_text(encoding="utf-8")).get("eos_token_id"))
-    return tuple(sorted({i for ids in found if ids is not None for i in (ids if isinstance(ids, list) else [ids])}))
+        found += as_ids(json.loads(path.read_text(encoding="utf-8")).get("eos_token_id"))
+    return found
+
+
+def as_ids(given: int | list[int] | None) -> list[int]:
+    if given is None:
+        return []
+    return given if isinstance(given, list) else [given]
+
+
+def survives(tokenizer: Tokenizer, text: str) -> bool:
+    """Whether its characters, and the spaces between its words, come back from its ids."""
+    words = unicodedata.normalize("NFKC", text).split()
+    try:
+        ids = tokenizer.encode(" ".join(words), add_special_tokens=False, verbose=False)
+    except Exception:  # What `tokenizers` raises for a word that it has no token for.
+        return False
+    found = unicodedata.normalize("NFKC", tokenizer.decode(ids, clean_up_tokenization_spaces=False)).split()
+    return "".join(found) == "".join(words) and len(found) >= len(words)

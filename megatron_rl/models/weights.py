@@ -1,9 +1,7 @@
 """Hugging Face weights into this rank's shards, and whole tensors back out of all ranks' shards."""
 
-import json
 import zlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -14,23 +12,11 @@ from torch import Tensor
 from megatron_rl import ranks
 from megatron_rl.errors import InputError, require
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.models.hub import hub_file
+from megatron_rl.models.hub import weight_files
 from megatron_rl.models.shards import Piece, parameter_pieces
 from megatron_rl.schedule.model import Model
 
 Reader = Callable[[Piece], Tensor]
-
-
-def weight_files(model: str, where: str = "hf_model") -> list[Path]:
-    if single := hub_file(model, "model.safetensors", where):
-        return [single]
-    index = hub_file(model, "model.safetensors.index.json", where)
-    if index is None:
-        raise InputError(f"{where}: {model} has no model.safetensors. Save it as safetensors; pickles are not loaded.")
-    files = {name: hub_file(model, name, where) for name in set(json.loads(index.read_bytes())["weight_map"].values())}
-    for name, path in files.items():
-        require(path, f"{where}: {model} lacks {name}. Download or copy the model again.")
-    return sorted(path for path in files.values() if path)
 
 
 def file_reader(model: str, where: str = "hf_model") -> Reader:

@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 
 from megatron_rl import ranks
-from megatron_rl.data.datasets import Prompt
+from megatron_rl.data.formats import Prompt
 from megatron_rl.errors import InputError, require
 from megatron_rl.models.tokenizer import Tokenizer
-from megatron_rl.rollout.rewards import Response, Reward
+from megatron_rl.rollout.responses import Response, read_response
+from megatron_rl.rollout.rewards import Reward
 from megatron_rl.rollout.samplers.interface import Completion, Policy, Sampler, SamplingRequest
 from megatron_rl.samples import Sample, as_sample
 
@@ -142,9 +143,7 @@ class RolloutSource:
 
     def _response(self, prompt: Prompt, sample: Sample) -> Response:
         require(sample.length <= self.seq_length, f"{sample.where}: it has {sample.length} tokens. Raise seq_length.")
-        ids = sample["tokens"][sample.live.nonzero().min() :].tolist() if sample.live.any() else []
-        said = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
-        return Response(prompt, self.tokenizer.decode(said, skip_special_tokens=True), ids)
+        return read_response(prompt, sample, self.tokenizer, self.stop_ids)
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
@@ -156,8 +155,17 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
         "rollout/response_tokens": statistics.fmean(int(episode.sample.live.sum()) for episode in episodes),
         "rollout/truncated_fraction": statistics.fmean(bool(episode.sample.get("truncated")) for episode in episodes),
     }
-    for name in sorted({name for episode in episodes for name in episode.response.rewards}):
-        metrics[f"reward/{name}/mean"] = statistics.fmean(
-            e.response.rewards[name] for e in episodes if name in e.response.rewards
-        )
-    return metrics
+    responses = [episode.response for episode in episodes]
+    parts = [pair for response in responses for pair in (response.rewards | response.metrics).items()]
+    return metrics | _means(parts) | reward_by_source([response.prompt.source for response in responses], rewards)
+
+
+def reward_by_source(sources: Sequence[str | None], rewards: Sequence[float]) -> dict[str, float]:
+    return _means((f"source/{name}", reward) for name, reward in zip(sources, rewards, strict=True) if name)
+
+
+def _means(pairs: Iterable[tuple[str, float]]) -> dict[str, float]:
+    values: dict[str, list[float]] = {}
+    for name, value in pairs:
+        values.setdefault(name, []).append(value)
+    return {f"reward/{name}/mean": statistics.fmean(values[name]) for name in sorted(values)}

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from megatron_rl.data.text import Encoder, Messages
+from megatron_rl.data.text import Encoder, Overlong
 from megatron_rl.errors import require
+from megatron_rl.models.chat_template import Messages
 from megatron_rl.rollout.episodes import Episode
 from megatron_rl.samples import Sample
 
@@ -34,9 +35,13 @@ class SelfDistillation:
         samples = []
         for episode in group:
             sample, prompt = episode.sample, self._teacher_prompt(episode, group)
-            tokens = None if prompt is None else encoder.prompt(prompt)
+            try:
+                conversation = episode.response.prompt.conversation
+                tokens = None if prompt is None else encoder.prompt(replace(conversation, content=prompt))
+            except Overlong:
+                tokens = None
             if tokens is None or len(tokens) + len(episode.response.ids) > seq_length:
-                samples.append(sample.updated(distill_mask=torch.tensor(0.0), teacher_overlong=tokens is not None))
+                samples.append(sample.updated(distill_mask=torch.tensor(0.0), teacher_overlong=prompt is not None))
             else:
                 samples.append(
                     sample.updated(distill_mask=torch.tensor(1.0), teacher_prompt_tokens=torch.tensor(tokens))
@@ -57,8 +62,9 @@ class SelfDistillation:
         content = episode.response.prompt.content
         if isinstance(content, str):
             return _fill(self.template, parts | {"question": content})
-        question = _fill(self.template, parts | {"question": content[-1].get("content", "")})
-        return [*content[:-1], content[-1] | {"content": question}]
+        last = max((index for index, message in enumerate(content) if message["role"] != "assistant"), default=0)
+        question = _fill(self.template, parts | {"question": content[last]["content"]})
+        return [*content[:last], content[last] | {"content": question}, *content[last + 1 :]]
 
 
 def _fill(template: str, values: dict[str, str]) -> str:

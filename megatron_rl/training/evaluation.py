@@ -15,7 +15,7 @@ def evaluate(
     if "eval_prompts" in job.data:
         assert source is not None
         source.use_weights(engine, version=step)
-        prompts = [job.data["eval_prompts"][index] for index in range(len(job.data["eval_prompts"]))]
+        prompts = job.data["eval_prompts"].take(range(len(job.data["eval_prompts"])))
         groups = source.finish(source.start(prompts, 1, (job.config.seed, EVALUATION_SEEDS)))
         episodes = [group[0] for group in groups]
         metrics |= episode_metrics(episodes)
@@ -23,6 +23,6 @@ def evaluate(
             exact = Objective({"distill": {"support": "full", "alpha": 1}})
             metrics["kl_to_teacher"] = engine.evaluate([episode.sample for episode in episodes], exact)["loss"]
     if "eval_samples" in job.data:
-        samples = [job.data["eval_samples"][index] for index in range(len(job.data["eval_samples"]))]
+        samples = job.data["eval_samples"].take(range(len(job.data["eval_samples"])))
         metrics |= engine.evaluate(samples, job.rl.objective)
     return {f"eval/{name}": value for name, value in metrics.items()}, episodes

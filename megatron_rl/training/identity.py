@@ -11,11 +11,13 @@ from megatron_rl.errors import brief
 from megatron_rl.registry import named, short_name
 from megatron_rl.training.job import Job
 
+DATA_FORMAT = "data_format"  # A run without it began when fewer of a row's columns were read.
+
 _FIXED = ("seed", "optimizer", "global_batch_size")
 _FIXED_RL = (
     "temperature", "aggregation", "loss_scale_factor", "group_size", "prompts_per_rollout", "epochs_per_rollout",
     "refill_tries", "max_new_tokens", "prompt_column", "answer_column", "completion_column", "messages_column",
-    "system_prompt", "chat_template", "shuffle",
+    "system_prompt", "chat_template", "chat_template_kwargs",
 )  # fmt: skip
 _SCHEDULE = (
     "lr", "min_lr", "lr_decay_style", "lr_decay_iters", "lr_warmup_iters", "lr_warmup_fraction", "lr_warmup_init",
@@ -33,7 +35,9 @@ def identity_of(job: Job) -> Row:
         source = getattr(config, name)
         identity[name] = str(Path(source).resolve()) if source and Path(source).exists() else source
     identity["architecture"] = asdict(job.architecture.shape)
-    identity["data"] = job.data["prompts" if rl.prompts else "samples"].table.digest
+    identity["rl.shuffle"] = rl.shuffle is not False  # A checkpoint's data.json has the order of samples.
+    identity["data"] = job.data[rl.training_key].digest
+    identity[DATA_FORMAT] = 2
     identity["rl.losses"] = {name: vars(loss) for name, loss in rl.objective.losses.items()}
     identity["rl.rewards"] = {reward.name: reward.weight for reward in rl.reward_functions}
     identity["rl.teacher"] = rl.teacher and asdict(rl.teacher)

@@ -1,40 +1,44 @@
 """A config with its model description and its data, all checked before any rank starts or any file is written."""
 
-import hashlib
 import importlib.util
 import math
-from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from megatron_rl.config.load import Loaded, load_config
-from megatron_rl.data.datasets import Dataset, Prompt, read_prompt, read_sample
+from megatron_rl.data.datasets import Dataset
+from megatron_rl.data.formats import Format, Prompt, PromptFormat, SampleFormat
+from megatron_rl.data.index import Index, make_index
+from megatron_rl.data.notes import CHANGES
 from megatron_rl.data.text import Encoder
 from megatron_rl.errors import require
 from megatron_rl.models import layout
 from megatron_rl.models.architecture import find_architecture
 from megatron_rl.models.checkpoint import find_checkpoint
+from megatron_rl.models.hub import weight_files
 from megatron_rl.models.teachers import fit_teacher
 from megatron_rl.models.tokenizer import load_tokenizer
-from megatron_rl.models.weights import weight_files
 from megatron_rl.objectives.advantages import by_group, is_by_group
 from megatron_rl.options import convert
 from megatron_rl.samples import Sample, check_ids
+
+T = TypeVar("T")
 
 
 class Job:
     """All that a command knows before it builds a model."""
 
-    def __init__(self, name: str, overrides: Sequence[str] = ()) -> None:
+    def __init__(self, name: str, overrides: Sequence[str] = (), *, reads_weights: bool = True) -> None:
         self.name = name
         self.overrides = tuple(overrides)
         self.loaded: Loaded = load_config(name, overrides)
         self.config = self.loaded.config
         self.rl = self.config.rl
+        self._indexes: dict[str, Index] = {}
         self.blame = self.loaded.origins.blame
         with self.blame():
-            self.architecture = find_architecture(self.config)
+            self.architecture = find_architecture(self.config, reads_weights=reads_weights)
             layout.check_layout(self.config, self.architecture.shape)
             self.teacher_architecture, self.vocab_size = fit_teacher(self.config, self.architecture, self.rl.teacher)
             self.seq_length: int = self.config.seq_length or self.architecture.shape.max_position_embeddings
@@ -45,7 +49,7 @@ class Job:
             )
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Job, (self.name, self.overrides)  # A spawned rank reads the files again.
+        return Job, (self.name, self.overrides), {"_indexes": self._indexes}  # A spawned rank checks no row again.
 
     def check_machine(self) -> None:
         """What only the machine that trains needs to have."""
@@ -60,79 +64,65 @@ class Job:
 
     @cached_property
     def encoder(self) -> Encoder:
-        tokenizer = load_tokenizer(self.config)
-        return Encoder(tokenizer, self.rl.system_prompt, self.rl.chat_template)
+        return Encoder(load_tokenizer(self.config), self.rl.chat_template, self.seq_length)
 
     @cached_property
-    def data(self) -> dict[str, Any]:
-        """Each data file that is set, by its key."""
-        readers: dict[str, Callable[[str], object]] = {
-            "prompts": self._prompts,
-            "eval_prompts": self._prompts,
-            "samples": self.samples,
-            "eval_samples": self.samples,
-        }
-        return {key: read(getattr(self.rl, key)) for key, read in readers.items() if getattr(self.rl, key) is not None}
+    def data(self) -> dict[str, Dataset[Any]]:
+        """The data under each key that is set. Collective, if the ranks run and it has not been read before."""
+        return {key: self._prompts(key) if key.endswith("prompts") else self.samples(key) for key in self.rl.sources}
 
-    def _prompts(self, source: str) -> Dataset[Prompt]:
-        rl, encoder = self.rl, self.encoder
+    def changed_rows(self) -> list[str]:
+        """What is done to the training data now that the first release didn't do."""
+        notes = self.data[self.rl.training_key].index.findings.notes
+        return sorted(note.value for note in notes.keys() & CHANGES)
 
+    def format_of(self, key: str) -> Format[Any]:
+        if key.endswith("prompts"):
+            return PromptFormat(self.rl, self.encoder, self.rl.max_new_tokens)
+        return SampleFormat(self.rl, lambda: self.encoder)
+
+    def samples(self, key: str, *, to_train: bool = True) -> Dataset[Sample]:
+        """A group may lie anywhere in its set, so its advantages are worked out here, over all of it."""
+        rl, objective = self.rl, self.rl.objective
+        with_advantages = objective.inputs(rl.models, given={"advantages"})
+
+        def inspect(sample: Sample) -> float | None:
+            check_ids(sample, self.vocab_size)
+            read = {"sampling_logprobs", "old_logprobs", "rollout_is_weights"}
+            inputs = with_advantages if "advantages" in sample else rl.inputs
+            if to_train:
+                inputs.check(sample)
+                read |= {*inputs.needs, *inputs.estimator_needs}
+            for name in sample.keys() & read:
+                _check_values(sample, name, rl.temperature)
+            by_reward = to_train and inputs.estimator and is_by_group(inputs.estimator)
+            return float(sample["reward"]) if by_reward and sample.keys() >= inputs.estimator_needs.keys() else None
+
+        dataset = self._dataset(key, inspect, rl.overlong or "stop")
+        found = dataset.index.findings
+        if indices := [index for index, reward in enumerate(found.rewards) if not math.isnan(reward)]:
+            rewards, groups = [found.rewards[i] for i in indices], [found.groups[i] for i in indices]
+            advantages = by_group(objective.advantage, rewards, groups, lambda member: dataset[indices[member]].where)
+            dataset.amend("advantages", indices, advantages)
+        return dataset
+
+    def _prompts(self, key: str) -> Dataset[Prompt]:
         def inspect(prompt: Prompt) -> None:
             require(
                 max(prompt.tokens, default=self.vocab_size) < self.vocab_size,
                 "its ids don't fit the model. Check the tokenizer.",
             )
-            for reward in rl.reward_functions:
+            for reward in self.rl.reward_functions:
                 reward.check(prompt)
 
-        return Dataset(
-            source,
-            lambda row, where: read_prompt(row, where, rl, encoder),
-            lambda prompt: len(prompt.tokens) + rl.max_new_tokens,
-            inspect,
-            limit=self.seq_length,
-            overlong=rl.overlong or "skip",
-        )
+        return self._dataset(key, inspect, self.rl.overlong or "skip")
 
-    def samples(self, source: str, *, to_train: bool = True) -> Dataset[Sample]:
-        """A group may lie anywhere in the file, so its advantages are worked out here, over all of it."""
-        rl, objective = self.rl, self.rl.objective
-        with_advantages = objective.inputs(rl.models, given={"advantages"})
-        rewards, groups, indices = array("d"), array("q"), array("q")
-        seen = 0
-
-        def inspect(sample: Sample) -> None:
-            nonlocal seen
-            check_ids(sample, self.vocab_size)
-            read = {"sampling_logprobs", "old_logprobs", "rollout_is_weights"}
-            if to_train:
-                inputs = with_advantages if "advantages" in sample else rl.inputs
-                inputs.check(sample)
-                read |= {*inputs.needs, *inputs.estimator_needs}
-                if (
-                    inputs.estimator
-                    and is_by_group(inputs.estimator)
-                    and sample.keys() >= inputs.estimator_needs.keys()
-                ):
-                    rewards.append(float(sample["reward"]))
-                    groups.append(int.from_bytes(hashlib.sha256(str(sample["group"]).encode()).digest()[:7]))
-                    indices.append(seen)
-            for name in sample.keys() & read:
-                _check_values(sample, name, rl.temperature)
-            seen += 1
-
-        dataset = Dataset(
-            source,
-            lambda row, where: read_sample(row, where, rl, lambda: self.encoder),
-            lambda sample: sample.length,
-            inspect,
-            limit=self.seq_length,
-            overlong=rl.overlong or "stop",
-        )
-        if indices:
-            advantages = by_group(objective.advantage, rewards, groups, lambda member: dataset[indices[member]].where)
-            dataset.amend("advantages", indices, advantages)
-        return dataset
+    def _dataset(self, key: str, inspect: Callable[[T], float | None], overlong: str) -> Dataset[T]:
+        rows_as = self.format_of(key)
+        if key not in self._indexes:
+            sources = self.rl.sources[key]
+            self._indexes[key] = make_index(sources, rows_as, inspect, limit=self.seq_length, overlong=overlong)
+        return Dataset(self._indexes[key], rows_as)
 
 
 def _check_values(sample: Sample, name: str, temperature: float) -> None:

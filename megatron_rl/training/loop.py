@@ -39,11 +39,11 @@ def train(job: Job) -> None:
     folder = RunFolder(job)
     engine = Engine(**config.engine_options)
     source = rollout_source(job)
-    progress = Progress()
+    progress = Progress(job.rl.shuffles)
     start = ranks.on_first_rank(folder.claim)
     if start:
         engine.load_state(folder.checkpoint(start))
-        progress.load(folder.checkpoint(start))
+        progress.load(folder.checkpoint(start), of_samples=job.rl.prompts is None)
         say(f"Resuming from step {start}.")
     ranks.on_first_rank(lambda: folder.begin(start))
     last = config.train_iters or 0

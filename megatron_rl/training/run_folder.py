@@ -11,12 +11,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
+from megatron_rl import ranks
 from megatron_rl.data.records import Row
-from megatron_rl.errors import InputError, brief, require
+from megatron_rl.errors import InputError, brief, require, warn
 from megatron_rl.files import staged
 from megatron_rl.models.checkpoint import MANIFEST, TRACKER
 from megatron_rl.rollout.episodes import Episode
-from megatron_rl.training.identity import as_stored, difference, identity_of
+from megatron_rl.training.identity import DATA_FORMAT, as_stored, difference, identity_of
 from megatron_rl.training.job import Job
 
 _IDENTITY = "run.json"
@@ -41,6 +42,21 @@ def read_lines(path: Path) -> list[Row]:
         raise InputError(f"{path} is damaged ({error}). Remove the broken line.") from None
 
 
+def as_it_began(job: Job) -> Job:
+    """The `dapo` recipe has gained a length penalty. A run that began without one goes on without it."""
+    folder = Path(job.config.save).expanduser()
+    if not any(reward.is_length_penalty for reward in job.rl.reward_functions) or not checkpoints(folder):
+        return job
+    stored = read_lines(folder / _IDENTITY) or [{}]
+    if stored[0].get("rl.rewards", {}).keys() != {r.name for r in job.rl.reward_functions if not r.is_length_penalty}:
+        return job
+    if ranks.is_first():
+        warn(
+            f"rl.rewards: {folder} began without length_penalty, and goes on so. To use it, set `save` to a new folder."
+        )
+    return Job(job.name, [*job.overrides, "rl.rewards.length_penalty=false"])
+
+
 class RunFolder:
     """Only rank 0 writes."""
 
@@ -61,8 +77,14 @@ class RunFolder:
         step = max(checkpoints(self.path), default=0)
         if step or read_lines(self.path / METRICS):
             stored_config = read_lines(self.path / _CONFIG) or [{}]
-            found = difference(self._job, read_lines(self.path / _IDENTITY)[0], stored_config[0])
+            stored = read_lines(self.path / _IDENTITY)[0]
+            found = difference(self._job, stored, stored_config[0])
             require(found is None, f"save: {self.path} holds another run: {found} {remedy}")
+            if DATA_FORMAT not in stored and (changes := self._job.changed_rows()):
+                warn(
+                    f"save: {self.path} began under an earlier release. From here on it trains on other tokens, since "
+                    f"{'; '.join(changes)}. To train on these from the start, set `save` to a new folder."
+                )
         return step
 
     def claim(self) -> int:

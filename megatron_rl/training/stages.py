@@ -10,7 +10,7 @@ from megatron_rl.batch import TokenBatch
 from megatron_rl.engine import Engine
 from megatron_rl.errors import require
 from megatron_rl.objectives.advantages import Advantage, compute_advantages
-from megatron_rl.rollout.episodes import Episode, RolloutSource, episode_metrics
+from megatron_rl.rollout.episodes import Episode, RolloutSource, episode_metrics, reward_by_source
 from megatron_rl.samples import Sample
 from megatron_rl.training.job import Job
 from megatron_rl.training.progress import Progress, Update
@@ -31,9 +31,15 @@ class Rollout:
 
 def read(job: Job, progress: Progress) -> Update:
     """An offline run's next samples."""
-    samples = progress.take(job.data["samples"], job.config.global_batch_size, None)
-    rewards = [float(sample["reward"]) for sample in samples if "reward" in sample]
-    return Update(samples, {"reward/mean": statistics.fmean(rewards)} if rewards else {})
+    dataset = job.data["samples"]
+    indices = progress.advance(dataset, job.config.global_batch_size, job.config.seed)
+    samples = dataset.take(indices)
+    rewarded = [(index, sample) for index, sample in zip(indices, samples, strict=True) if "reward" in sample]
+    if not rewarded:
+        return Update(samples, {})
+    rewards = [float(sample["reward"]) for _, sample in rewarded]
+    by_source = reward_by_source([dataset.source(index) for index, _ in rewarded], rewards)
+    return Update(samples, {"reward/mean": statistics.fmean(rewards)} | by_source)
 
 
 def draw(job: Job, source: RolloutSource, progress: Progress) -> Rollout:
@@ -42,12 +48,12 @@ def draw(job: Job, source: RolloutSource, progress: Progress) -> Rollout:
 
     def groups_of(count: int) -> list[list[Episode]]:
         seed = (config.seed, TRAINING_SEEDS, progress.position)
-        prompts = progress.take(job.data["prompts"], count, config.seed if rl.shuffle else None)
+        prompts = job.data["prompts"].take(progress.advance(job.data["prompts"], count, config.seed))
         return source.finish(source.start(prompts, rl.group_size, seed))
 
     def is_informative(group: Group) -> bool:
         kept = [episode for episode, skipped in zip(group, _skipped(job, group), strict=True) if not skipped]
-        return len({float(episode.sample["reward"]) for episode in kept}) > 1
+        return len({_task_reward(job, episode) for episode in kept}) > 1
 
     drawn = groups_of(config.prompts_per_rollout)
     for _ in range(rl.refill_tries):
@@ -106,6 +112,15 @@ def _samples_of(job: Job, group: Group, number: int) -> list[Sample]:
         sample.updated(group=number, skipped=skipped, loss_mask=sample["loss_mask"] * (not skipped))
         for sample, skipped in zip(samples, _skipped(job, group), strict=True)
     ]
+
+
+def _task_reward(job: Job, episode: Episode) -> float:
+    """As in DAPO, a group that differs only in its lengths teaches nothing about the task."""
+    total, rewards = float(episode.sample["reward"]), job.rl.reward_functions
+    for reward in rewards:
+        if reward.is_length_penalty and len(rewards) > 1 and not episode.response.failure:
+            total = round(total - reward.weight * episode.response.rewards[reward.name], 12)
+    return total
 
 
 def _skipped(job: Job, group: Group) -> list[bool]:

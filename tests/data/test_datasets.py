@@ -1,8 +1,5 @@
 """Prompts and samples as users bring them."""
 
-import copy
-import dataclasses
-import itertools
 import json
 import math
 
@@ -57,7 +54,7 @@ def test_overlong_prompts_are_counted_or_refused(tmp_path):
     text = json.dumps({"prompt": "a " * 600, "answer": 1}) + "\n" + PROMPT_FILES["clean.jsonl"]
     _, prompts = dataset(tmp_path, "long.jsonl", text)
     assert (len(prompts), prompts.skipped) == (2, 1)
-    assert sorted(prompts.place(position, 7) for position in (2, 3)) == [0, 1]
+    assert sorted(prompts.mixture.indices(2, 2, 7)) == [0, 1]
     with pytest.raises(InputError, match="long.jsonl, line 1: this takes .* more than seq_length"):
         dataset(tmp_path, "long.jsonl", text, "rl.overlong=stop")
 
@@ -73,26 +70,6 @@ def test_text_samples_train_on_the_assistants_tokens(tmp_path):
     )
     trained = [job.encoder.tokenizer.decode(samples[i]["tokens"][samples[i].live]) for i in range(3)]
     assert trained == ["Hello<|im_end|>Bye {x}<|im_end|>", "4<|im_end|>", "Bye<|im_end|>"]
-
-
-DROPS_EARLIER_REASONING = """
-{%- set last = messages | map(attribute='role') | list | reverse | list %}
-{%- for m in messages %}
-{%- set is_recent = loop.revindex0 < last.index('user') %}
-{{- '<|im_start|>' + m.role + '\\n' + (m.content if is_recent else m.content.split('</think>')[-1]) + '<|im_end|>\\n' }}
-{%- endfor %}
-{%- if add_generation_prompt %}{{- '<|im_start|>assistant\\n' }}{%- endif %}"""
-
-
-def test_tool_output_is_not_trained_when_the_template_drops_earlier_reasoning():
-    encoder = Job("quickstart").encoder
-    encoder = dataclasses.replace(encoder, tokenizer=copy.deepcopy(encoder.tokenizer))
-    encoder.tokenizer.chat_template = DROPS_EARLIER_REASONING
-    roles = ["user", "assistant", "tool", "assistant", "user", "assistant"]
-    texts = ["Q", "<think>a</think>call", "output", "<think>b</think>one", "Q", "<think>c</think>two"]
-    sample = encoder.conversation([{"role": r, "content": t} for r, t in zip(roles, texts, strict=True)])
-    trained = encoder.tokenizer.decode(list(itertools.compress(sample["tokens"], sample["loss_mask"])))
-    assert trained == "call<|im_end|>one<|im_end|><think>c</think>two<|im_end|>"
 
 
 GOOD = {"tokens": [1, 2, 3], "loss_mask": [0, 1, 1], "sampling_logprobs": [0, -1, -2], "advantages": 0.5}

@@ -5,12 +5,15 @@ import time
 import pytest
 
 from megatron_rl import register_reward
-from megatron_rl.data.datasets import Prompt
-from megatron_rl.rollout.rewards import Response, as_rewards
+from megatron_rl.data.conversations import Conversation
+from megatron_rl.data.formats import Prompt
+from megatron_rl.rollout.responses import Response
+from megatron_rl.rollout.rewards import as_rewards
 
 
 def scored(spec, texts, answer="7", content="Q", **columns):
-    responses = [Response(Prompt(content, [1], columns, answer, "p.jsonl, line 4"), text, [2]) for text in texts]
+    prompt = Prompt(Conversation(content), [1], columns, answer, "p.jsonl, line 4")
+    responses = [Response(prompt, text, [2], text, text) for text in texts]
     for reward in as_rewards(spec):
         reward.check(responses[0].prompt)
         reward.score(responses, 3, 0.2 if "misbehaves" in spec else 60)

@@ -1,8 +1,9 @@
 """The teacher's longer prompt."""
 
-from megatron_rl.data.datasets import Prompt
+from megatron_rl.data.conversations import Conversation
+from megatron_rl.data.formats import Prompt
 from megatron_rl.rollout.episodes import Episode
-from megatron_rl.rollout.rewards import Response
+from megatron_rl.rollout.responses import Response
 from megatron_rl.rollout.self_distillation import SelfDistillation
 from megatron_rl.samples import as_sample
 from megatron_rl.training.job import Job
@@ -17,7 +18,7 @@ def test_what_the_self_distillation_teacher_reads():
     )
 
     def read(*members, seq_length=99):
-        prompt = Prompt("Q {solution}", [1], {}, None, "")
+        prompt = Prompt(Conversation("Q {solution}"), [1], {}, None, "")
         group = [
             Episode(as_sample({"tokens": [1, 2], "reward": reward}, ""), Response(prompt, text, [2], feedback=feedback))
             for reward, text, feedback in members

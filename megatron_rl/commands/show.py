@@ -1,0 +1,87 @@
+"""`megatron-rl show`: rows as the model gets them. It loads no weights."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, groupby, islice, zip_longest
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from megatron_rl.data.formats import Format, Prompt, Read
+from megatron_rl.data.index import Files
+from megatron_rl.data.sources import open_sets
+from megatron_rl.data.tables import Row
+from megatron_rl.models.tokenizer import Tokenizer, find_tokenizer
+from megatron_rl.samples import Sample
+from megatron_rl.training.job import Job
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these.
+
+
+def show(job: Job, count: int, as_json: bool) -> None:
+    """The first rows of the training data that fit. Named sets take equal parts."""
+    key = job.rl.training_key
+    files, rows_as = Files(open_sets(job.rl.sources[key])), job.format_of(key)
+    console = Console(soft_wrap=True, highlight=False)
+    sets = [
+        _fitting(files.between(start, stop), rows_as, job.seq_length, Console(stderr=True, soft_wrap=True))
+        for start, stop in zip(files.set_starts, files.set_starts[1:], strict=False)
+    ]
+    tokenizer = None if as_json else find_tokenizer(job.config)
+    for row, read in islice(filter(None, chain.from_iterable(zip_longest(*sets))), count):
+        fields = _fields(read.item)
+        if as_json:
+            print(json.dumps(fields))
+            continue
+        tokens, mask = fields["tokens"], fields.get("loss_mask")
+        loss = f", {sum(map(bool, mask))} with a loss, shown ⟦like this⟧" if mask else ""
+        console.print(Text(_printable(f"{row.where}: {len(tokens)} tokens{loss}"), "bold"))
+        console.print(_text(tokens, mask or [0] * len(tokens), tokenizer))
+        if isinstance(read.item, Prompt) and read.item.answer is not None:
+            console.print(Text(f"answer: {read.item.answer!r}", "dim"))
+        for note in sorted(note.value for note in read.notes):
+            console.print(Text(f"note: {note}.", "yellow"))
+        console.print()
+
+
+def _fitting(rows: Iterator[Row], rows_as: Format[Any], limit: int, errors: Console) -> Iterator[tuple[Row, Read[Any]]]:
+    for row in rows:
+        (read,) = rows_as.read([row])
+        if read.item is not None and read.length <= limit:
+            yield row, read
+        else:
+            errors.print(Text(f"{row.where}: not shown, since it is too long for seq_length, {limit}."))
+
+
+def _fields(item: Prompt | Sample | None) -> dict[str, list[Any]]:
+    assert item is not None
+    if isinstance(item, Prompt):
+        return {"tokens": item.tokens}
+    mask = [int(weight) if weight.is_integer() else weight for weight in item["loss_mask"].double().tolist()]
+    return {"tokens": item["tokens"].tolist(), "loss_mask": mask}
+
+
+def _text(tokens: list[int], mask: list[float], tokenizer: Tokenizer | None) -> Text:
+    text, shown, stop = Text(), 0, 0
+    for weight, run in groupby(mask):
+        stop += len(list(run))
+        # Decoded from the start, since a token's text may depend on the one before it.
+        if tokenizer is None:
+            so_far = " ".join(map(str, tokens[:stop]))
+        else:
+            so_far = tokenizer.decode(tokens[:stop], clean_up_tokenization_spaces=False)
+        piece, shown = _printable(so_far[shown:]), len(so_far)
+        if weight:
+            text.append(f"⟦{piece}⟧" + ("" if weight == 1 else f"×{weight:g}"), "black on green")
+        else:
+            text.append(piece)
+    if tokenizer is not None:
+        added = tokenizer.added_tokens_decoder
+        text.highlight_words([added[token].content for token in added.keys() & set(tokens)], "bold underline")
+    return text
+
+
+def _printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)

@@ -1,0 +1,143 @@
+"""The two things that rows become: prompts to sample from, and samples to train on."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
+
+from megatron_rl.data.conversations import Conversation, DataOptions, prompt_of, sample_of
+from megatron_rl.data.messages import from_json
+from megatron_rl.data.notes import Note
+from megatron_rl.data.tables import Row, column, key
+from megatron_rl.data.text import Encoder, Overlong, PromptText
+from megatron_rl.errors import InputError
+from megatron_rl.models.chat_template import Messages
+from megatron_rl.samples import FIELDS, Sample, as_sample
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A row to sample from. Rollout functions and rewards get it."""
+
+    conversation: Conversation
+    tokens: list[int]
+    columns: Mapping[str, object]
+    answer: object
+    where: str
+    source: str | None = None  # its set's name, or else its `data_source` column
+
+    @property
+    def content(self) -> str | Messages:
+        return self.conversation.content
+
+
+@dataclass(frozen=True)
+class Read(Generic[T]):
+    """What became of a row. There is no item if it is too long even to tokenize."""
+
+    item: T | None
+    length: int  # the room that it needs in a sequence; without an item, a lower bound
+    notes: set[Note] = field(default_factory=set)
+
+
+class Format(Protocol[T]):
+    """Reads many rows at once. An `InputError` names the row at fault."""
+
+    def read(self, rows: Sequence[Row]) -> list[Read[T]]: ...
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(str(error) if str(error).startswith(where) else f"{where}: {error}") from None
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    """Rows as prompts, each of which needs room for `max_new_tokens` more."""
+
+    options: DataOptions
+    encoder: Encoder
+    max_new_tokens: int
+
+    def read(self, rows: Sequence[Row]) -> list[Read[Prompt]]:
+        found: dict[int, Read[Prompt]] = {}
+        conversations: dict[int, Conversation] = {}
+        texts: dict[int, PromptText] = {}
+        for index, row in enumerate(rows):
+            try:
+                with located(row.where):
+                    conversations[index] = prompt_of(row, self.options)
+                    texts[index] = self.encoder.prompt_text(conversations[index])
+            except Overlong as overlong:
+                found[index] = Read(None, overlong.tokens)
+        try:
+            encoded = self.encoder.tokenize(list(texts.values()))
+        except InputError:
+            for index, text in texts.items():  # One by one, the error is known by its row.
+                with located(rows[index].where):
+                    self.encoder.tokenize([text])
+            raise
+        for index, tokens in zip(texts, encoded, strict=True):
+            row, conversation = rows[index], conversations[index]
+            with located(row.where):
+                prompt = Prompt(conversation, tokens, row.cells, self._answer(row), row.where, source_of(row))
+            if index == 0 or self.encoder.unknown_id in tokens:
+                self.encoder.check_round_trip(conversation)
+            found[index] = Read(prompt, len(tokens) + self.max_new_tokens, conversation.notes)
+        return [found[index] for index in range(len(rows))]
+
+    def _answer(self, row: Row) -> object:
+        answer = column(row.cells, self.options.answer_column)
+        if answer is None and self.options.answer_column == DataOptions.answer_column:
+            model = from_json(column(row.cells, "reward_model"))  # verl's layout
+            answer = column(model if isinstance(model, dict) else {}, "ground_truth")
+            return column(row.cells, "reward_model.ground_truth") if answer is None else answer
+        return answer
+
+
+@dataclass(frozen=True)
+class SampleFormat:
+    """Rows as samples: token ids as they are, or text. Only text loads the tokenizer."""
+
+    options: DataOptions
+    encoder: Callable[[], Encoder]
+
+    def read(self, rows: Sequence[Row]) -> list[Read[Sample]]:
+        found: list[Read[Sample]] = []
+        for row in rows:
+            try:
+                with located(row.where):
+                    found.append(self._sample(row, is_first=not found))
+            except Overlong as overlong:
+                found.append(Read(None, overlong.tokens))
+        return found
+
+    def _sample(self, row: Row, is_first: bool) -> Read[Sample]:
+        fields = {key(name) if key(name) in FIELDS else name: value for name, value in row.cells.items()}
+        for name in fields.keys() & set(FIELDS) - {"group"}:
+            value = fields[name]
+            if isinstance(value, str) and value.strip()[:1] in ("[", ""):  # A CSV cell.
+                cells = value.strip().strip("[]")
+                fields[name] = cells.split(",") if cells else None
+        if row.source is not None and fields.get("group") is not None:
+            fields["group"] = f"{row.source}/{fields['group']}"  # Each set numbers its groups from 0.
+        notes: set[Note] = set()
+        if fields.get("tokens") is None:
+            conversation, encoder = sample_of(row, self.options), self.encoder()
+            encoded = encoder.sample(conversation)
+            fields |= encoded
+            if is_first or encoder.unknown_id in encoded["tokens"]:
+                encoder.check_round_trip(conversation)
+            notes = conversation.notes
+        sample = as_sample(fields, row.where)
+        return Read(sample, sample.length, notes)
+
+
+def source_of(row: Row) -> str | None:
+    found = row.source or row.cells.get("data_source")
+    return found if isinstance(found, str) and found else None

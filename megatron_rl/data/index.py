@@ -1,0 +1,165 @@
+"""Checks every row once, before training, and keeps a few bytes of each.
+
+Ranks that are already running take a share of the rows each. Otherwise the machine's cores do, before the ranks start.
+"""
+
+import hashlib
+import math
+import os
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, groupby
+from typing import TypeVar
+
+import torch.distributed as dist
+from rich.console import Console
+from rich.progress import Progress
+
+from megatron_rl import ranks
+from megatron_rl.data.formats import Format, located
+from megatron_rl.data.notes import Note
+from megatron_rl.data.sources import OpenSet, Sources, open_sets
+from megatron_rl.data.tables import Row, Table
+from megatron_rl.data.workers import in_shares
+from megatron_rl.errors import InputError, require
+
+T = TypeVar("T")
+NO_GROUP = -1
+
+_BATCH_ROWS = 256
+_BATCH_CHARS = 2**18
+_ROWS_PER_CORE = 2048  # Fewer aren't worth a process.
+_MAX_CORES = 16
+
+
+class Files:
+    """The files of all sets, as one run of numbered rows."""
+
+    def __init__(self, sets: list[OpenSet]) -> None:
+        self.sets = sets
+        self._tables = [(one.name, table) for one in sets for table in one.tables]
+        self._starts = list(accumulate((len(table) for _, table in self._tables), initial=0))
+        self.set_starts = list(accumulate((sum(map(len, one.tables)) for one in sets), initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def between(self, start: int, stop: int) -> Iterator[Row]:
+        for first, (name, table) in zip(self._starts, self._tables, strict=False):
+            span = range(max(0, start - first), min(len(table), stop - first))
+            if span:
+                for index, cells in zip(span, table.between(span.start, span.stop), strict=True):
+                    yield _row(name, table, index, cells)
+
+    def take(self, numbers: Sequence[int]) -> list[Row]:
+        """Each file is opened once."""
+        found = {}
+        for place, within in groupby(sorted(set(numbers)), lambda number: bisect_right(self._starts, number) - 1):
+            name, table = self._tables[place]
+            indices = [number - self._starts[place] for number in within]
+            for index, cells in zip(indices, table.take(indices), strict=True):
+                found[self._starts[place] + index] = _row(name, table, index, cells)
+        return [found[number] for number in numbers]
+
+
+def _row(name: str | None, table: Table, index: int, cells: Mapping[str, object]) -> Row:
+    return Row(cells, table.where(index), name, table.is_padded)
+
+
+@dataclass
+class Findings:
+    """Of the rows that fit. Only samples have `groups` and `rewards`."""
+
+    kept: "array[int]" = field(default_factory=lambda: array("q"))  # their numbers
+    groups: "array[int]" = field(default_factory=lambda: array("q"))  # a hash of each one's group, or NO_GROUP
+    rewards: "array[float]" = field(default_factory=lambda: array("d"))  # NaN unless its advantage is yet to come
+    notes: dict[Note, tuple[int, str]] = field(default_factory=dict)  # how many rows, and the first one
+
+    def note(self, note: Note, count: int, where: str) -> None:
+        before, first = self.notes.get(note, (0, where))
+        self.notes[note] = before + count, first
+
+    def extend(self, later: "Findings") -> None:
+        self.kept += later.kept
+        self.groups += later.groups
+        self.rewards += later.rewards
+        for note, (count, where) in later.notes.items():
+            self.note(note, count, where)
+
+
+@dataclass(frozen=True)
+class Index:
+    """All that checking the data leaves behind. It can be pickled, so that no other process repeats the work."""
+
+    files: Files
+    findings: Findings
+
+
+def make_index(
+    sources: Sources, rows_as: Format[T], inspect: Callable[[T], float | None], *, limit: int, overlong: str
+) -> Index:
+    """Collective, once the ranks run. `inspect` checks an item that fits, and may return a reward to keep."""
+
+    def check(share: int, shares: int) -> Findings:
+        start, stop = (len(files) * edge // shares for edge in (share, share + 1))
+        findings, number = Findings(), start
+        console = Console(stderr=True)
+        with Progress(console=console, transient=True, disable=share > 0 or not console.is_terminal) as progress:
+            task = progress.add_task(f"Checking {len(files):,} rows", total=stop - start)
+            for rows in _batches(files.between(start, stop)):
+                for row, read in zip(rows, rows_as.read(rows), strict=True):
+                    if read.item is not None and read.length <= limit:
+                        with located(row.where):
+                            _keep(findings, number, read.item, inspect(read.item))
+                        for note in read.notes:
+                            findings.note(note, 1, row.where)
+                    elif overlong != "skip":
+                        raise InputError(
+                            f"{row.where}: this takes {'over ' if read.item is None else ''}{read.length} tokens, more "
+                            f"than seq_length, {limit}. Raise seq_length, or set rl.overlong to skip."
+                        )
+                    number += 1
+                progress.advance(task, len(rows))
+        return findings
+
+    if dist.is_initialized():
+        files = ranks.on_first_rank(lambda: Files(open_sets(sources)))
+        found, *others = ranks.on_every_rank(lambda: check(dist.get_rank(), dist.get_world_size()))
+    else:
+        files = Files(open_sets(sources))
+        cores = max(1, min(len(os.sched_getaffinity(0)), _MAX_CORES, len(files) // _ROWS_PER_CORE))
+        if cores > 1:
+            rows_as.read([next(files.between(0, 1))])  # The tokenizer is loaded now, and not by each process.
+        found, *others = in_shares(lambda share: check(share, cores), cores)
+    for other in others:
+        found.extend(other)
+    for one, start, stop in zip(files.sets, files.set_starts, files.set_starts[1:], strict=False):
+        require(
+            bisect_right(found.kept, start - 1) < bisect_right(found.kept, stop - 1),
+            f"{one.source}: every row needs more than seq_length, {limit}. Raise it, or lower rl.max_new_tokens.",
+        )
+    return Index(files, found)
+
+
+def _keep(findings: Findings, number: int, item: object, reward: float | None) -> None:
+    findings.kept.append(number)
+    if isinstance(item, Mapping):
+        name = str(item.get("group")).encode()
+        findings.groups.append(int.from_bytes(hashlib.sha256(name).digest()[:7]) if "group" in item else NO_GROUP)
+        findings.rewards.append(math.nan if reward is None else reward)
+
+
+def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    """Few rows where they are long, so that memory stays bounded."""
+    batch: list[Row] = []
+    chars = 0
+    for row in rows:
+        batch.append(row)
+        chars += len(str(row.cells))
+        if len(batch) == _BATCH_ROWS or chars > _BATCH_CHARS:
+            yield batch
+            batch, chars = [], 0
+    if batch:
+        yield batch

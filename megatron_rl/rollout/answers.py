@@ -1,0 +1,83 @@
+"""The answers that data sets store, and the numbers in a text."""
+
+import re
+import unicodedata
+from decimal import Decimal
+from fractions import Fraction
+
+from megatron_rl.data.messages import from_json
+from megatron_rl.errors import brief, require
+
+_SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!|ERROR!)|Err:5\d\d")
+
+DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:[eE][+-]?\d{1,3}(?!\d))?"
+_SCRIPT = r"(?:\{[^{}]*\}|-?\d+)"
+_NUMBER = re.compile(
+    rf"""(?P<minus>(?<![\w)}}])-(?:\\?[$€£¥₹]|\\[(\[])?)?  # It counts unless it follows a word or a number, as in 10-3.
+    (?: (?P<whole>\d+\ ?)? \\[dt]?frac \s* (?P<over>\{{-?\d+\}}|\d) \s* (?P<under>\{{-?\d+\}}|\d)
+      | (?P<symbolic>\\(?:[dt]?frac|sqrt)(?:\[\d+\])?(?:\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}}|\d)+ | √\(?\d+)
+      | (?P<decimal>{DECIMAL}) (?:/(?P<divisor>{DECIMAL}))? (?P<factor>\^{_SCRIPT}|\ ?(?:\\pi|π))?
+    )
+    | (?<=[^\W\d]|\}})[\^_]{_SCRIPT}  # a unit's exponent, or an index""",
+    re.VERBOSE,
+)
+_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!\s?|\\,|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
+
+
+def accepted(answer: object) -> list[str]:
+    """object answer of a list counts. Of a worked solution in GSM8K's style, what follows ####."""
+    answers = (answer or [""]) if isinstance(answer, list) else _as_list(answer)
+    require(
+        not any(isinstance(one, list | dict) for one in answers),
+        f"the answer {brief(answer)} is not text or a list of texts. Write your own reward for it.",
+    )
+    return [_as_text(one) for one in answers]
+
+
+def _as_list(answer: object) -> list[object]:
+    """A list that is stored as text, by JSON or by pandas. [1, 2] is an interval, and stays one answer."""
+    if isinstance(answer, str) and answer.lstrip().startswith("["):
+        items = from_json(answer if '"' in answer else answer.replace("'", '"'))
+        if isinstance(items, list) and (len(items) == 1 or any(isinstance(item, str) for item in items)):
+            return items
+    return [answer]
+
+
+def _as_text(answer: object) -> str:
+    if answer is None or answer != answer:  # pandas writes NaN for an empty cell.
+        answer = ""
+    if isinstance(answer, float):
+        answer = int(answer) if answer.is_integer() else format(Decimal(repr(answer)), "f")
+    text = unicodedata.normalize("NFC", str(answer)).rpartition("####")[2].strip()
+    require(text, "the answer is empty. Fill it in, or remove the row.")
+    require(
+        not _SPREADSHEET_ERROR.fullmatch(text),
+        f"the answer {brief(text)} is a spreadsheet's error. Correct it, or remove the row.",
+    )
+    return text
+
+
+def numbers(text: str) -> list[tuple[str, Fraction | None]]:
+    """Each number as written, and its value. A root, a power or a multiple of pi has none."""
+    found = (match for match in _NUMBER.finditer(_plain(text)) if match[0][0] not in "^_")
+    return [(match[0], _value(match)) for match in found]
+
+
+def _plain(text: str) -> str:
+    """NFKC alone would make ² and ½ into digits of the number before them."""
+    text = _THOUSANDS.sub(",", text).replace("−", "-").replace("–", "-")
+    text = re.sub("[⁰¹²³⁴-⁹⁻]+", lambda match: f"^{{{match[0]}}}", text)
+    text = re.sub("[₀-₉]+", lambda match: f"_{{{match[0]}}}", text)
+    text = re.sub("[¼-¾⅐-⅞]", lambda match: rf"\frac{{{match[0]}}}", text)
+    return unicodedata.normalize("NFKC", text).replace("\u2044", "}{")
+
+
+def _value(match: re.Match[str]) -> Fraction | None:
+    def part(name: str, default: int) -> Fraction:
+        return Fraction(Decimal(match[name].strip("{ }").replace(",", "")) if match[name] else default)
+
+    divisor = part("under", 1) * part("divisor", 1)
+    if match["symbolic"] or match["factor"] or not divisor:
+        return None
+    value = part("whole", 0) + (part("over", 0) + part("decimal", 0)) / divisor
+    return -value if match["minus"] else value
