@@ -28,12 +28,14 @@ lint: $(VENV)/.installed-lint
 bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.head
 	$(BIN)/python -m benchmarks.packing
+	$(BIN)/python -m benchmarks.prefixes
+	$(BIN)/python -m benchmarks.samplers
 	$(BIN)/python -m benchmarks.trl_step
 
 # Installs nothing, so that it runs in the container that you train in. It skips what is missing.
 gpu-check:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a GPU')"
-	$(PYTHON) -m pytest tests/head tests/schedule tests/models tests/rollout/test_embedded.py tests/test_compat.py
+	$(PYTHON) -m pytest tests/head tests/schedule tests/models tests/rollout/test_samplers.py tests/test_compat.py
 	$(PYTHON) -m benchmarks.head
 
 $(BIN)/python:

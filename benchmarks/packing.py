@@ -2,15 +2,14 @@
 
 import statistics
 import sys
-import time
 
 import torch
 
+from benchmarks.engines import TOLERANCE, VOCAB, small_llama, timed
 from benchmarks.results import new_parser, positive, relative_error, table, write
-from megatron_rl import Engine, Objective
+from megatron_rl import Engine
 
-SHORTEST, VOCAB, TOLERANCE = 16, 2048, 1e-3
-OBJECTIVE = Objective("cross_entropy", aggregation="token-sum")
+SHORTEST = 16
 
 
 def make_samples(count, longest):
@@ -44,40 +43,10 @@ def layouts(samples, size, longest):
     }
 
 
-def new_engine(options, packing):
-    return Engine(
-        num_layers=2,
-        hidden_size=options.hidden,
-        ffn_hidden_size=3 * options.hidden,
-        num_attention_heads=4,
-        vocab_size=VOCAB,
-        max_position_embeddings=options.longest,
-        normalization="RMSNorm",
-        swiglu=True,
-        position_embedding_type="rope",
-        add_bias_linear=False,
-        transformer_impl="local",
-        micro_batch_size=options.micro_batch_size,
-        packing=packing,
-        lr=0.0,
-    )
-
-
-def timed(engine, samples):
-    """Seconds, and the gradient as one vector."""
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    engine.forward_backward(samples, OBJECTIVE)
-    torch.cuda.synchronize()
-    seconds = time.perf_counter() - start
-    gradient = torch.cat([values.flatten() for values in engine.gradients().values()])
-    engine.optim_step()  # At lr 0 this only clears the gradients.
-    return seconds, gradient
-
-
 def measure(options):
     samples = make_samples(options.samples, options.longest)
-    engines = {packing: new_engine(options, packing) for packing in (True, False)}
+    model = small_llama(options.hidden, layers=2) | {"micro_batch_size": options.micro_batch_size}
+    engines = {packing: Engine(**model, packing=packing) for packing in (True, False)}
     for engine in engines.values():
         timed(engine, samples[:2])
     contenders = layouts(samples, options.micro_batch_size, options.longest)
@@ -113,7 +82,7 @@ def main():
         "packing",
         {"settings": {name: getattr(options, name) for name in defaults}, "rows": rows},
         f"{options.samples} samples with lengths evenly spread from {SHORTEST} to {options.longest:,}, "
-        f"{options.micro_batch_size} a micro-batch; 2 layers, hidden {options.hidden}, vocabulary {VOCAB:,}, float32.",
+        f"{options.micro_batch_size} a micro-batch; 2 layers, hidden {options.hidden}, vocabulary {VOCAB:,}.",
         table(["", "median, s", "x packed", "gradient's relative error"], cells),
         "For the last two rows the samples are padded before the Engine gets them. No row computes logits for padding.",
     )

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.results import new_parser, positive, table, write
 from megatron_rl.config.load import load_config
-from megatron_rl.data.generated import open_rows
+from megatron_rl.data.generated import generate
 from megatron_rl.rollout.builtin_rewards import last_number
 
 
@@ -87,8 +87,8 @@ def trl_steps(config, prompts, run_folder):
 
 def measure(steps, folder):
     # Shuffled once here, so that both trainers meet the same prompts in the same step.
-    source = load_config("quickstart").config.rl.prompts
-    prompts = [{"prompt": row["prompt"], "answer": row["answer"]} for row in open_rows(source)]
+    rows = generate(load_config("quickstart").config.rl.prompts)
+    prompts = [{"prompt": row["prompt"], "answer": row["answer"]} for row in rows.between(0, len(rows))]
     random.Random(0).shuffle(prompts)
     (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in prompts))
     overrides = [f"rl.prompts={folder / 'prompts.jsonl'}", "rl.shuffle=false", "rl.eval_prompts=null"]

@@ -17,17 +17,17 @@ if TYPE_CHECKING:
     from megatron_rl.objectives.objective import Objective
     from megatron_rl.objectives.tokens import Tokens
     from megatron_rl.rollout.rewards import register_reward
-    from megatron_rl.rollout.samplers.interface import Completion
+    from megatron_rl.sampling import Completion, SamplingRequest
     from megatron_rl.schedule.hooks import Hooks
     from megatron_rl.schedule.step import forward_step
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "Advantage", "Completion", "Engine", "Hooks", "InputError", "Loss", "Metric", "Objective", "Projection", "Tokens",
-    "compute_advantages", "enable_cpu", "forward_step", "local_layer_spec", "logprobs_and_entropy", "logprobs_at",
-    "loss_defaults", "masked_mean", "masked_sum", "register_advantage", "register_loss", "register_reward",
-    "top_k_logprobs", "verify",
+    "Advantage", "Completion", "Engine", "Hooks", "InputError", "Loss", "Metric", "Objective", "Projection",
+    "SamplingRequest", "Tokens", "compute_advantages", "enable_cpu", "forward_step", "local_layer_spec",
+    "logprobs_and_entropy", "logprobs_at", "loss_defaults", "masked_mean", "masked_sum", "register_advantage",
+    "register_loss", "register_reward", "top_k_logprobs", "verify",
 ]  # fmt: skip
 
 # Loaded on first use, so that the head and the objectives don't wait seconds for Megatron and transformers.
@@ -44,7 +44,7 @@ _HOMES = {
     "objectives.objective": "Objective",
     "objectives.tokens": "Tokens",
     "rollout.rewards": "register_reward",
-    "rollout.samplers.interface": "Completion",
+    "sampling": "Completion SamplingRequest",
     "schedule.hooks": "Hooks",
     "schedule.step": "forward_step",
     "commands.verify": "verify",

@@ -5,6 +5,7 @@ Axis suffixes: B samples, T all their tokens one after another, N the loss token
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,6 +54,9 @@ class TokenBatch:
         if whole:
             return [sample.length - 1 for sample in self.samples]
         return [int(s.live.nonzero().max()) if count else 0 for s, count in zip(self.samples, self.counts, strict=True)]
+
+    def inputs(self, lengths: Sequence[int]) -> list[np.ndarray]:
+        return [sample["tokens"][:length].numpy() for sample, length in zip(self.samples, lengths, strict=True)]
 
     def column(self, name: str) -> Tensor:
         if name not in self._columns:

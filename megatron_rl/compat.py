@@ -76,6 +76,13 @@ def widens_products(like: Tensor) -> bool:
     return like.is_cuda and "dtype_out" in torch.ops.aten.addmm.overloads()
 
 
+def float_product(left: Tensor, right: Tensor) -> Tensor:
+    """A batched product, in float32."""
+    if left.dtype != torch.float32 and widens_products(left):
+        return torch.bmm(left, right, out_dtype=torch.float32)
+    return torch.bmm(left.float(), right.float())
+
+
 def add_product(total: Tensor, left: Tensor, right: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> None:
     """total = beta x total + alpha x left @ right, in the precision of `total`."""
     if total.dtype == torch.float32 and left.dtype != total.dtype and widens_products(total):

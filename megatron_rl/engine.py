@@ -1,6 +1,7 @@
 """A model, its optimizer and Tinker's verbs, for someone who writes their own RL loop."""
 
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,13 @@ import torch
 from torch import Tensor
 
 from megatron_rl.errors import require
-from megatron_rl.models import checkpoint, hugging_face, layout, state, weights
+from megatron_rl.models import checkpoint, hugging_face, layout, state, tokenizer, weights
 from megatron_rl.models.architecture import find_architecture
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.build import initialize
 from megatron_rl.models.builder import Builder
+from megatron_rl.models.decoding.decoder import Decoder
+from megatron_rl.models.decoding.requests import as_fields, check_requests, requests_for, what_is_asked
 from megatron_rl.models.description import Description
 from megatron_rl.models.moe import balance_experts
 from megatron_rl.models.optimizer import Optimizer
@@ -21,7 +24,11 @@ from megatron_rl.models.teachers import MovingAverage, TeacherOptions, build_tea
 from megatron_rl.objectives.objective import Objective, as_objective
 from megatron_rl.options import build, convert
 from megatron_rl.samples import Sample
-from megatron_rl.schedule.runner import PassOptions, Runner
+from megatron_rl.sampling import Completion, SamplingRequest
+from megatron_rl.schedule.agreement import agreed
+from megatron_rl.schedule.planner import PassOptions
+from megatron_rl.schedule.runner import Runner
+from megatron_rl.schedule.segments import segments_obstacle
 from megatron_rl.tinker import as_samples, is_datum
 
 CustomLoss = Callable[[list[Any], list[Tensor]], tuple[Tensor, Mapping[str, float]]]
@@ -40,11 +47,12 @@ class Engine:
         temperature: float = 1.0,
         teacher: Mapping[str, object] | None = None,
         packing: bool = True,
+        share_prefixes: bool = True,
         max_tokens_per_micro_batch: int | None = None,
         chunk_size: int | None = None,
         **arguments: object,
     ) -> None:
-        a = build(Arguments, {"hf_model": hf_model, **arguments})
+        self._arguments = a = build(Arguments, {"hf_model": hf_model, **arguments})
         teacher_options: TeacherOptions | None = convert(TeacherOptions | None, teacher, "teacher")
         self._architecture = architecture = find_architecture(a)
         teacher_architecture, self.vocab_size = fit_teacher(a, architecture, teacher_options)
@@ -53,6 +61,7 @@ class Engine:
             vocab_size=self.vocab_size,
             temperature=temperature,
             packing=packing,
+            share_prefixes=share_prefixes,
             max_tokens_per_micro_batch=max_tokens_per_micro_batch,
             chunk_size=chunk_size,
             skip_zero_advantages=True,
@@ -70,6 +79,7 @@ class Engine:
         teachers = build_teacher(teacher_options, teacher_architecture, builder, self._policy, reference, self._average)
         self._runner = Runner(self._policy, options, teacher=teachers, reference=reference.model, scores_old=True)
         self._description = Description(a, architecture)
+        self._sample_calls = itertools.count()
         self._parts = [
             state.Weights(self._policy, architecture.shape.vocab_size),
             state.OptimizerState(self._optimizer),
@@ -78,6 +88,55 @@ class Engine:
             self._average,
             self._description,
         ]
+
+    def sample(
+        self,
+        prompts: Iterable[Sequence[int]],
+        *,
+        max_new_tokens: int,
+        num_samples: int = 1,
+        temperature: float | None = None,
+        top_p: float = 1.0,
+        top_k: int | None = None,
+        stop: str | Sequence[str] = (),
+        stop_ids: Iterable[int] | None = None,
+        seed: int | None = None,
+        batch_size: int = 64,
+    ) -> list[dict[str, Any]]:
+        """`num_samples` answers to each prompt, from the present weights, as samples that lack only a `reward`.
+
+        Their `group` is the prompt's number. `temperature` is the Engine's by default, and 0 is greedy. `stop_ids` are
+        the model's by default. With no `seed`, each call draws anew.
+        """
+        trained_at = self._runner.options.temperature
+        like = SamplingRequest(
+            tokens=[],
+            seed=0,
+            max_new_tokens=max_new_tokens,
+            temperature=trained_at if temperature is None else temperature,
+            top_p=top_p,
+            top_k=top_k,
+            stop=(stop,) if isinstance(stop, str) else tuple(stop),
+            stop_ids=self._stop_ids if stop_ids is None else tuple(stop_ids),
+        )
+        place = (self._arguments.seed, self._optimizer.updates, next(self._sample_calls)) if seed is None else (seed,)
+        requests = agreed(lambda: requests_for(prompts, like, num_samples, place), what_is_asked)
+        mark = {} if like.is_whole_at(trained_at) else {"other_distribution": True}
+        pairs = enumerate(zip(requests, self.decode(requests, batch_size=batch_size), strict=True))
+        return [
+            as_fields(asked.tokens, one) | {"group": number // num_samples} | mark for number, (asked, one) in pairs
+        ]
+
+    def decode(self, requests: Sequence[SamplingRequest], *, batch_size: int = 64) -> list[Completion]:
+        """What `sample` is built on, for requests that differ. A replica has up to `batch_size` of them in flight."""
+        obstacle = segments_obstacle(self._policy.config)
+        require(
+            obstacle is None, f"sample: the sharded sampler has plain causal attention, and this model sets {obstacle}."
+        )
+        require(batch_size >= 1, f"batch_size: must be at least 1, got {batch_size}.")
+        check_requests(requests, self.vocab_size)
+        decodes = tokenizer.load_tokenizer(self._arguments) if any(request.stop for request in requests) else None
+        return Decoder(self._policy, self.vocab_size, batch_size, decodes).sample(requests)
 
     def forward(self, samples: Iterable[object]) -> list[Tensor]:
         """Each sample's log-probs, in order: one a token, and 0 where there is no loss."""
@@ -171,6 +230,12 @@ class Engine:
         self._optimizer.gather_gradients()
         scale = self._optimizer.megatron.get_loss_scale()
         return {name: (tensor / scale).cpu() for name, tensor in self._whole_tensors(lambda p: p.main_grad)}
+
+    @cached_property
+    def _stop_ids(self) -> tuple[int, ...]:
+        return tokenizer.stop_ids(
+            self._arguments, self._architecture.hf_config, tokenizer.find_tokenizer(self._arguments)
+        )
 
     @cached_property
     def _whole_tensors(self) -> weights.WholeTensors:

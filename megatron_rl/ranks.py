@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from megatron_rl.errors import InputError, require
 
@@ -56,6 +57,12 @@ def join_world(timeout_minutes: float = 10) -> None:
 
 def device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def to_device(tensor: Tensor) -> Tensor:
+    """From pinned memory, so that the host does not wait for the GPU."""
+    target = device()
+    return tensor if tensor.device == target else tensor.pin_memory().to(target, non_blocking=True)
 
 
 def is_first() -> bool:

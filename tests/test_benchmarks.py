@@ -4,7 +4,10 @@ import json
 import subprocess
 import sys
 
+import pytest
 from support import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def run(name, out, arguments):
@@ -27,3 +30,13 @@ def test_packing(tmp_path):
     rows = run("packing", tmp_path, "--samples 4 --micro-batch-size 2 --longest 48 --hidden 32")
     assert len(rows) == 4
     assert all(row["error"] < 1e-4 for row in rows)
+
+
+def test_prefixes(tmp_path):
+    group, tree, nothing = run("prefixes", tmp_path, "--prompt 56 --response 8 --hidden 32")
+    assert min(group["token_ratio"], tree["token_ratio"]) > nothing["token_ratio"] == 1
+    assert group["peak_mib"] < group["unshared_peak_mib"]
+
+
+def test_samplers(tmp_path, models):
+    assert all(row["same"] == 1 for row in run("samplers", tmp_path, f"--model {models['llama']} --prompt 4"))

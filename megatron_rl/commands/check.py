@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from megatron_rl.commands.saving import expected_saving
 from megatron_rl.config.files import SHIPPED
 from megatron_rl.config.schema import Config
 from megatron_rl.data.datasets import Dataset
@@ -80,6 +81,10 @@ def memory(job: Job, world: int, micro_batches: int) -> dict[str, float]:
         sequences = min(options.batch_size, math.ceil(c.prompts_per_rollout / world) * rl.group_size)
         cache = 2 * shape.num_layers * shape.num_query_groups * shape.kv_channels * job.seq_length * sequences
         parts["embedded sampler"] = size * (total_parameters(shape) + cache)
+    if sampler == "sharded" and rl.prompts is not None:
+        sequences = min(options.batch_size, math.ceil(c.prompts_per_rollout / (world / (tp * pp))) * rl.group_size)
+        positions = (job.seq_length + rl.max_new_tokens) * sequences  # At worst each has a prompt of its own.
+        parts["sampler's cache"] = size * 2 * layers * shape.num_query_groups / tp * shape.kv_channels * positions
     return {name: part for name, part in parts.items() if part}
 
 
@@ -160,6 +165,7 @@ def check(job: Job, world: int) -> str:
         notes.append(str(error))
     else:
         lines |= data_lines(job)
+        lines["shared prefixes"] = expected_saving(job)
         step = RunFolder(job).check()
         lines["run folder"] = job.config.save + (f", resuming from step {step}" if step else "")
     return show(lines) + "".join(f"\nNot checked here: {note}" for note in notes)

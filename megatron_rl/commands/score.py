@@ -15,7 +15,8 @@ from megatron_rl.models import layout
 from megatron_rl.models.build import initialize
 from megatron_rl.models.builder import Builder
 from megatron_rl.samples import Sample
-from megatron_rl.schedule.runner import PassOptions, Runner
+from megatron_rl.schedule.planner import PassOptions
+from megatron_rl.schedule.runner import Runner
 from megatron_rl.training.job import Job
 from megatron_rl.training.report import say
 

@@ -64,6 +64,7 @@ def uneven_batch(job: Job, model: PreTrainedModel, *, count: int) -> dict[str, T
     generator = torch.Generator().manual_seed(0)
     lengths = torch.randint(2, 48, (count,), generator=generator)
     tokens = torch.randint(_VOCAB, (count, int(lengths.max())), generator=generator)
+    tokens[2:, :16] = tokens[2, :16]  # Enough of a shared prefix to be worth sharing.
     mask = pad_sequence([torch.arange(length) >= max(1, length // 3) for length in lengths.tolist()], batch_first=True)
     mask[1] = False
     logprobs = _logits(model, tokens).div(job.rl.temperature).log_softmax(-1).gather(2, tokens[..., None])[..., 0]

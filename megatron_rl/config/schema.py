@@ -19,19 +19,36 @@ from megatron_rl.rollout.episodes import RolloutFunction, single_turn
 from megatron_rl.rollout.rewards import Reward, as_rewards
 from megatron_rl.rollout.samplers.servers import SERVERS, ServerOptions
 from megatron_rl.rollout.self_distillation import SelfDistillation
+from megatron_rl.sampling import Distribution
 
 DATA_KEYS = ("prompts", "eval_prompts", "samples", "eval_samples")
 _FROM_ROLLOUTS = {"sampling_logprobs", "old_logprobs", "reward", "group"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbeddedOptions:
-    """The keys under `rl.sampler.embedded`."""
+class CacheOptions:
+    """The keys under `rl.sampler.sharded` and `rl.sampler.embedded`."""
 
-    batch_size: int = 64  # sequences in one cache, on each rank
+    batch_size: int = 64  # sequences in flight, in each replica of the model
 
     def __post_init__(self) -> None:
         at_least(self, 1, "batch_size")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions:
+    """The keys under `rl.eval`."""
+
+    temperature: float | None = None  # `rl.temperature` by default; 0 is greedy
+    top_p: float = 1.0
+    top_k: int | None = None
+
+    def __post_init__(self) -> None:
+        self.distribution(1.0)
+
+    def distribution(self, trained_at: float) -> Distribution:
+        temperature = trained_at if self.temperature is None else self.temperature
+        return Distribution(temperature=temperature, top_p=self.top_p, top_k=self.top_k)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +79,9 @@ class RLConfig(DataOptions):
     max_new_tokens: int = 256
     top_p: float = 1.0
     top_k: int | None = None
-    sampler: object = "embedded"
+    stop: list[str] | str | None = None
+    eval: EvalOptions = field(default_factory=EvalOptions)
+    sampler: object = None
     rollout: str | None = None
     rewards: object = None
     on_reward_error: Literal["stop", "zero", "skip"] = "stop"
@@ -70,6 +89,7 @@ class RLConfig(DataOptions):
 
     # Micro-batches and files
     packing: bool = True
+    share_prefixes: bool = True
     max_tokens_per_micro_batch: int | None = None
     chunk_size: int | None = None
     keep_checkpoints: int | None = None
@@ -88,7 +108,8 @@ class RLConfig(DataOptions):
         unmet = sorted(inputs.from_samples - _FROM_ROLLOUTS)
         cut = (
             "samples would come from a cut distribution but be trained under the whole one, so the ratio would not "
-            "be 1 even before an update. Remove it; lower `temperature` for sharper samples."
+            "be 1 even before an update. Remove it; lower `temperature` for sharper samples, or set it under "
+            "rl.eval for evaluation alone."
         )
         source = "rl.teacher" if all(name.startswith("teacher_") for name in unmet) else "rl.rollout to add them"
         rules = {
@@ -97,6 +118,7 @@ class RLConfig(DataOptions):
             ),
             f"top_p: {cut}": self.top_p != 1,
             f"top_k: {cut}": self.top_k not in (None, 0, -1),
+            "stop: an empty string would stop at once. Remove it.": not all(self.stop_strings),
             "max_tokens_per_micro_batch: it needs packing. Leave that on.": self.max_tokens_per_micro_batch
             and not self.packing,
             "teacher: nothing uses it. Add the distill loss or the jsd advantage, or remove it.": (
@@ -129,6 +151,10 @@ class RLConfig(DataOptions):
     @property
     def training_key(self) -> str:
         return "samples" if self.prompts is None else "prompts"
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
     @property
     def shuffles(self) -> bool:
@@ -166,12 +192,13 @@ class RLConfig(DataOptions):
 
     @cached_property
     def sampler_options(self) -> tuple[str, Any]:
-        chosen = named(self.sampler)
+        chosen = named(self.sampler or "sharded")
         require(len(chosen) == 1, "sampler: name exactly one, such as embedded.")
         name, options = chosen[0]
-        if name != "embedded" and name not in list(SERVERS):
-            raise InputError(f"sampler: unknown sampler '{name}'. {suggest(name, ['embedded', *SERVERS])}")
-        schema: type = EmbeddedOptions if name == "embedded" else ServerOptions
+        known = ["sharded", "embedded", *SERVERS]
+        if name not in known:
+            raise InputError(f"sampler: unknown sampler '{name}'. {suggest(name, known)}")
+        schema: type = ServerOptions if name in SERVERS else CacheOptions
         return name, build(schema, options, f"sampler.{name}")
 
 
@@ -212,7 +239,7 @@ class Config(Arguments):
 
     @property
     def engine_options(self) -> dict[str, Any]:
-        own = ("temperature", "teacher", "packing", "max_tokens_per_micro_batch", "chunk_size")
+        own = ("temperature", "teacher", "packing", "share_prefixes", "max_tokens_per_micro_batch", "chunk_size")
         return {f.name: getattr(self, f.name) for f in fields(Arguments)} | {
             name: getattr(self.rl, name) for name in own
         }

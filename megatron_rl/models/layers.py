@@ -1,7 +1,6 @@
 """Attention and norm for machines without Transformer Engine. Megatron's own refuse CP, packing or SP."""
 
 import itertools
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,14 +10,10 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.bias import causal_lower_right
 
 from megatron_rl import compat
 from megatron_rl.errors import require
-
-# All but cuDNN's, which torch prefers from Hopper on. It builds a plan for each new shape, and ours seldom repeat.
-ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+from megatron_rl.schedule import varlen
 
 
 def local_layer_spec(config: TransformerConfig, *, vp_stage: int | None = None) -> TransformerBlockSubmodules:
@@ -69,7 +64,6 @@ class Attention(torch.nn.Module):
         super().__init__()
         self.scale, self.dropout = softmax_scale, config.attention_dropout
 
-    @sdpa_kernel(ATTENTION_BACKENDS)
     def forward(
         self,
         query: Tensor,
@@ -111,12 +105,8 @@ class Attention(torch.nn.Module):
 
     def _causal(self, query: Tensor, pairs: Tensor) -> Tensor:
         """The queries are the last of the keys' positions."""
-        # Repeated here, since not every fused SDPA kernel takes grouped heads.
-        pairs = pairs.repeat_interleave(query.shape[2] // pairs.shape[2], 2)
         q, k, v = (part.permute(1, 2, 0, 3) for part in (query, *pairs.unbind(3)))
-        mask = None if len(query) == len(pairs) else causal_lower_right(len(query), len(pairs))
-        options: dict[str, Any] = {"attn_mask": mask, "is_causal": mask is None, "scale": self.scale}
         if self.training and self.dropout:
             with tensor_parallel.get_cuda_rng_tracker().fork():
-                return F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout, **options).permute(2, 0, 1, 3)
-        return F.scaled_dot_product_attention(q, k, v, **options).permute(2, 0, 1, 3)
+                return varlen.causal(q, k, v, self.scale, self.dropout).permute(2, 0, 1, 3)
+        return varlen.causal(q, k, v, self.scale).permute(2, 0, 1, 3)

@@ -13,8 +13,9 @@ from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
 from megatron_rl.objectives.metrics import Metric
+from megatron_rl.ranks import to_device
 from megatron_rl.schedule.model import Model
-from megatron_rl.schedule.packing import Balance, to_device
+from megatron_rl.schedule.packing import Balance
 
 
 def balance_experts(model: Model, coefficient: float) -> None:
@@ -42,22 +43,22 @@ class _LayerHooks:
         balance = self.balance
         if balance is None or not balance.slots or not torch.is_grad_enabled():
             return output
-        slot_S = balance.slot_S
-        if router.config.sequence_parallel:
-            slot_S = slot_S.chunk(router.config.tensor_model_parallel_size)[
-                parallel_state.get_tensor_model_parallel_rank()
-            ]
-        slot_S = to_device(slot_S % (balance.slots + 1))  # Padding goes to an extra slot.
         scores_SE = router.gating(args[0]).flatten(0, 1).float().softmax(1)
-        chosen_SE = torch.zeros_like(scores_SE).scatter_(1, scores_SE.topk(router.topk).indices, 1.0)
+        column_T = balance.column_T
+        if router.config.sequence_parallel:
+            column_T = column_T - parallel_state.get_tensor_model_parallel_rank() * len(scores_SE)
+        here_T = (column_T >= 0) & (column_T < len(scores_SE))
+        slot_T = to_device(balance.slot_T[here_T])
+        scores_TE = scores_SE[to_device(column_T[here_T])]
+        chosen_TE = torch.zeros_like(scores_TE).scatter_(1, scores_TE.topk(router.topk).indices, 1.0)
 
-        def by_sequence(values_SE: Tensor) -> Tensor:
-            return values_SE.new_zeros(balance.slots + 1, values_SE.shape[1]).index_add(0, slot_S, values_SE)[:-1]
+        def by_sequence(values_TE: Tensor) -> Tensor:
+            return values_TE.new_zeros(balance.slots, values_TE.shape[1]).index_add(0, slot_T, values_TE)
 
-        counts_BE = by_sequence(chosen_SE)
+        counts_BE = by_sequence(chosen_TE)
         dist.all_reduce(counts_BE, group=parallel_state.get_tensor_and_context_parallel_group())
         lengths_B = counts_BE.sum(1) / router.topk
-        losses_B = (counts_BE * by_sequence(scores_SE)).sum(1) * scores_SE.shape[1] / (router.topk * lengths_B.square())
+        losses_B = (counts_BE * by_sequence(scores_TE)).sum(1) * scores_SE.shape[1] / (router.topk * lengths_B.square())
         loss = losses_B.sum() * self.coefficient / balance.sequences
         if self.number not in balance.reported:
             balance.reported.add(self.number)

@@ -64,8 +64,12 @@ def _null_tokenizer(size: int) -> Tokenizer:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end)
 
 
-def stop_ids(arguments: Arguments, config: transformers.PreTrainedConfig, tokenizer: Tokenizer) -> tuple[int, ...]:
+def stop_ids(
+    arguments: Arguments, config: transformers.PreTrainedConfig, tokenizer: Tokenizer | None
+) -> tuple[int, ...]:
     """Every id that ends a response: those that the folder names, and those with which its template ends a turn."""
+    if tokenizer is None:
+        return tuple(as_ids(config.eos_token_id))
     return tuple(sorted({*declared_stop_ids(arguments, config, tokenizer), *ChatTemplate(tokenizer).stop_ids}))
 
 

@@ -132,6 +132,11 @@ class Inputs:
         """Name a missing field before any pass runs."""
         if not sample.live.any():
             return
+        if sample.get("other_distribution") and not self.needs.keys().isdisjoint({"advantages", *BEHAVIOUR}):
+            raise InputError(
+                f"{sample.where}: it was drawn greedily, with top_p or top_k, or at another temperature than the "
+                "policy's, so a policy gradient from it would be biased. Sample with the defaults to train."
+            )
         for name, need in unmet(self.needs, sample).items():
             if sample.ignores(name):
                 continue

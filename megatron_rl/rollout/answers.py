@@ -25,7 +25,7 @@ _THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!\s?|\\,|[\u00a0\u2009\u202f])(?=\d
 
 
 def accepted(answer: object) -> list[str]:
-    """object answer of a list counts. Of a worked solution in GSM8K's style, what follows ####."""
+    """Any answer of a list counts. Of a worked solution in GSM8K's style, what follows ####."""
     answers = (answer or [""]) if isinstance(answer, list) else _as_list(answer)
     require(
         not any(isinstance(one, list | dict) for one in answers),

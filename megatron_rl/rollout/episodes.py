@@ -5,18 +5,20 @@ import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from megatron_rl import ranks
 from megatron_rl.data.formats import Prompt
+from megatron_rl.engine import Engine
 from megatron_rl.errors import InputError, require
+from megatron_rl.models.decoding.requests import as_fields, seed_of
 from megatron_rl.models.tokenizer import Tokenizer
 from megatron_rl.rollout.responses import Response, read_response
 from megatron_rl.rollout.rewards import Reward
-from megatron_rl.rollout.samplers.interface import Completion, Policy, Sampler, SamplingRequest
+from megatron_rl.rollout.samplers.interface import Sampler
 from megatron_rl.samples import Sample, as_sample
+from megatron_rl.sampling import Completion, Distribution, SamplingRequest
 
 Sampling = Callable[..., list[Completion]]
 RolloutFunction = Callable[[Sequence[Prompt], Sampling, Tokenizer], Sequence[Mapping[str, object]]]
@@ -33,15 +35,8 @@ class Episode:
 
 def single_turn(prompts: Sequence[Prompt], sample: Sampling, tokenizer: Tokenizer) -> list[dict[str, object]]:
     """The default rollout. The ids that are trained are the ids that were drawn; text is for the rewards alone."""
-    return [
-        {
-            "tokens": prompt.tokens + completion.tokens,
-            "loss_mask": [0] * len(prompt.tokens) + [1] * len(completion.tokens),
-            "sampling_logprobs": [0.0] * len(prompt.tokens) + completion.logprobs,
-            "truncated": completion.truncated,
-        }
-        for prompt, completion in zip(prompts, sample([prompt.tokens for prompt in prompts]), strict=True)
-    ]
+    completions = sample([prompt.tokens for prompt in prompts])
+    return [as_fields(prompt.tokens, one) for prompt, one in zip(prompts, completions, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -52,6 +47,7 @@ class Started:
     offset: int  # of the first among all ranks' prompts
     group_size: int
     seed: Sequence[int]
+    distribution: Distribution
     version: int
 
 
@@ -64,37 +60,44 @@ class RolloutSource:
     rewards: Sequence[Reward]
     tokenizer: Tokenizer
     stop_ids: tuple[int, ...]
-    temperature: float
+    stop: tuple[str, ...]
     max_new_tokens: int
     seq_length: int
     reward_timeout_seconds: float
     on_reward_error: str
     version: int | None = None  # of the sampler's weights: the number of steps that they have behind them
 
-    def use_weights(self, policy: Policy, version: int) -> None:
+    def use_weights(self, policy: Engine, version: int) -> None:
         """Collective."""
         if version != self.version:
             self.sampler.update_weights(policy)
             self.version = version
 
-    def start(self, prompts: Sequence[Prompt], group_size: int, seed: Sequence[int]) -> Started:
+    def start(
+        self, prompts: Sequence[Prompt], group_size: int, seed: Sequence[int], distribution: Distribution
+    ) -> Started:
         """Ask for one group for each prompt. It takes no collective."""
         assert self.version is not None, "use_weights comes before start"
         rank, size = dist.get_rank(), dist.get_world_size()
         first, last = (len(prompts) * edge // size for edge in (rank, rank + 1))
         mine = [prompt for prompt in prompts[first:last] for _ in range(group_size)]
-        return Started(mine, first * group_size, group_size, seed, self.version)
+        return Started(mine, first * group_size, group_size, seed, distribution, self.version)
 
     def finish(self, started: Started) -> list[list[Episode]]:
         """Every rank's groups, in the order of their prompts. Collective."""
         episodes = [
             Episode(as_sample(fields, f"a sample of {response.prompt.where}"), response, started.version)
-            for played in ranks.on_every_rank(lambda: self._play(started))
+            for played in ranks.on_every_rank(lambda: self._played(started))
             for fields, response in played
         ]
         return [episodes[start : start + started.group_size] for start in range(0, len(episodes), started.group_size)]
 
-    def _play(self, started: Started) -> list[tuple[dict[str, object], Response]]:
+    def _played(self, started: Started) -> list[tuple[dict[str, object], Response]]:
+        with self.sampler.serving():
+            rows = self._play(started)
+        return self._rewarded(started, rows)
+
+    def _play(self, started: Started) -> list[Mapping[str, object]]:
         """A sample's randomness follows from the seed and its place, not from its rank."""
         prompts = started.prompts
         if not prompts:
@@ -105,11 +108,16 @@ class RolloutSource:
             call = next(calls)
             requests = []
             for place, context in enumerate(contexts, started.offset):
-                seed = np.random.SeedSequence([*started.seed, call, place]).generate_state(1)[0]
-                requests.append(self._request(context, max_new_tokens, int(seed) >> 1))
+                seed = seed_of(*started.seed, call, place)
+                requests.append(self._request(context, max_new_tokens, seed, started.distribution))
             return self.sampler.sample(requests)
 
-        rows = list(self.rollout(prompts, sample, self.tokenizer))
+        return list(self.rollout(prompts, sample, self.tokenizer))
+
+    def _rewarded(self, started: Started, rows: list[Mapping[str, object]]) -> list[tuple[dict[str, object], Response]]:
+        prompts = started.prompts
+        if not prompts:
+            return []
         require(
             len(rows) == len(prompts),
             f"rl.rollout: it returned {len(rows)} samples. Return one for each of its {len(prompts)} prompts.",
@@ -127,7 +135,9 @@ class RolloutSource:
             played.append((s.updated(reward=reward_of_sample).to_json(), response))
         return played
 
-    def _request(self, context: Sequence[int], max_new_tokens: int | None, seed: int) -> SamplingRequest:
+    def _request(
+        self, context: Sequence[int], max_new_tokens: int | None, seed: int, distribution: Distribution
+    ) -> SamplingRequest:
         room = min(max_new_tokens or self.max_new_tokens, self.seq_length - len(context))
         require(
             len(context) and room > 0,
@@ -136,7 +146,8 @@ class RolloutSource:
         return SamplingRequest(
             tokens=[int(token) for token in context],
             max_new_tokens=room,
-            temperature=self.temperature,
+            **vars(distribution),
+            stop=self.stop,
             stop_ids=self.stop_ids,
             seed=seed,
         )

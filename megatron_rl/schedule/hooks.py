@@ -6,10 +6,12 @@ from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
 from megatron_rl import ranks
+from megatron_rl.errors import require
 from megatron_rl.objectives.objective import as_objective
 from megatron_rl.schedule import setup
 from megatron_rl.schedule.model import Forward, Model
-from megatron_rl.schedule.runner import PassOptions, Runner
+from megatron_rl.schedule.planner import PassOptions
+from megatron_rl.schedule.runner import Runner
 from megatron_rl.schedule.step import Step
 
 
@@ -28,6 +30,7 @@ class Hooks:
         vocab_size: int | None = None,
         temperature: float = 1.0,
         packing: bool = False,
+        share_prefixes: bool = False,
         max_tokens_per_micro_batch: int | None = None,
         forward: Forward | None = None,
         fused: bool = True,
@@ -41,12 +44,19 @@ class Hooks:
             vocab_size=vocab_size or self._model.setting("vocab_size"),
             temperature=temperature,
             packing=packing,
+            share_prefixes=share_prefixes,
             max_tokens_per_micro_batch=max_tokens_per_micro_batch,
             chunk_size=chunk_size,
             one_pass=one_pass,
             skip_zero_advantages=skip_zero_advantages,
         )
         setup.refuse_unsupported(self._model)
+        if share_prefixes:
+            require(
+                forward is None,
+                "share_prefixes: a `forward` function expects each sample in a span of its own. Leave out one.",
+            )
+            ranks.on_every_rank(lambda: setup.check_sharing(self._model))
 
     def step(
         self,
@@ -65,7 +75,10 @@ class Hooks:
         objective = as_objective(objective)
         if not forward_only:
             ranks.on_every_rank(lambda: setup.check_gradients(self._model, objective))
-        runner = Runner(self._model, self._options, teacher=None if teacher is None else [(1.0, Model(teacher))])
+        teachers = [] if teacher is None else [(1.0, Model(teacher))]
+        if teachers and self._options.share_prefixes:
+            ranks.on_every_rank(lambda: setup.check_sharing(teachers[0][1]))
+        runner = Runner(self._model, self._options, teacher=teachers)
         return runner.step(
             samples, objective, on_policy=on_policy, forward_only=forward_only, num_microbatches=num_microbatches
         )

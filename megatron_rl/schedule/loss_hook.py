@@ -18,8 +18,8 @@ from megatron_rl.objectives.metrics import Tally
 from megatron_rl.objectives.terms import ids_to_score, outputs_of
 from megatron_rl.objectives.tokens import Tokens
 from megatron_rl.objectives.weighted_sum import Weighed, WeightedSum
+from megatron_rl.ranks import to_device
 from megatron_rl.schedule.output_layer import Hidden, hidden_source, logits_source
-from megatron_rl.schedule.packing import to_device
 from megatron_rl.schedule.step import Visit
 from megatron_rl.schedule.teacher import TeacherStates
 

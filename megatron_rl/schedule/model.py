@@ -1,7 +1,7 @@
 """This rank's part of one model."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from megatron.core.transformer import MegatronModule
 from megatron.core.utils import get_model_config
@@ -63,7 +63,13 @@ class Model:
             if self._forward is not None:
                 output: Output = self._forward(chunk, micro_batch)
             else:
-                output = run_chunk(chunk, micro_batch, fused=self._fused)
+                output = run_chunk(
+                    chunk,
+                    micro_batch.input_ids,
+                    micro_batch.position_ids,
+                    micro_batch.packed_seq_params,
+                    fused=self._fused,
+                )
         if not unused:
             return output
         if isinstance(output, Hidden):
@@ -72,6 +78,18 @@ class Model:
         if isinstance(output, Tensor):
             return with_zero_gradients(output, chunk, unused)
         return {**output, "logprobs": with_zero_gradients(output["logprobs"], chunk, unused)}
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """For calls outside the schedule. Dropout and recomputation are off."""
+        was_training = self.chunks[0].training
+        self.wait_for_gather()
+        self._ran_since_backward = True
+        with ExitStack() as stack:
+            for chunk in self.chunks:
+                stack.callback(chunk.train, was_training)
+                stack.enter_context(_without_mtp(unwrap(chunk.eval())))
+            yield
 
     def after_backward(self) -> None:
         self._stale = False

@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.module import Float16Module, MegatronModule
 from torch import Tensor
 
 from megatron_rl.errors import require
 from megatron_rl.head.source import Source
-from megatron_rl.schedule.packing import MicroBatch, to_device
+from megatron_rl.ranks import to_device
+from megatron_rl.schedule.packing import MicroBatch
+from megatron_rl.schedule.segments import explicit_positions, select_rows
 
 _PROBE = (1.0, 64.0)
 
@@ -38,11 +41,17 @@ def unwrap(model: MegatronModule) -> MegatronModule:
     return list(wrappers(model))[-1]
 
 
-def run_chunk(model: MegatronModule, batch: MicroBatch, *, fused: bool) -> Tensor | Hidden:
-    arguments = {"input_ids": batch.input_ids, "position_ids": batch.position_ids, "attention_mask": None}
-    options: dict[str, object] = {}
-    if batch.packed_seq_params is not None:
-        options["packed_seq_params"] = batch.packed_seq_params
+def run_chunk(
+    model: MegatronModule, input_ids: Tensor, position_ids: Tensor, row: PackedSeqParams | None, *, fused: bool
+) -> Tensor | Hidden:
+    with explicit_positions(unwrap(model), row):
+        return _run(model, {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": None}, row, fused)
+
+
+def _run(
+    model: MegatronModule, arguments: dict[str, object], row: PackedSeqParams | None, fused: bool
+) -> Tensor | Hidden:
+    options: dict[str, object] = {} if row is None else {"packed_seq_params": row}
     if any(isinstance(module, Float16Module) for module in wrappers(model)):
         options["fp32_output"] = False  # The head converts a chunk at a time.
     core = unwrap(model)
@@ -105,10 +114,8 @@ def hidden_source(hidden: Hidden, batch: MicroBatch, chunk: MegatronModule) -> S
         main_grad = None
     if main_grad is not None:
         states_SBH = with_zero_gradients(states_SBH, chunk, [weight])
-    rows_N = to_device(batch.column_N * states_SBH.shape[1] + batch.row_N)
-    return Source(
-        states_SBH.flatten(0, 1), weight, rows_N, hidden.scale, main_grad, getattr(layer, "output_dtype", None)
-    )
+    values, rows_N = _distinct(states_SBH.flatten(0, 1), batch.column_N * states_SBH.shape[1] + batch.row_N, batch)
+    return Source(values, weight, rows_N, hidden.scale, main_grad, getattr(layer, "output_dtype", None))
 
 
 def logits_source(logits_BSW: Tensor, batch: MicroBatch) -> Source:
@@ -117,7 +124,15 @@ def logits_source(logits_BSW: Tensor, batch: MicroBatch) -> Source:
         f"The model returned logits of shape {tuple(logits_BSW.shape)} for input ids of shape "
         f"{tuple(batch.input_ids.shape)}. Return [rows, positions, this rank's vocabulary].",
     )
-    return Source(logits_BSW.flatten(0, 1), None, to_device(batch.row_N * logits_BSW.shape[1] + batch.column_N))
+    values, rows_N = _distinct(logits_BSW.flatten(0, 1), batch.row_N * logits_BSW.shape[1] + batch.column_N, batch)
+    return Source(values, None, rows_N)
+
+
+def _distinct(values: Tensor, rows_N: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+    """The head writes each loss token's gradient to its row. So where samples share a position, each gets a copy."""
+    if not batch.repeats_positions:
+        return values, to_device(rows_N)
+    return select_rows(values, to_device(rows_N)), torch.arange(len(rows_N), device=values.device)
 
 
 def with_zero_gradients(states: Tensor, chunk: MegatronModule, weights: Sequence[Tensor]) -> Tensor:

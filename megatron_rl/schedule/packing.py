@@ -1,6 +1,5 @@
 """Samples -> padded or packed rows -> this context-parallel rank's slice of them."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,19 +12,12 @@ from torch import Tensor
 from megatron_rl import ranks
 from megatron_rl.batch import TokenBatch
 from megatron_rl.objectives.metrics import Tally
+from megatron_rl.ranks import to_device
+from megatron_rl.samples import Sample
 from megatron_rl.schedule.plan import Plan
-
-
-def to_device(tensor: Tensor) -> Tensor:
-    """From pinned memory, so that the host does not wait for the GPU."""
-    device = ranks.device()
-    return tensor if tensor.device == device else tensor.pin_memory().to(device, non_blocking=True)
-
-
-def zigzag(length: int, rank: int, size: int) -> Tensor:
-    """The positions of a CP rank, in Megatron's order: pieces `rank` and `2 * size - 1 - rank` of `2 * size`."""
-    positions = torch.arange(length)
-    return positions if size == 1 else positions.view(2 * size, -1)[[rank, 2 * size - 1 - rank]].flatten()
+from megatron_rl.schedule.prefixes import Prefixes, Tree
+from megatron_rl.schedule.segments import Segmented, Segments, segmented, zigzag
+from megatron_rl.schedule.varlen import bounds_of
 
 
 def _round_up(number: int, multiple: int) -> int:
@@ -37,10 +29,18 @@ def in_steps(width: int) -> int:
     return _round_up(width, max(64, 2 ** (width - 1).bit_length() // 8))
 
 
-def _experts_span_replicas(config: TransformerConfig) -> bool:
+def experts_span_replicas(config: TransformerConfig) -> bool:
     return (
         config.tensor_model_parallel_size % (config.expert_model_parallel_size * config.expert_tensor_parallel_size) > 0
     )
+
+
+def row_multiple(config: TransformerConfig) -> int:
+    """What must divide the width of a row on one CP rank."""
+    multiple = config.tensor_model_parallel_size if config.sequence_parallel else 1
+    if config.fp8 or getattr(config, "fp4", None):
+        return multiple * 32  # Their products take rows in blocks.
+    return multiple
 
 
 class Padding:
@@ -50,14 +50,12 @@ class Padding:
         self.packing = packing
         self.cp_size = parallel_state.get_context_parallel_world_size()
         self.unit = 2 * self.cp_size if self.cp_size > 1 else 1
-        self.row_unit = self.unit * (config.tensor_model_parallel_size if config.sequence_parallel else 1)
-        if config.fp8 or getattr(config, "fp4", None):
-            self.row_unit *= 32  # Their products take rows in blocks.
+        self.row_unit = self.unit * row_multiple(config)
         # Pipeline stages that don't tell each other their shapes need one shape throughout.
         unannounced = config.pipeline_model_parallel_size > 1 and not config.variable_seq_lengths
         # So do DP ranks that share experts and all-gather their tokens.
         all_gathered = config.num_moe_experts and config.moe_token_dispatcher_type == "allgather"
-        self.fixed = unannounced or bool(all_gathered and _experts_span_replicas(config))
+        self.fixed = unannounced or bool(all_gathered and experts_span_replicas(config))
         self._longest = longest
 
     def padded(self, length: int) -> int:
@@ -88,7 +86,8 @@ class Padding:
 class Balance:
     """What an MoE router needs to give each sequence's balancing loss its share of the global batch."""
 
-    slot_S: Tensor  # each position's sequence within the micro-batch; -1 for padding
+    column_T: Tensor  # where each sample's tokens lie on this CP rank. A shared token stands once for each sample.
+    slot_T: Tensor  # their samples, within the micro-batch
     slots: int
     sequences: int  # of the global batch
     upstream: Tensor
@@ -105,7 +104,49 @@ class Packed(PackedSeqParams):
 
 
 class MicroBatch:
-    """What a `forward` function gets. Its tensors are [rows, positions, ...], cut for CP and on the device."""
+    """A model's inputs [rows, positions], cut for CP and on the device, and where their loss tokens lie."""
+
+    samples: list[Sample]
+    input_ids: Tensor
+    position_ids: Tensor
+    packed_seq_params: Packed | Segmented | None
+    row_N: Tensor
+    column_N: Tensor
+    slot_N: Tensor  # into `samples`
+    loss_index_N: Tensor  # into the global batch's loss tokens
+    column_T: Tensor  # of a single row: see `Balance`
+    slot_T: Tensor
+    repeats_positions = False  # whether several loss tokens may lie at one position
+
+
+class SharedMicroBatch(MicroBatch):
+    """One row, in which a prefix that several samples have stands once."""
+
+    repeats_positions = True
+
+    def __init__(self, batch: TokenBatch, tree: Tree, prefixes: Prefixes, width: int) -> None:
+        cp_group = parallel_state.get_context_parallel_group()
+        lengths = [prefixes.lengths[index] for index in tree]
+        segments = Segments(lengths, prefixes.reused(tree), width, cp_group.rank(), cp_group.size())
+        entry_T = batch.starts_B[list(tree)][segments.slot_T] + segments.position_T
+        loss_index_T = batch.loss_index_T[entry_T + 1]
+        here_T = segments.column_T >= 0
+        scored_T = here_T & (loss_index_T >= 0)
+
+        self.samples = [batch.samples[index] for index in tree]
+        self.input_ids = to_device(segments.lay_out(batch.tokens_T[entry_T]))[None]
+        self.position_ids = segments.position_S[None]
+        self.packed_seq_params = segmented(segments)
+        self.column_N = segments.column_T[scored_T]
+        self.row_N = torch.zeros_like(self.column_N)
+        self.slot_N = segments.slot_T[scored_T]
+        self.loss_index_N = loss_index_T[scored_T]
+        self.column_T = segments.column_T[here_T]
+        self.slot_T = segments.slot_T[here_T]
+
+
+class PlainMicroBatch(MicroBatch):
+    """Each sample in a row or a span of its own. A `forward` function gets this."""
 
     def __init__(
         self, batch: TokenBatch, indices: list[int], lengths: list[int], padding: Padding, size: tuple[int, int]
@@ -122,10 +163,12 @@ class MicroBatch:
 
         self.samples = [batch.samples[index] for index in indices]
         self._template = batch.samples[:1]
-        self.slot_BS, self._position_BS = torch.where(real_BS, slot_BS, -1), position_BS
+        self._slot_BS, self._position_BS = torch.where(real_BS, slot_BS, -1), position_BS
         self.row_N, self.column_N = (loss_index_BS >= 0).nonzero(as_tuple=True)
-        self.loss_index_N = loss_index_BS[self.row_N, self.column_N]  # into the global batch's loss tokens
+        self.loss_index_N = loss_index_BS[self.row_N, self.column_N]
         self.slot_N = slot_BS[self.row_N, self.column_N]
+        self.column_T = real_BS[0].nonzero()[:, 0]
+        self.slot_T = slot_BS[0, self.column_T]
 
         self.input_ids = to_device(batch.tokens_T[torch.where(real_BS, entry_BS, -1)])
         self.position_ids = to_device(position_BS)
@@ -141,42 +184,68 @@ class MicroBatch:
 
     def _lay_out(self, name: str, shift: int) -> Tensor:
         like = (self.samples or self._template)[0].per_token(name)
-        laid_out = like.new_zeros(*self.slot_BS.shape, *like.shape[1:])
+        laid_out = like.new_zeros(*self._slot_BS.shape, *like.shape[1:])
         for slot, sample in enumerate(self.samples):
-            here_BS = self.slot_BS == slot
+            here_BS = self._slot_BS == slot
             laid_out[here_BS] = sample.per_token(name)[self._position_BS[here_BS] + shift]
         return to_device(laid_out)
 
 
 class Cut:
-    """A batch in the micro-batches of a plan: the size of every rank's, and the content of this rank's."""
+    """A batch in the micro-batches of a plan: the size of every rank's, and the content of this rank's.
 
-    def __init__(self, batch: TokenBatch, lengths: list[int], plan: Plan, padding: Padding) -> None:
-        sizes = [[padding.size([lengths[index] for index in indices]) for indices in own] for own in plan]
+    With `prefixes`, the samples of a micro-batch share what they can. One that has nothing to share is packed as usual,
+    if the model `packs`.
+    """
+
+    def __init__(
+        self,
+        batch: TokenBatch,
+        lengths: list[int],
+        plan: Plan,
+        padding: Padding,
+        prefixes: Prefixes | None = None,
+        *,
+        packs: bool = True,
+    ) -> None:
+        self._batch = batch
+        self._lengths = lengths
+        self._padding = padding
+        self._prefixes = prefixes
+        self._packs = packs
+        sizes = [[self._size(indices) for indices in own] for own in plan]
         self.largest = (max(rows for own in sizes for rows, _ in own), max(width for own in sizes for _, width in own))
         if padding.fixed:
             sizes = [[self.largest] * len(own) for own in sizes]
         self.positions = sum(rows * width for own in sizes for rows, width in own)  # on all ranks, padding included
         self.sequences = sum(length > 0 for length in lengths)
+        self.given = sum(lengths[index] for own in plan for indices in own for index in indices)
+        self.computed = self.given - sum(self._saved(indices) for own in plan for indices in own)
         rank = parallel_state.get_data_parallel_rank()
-        self._batch = batch
-        self._lengths = lengths
-        self._padding = padding
         self._plan = plan[rank]
         self._sizes = sizes[rank]
 
     def __len__(self) -> int:
         return len(self._plan)
 
-    def micro_batch(self, number: int) -> MicroBatch:
-        indices = self._plan[number]
+    def _saved(self, indices: list[int]) -> int:
+        return 0 if self._prefixes is None else sum(self._prefixes.reused(self._prefixes.ordered(indices)))
+
+    def _size(self, indices: list[int]) -> tuple[int, int]:
         lengths = [self._lengths[index] for index in indices]
-        return MicroBatch(self._batch, indices, lengths, self._padding, self._sizes[number])
+        saved = self._saved(indices)
+        return self._padding.size([sum(lengths) - saved] if saved else lengths)
+
+    def micro_batch(self, number: int) -> MicroBatch:
+        indices, size = self._plan[number], self._sizes[number]
+        if self._prefixes is not None and (self._saved(indices) or not self._packs):
+            return SharedMicroBatch(self._batch, self._prefixes.ordered(indices), self._prefixes, size[1])
+        return PlainMicroBatch(self._batch, indices, [self._lengths[index] for index in indices], self._padding, size)
 
 
 def _packed(spans: list[int]) -> Packed:
     # Padding counts as the end of its own sequence, where causal attention can't see it.
-    bounds = to_device(torch.tensor([0, *itertools.accumulate(spans)], dtype=torch.int32))
+    bounds = bounds_of(spans)
     # No `_padded` bounds: Transformer Engine 2.12 would wait for the GPU in every layer, to compare them with these.
     return Packed(
         qkv_format="thd",

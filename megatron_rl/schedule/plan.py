@@ -18,8 +18,12 @@ def plan_micro_batches(
     max_tokens: int | None = None,
     multiple_of: int = 1,
     count: int | None = None,
+    costs: Mapping[int, float] | None = None,
 ) -> Plan:
-    """Every rank gets the same number of micro-batches, at least one. Some may be empty."""
+    """Every rank gets the same number of micro-batches, at least one. Some may be empty.
+
+    Ranks are balanced by `costs`, or else by length.
+    """
     order = sorted(lengths, key=lambda index: -lengths[index])
     least = len(order) / micro_batch_size if max_tokens is None else min(len(order), sum(lengths.values()) / max_tokens)
     needed = max(1, math.ceil(least / dp_size / multiple_of)) * multiple_of
@@ -33,7 +37,7 @@ def plan_micro_batches(
         f"num_microbatches is {count}, but this batch needs {needed}. Raise it or micro_batch_size.",
     )
     # Micro-batches that run side by side are of like size, and the ranks take turns at the largest.
-    bins.sort(key=lambda indices: -sum(lengths[index] for index in indices))
+    bins.sort(key=lambda indices: -sum((costs or lengths)[index] for index in indices))
     rounds = [bins[start : start + dp_size] for start in range(0, len(bins), dp_size)]
     return [[dealt[-1 - rank if turn % 2 else rank] for turn, dealt in enumerate(rounds)] for rank in range(dp_size)]
 

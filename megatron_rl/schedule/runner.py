@@ -1,6 +1,6 @@
 """Every pass over a global batch: training, and the scores of the policy, the reference and the teacher."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,7 +8,6 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_rl.batch import TokenBatch
-from megatron_rl.errors import require
 from megatron_rl.head.chunk import Head, Request
 from megatron_rl.head.passes import two_pass
 from megatron_rl.objectives.advantages import compute_advantages
@@ -16,38 +15,17 @@ from megatron_rl.objectives.inputs import Inputs, Role, Supplier
 from megatron_rl.objectives.metrics import Tally
 from megatron_rl.objectives.objective import Objective
 from megatron_rl.objectives.weighted_sum import Weighed
-from megatron_rl.options import at_least
+from megatron_rl.ranks import to_device
 from megatron_rl.samples import check_ids
 from megatron_rl.schedule.agreement import agreed
 from megatron_rl.schedule.loss_hook import LossHook, named_outputs, source_of
 from megatron_rl.schedule.model import Model
-from megatron_rl.schedule.packing import Cut, Padding, to_device
-from megatron_rl.schedule.plan import Plan, plan_micro_batches
+from megatron_rl.schedule.planner import Dealt, PassOptions, Planner
 from megatron_rl.schedule.scores import ScoreTable
+from megatron_rl.schedule.segments import segments_obstacle
 from megatron_rl.schedule.step import Step, Visit
 from megatron_rl.schedule.teacher import Teacher, TeacherStates
 from megatron_rl.tinker import as_samples, is_datum
-
-
-@dataclass(frozen=True, kw_only=True)
-class PassOptions:
-    """How passes are cut and scored. docs/hooks.md describes each."""
-
-    micro_batch_size: int = 1
-    vocab_size: int | None = None
-    temperature: float = 1.0
-    packing: bool = False
-    max_tokens_per_micro_batch: int | None = None
-    chunk_size: int | None = None
-    one_pass: bool = True
-    skip_zero_advantages: bool = False
-
-    def __post_init__(self) -> None:
-        at_least(self, 0, "micro_batch_size", "max_tokens_per_micro_batch", "temperature", "chunk_size", strictly=True)
-        require(
-            self.packing or self.max_tokens_per_micro_batch is None,
-            "max_tokens_per_micro_batch: it needs packing. Set that.",
-        )
 
 
 @dataclass(frozen=True)
@@ -105,20 +83,25 @@ class Runner:
         lengths = batch.lengths(whole=self.policy.balances_experts)
         total = objective.total()
         tally = Tally()
+        planner = self._planner(self.policy, batch, lengths)
+        counts = {"tokens/given": 0.0, "tokens/computed": 0.0}
 
         def prepare(indices: Iterable[int], count: int | None, *, forward_only: bool) -> Step:
-            plan = self._plan(lengths, indices, count)
+            dealt = planner.deal(indices, count, may_share=not inputs.live_teacher or self._teacher_shares)
             hook = LossHook(
                 total=total,
                 inputs=inputs,
                 weighed=weighed,
                 request=inputs.request(self._request()),
                 tally=tally,
-                teachers=self._teach(batch, plan) if inputs.live_teacher else [],
+                teachers=self._teach(batch, dealt) if inputs.live_teacher else [],
                 one_pass=self.options.one_pass,
             )
-            cut = self._cut(self.policy, batch, lengths, plan)
-            return Step(self.policy, cut, hook, forward_only=forward_only, tally=tally, metrics=weighed.metrics)
+            cut = planner.cut(dealt)
+            counts["tokens/given"] += cut.given
+            counts["tokens/computed"] += cut.computed
+            metrics = weighed.metrics | counts
+            return Step(self.policy, cut, hook, forward_only=forward_only, tally=tally, metrics=metrics)
 
         may_skip = self.options.skip_zero_advantages and not forward_only and not self.policy.balances_experts
         moving = total.moving_sequences(weighed) if may_skip else None
@@ -152,8 +135,8 @@ class Runner:
                 scores = two_pass(Head(source, [], to_device(batch.column("targets")[index_N, None]), request))
                 table.put(index_N, scores["logprobs"], scores["ids"])
 
-        lengths = batch.lengths()
-        Step(model, self._cut(model, batch, lengths, self._plan(lengths, range(len(batch)))), record).run()
+        planner = self._planner(model, batch)
+        Step(model, planner.cut(planner.deal(range(len(batch)))), record).run()
         return table.shared()
 
     def _logprobs_of(self, role: Supplier, batch: TokenBatch) -> Tensor:
@@ -164,12 +147,12 @@ class Runner:
 
     def _teacher_logprobs(self, batch: TokenBatch) -> Tensor:
         """From hidden states, since a teacher may be a mixture of several models' logits."""
-        lengths = batch.lengths()
-        plan = self._plan(lengths, range(len(batch)))
-        teachers = self._teach(batch, plan)
+        planner = self._planner(self.policy, batch)
+        dealt = planner.deal(range(len(batch)), may_share=self._teacher_shares)
+        teachers = self._teach(batch, dealt)
+        cut = planner.cut(dealt)
         table = ScoreTable(len(batch.sequence_N), 0)
         if self.policy.is_last_stage:
-            cut = self._cut(self.policy, batch, lengths, plan)
             for number in range(len(cut)):
                 micro_batch = cut.micro_batch(number)
                 sources = [states.take(number, micro_batch) for states in teachers]
@@ -178,13 +161,13 @@ class Runner:
                 table.put(micro_batch.loss_index_N, scores.get("teacher_logprobs", scores["logprobs"]))
         return table.shared()[0][:, 0]
 
-    def _teach(self, batch: TokenBatch, plan: Plan) -> list[TeacherStates]:
+    def _teach(self, batch: TokenBatch, dealt: Dealt) -> list[TeacherStates]:
         """The forward pass of each of the teacher's models, in the student's micro-batches."""
         read = batch.as_teacher_reads()
         teachers = []
         for weight, model in self.teacher or []:
-            states = TeacherStates(weight, batch.sequence_N, plan[parallel_state.get_data_parallel_rank()])
-            Step(model, self._cut(model, read, read.lengths(), plan), states).run()
+            states = TeacherStates(weight, batch.sequence_N, dealt.plan[parallel_state.get_data_parallel_rank()])
+            Step(model, self._planner(model, read).cut(dealt), states).run()
             teachers.append(states)
         return teachers
 
@@ -196,25 +179,13 @@ class Runner:
             chunk_size=self.options.chunk_size,
         )
 
-    def _padding(self, model: Model) -> Padding:
-        return Padding(model.config, packing=self.options.packing, longest=model.setting("max_sequence_length"))
+    def _planner(self, model: Model, batch: TokenBatch, lengths: list[int] | None = None) -> Planner:
+        return Planner(model, self.options, batch, lengths or batch.lengths())
 
-    def _cut(self, model: Model, batch: TokenBatch, lengths: list[int], plan: Plan) -> Cut:
-        return Cut(batch, lengths, plan, self._padding(model))
-
-    def _plan(self, lengths: Sequence[int], indices: Iterable[int], count: int | None = None) -> Plan:
-        padding = self._padding(self.policy)
-        budget = self.options.max_tokens_per_micro_batch
-        interleaved = len(self.policy.chunks) > 1
-        return plan_micro_batches(
-            {index: padding.padded(lengths[index]) for index in indices if lengths[index]},
-            dp_size=parallel_state.get_data_parallel_world_size(),
-            micro_batch_size=self.options.micro_batch_size,
-            packing=self.options.packing,
-            max_tokens=budget and max(1, budget // padding.row_unit) * padding.row_unit,
-            multiple_of=self.policy.config.microbatch_group_size_per_vp_stage if interleaved else 1,
-            count=count,
-        )
+    @property
+    def _teacher_shares(self) -> bool:
+        """A teacher reads the student's micro-batches, so those may share only if it can too."""
+        return not any(segments_obstacle(model.config) for _, model in self.teacher or [])
 
 
 def _what_models_read(batch: TokenBatch) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_rl import ranks
-from megatron_rl.schedule.packing import to_device
+from megatron_rl.ranks import to_device
 
 
 class ScoreTable:

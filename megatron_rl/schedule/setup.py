@@ -7,6 +7,14 @@ from megatron_rl.errors import require, warn
 from megatron_rl.objectives.objective import Objective
 from megatron_rl.samples import BEHAVIOUR
 from megatron_rl.schedule.model import Model
+from megatron_rl.schedule.output_layer import unwrap
+from megatron_rl.schedule.segments import segments_obstacle
+
+_PLAIN_ATTENTION = (
+    "megatron_rl.models.layers.Attention",
+    "megatron.core.transformer.dot_product_attention.DotProductAttention",
+    "megatron.core.extensions.transformer_engine.TEDotProductAttention",
+)
 
 
 def refuse_unsupported(model: Model) -> None:
@@ -31,6 +39,37 @@ def refuse_unsupported(model: Model) -> None:
     }
     for message, broken in rules.items():
         require(not broken, message)
+
+
+def check_sharing(model: Model) -> None:
+    """A shared row replaces the attention of each layer, and shows its router a shared token once."""
+    config = model.config
+    obstacle = segments_obstacle(config)
+    require(
+        obstacle is None,
+        f"share_prefixes: shared rows have plain causal attention, and this model sets {obstacle}. Turn one off.",
+    )
+    counting = {
+        "moe_aux_loss_coeff": config.moe_router_load_balancing_type != "none" and config.moe_aux_loss_coeff,
+        "moe_z_loss_coeff": config.moe_z_loss_coeff,
+        "moe_expert_capacity_factor": config.moe_expert_capacity_factor,
+        "moe_router_enable_expert_bias": config.moe_router_enable_expert_bias and config.moe_router_bias_update_rate,
+        "moe_router_load_balancing_type": config.moe_router_load_balancing_type == "sinkhorn",
+    }
+    for name, is_set in counting.items():
+        require(
+            not (config.num_moe_experts and is_set),
+            f"share_prefixes: with {name}, Megatron's router would count a shared token only once. Turn one off.",
+        )
+    for chunk in model.chunks:
+        layers = getattr(getattr(unwrap(chunk), "decoder", None), "layers", [None])
+        for layer in layers:
+            kind = type(getattr(getattr(layer, "self_attention", None), "core_attention", None))
+            require(
+                f"{kind.__module__}.{kind.__name__}" in _PLAIN_ATTENTION,
+                "share_prefixes: every layer's core_attention must be that of local_layer_spec, Megatron or "
+                f"Transformer Engine, but one is {kind.__name__}. Use one of those, or turn sharing off.",
+            )
 
 
 def _reduces_experts_wrongly(model: Model) -> bool:

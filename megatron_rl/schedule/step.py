@@ -102,7 +102,8 @@ class Step:
         micro_batch = self._cut.micro_batch(number)
         if self._model.balances_experts and micro_batch.packed_seq_params is not None and not self.forward_only:
             micro_batch.packed_seq_params.balance = Balance(
-                slot_S=micro_batch.slot_BS[0],
+                column_T=micro_batch.column_T,
+                slot_T=micro_batch.slot_T,
                 slots=len(micro_batch.samples),
                 sequences=self._cut.sequences,
                 upstream=self._scaling.upstream(),

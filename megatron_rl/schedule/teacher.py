@@ -10,9 +10,10 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError
 from megatron_rl.head.source import Source
+from megatron_rl.ranks import to_device
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.output_layer import Hidden, hidden_source
-from megatron_rl.schedule.packing import MicroBatch, to_device
+from megatron_rl.schedule.packing import MicroBatch
 from megatron_rl.schedule.step import Visit
 
 Teacher = Sequence[tuple[float, Model]]  # Its logits are this weighted sum of several models'.

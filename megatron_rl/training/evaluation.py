@@ -16,7 +16,9 @@ def evaluate(
         assert source is not None
         source.use_weights(engine, version=step)
         prompts = job.data["eval_prompts"].take(range(len(job.data["eval_prompts"])))
-        groups = source.finish(source.start(prompts, 1, (job.config.seed, EVALUATION_SEEDS)))
+        groups = source.finish(
+            source.start(prompts, 1, (job.config.seed, EVALUATION_SEEDS), job.rl.eval.distribution(job.rl.temperature))
+        )
         episodes = [group[0] for group in groups]
         metrics |= episode_metrics(episodes)
         if job.teacher_architecture is not None:

@@ -17,7 +17,7 @@ _FIXED = ("seed", "optimizer", "global_batch_size")
 _FIXED_RL = (
     "temperature", "aggregation", "loss_scale_factor", "group_size", "prompts_per_rollout", "epochs_per_rollout",
     "refill_tries", "max_new_tokens", "prompt_column", "answer_column", "completion_column", "messages_column",
-    "system_prompt", "chat_template", "chat_template_kwargs",
+    "system_prompt", "chat_template", "chat_template_kwargs", "stop",
 )  # fmt: skip
 _SCHEDULE = (
     "lr", "min_lr", "lr_decay_style", "lr_decay_iters", "lr_warmup_iters", "lr_warmup_fraction", "lr_warmup_init",

@@ -7,6 +7,7 @@ from megatron_rl.rollout.episodes import RolloutSource
 from megatron_rl.rollout.samplers.embedded import EmbeddedSampler
 from megatron_rl.rollout.samplers.interface import Sampler
 from megatron_rl.rollout.samplers.servers import SERVERS
+from megatron_rl.rollout.samplers.sharded import ShardedSampler
 from megatron_rl.training.job import Job
 
 
@@ -21,7 +22,7 @@ def rollout_source(job: Job) -> RolloutSource | None:
         rewards=rl.reward_functions,
         tokenizer=job.encoder.tokenizer,
         stop_ids=stop_ids(job.config, job.architecture.hf_config, job.encoder.tokenizer),
-        temperature=rl.temperature,
+        stop=rl.stop_strings,
         max_new_tokens=rl.max_new_tokens,
         seq_length=job.seq_length,
         reward_timeout_seconds=rl.reward_timeout_seconds,
@@ -31,6 +32,11 @@ def rollout_source(job: Job) -> RolloutSource | None:
 
 def _sampler(job: Job) -> Sampler:
     kind, options = job.rl.sampler_options
+    tokenizer = job.encoder.tokenizer
+    if kind == "sharded":
+        return ShardedSampler(options.batch_size)
     if kind == "embedded":
-        return EmbeddedSampler(job.architecture, job.config.dtype, job.vocab_size, options.batch_size)
-    return SERVERS[kind](options, Path(options.weights_dir or Path(job.config.save) / "sampler_weights").expanduser())
+        return EmbeddedSampler(job.architecture, job.config.dtype, job.vocab_size, options.batch_size, tokenizer)
+    return SERVERS[kind](
+        options, Path(options.weights_dir or Path(job.config.save) / "sampler_weights").expanduser(), tokenizer
+    )

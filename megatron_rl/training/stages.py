@@ -12,6 +12,7 @@ from megatron_rl.errors import require
 from megatron_rl.objectives.advantages import Advantage, compute_advantages
 from megatron_rl.rollout.episodes import Episode, RolloutSource, episode_metrics, reward_by_source
 from megatron_rl.samples import Sample
+from megatron_rl.sampling import Distribution
 from megatron_rl.training.job import Job
 from megatron_rl.training.progress import Progress, Update
 
@@ -49,7 +50,7 @@ def draw(job: Job, source: RolloutSource, progress: Progress) -> Rollout:
     def groups_of(count: int) -> list[list[Episode]]:
         seed = (config.seed, TRAINING_SEEDS, progress.position)
         prompts = job.data["prompts"].take(progress.advance(job.data["prompts"], count, config.seed))
-        return source.finish(source.start(prompts, rl.group_size, seed))
+        return source.finish(source.start(prompts, rl.group_size, seed, Distribution(temperature=rl.temperature)))
 
     def is_informative(group: Group) -> bool:
         kept = [episode for episode, skipped in zip(group, _skipped(job, group), strict=True) if not skipped]
@@ -79,6 +80,8 @@ def draw(job: Job, source: RolloutSource, progress: Progress) -> Rollout:
 def complete(job: Job, engine: Engine, rollout: Rollout) -> Rollout:
     """Add what must be known before the weights move: other models' log-probs, advantages and the old log-probs."""
     rl = job.rl
+    given = ["advantages" in sample for sample in rollout.samples if sample.live.any()]
+    require(all(given) or not any(given), "rl.rollout: it gives only some samples `advantages`. Give them to all.")
     samples = engine.complete(rollout.samples, rl.objective, on_policy=True)
     metrics = rollout.metrics
     if "advantages" in rl.inputs.needs:
@@ -133,10 +136,6 @@ def _skipped(job: Job, group: Group) -> list[bool]:
 def _with_advantages(samples: list[Sample], advantage: Advantage) -> tuple[list[Sample], dict[str, float]]:
     """Skipped samples stay out of their group's baseline. A rollout function may have set advantages itself."""
     if any("advantages" in sample for sample in samples):
-        require(
-            all("advantages" in sample or not sample.live.any() for sample in samples),
-            "rl.rollout: it gives only some samples `advantages`. Give them to all.",
-        )
         return samples, {}
     has_loss = any(sample.live.any() for sample in samples)
     counted = [index for index, sample in enumerate(samples) if has_loss and not sample["skipped"]]

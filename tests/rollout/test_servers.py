@@ -12,8 +12,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from megatron_rl.errors import InputError
 from megatron_rl.options import build
-from megatron_rl.rollout.samplers.interface import SamplingRequest
 from megatron_rl.rollout.samplers.servers import SERVERS, ServerOptions
+from megatron_rl.sampling import SamplingRequest
 
 VOCAB, EOS = 8, 2
 LOAD = {"sglang": "/update_weights_from_disk", "vllm": "/collective_rpc"}
@@ -226,7 +226,7 @@ RANK_SCRIPT = """
 import shutil, sys
 import torch.distributed as dist
 from megatron_rl.errors import InputError
-from megatron_rl.rollout.samplers.interface import SamplingRequest
+from megatron_rl.sampling import SamplingRequest
 from megatron_rl.rollout.samplers.servers import ServerOptions, SGLangSampler
 
 class CopiedPolicy:

@@ -55,7 +55,10 @@ def train(folder, *arguments, save="run", config="tiny", code=0):
 
 
 def history(run, name="metrics.jsonl"):
-    return [{key: value for key, value in line.items() if "second" not in key} for line in read_lines(run / name)]
+    return [
+        {key: value for key, value in line.items() if "second" not in key and not key.startswith(("tokens/", "time/"))}
+        for line in read_lines(run / name)
+    ]
 
 
 def gain(lines):

@@ -303,7 +303,7 @@ def assert_tensors_match(actual, wanted, tolerance=1e-5):
 def assert_matches(results, wanted, tolerance=1e-5):
     """Every rank's (metrics, gradients)."""
     for metrics, gradients in results:
-        assert metrics.keys() == wanted[0].keys()
+        assert metrics.keys() - {"tokens/given", "tokens/computed"} == wanted[0].keys()
         for name, value in wanted[0].items():
             assert math.isclose(metrics[name], value, rel_tol=tolerance, abs_tol=tolerance), (
                 name,

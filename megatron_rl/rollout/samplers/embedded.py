@@ -1,4 +1,4 @@
-"""The built-in sampler: a whole transformers model on each rank, beside its training shards."""
+"""The sampler that keeps a whole transformers model on each rank, beside its training shards."""
 
 from collections.abc import Sequence
 
@@ -9,20 +9,33 @@ from torch.nn.attention import sdpa_kernel
 from transformers import Cache
 
 from megatron_rl import ranks
+from megatron_rl.engine import Engine
+from megatron_rl.head.draw import draw
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.hugging_face import blank_model
-from megatron_rl.models.layers import ATTENTION_BACKENDS
-from megatron_rl.rollout.samplers.interface import Completion, Policy, SamplingRequest
+from megatron_rl.rollout.samplers.interface import Sampler
+from megatron_rl.sampling import Completion, Decodes, SamplingRequest
+from megatron_rl.schedule.varlen import ATTENTION_BACKENDS
 
 
-class EmbeddedSampler:
+class EmbeddedSampler(Sampler):
     """Decodes `batch_size` requests at a time, to the end of the longest."""
 
-    def __init__(self, architecture: Architecture, dtype: torch.dtype, vocab_size: int, batch_size: int) -> None:
-        self._device, self._vocab_size, self._batch_size = ranks.device(), vocab_size, batch_size
+    def __init__(
+        self,
+        architecture: Architecture,
+        dtype: torch.dtype,
+        vocab_size: int,
+        batch_size: int,
+        tokenizer: Decodes | None = None,
+    ) -> None:
+        self._device = ranks.device()
+        self._vocab_size = vocab_size
+        self._batch_size = batch_size
+        self._tokenizer = tokenizer
         self._model = blank_model(architecture, dtype, self._device)
 
-    def update_weights(self, policy: Policy) -> None:
+    def update_weights(self, policy: Engine) -> None:
         policy.copy_weights(self._model.state_dict())
 
     def sample(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
@@ -47,15 +60,14 @@ class EmbeddedSampler:
         active = list(range(len(requests)))
         logits_BV = logits_BV[rows]
         while True:
-            temperatures_B = self._tensor([requests[index].temperature for index in active])
-            logprobs_BV = (logits_BV.float() / temperatures_B[:, None]).log_softmax(1)
-            drawn_B1 = _draw(logprobs_BV, self._tensor([generators[index].random() for index in active], torch.float64))
+            uniforms = [generators[index].random() for index in active]
+            drawn_B2 = draw(logits_BV, uniforms, [requests[index] for index in active])
             going = []
-            picked = zip(active, drawn_B1[:, 0].tolist(), logprobs_BV.gather(1, drawn_B1)[:, 0].tolist(), strict=True)
-            for place, (index, token, logprob) in enumerate(picked):
-                tokens[index].append(token)
+            for place, (index, (token, logprob)) in enumerate(zip(active, drawn_B2.tolist(), strict=True)):
+                tokens[index].append(int(token))
                 logprobs[index].append(logprob)
-                if token not in requests[index].stop_ids and len(tokens[index]) < requests[index].max_new_tokens:
+                stopped = requests[index].is_stopped(tokens[index], self._tokenizer)
+                if not stopped and len(tokens[index]) < requests[index].max_new_tokens:
                     going.append(place)
             if not going:
                 break
@@ -63,10 +75,10 @@ class EmbeddedSampler:
             if rows != list(range(len(mask_BS))):
                 cache.batch_select_indices(self._tensor(rows))
             mask_BS = torch.nn.functional.pad(mask_BS[rows], (0, 1), value=1)
-            logits_BV, cache = self._advance(drawn_B1[going], mask_BS, cache)
+            logits_BV, cache = self._advance(drawn_B2[going, :1].long(), mask_BS, cache)
             rows = list(range(len(active)))
         return [
-            Completion(tokens=drawn, logprobs=scores, truncated=drawn[-1] not in request.stop_ids)
+            Completion(tokens=drawn, logprobs=scores, truncated=not request.is_stopped(drawn, self._tokenizer))
             for request, drawn, scores in zip(requests, tokens, logprobs, strict=True)
         ]
 
@@ -78,10 +90,3 @@ class EmbeddedSampler:
 
     def _tensor(self, values: Sequence[object], dtype: torch.dtype | None = None) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self._device)
-
-
-def _draw(logprobs_BV: Tensor, uniform_B: Tensor) -> Tensor:
-    # In float64, so that the tail's small steps don't round away.
-    cumulative_BV = logprobs_BV.exp().cumsum(1, dtype=torch.float64)
-    drawn_B1 = torch.searchsorted(cumulative_BV, uniform_B[:, None] * cumulative_BV[:, -1:], right=True)
-    return drawn_B1.clamp(max=logprobs_BV.shape[1] - 1)

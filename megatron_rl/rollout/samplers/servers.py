@@ -6,7 +6,7 @@ import re
 import shutil
 import threading
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -16,10 +16,12 @@ from urllib.parse import urlsplit
 
 import torch.distributed as dist
 
+from megatron_rl.engine import Engine
 from megatron_rl.errors import InputError, brief, require
 from megatron_rl.options import at_least
-from megatron_rl.rollout.samplers.interface import Completion, Policy, SamplingRequest
+from megatron_rl.rollout.samplers.interface import Sampler
 from megatron_rl.rollout.samplers.transport import Connection, RefusedError, TransientError, connect, map_with_retries
+from megatron_rl.sampling import Completion, Decodes, SamplingRequest
 
 T = TypeVar("T")
 
@@ -27,8 +29,6 @@ _FOLDER_PREFIX = "megatron-rl-policy-"
 
 # Sent with every request, so that no default of the server or the model reshapes the distribution.
 _NEUTRAL = {
-    "top_p": 1.0,
-    "top_k": -1,
     "min_p": 0.0,
     "frequency_penalty": 0.0,
     "presence_penalty": 0.0,
@@ -67,13 +67,14 @@ class _Reply:
     versions: set[str]  # of the weights that sampled the tokens
 
 
-class ServerSampler(ABC):
+class ServerSampler(Sampler):
     """Each export's folder name is its version. Replies carry theirs, which is how a restarted server is noticed."""
 
     remedy: str
 
-    def __init__(self, options: ServerOptions, weights_dir: Path) -> None:
+    def __init__(self, options: ServerOptions, weights_dir: Path, tokenizer: Decodes | None = None) -> None:
         self.options = options
+        self._tokenizer = tokenizer
         self.weights_dir = Path(weights_dir).expanduser().resolve()  # the servers have their own working directory
         self._folder: Path | None = None
         self._urls = [url.rstrip("/") for url in options.urls]
@@ -83,7 +84,7 @@ class ServerSampler(ABC):
         for slot in range(options.max_concurrency * len(self._urls)):
             self._slots.put(self._urls[(slot + _rank()) % len(self._urls)])
 
-    def update_weights(self, policy: Policy) -> None:
+    def update_weights(self, policy: Engine) -> None:
         """Three collectives on the world group, besides the export's own."""
         self._folder = _on_first_rank(self._name_folder)
         policy.export(self._folder)
@@ -120,14 +121,14 @@ class ServerSampler(ABC):
         tokens: list[int] = []
         logprobs: list[float] = []
         rest = request
-        while rest.max_new_tokens > 0:
+        while True:
             reply = self._draw(rest)
             for token, logprob in zip(reply.tokens, reply.logprobs, strict=True):
                 tokens.append(token)
                 logprobs.append(logprob)
-                if token in request.stop_ids:
+                if request.is_stopped(tokens, self._tokenizer):
                     return Completion(tokens=tokens, logprobs=logprobs, truncated=False)
-            if reply.finish_reason == "length":
+            if reply.finish_reason == "length" or len(tokens) == request.max_new_tokens:
                 break
             # SGLang stops at the model's own end tokens too. Go on, with a seed that won't repeat the same noise.
             rest = replace(
@@ -176,8 +177,7 @@ class SGLangSampler(ServerSampler):
     )
 
     def _generate(self, server: Connection, request: SamplingRequest) -> _Reply:
-        parameters = _NEUTRAL | {
-            "temperature": request.temperature,
+        parameters = _distribution(request) | {
             "max_new_tokens": request.max_new_tokens,
             "min_new_tokens": 0,
             "stop_token_ids": request.stop_ids,
@@ -227,8 +227,7 @@ class VLLMSampler(ServerSampler):
             not 0 < request.temperature < 0.01,
             f"temperature: vLLM would silently raise {request.temperature} to 0.01. Use at least that.",
         )
-        parameters = _NEUTRAL | {
-            "temperature": request.temperature,
+        parameters = _distribution(request) | {
             "max_tokens": request.max_new_tokens,
             "stop_token_ids": request.stop_ids,
             "ignore_eos": True,  # leaves stop_token_ids as the only stops
@@ -264,6 +263,10 @@ class VLLMSampler(ServerSampler):
 
 
 SERVERS: dict[str, type[ServerSampler]] = {"sglang": SGLangSampler, "vllm": VLLMSampler}
+
+
+def _distribution(request: SamplingRequest) -> dict[str, object]:
+    return {**_NEUTRAL, "temperature": request.temperature, "top_p": request.top_p, "top_k": request.top_k or -1}
 
 
 def _is_address(url: str) -> bool:

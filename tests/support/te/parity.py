@@ -74,7 +74,9 @@ class Expected:
         if self.is_exact:
             oracle.assert_matches([result], (self.metrics, wanted))
             return
-        assert metrics == pytest.approx(self.metrics, rel=self.tolerance, abs=1e-5)
+        assert {name: metrics[name] for name in self.metrics} == pytest.approx(
+            self.metrics, rel=self.tolerance, abs=1e-5
+        )
         for name, distance in _distances(gradients, wanted).items():
             assert distance <= self.tolerance, f"{name} is off by {distance:.2e}"
         norms = [torch.nn.utils.get_total_norm(tensors.values()).item() for tensors in (gradients, wanted)]

@@ -1,0 +1,94 @@
+"""One token for each row of vocabulary-sharded logits, by inverse CDF. Only a few numbers a row cross ranks."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_rl.ranks import to_device
+from megatron_rl.sampling import Distribution
+
+_BLOCK = 128
+
+
+def draw(
+    logits_NW: Tensor,
+    uniforms: Sequence[float],
+    distributions: Sequence[Distribution],
+    group: dist.ProcessGroup | None = None,
+) -> Tensor:
+    """[N, 2] in float64: each id, and its log-prob in the whole distribution. Three all-reduces, and four a cut.
+
+    Every rank's logits have one width, with -inf for padding. A greedy row's log-prob is at temperature 1.
+    """
+
+    def per_row(values: Sequence[float]) -> Tensor:
+        return to_device(torch.tensor(values, dtype=torch.float64))[:, None]
+
+    rank = 0 if group is None else group.rank()
+    logits_NW = logits_NW.float() / per_row([one.temperature or 1.0 for one in distributions]).float()
+    logits_NW -= _reduced(logits_NW.amax(1, keepdim=True), group, dist.ReduceOp.MAX)
+    whole_NW = kept_NW = logits_NW.exp()
+    top_ks = [1 if one.temperature == 0 else one.top_k or torch.inf for one in distributions]
+    if min(top_ks) < torch.inf:
+        kept_NW = kept_NW * _among_best(logits_NW, torch.ones_like(kept_NW), per_row(top_ks), group)
+    if any(one.top_p < 1 for one in distributions):
+        total_N1 = _reduced(kept_NW.sum(1, keepdim=True, dtype=torch.float64), group)
+        top_ps = [one.top_p if one.top_p < 1 else torch.inf for one in distributions]
+        kept_NW = kept_NW * _among_best(logits_NW, kept_NW, per_row(top_ps) * total_N1, group)
+
+    # Down from the rank to a block of its ids to the id, so that little is summed in float64.
+    kept_NBI = F.pad(kept_NW, (0, -kept_NW.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    blocks_NB = kept_NBI.sum(2).double()
+    masses_NR2 = blocks_NB.new_zeros(len(blocks_NB), 1 if group is None else group.size(), 2)
+    masses_NR2[:, rank, 0] = blocks_NB.sum(1)
+    masses_NR2[:, rank, 1] = masses_NR2[:, rank, 0] if kept_NW is whole_NW else whole_NW.sum(1)
+    masses_NR, wholes_NR = _reduced(masses_NR2, group).unbind(2)
+    # Of several best tokens, a greedy row takes the first.
+    uniform_N1 = per_row([u if one.temperature else 0.0 for u, one in zip(uniforms, distributions, strict=True)])
+    owner_N1, rest_N1 = _find(masses_NR, uniform_N1 * masses_NR.sum(1, keepdim=True))
+    block_N1, rest_N1 = _find(blocks_NB, rest_N1)
+    within_N1, _ = _find(kept_NBI.take_along_dim(block_N1[:, :, None], 1)[:, 0].double(), rest_N1)
+    column_N1 = (block_N1 * _BLOCK + within_N1).clamp(max=logits_NW.shape[1] - 1)
+    logprob_N1 = logits_NW.gather(1, column_N1) - wholes_NR.sum(1, keepdim=True).log()
+    drawn_N2 = torch.cat([(column_N1 + rank * logits_NW.shape[1]).double(), logprob_N1], 1)
+    return _reduced(torch.where(owner_N1 == rank, drawn_N2, 0), group)
+
+
+def _find(masses_NC: Tensor, target_N1: Tensor) -> tuple[Tensor, Tensor]:
+    """The column in which the running sum passes the target, and how far into that column the target lies."""
+    sums_NC = masses_NC.cumsum(1)
+    # Rounding can put a target past the end. It then falls to the last column that has any mass.
+    last_N1 = (sums_NC < sums_NC[:, -1:]).sum(1, keepdim=True)
+    column_N1 = torch.minimum((sums_NC <= target_N1).sum(1, keepdim=True), last_N1)
+    return column_N1, (target_N1 - (sums_NC - masses_NC).gather(1, column_N1)).clamp(min=0)
+
+
+def _among_best(logits_NW: Tensor, weights_NW: Tensor, wanted_N1: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """Which ids are among the fewest best whose weights reach `wanted`, with their equals. Logits are at most 0.
+
+    The bits of a float's size sort as it does, so the threshold is found a byte at a time, from histograms.
+    """
+    depth_NW = logits_NW.abs().view(torch.int32)
+    weights_NW = weights_NW.double()
+    threshold_N1 = torch.zeros_like(depth_NW[:, :1])
+    for shift, bins in ((23, 256), (15, 256), (7, 256), (0, 128)):
+        digit_NW = (depth_NW >> shift) - (threshold_N1 >> shift)
+        inside_NW = (digit_NW >= 0) & (digit_NW < bins)
+        histogram_NC = weights_NW.new_zeros(len(weights_NW), bins)
+        histogram_NC.scatter_add_(1, digit_NW.clamp(0, bins - 1).long(), weights_NW * inside_NW)
+        sums_NC = _reduced(histogram_NC, group).cumsum(1)
+        digit_N1 = (sums_NC < wanted_N1).sum(1, keepdim=True).clamp(max=bins - 1)
+        wanted_N1 = wanted_N1 - (sums_NC - histogram_NC).gather(1, digit_N1)
+        threshold_N1 = threshold_N1 + (digit_N1.int() << shift)
+    return depth_NW <= threshold_N1
+
+
+def _reduced(
+    values: Tensor, group: dist.ProcessGroup | None, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM
+) -> Tensor:
+    if group is not None and group.size() > 1:
+        dist.all_reduce(values, op, group)
+    return values

@@ -1,0 +1,122 @@
+"""From a batch to its micro-batches, under one model's layout: who gets which samples, and what they share."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from megatron.core import parallel_state
+
+from megatron_rl.batch import TokenBatch
+from megatron_rl.errors import require
+from megatron_rl.options import at_least
+from megatron_rl.schedule.model import Model
+from megatron_rl.schedule.output_layer import unwrap
+from megatron_rl.schedule.packing import Cut, Padding
+from megatron_rl.schedule.plan import Plan, plan_micro_batches
+from megatron_rl.schedule.prefixes import Prefixes, SharingPlanner, keys_per_token
+from megatron_rl.schedule.segments import segments_obstacle, teach_segments
+
+
+@dataclass(frozen=True, kw_only=True)
+class PassOptions:
+    """How passes are cut and scored. docs/hooks.md describes each."""
+
+    micro_batch_size: int = 1
+    vocab_size: int | None = None
+    temperature: float = 1.0
+    packing: bool = False
+    share_prefixes: bool = False
+    max_tokens_per_micro_batch: int | None = None
+    chunk_size: int | None = None
+    one_pass: bool = True
+    skip_zero_advantages: bool = False
+
+    def __post_init__(self) -> None:
+        at_least(self, 0, "micro_batch_size", "max_tokens_per_micro_batch", "temperature", "chunk_size", strictly=True)
+        require(
+            self.packing or self.max_tokens_per_micro_batch is None,
+            "max_tokens_per_micro_batch: it needs packing. Set that.",
+        )
+
+
+@dataclass(frozen=True)
+class Dealt:
+    """A plan, and whether it counts on its micro-batches to share their prefixes."""
+
+    plan: Plan
+    shares: bool
+
+
+class Planner:
+    """For the first `lengths` inputs of each sample. Every rank works out the same."""
+
+    def __init__(self, model: Model, options: PassOptions, batch: TokenBatch, lengths: list[int]) -> None:
+        self._model = model
+        self._options = options
+        self._batch = batch
+        self._lengths = lengths
+        self._may_share = options.share_prefixes and segments_obstacle(model.config) is None
+
+    @cached_property
+    def _prefixes(self) -> Prefixes:
+        return Prefixes(self._batch.inputs(self._lengths))
+
+    def deal(self, indices: Iterable[int], count: int | None = None, *, may_share: bool = True) -> Dealt:
+        """Those of the samples that have any input, in `count` micro-batches a rank, or in as few as will do."""
+        options = self._options
+        padding = self._padding(packing=options.packing)
+        sizes = {index: padding.padded(self._lengths[index]) for index in indices if self._lengths[index]}
+        budget = options.max_tokens_per_micro_batch
+        budget = budget and max(1, budget // padding.row_unit) * padding.row_unit
+        plain = self._plan(sizes, packing=options.packing, budget=budget, count=count)
+        if not (self._may_share and may_share):
+            return Dealt(plain, shares=False)
+
+        # With no budget, a shared micro-batch may be as large as the fullest would have been, and no larger.
+        fullest = max(_positions(padding, [sizes[index] for index in held]) for own in plain for held in own)
+        planner = SharingPlanner(
+            self._prefixes,
+            lambda trees, costs: self._plan(trees, packing=True, budget=budget or fullest, count=count, costs=costs),
+            budget=budget or fullest,
+            padded=padding.padded,
+            keys_per_token=keys_per_token(self._model.config),
+        )
+        shared = planner.improve(plain)
+        return Dealt(shared or plain, shares=shared is not None)
+
+    def cut(self, dealt: Dealt) -> Cut:
+        if not dealt.shares:
+            return Cut(self._batch, self._lengths, dealt.plan, self._padding(packing=self._options.packing))
+        for chunk in self._model.chunks:
+            teach_segments(unwrap(chunk))
+        padding = self._padding(packing=True)
+        return Cut(self._batch, self._lengths, dealt.plan, padding, self._prefixes, packs=self._options.packing)
+
+    def _padding(self, *, packing: bool) -> Padding:
+        return Padding(self._model.config, packing=packing, longest=self._model.setting("max_sequence_length"))
+
+    def _plan(
+        self,
+        sizes: Mapping[int, int],
+        *,
+        packing: bool,
+        budget: int | None,
+        count: int | None,
+        costs: Mapping[int, float] | None = None,
+    ) -> Plan:
+        interleaved = len(self._model.chunks) > 1
+        return plan_micro_batches(
+            sizes,
+            dp_size=parallel_state.get_data_parallel_world_size(),
+            micro_batch_size=self._options.micro_batch_size,
+            packing=packing,
+            max_tokens=budget,
+            multiple_of=self._model.config.microbatch_group_size_per_vp_stage if interleaved else 1,
+            count=count,
+            costs=costs,
+        )
+
+
+def _positions(padding: Padding, lengths: Sequence[int]) -> int:
+    rows, width = padding.size(lengths)
+    return rows * width
