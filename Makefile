@@ -27,6 +27,7 @@ lint: $(VENV)/.installed-lint
 
 bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.head
+	$(BIN)/python -m benchmarks.host_work
 	$(BIN)/python -m benchmarks.packing
 	$(BIN)/python -m benchmarks.prefixes
 	$(BIN)/python -m benchmarks.samplers

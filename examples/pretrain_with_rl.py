@@ -9,6 +9,7 @@ import json
 from pathlib import Path
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.datasets import utils as dataset_utils
 from megatron.core.enums import ModelType
 from megatron.core.num_microbatches_calculator import get_current_running_global_batch_size, get_num_microbatches
@@ -36,8 +37,9 @@ class Steps(Callback):
         # pipeline stage asks for data only once the stage before it has sent activations.
         start = get_train_state().consumed_train_samples  # Restored from the checkpoint on resume.
         indices = range(start, start + get_current_running_global_batch_size())
-        batch = [self.samples[index % len(self.samples)] for index in indices]
-        self.step = self.hooks.step(batch, self.objective, num_microbatches=get_num_microbatches())
+        own = indices[parallel_state.get_data_parallel_rank() :: parallel_state.get_data_parallel_world_size()]
+        samples = [self.samples[index % len(self.samples)] for index in own]
+        self.step = self.hooks.step(samples, self.objective, num_microbatches=get_num_microbatches(), local=True)
         return self.step.data_iterator
 
     def on_train_step_end(self, context):

@@ -1,4 +1,4 @@
-"""The global batch as columns.
+"""The global batch, or this rank's part of it, as columns.
 
 Axis suffixes: B samples, T all their tokens one after another, N the loss tokens among those.
 """
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError
+from megatron_rl.peers import ALONE, Peers
 from megatron_rl.samples import OPTIONAL_WEIGHTS, STORED_TOP_K, Sample
 
+_Shapes = dict[tuple[int, ...], str]  # of a field's entries, each with a sample that has it
 _STAND_INS = {"targets": "tokens", "old_logprobs": "sampling_logprobs", "sampling_logprobs": "old_logprobs"}
 
 
@@ -19,10 +21,13 @@ class TokenBatch:
     """What a model reads, and one column for each field, at the loss tokens alone.
 
     The input at position p of a sample predicts its entry p + 1. A column is read and checked when first asked for.
+    `peers` hold the rest of the global batch, if this is not all of it.
     """
 
-    def __init__(self, samples: Sequence[Sample]) -> None:
+    def __init__(self, samples: Sequence[Sample], peers: Peers = ALONE) -> None:
         self.samples = list(samples)
+        self.peers = peers
+        self.template = self.samples[:1]  # It shows an empty micro-batch the fields' shapes.
         sizes_B = torch.tensor([sample.length for sample in samples], dtype=torch.long)
         self.starts_B = sizes_B.cumsum(0) - sizes_B
         # One more entry at the end, where index -1 finds padding.
@@ -41,13 +46,20 @@ class TokenBatch:
         """The samples that have a loss token."""
         return [sample for sample, count in zip(self.samples, self.counts, strict=True) if count]
 
-    @property
     def given(self) -> set[str]:
-        """The fields that any sample has."""
-        return {name for sample in self.samples for name in sample}
+        """The fields that any sample of the global batch has. Collective."""
+        return set().union(*self.peers.gather({name for sample in self.samples for name in sample}))
 
-    def lacks(self, name: str) -> bool:
-        return any(name not in sample for sample in self.scored)
+    def kinds(self) -> set[frozenset[str]]:
+        """The sets of fields that the global batch's scored samples have. Collective."""
+        return set().union(*self.peers.gather({frozenset(sample) for sample in self.scored}))
+
+    def borrow_template(self) -> None:
+        """For a rank that has no sample. Collective."""
+        sizes = self.peers.gather(len(self))
+        if any(sizes) and not all(sizes):
+            lends = self.peers.rank == sizes.index(max(sizes))
+            self.template, _ = self.peers.join(self.template if lends else [])
 
     def lengths(self, *, whole: bool = False) -> list[int]:
         """How many inputs each sample has. Attention is causal, so those after its last loss change nothing."""
@@ -60,8 +72,20 @@ class TokenBatch:
 
     def column(self, name: str) -> Tensor:
         if name not in self._columns:
-            self._columns[name] = _read_column(self.scored, name)
+            parts = _read_parts(self.scored, name)
+            self._columns[name] = _join_parts(self.scored, name, parts, _shapes(self.scored, parts))
         return self._columns[name]
+
+    def columns(self, names: Sequence[str]) -> dict[str, Tensor]:
+        """With entries of one shape on all peers, also on one whose samples lack the field. Collective."""
+        scored = self.scored
+        columns = {}
+        parts = {name: _read_parts(scored, name) for name in names}
+        shapes = self.peers.gather({name: _shapes(scored, parts[name]) for name in names})
+        for name in names:
+            found = {shape: where for own in shapes for shape, where in own[name].items()}
+            columns[name] = _join_parts(scored, name, parts.pop(name), found)
+        return columns
 
     def fill(self, name: str, values: Sequence[Tensor]) -> None:
         """Set a field on the samples that lack it."""
@@ -75,23 +99,36 @@ class TokenBatch:
 
     def keeping(self, kept_N: Tensor) -> "TokenBatch":
         """The batch in which the other loss tokens are masked."""
-        return TokenBatch([s.keeping(kept) for s, kept in zip(self.samples, self.spread(kept_N), strict=True)])
+        pairs = zip(self.samples, self.spread(kept_N), strict=True)
+        return self.with_samples([sample.keeping(kept) for sample, kept in pairs])
+
+    def with_samples(self, samples: Sequence[Sample]) -> "TokenBatch":
+        batch = TokenBatch(samples, self.peers)
+        batch.template = batch.template or self.template
+        return batch
 
     def as_teacher_reads(self) -> "TokenBatch":
         """The same loss tokens in the same order, behind the teacher's own prompts."""
-        if "teacher_prompt_tokens" not in self.given:
+        if not any("teacher_prompt_tokens" in sample for sample in self.samples):
             return self
-        return TokenBatch([sample.as_teacher_reads() for sample in self.samples])
+        return self.with_samples([sample.as_teacher_reads() for sample in self.samples])
 
 
-def _read_column(samples: Sequence[Sample], name: str) -> Tensor:
+def _read_parts(samples: Sequence[Sample], name: str) -> list[Tensor | None]:
     parts: list[Tensor | None] = []
     for sample in samples:
         source = name if name in sample else _STAND_INS.get(name, name)
         parts.append(sample.at_loss_tokens(source) if source in sample and not sample.ignores(name) else None)
-    shapes = {part.shape[1:]: sample for part, sample in zip(parts, samples, strict=True) if part is not None}
+    return parts
+
+
+def _shapes(samples: Sequence[Sample], parts: Sequence[Tensor | None]) -> _Shapes:
+    return {tuple(part.shape[1:]): s.where for part, s in zip(parts, samples, strict=True) if part is not None}
+
+
+def _join_parts(samples: Sequence[Sample], name: str, parts: Sequence[Tensor | None], shapes: _Shapes) -> Tensor:
     if len(shapes) > 1:
-        places = " and ".join(f"{tuple(shape)} in {sample.where}" for shape, sample in list(shapes.items())[:2])
+        places = " and ".join(f"{shape} in {where}" for shape, where in list(shapes.items())[:2])
         raise InputError(f"The entries of {name} have shape {places}. Give them one shape.")
     shape = next(iter(shapes), (1,) if name in STORED_TOP_K else ())
     dtype = torch.long if name in ("targets", "teacher_topk_ids") else torch.float32

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_rl.errors import require
@@ -38,6 +39,7 @@ class Engine:
     """Every rank runs the same script, and calls each method together with the same arguments. See docs/engine.md.
 
     `arguments` are Megatron's own, such as `tensor_model_parallel_size`, `micro_batch_size`, `bf16` and `lr`.
+    With `local=True`, a method takes only the samples of this `data_parallel_rank`.
     """
 
     def __init__(
@@ -89,6 +91,14 @@ class Engine:
             self._description,
         ]
 
+    @property
+    def data_parallel_rank(self) -> int:
+        return parallel_state.get_data_parallel_rank()
+
+    @property
+    def data_parallel_size(self) -> int:
+        return parallel_state.get_data_parallel_world_size()
+
     def sample(
         self,
         prompts: Iterable[Sequence[int]],
@@ -138,39 +148,48 @@ class Engine:
         decodes = tokenizer.load_tokenizer(self._arguments) if any(request.stop for request in requests) else None
         return Decoder(self._policy, self.vocab_size, batch_size, decodes).sample(requests)
 
-    def forward(self, samples: Iterable[object]) -> list[Tensor]:
+    def forward(self, samples: Iterable[object], *, local: bool = False) -> list[Tensor]:
         """Each sample's log-probs, in order: one a token, and 0 where there is no loss."""
-        return self._runner.logprobs(samples)
+        return self._runner.logprobs(samples, local=local)
 
-    def complete(self, samples: Iterable[object], objective: object, *, on_policy: bool = False) -> list[Sample]:
+    def complete(
+        self, samples: Iterable[object], objective: object, *, on_policy: bool = False, local: bool = False
+    ) -> list[Sample]:
         """The samples with the reference's, the teacher's and the old log-probs that `objective` needs.
 
         `forward_backward` does this itself. Call it first where one rollout serves several updates.
         """
-        batch = self._runner.read(samples)
+        batch = self._runner.read(samples, local=local)
         self._runner.complete(batch, as_objective(objective), on_policy=on_policy)
         return batch.samples
 
-    def evaluate(self, samples: Iterable[object], objective: object) -> dict[str, float]:
+    def evaluate(self, samples: Iterable[object], objective: object, *, local: bool = False) -> dict[str, float]:
         """The metrics that `forward_backward` would return, with no gradient."""
-        step = self._runner.step(samples, as_objective(objective), forward_only=True)
+        step = self._runner.step(self._runner.read(samples, local=local), as_objective(objective), forward_only=True)
         step.run()
         return step.metrics()
 
     def forward_backward(
-        self, samples: Iterable[object], objective: object = "ppo", *, on_policy: bool = False
+        self, samples: Iterable[object], objective: object = "ppo", *, on_policy: bool = False, local: bool = False
     ) -> dict[str, float]:
         """Add the gradient of `objective` on this global batch to what `optim_step` will apply. Returns the metrics.
 
         `on_policy` says that these weights drew the samples, so the old log-probs are this pass's own.
         """
-        step = self._runner.step(samples, as_objective(objective), on_policy=on_policy)
+        step = self._runner.step(self._runner.read(samples, local=local), as_objective(objective), on_policy=on_policy)
         with self._optimizer.accumulating():
             step.run()
         return step.metrics()
 
-    def forward_backward_custom(self, samples: Iterable[object], loss_fn: CustomLoss) -> dict[str, float]:
+    def forward_backward_custom(
+        self, samples: Iterable[object], loss_fn: CustomLoss, *, local: bool = False
+    ) -> dict[str, float]:
         """Add the exact gradient of `loss_fn(samples, logprobs) -> (loss, metrics)`, which sees the whole batch."""
+        require(
+            not local,
+            "local: a custom loss is one function of the whole batch, and may couple any two samples. Pass the whole "
+            "batch on every rank, or write it as a Loss.",
+        )
         data = list(samples)
         logprobs = [values.requires_grad_() for values in self.forward(data)]
         with torch.enable_grad():

@@ -12,10 +12,14 @@ from megatron_rl.samples import Sample, as_numbers, as_sample
 _NAMES = {"logprobs": "sampling_logprobs", "target_tokens": "targets"}
 
 
-def as_samples(data: Iterable[object]) -> list[Sample]:
-    """Validate mappings, or Tinker's datums."""
+def as_samples(data: Iterable[object], place: str = "") -> list[Sample]:
+    """Validate mappings, or Tinker's datums. `place` follows a sample's number in messages."""
     require(not isinstance(data, Mapping | str), "Expected a list of samples. Put a single sample in a list.")
-    return [(_from_datum if is_datum(item) else as_sample)(item, f"sample {index}") for index, item in enumerate(data)]
+    samples = []
+    for index, item in enumerate(data):
+        read = _from_datum if is_datum(item) else as_sample
+        samples.append(read(item, f"sample {index}{place}"))
+    return samples
 
 
 def is_datum(item: object) -> bool:

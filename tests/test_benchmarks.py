@@ -26,6 +26,11 @@ def test_head(tmp_path):
     assert (tmp_path / "head.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_host_work(tmp_path):
+    rows = run("host_work", tmp_path, "--samples 32 --length 64 --dp 2 --ranks 1 2 --small-samples 32")
+    assert [row["loss_tokens"] for row in rows] == [16 * 56, 32 * 56, 32 * 56]
+
+
 def test_packing(tmp_path):
     rows = run("packing", tmp_path, "--samples 4 --micro-batch-size 2 --longest 48 --hidden 32")
     assert len(rows) == 4

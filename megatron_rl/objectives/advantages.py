@@ -11,9 +11,12 @@ from torch import Tensor
 from megatron_rl.errors import InputError, require
 from megatron_rl.objectives.tokens import clamp_log_ratio
 from megatron_rl.options import at_least, fraction
+from megatron_rl.peers import ALONE, Peers, peers_of
 from megatron_rl.registry import Registry, instantiate
 from megatron_rl.samples import Sample
 from megatron_rl.tinker import as_samples
+
+Estimate = tuple[Sequence[Tensor], dict[str, float]]  # for each sample one number, or one a token; and metrics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,9 +31,23 @@ class Advantage:
 
     def per_sample(self, samples: Sequence[Sample]) -> tuple[Sequence[Tensor], dict[str, float]]:
         """For each sample of the global batch one number, or one a token; and metrics."""
-        rewards = [float(sample["reward"]) for sample in samples]
-        groups = [sample["group"] for sample in samples]
-        return by_group(self, rewards, groups, lambda index: samples[index].where).unbind(), {}
+        return _of_groups(self, samples, ALONE).unbind(), {}
+
+    def among_peers(self, samples: Sequence[Sample], peers: Peers) -> Estimate:
+        """`per_sample`, for this rank's part of the global batch."""
+        if is_by_group(self):
+            return _of_groups(self, samples, peers).unbind(), {}
+        everyone, own = peers.join(samples)  # A user's `per_sample` may read anything of any sample.
+        values, metrics = self.per_sample(everyone)
+        return values[own], metrics
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeanAdvantage(Advantage):
+    """One that looks beyond a group, but needs only a few numbers of the other ranks' samples."""
+
+    def per_sample(self, samples: Sequence[Sample]) -> Estimate:
+        return self.among_peers(samples, ALONE)
 
 
 ADVANTAGES: Registry[type[Advantage]] = Registry("advantage")
@@ -57,6 +74,19 @@ def by_group(
             )
         advantages_B[indices] = advantage.per_group(rewards_B[indices]).double()
     return advantages_B
+
+
+def _of_groups(advantage: Advantage, samples: Sequence[Sample], peers: Peers) -> Tensor:
+    """A group may span ranks. Each works out only those that it has a sample of."""
+    everyone, own = peers.join([(float(sample["reward"]), sample["group"]) for sample in samples])
+    held = {sample["group"] for sample in samples}
+    indices = [index for index, (_, group) in enumerate(everyone) if group in held]
+    rewards = [everyone[index][0] for index in indices]
+    groups = [everyone[index][1] for index in indices]
+    first = sum(index < own.start for index in indices)
+    return by_group(advantage, rewards, groups, lambda index: samples[index - first].where)[
+        first : first + len(samples)
+    ]
 
 
 def _centered(rewards_G: Tensor) -> Tensor:
@@ -94,7 +124,7 @@ class RLOO(Advantage):
 
 @register_advantage("jsd")
 @dataclass(frozen=True, kw_only=True)
-class JSD(Advantage):
+class JSD(LeanAdvantage):
     """Minus a per-token estimate of the divergence between the sampler and a teacher.
 
     `trinity` is the published form. Above `lambda_coef` 0 it moves away from the teacher: see docs/objectives.md.
@@ -120,7 +150,7 @@ class JSD(Advantage):
         mixed = torch.logaddexp(sampled + math.log(1 - share), taught + math.log(share))
         return (1 - share) * (sampled - mixed) + (share * (taught - mixed) if published else 0)
 
-    def per_sample(self, samples: Sequence[Sample]) -> tuple[Sequence[Tensor], dict[str, float]]:
+    def among_peers(self, samples: Sequence[Sample], peers: Peers) -> Estimate:
         advantages, sums = [], []
         for sample in samples:
             pair_2N = torch.stack([sample.at_loss_tokens(name) for name in self.needs]).double() / self.temperature
@@ -129,6 +159,7 @@ class JSD(Advantage):
             advantages.append(sample.spread(-self.kl_coef * divergence_N))
             if len(divergence_N):
                 sums.append(float((divergence_N * sample.at_loss_tokens("loss_mask")).sum()))
+        sums, _ = peers.join(sums)
         sums_B = torch.tensor(sums or [0.0], dtype=torch.float64)
         mean, std = float(sums_B.mean()), float(sums_B.std()) if len(sums) > 1 else 0.0
         return advantages, {"jsd/mean": mean, "jsd/std": std, "advantages/mean": -self.kl_coef * mean}
@@ -141,11 +172,25 @@ def as_advantage(spec: object, where: str = "advantage") -> Advantage:
     return next(iter(found.values()))
 
 
-def compute_advantages(samples: Iterable[object], advantage: object = "grpo") -> tuple[list[Sample], dict[str, float]]:
-    """The global batch with `advantages` set on every sample, and the estimator's metrics."""
-    batch, estimator = as_samples(samples), as_advantage(advantage)
-    for sample in batch:
-        for name in estimator.needs:
-            require(name in sample, f"{sample.where}: no '{name}', which the advantage needs. Add it, or `advantages`.")
-    values, metrics = estimator.per_sample(batch)
+def compute_advantages(
+    samples: Iterable[object], advantage: object = "grpo", *, local: bool = False
+) -> tuple[list[Sample], dict[str, float]]:
+    """The samples with `advantages` set on each, and the estimator's metrics over the global batch.
+
+    With `local`, every rank calls this together, and each data-parallel rank passes only its own samples.
+    """
+    return estimate_advantages(samples, as_advantage(advantage), peers_of(local=local))
+
+
+def estimate_advantages(
+    samples: Iterable[object], estimator: Advantage, peers: Peers
+) -> tuple[list[Sample], dict[str, float]]:
+    with peers.together():
+        batch = as_samples(samples, peers.place)
+        for sample in batch:
+            for name in estimator.needs:
+                require(
+                    name in sample, f"{sample.where}: no '{name}', which the advantage needs. Add it, or `advantages`."
+                )
+        values, metrics = estimator.among_peers(batch, peers)
     return [s.updated(advantages=torch.as_tensor(v)) for s, v in zip(batch, values, strict=True)], metrics

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from megatron_rl.errors import InputError, require, suggest
-from megatron_rl.objectives.metrics import Metric, reduce_locally
+from megatron_rl.objectives.metrics import Metric, reduce_metrics
 from megatron_rl.objectives.tokens import Tokens, clamp_log_ratio
+from megatron_rl.peers import Peers
 
 _MODES = [f"{level}_k{k}" for level in ("token", "seq_sum", "seq_mean") for k in (1, 2, 3)]
 _MODES += ["seq_max_k2", "seq_max_k3"]
@@ -73,8 +74,8 @@ class RolloutCorrection:
             )
         return keep_N, {f"rollout_correction/{name}": metric for name, metric in metrics.items()}
 
-    def weigh(self, tokens: Tokens) -> tuple[Tensor, dict[str, float]]:
-        """Importance weights. `tokens` must be the whole global batch."""
+    def weigh(self, tokens: Tokens, peers: Peers) -> tuple[Tensor, dict[str, float]]:
+        """Importance weights. `tokens` and those of the `peers` make up the global batch."""
         d = clamp_log_ratio(tokens.old_logprobs - tokens.sampling_logprobs)
         by_sequence = self.rollout_is == "sequence"
         weights_N = (clamp_log_ratio(tokens.sequence_sum(d)) if by_sequence else d).exp()
@@ -83,12 +84,13 @@ class RolloutCorrection:
             weights_N = weights_N.clamp(max=upper)
         else:
             weights_N = weights_N * ((weights_N >= lower) & (weights_N <= upper))
-        means = reduce_locally(
+        means = reduce_metrics(
             {
                 "token": Metric(weights_N),
                 "square": Metric(weights_N.square()),
                 "sequence": Metric(weights_N, weights=_shares(tokens)),
-            }
+            },
+            peers,
         )
         if self.rollout_is_batch_normalize:
             weights_N = weights_N / (means["sequence" if by_sequence else "token"] or 1.0)

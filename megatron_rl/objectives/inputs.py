@@ -1,6 +1,6 @@
 """What an objective needs, and what supplies each. The one home of those rules."""
 
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -152,13 +152,13 @@ class Inputs:
                 "work them out from. Add one of the two, or change the losses."
             )
 
-    def columns(self, scored: Sequence[Sample]) -> list[str]:
-        """What to load: the fields that are needed, and those that count wherever they are given."""
+    def columns(self, kinds: Collection[frozenset[str]]) -> list[str]:
+        """What to load for samples with these fields: those needed, and those that count wherever they are given."""
         optional = {"rollout_is_weights", *(term.mask for term in self._total.terms)}
         names = {"targets", "loss_mask", *self.needs}
-        names |= {name for name in optional if any(name in sample for sample in scored)}
+        names |= {name for name in optional if any(name in kind for kind in kinds)}
         wants_ratio = not names.isdisjoint({"advantages", *BEHAVIOUR})
-        if wants_ratio and all(not sample.keys().isdisjoint(BEHAVIOUR) for sample in scored):
+        if wants_ratio and all(not kind.isdisjoint(BEHAVIOUR) for kind in kinds):
             names |= set(BEHAVIOUR)
         return sorted(names)
 

@@ -1,14 +1,17 @@
 """Metrics that declare their reduction, so that any cut of the batch gives the same number."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, get_args
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_rl import ranks
 from megatron_rl.errors import require
+from megatron_rl.objectives.quantile import quantile
+from megatron_rl.peers import ALONE, Peers
 
 Reduction = Literal["mean", "sum", "min", "max", "quantile"]
 
@@ -28,23 +31,46 @@ class Metric:
         require(0 <= self.q <= 1, f"Metric: q must be between 0 and 1, got {self.q}.")
 
 
-Partial = dict[tuple[str, Reduction, float], list[float]]
+_Key = tuple[str, Reduction, float]
 
 
 class Tally:
     """Collects metrics on their device, without a host synchronisation, until the step ends."""
 
     def __init__(self) -> None:
-        self._parts: dict[tuple[str, Reduction, float], list[Tensor]] = {}
+        self._parts: dict[_Key, list[Tensor]] = {}
 
     def add(self, metrics: Mapping[str, Metric]) -> None:
         for name, metric in metrics.items():
             require(isinstance(metric, Metric), f"The metric '{name}' must be a Metric, such as Metric(values).")
             self._parts.setdefault((name, metric.reduce, metric.q), []).append(_condense(metric))
 
-    def partial(self) -> Partial:
-        """Plain numbers, to be sent to other ranks."""
-        return {key: torch.cat(parts).tolist() for key, parts in self._parts.items()}
+    def reduce(self, peers: Peers = ALONE) -> dict[str, float]:
+        """Over the tallies of all `peers`, which send two numbers a metric. A name need not be in every tally."""
+        own = {key: torch.cat(parts) for key, parts in self._parts.items()}
+        keys = list(dict.fromkeys(peers.join(list(own))[0]))
+        device = ranks.device() if peers.size > 1 else torch.device("cpu")
+        nothing = torch.zeros(0, dtype=torch.float64, device=device)
+        pairs_RK2 = nothing.new_zeros(peers.size, len(keys), 2)
+        for number, key in enumerate(keys):
+            pairs_RK2[peers.rank, number] = _pair(own.get(key, nothing), key[1])
+        pairs_RK2 = peers.sum(pairs_RK2).cpu()
+
+        reduced = {}
+        for (name, reduction, q), pairs_R2 in zip(keys, pairs_RK2.unbind(1), strict=True):
+            require(name not in reduced, f"The metric '{name}' is declared with two reductions. Rename one of them.")
+            values_R, counts_R = pairs_R2.unbind(1)
+            if not counts_R.any():
+                reduced[name] = 0.0
+            elif reduction == "mean":
+                reduced[name] = float(values_R.sum() / (counts_R.sum() or 1.0))
+            elif reduction != "quantile":
+                reduced[name] = float(getattr(values_R[counts_R > 0], reduction)())
+            elif values_R.any():
+                reduced[name] = math.nan
+            else:
+                reduced[name] = quantile(own.get((name, reduction, q), nothing), q, int(counts_R.sum()), peers)
+        return reduced
 
 
 def _condense(metric: Metric) -> Tensor:
@@ -57,26 +83,15 @@ def _condense(metric: Metric) -> Tensor:
     return getattr(values, metric.reduce)().reshape(1)
 
 
-def merge(partials: Iterable[Partial]) -> dict[str, float]:
-    """A key need not be in every part."""
-    joined: Partial = {}
-    for partial in partials:
-        for key, numbers in partial.items():
-            joined.setdefault(key, []).extend(numbers)
-    merged = {}
-    for (name, reduction, q), numbers in joined.items():
-        require(name not in merged, f"The metric '{name}' is declared with two reductions. Rename one of them.")
-        values = np.array(numbers)
-        if not len(values):
-            merged[name] = 0.0
-        elif reduction == "mean":
-            merged[name] = float(values[0::2].sum() / (values[1::2].sum() or 1.0))
-        else:
-            merged[name] = float(np.quantile(values, q) if reduction == "quantile" else getattr(values, reduction)())
-    return merged
+def _pair(condensed: Tensor, reduction: Reduction) -> Tensor:
+    """One rank's value, and how much stands behind it. A quantile's value is the number of its NaNs."""
+    if reduction == "mean" or not len(condensed):
+        return condensed.view(-1, 2).sum(0)
+    value = condensed.isnan().sum().double() if reduction == "quantile" else getattr(condensed, reduction)()
+    return torch.stack([value, torch.full_like(value, len(condensed))])
 
 
-def reduce_locally(metrics: Mapping[str, Metric]) -> dict[str, float]:
+def reduce_metrics(metrics: Mapping[str, Metric], peers: Peers = ALONE) -> dict[str, float]:
     tally = Tally()
     tally.add(metrics)
-    return merge([tally.partial()])
+    return tally.reduce(peers)

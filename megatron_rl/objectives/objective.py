@@ -14,7 +14,7 @@ from megatron_rl.objectives.aggregation import Aggregation
 from megatron_rl.objectives.correction import RolloutCorrection
 from megatron_rl.objectives.inputs import Inputs, Role, unmet
 from megatron_rl.objectives.loss import LOSSES, Loss
-from megatron_rl.objectives.metrics import reduce_locally
+from megatron_rl.objectives.metrics import reduce_metrics
 from megatron_rl.objectives.terms import ids_to_score, outputs_of
 from megatron_rl.objectives.tokens import Tokens, whole
 from megatron_rl.objectives.weighted_sum import WeightedSum
@@ -103,7 +103,7 @@ class Objective:
             scores = score_rows(logits, teacher_logits, loss_mask.shape, rows_N, ids_to_score(columns), request)
             columns = inputs.with_outputs(columns, outputs_of(scores))
         loss, metrics = total.evaluate(Tokens(columns, weighed.sequence_N, len(loss_mask), whole), weighed.shares)
-        return loss, reduce_locally(metrics) | weighed.metrics
+        return loss, reduce_metrics(metrics) | weighed.metrics
 
 
 def as_objective(spec: object) -> Objective:

@@ -11,9 +11,10 @@ from megatron_rl.head.source import precise
 from megatron_rl.objectives.aggregation import Aggregation, sequence_factors
 from megatron_rl.objectives.correction import RolloutCorrection
 from megatron_rl.objectives.diagnostics import diagnostics
-from megatron_rl.objectives.metrics import Metric, reduce_locally
+from megatron_rl.objectives.metrics import Metric, reduce_metrics
 from megatron_rl.objectives.terms import Teaching, Term
 from megatron_rl.objectives.tokens import Tokens, whole
+from megatron_rl.peers import ALONE, Peers
 from megatron_rl.samples import STORED_TOP_K
 
 
@@ -62,7 +63,7 @@ class WeightedSum:
     def sequence_level(self) -> bool:
         return any(term.sequence_level for term in self.terms) or bool(self.bypass and self.bypass.rules)
 
-    def weigh(self, fields: Mapping[str, Tensor], sequence_N: Tensor, sequences: int) -> Weighed:
+    def weigh(self, fields: Mapping[str, Tensor], sequence_N: Tensor, sequences: int, peers: Peers = ALONE) -> Weighed:
         """All that needs the global batch: the rollout correction, then each token's share of the denominator."""
         fields = dict(fields)
         kept_N = None
@@ -72,9 +73,9 @@ class WeightedSum:
         elif self.correction:
             tokens = Tokens(fields, sequence_N, sequences, whole)
             kept_N, gap = self.correction.reject(tokens, tokens.old_logprobs)
-            metrics |= reduce_locally(gap)
+            metrics |= reduce_metrics(gap, peers)
             if self.correction.rollout_is:
-                weights_N, size = self.correction.weigh(tokens)
+                weights_N, size = self.correction.weigh(tokens, peers)
                 fields["rollout_is_weights"] = weights_N * fields.get("rollout_is_weights", 1)
                 metrics |= size
             fields = {name: values[kept_N] for name, values in fields.items()}
@@ -82,14 +83,16 @@ class WeightedSum:
             kept_N = None if kept_N.all() else kept_N
 
         shares = {}
-        for mask in {term.mask for term in self.terms}:
+        for mask in sorted({term.mask for term in self.terms}):
             weights_N = fields["loss_mask"]
             if mask != "loss_mask":
                 fields[mask] = fields.get(mask, torch.ones_like(weights_N)) != 0
                 weights_N = weights_N * fields[mask]
             sums_B = weights_N.new_zeros(sequences, dtype=torch.float64)
             sums_B.index_add_(0, sequence_N, weights_N.abs().double())
-            shares[mask] = weights_N * sequence_factors(sums_B, self.aggregation, self.loss_scale_factor)[sequence_N]
+            all_sums, own = peers.join(sums_B.tolist())
+            factors_B = sequence_factors(sums_B.new_tensor(all_sums), self.aggregation, self.loss_scale_factor)[own]
+            shares[mask] = weights_N * factors_B[sequence_N]
         for term in self.terms:
             if term.teaching:
                 fields |= _stored_teacher(fields, fields[term.mask], term.teaching.top_k)

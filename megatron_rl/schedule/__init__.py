@@ -1,5 +1,6 @@
 """Global batch -> micro-batches -> forward step -> loss hook.
 
-Every rank holds the whole global batch, so every rank works out the same plan and the same denominators.
+Either every rank holds the whole global batch, and works out the same plan and the same denominators; or each DP rank
+holds its own samples, and its `Peers` tell it the few numbers that it needs of theirs.
 Axis suffixes: B rows, S positions on this CP rank, N loss tokens.
 """

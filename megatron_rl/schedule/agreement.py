@@ -1,4 +1,4 @@
-"""Makes sure that all ranks hold the same batch. If not, they would wait on each other, or mix two gradients."""
+"""Makes sure that ranks which should hold the same samples do. If not, they would hang, or mix two gradients."""
 
 import zlib
 from collections.abc import Callable, Mapping
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from megatron_rl import ranks
-from megatron_rl.errors import require
+from megatron_rl.errors import InputError
+from megatron_rl.peers import ALONE, Peers
 
 T = TypeVar("T")
 
@@ -38,20 +39,28 @@ def _digest(values: Tensor) -> _Digest:
     return _Digest(zlib.crc32((values != 0).numpy().data), float(projection), float(values.norm()))
 
 
-def agreed(work: Callable[[], T], columns: Callable[[T], Mapping[str, Tensor]]) -> T:
-    """The result of `work`, once its `columns` are known to be the same on every rank. One small all-gather."""
+def agreed(work: Callable[[], T], columns: Callable[[T], Mapping[str, Tensor]], peers: Peers = ALONE) -> T:
+    """The result of `work`, once its `columns` are known to be the same on all ranks that hold the same samples.
+
+    One small all-gather. `work` may gather from its `peers`.
+    """
     results = []
+    holder = None if peers.group is None else peers.rank
 
-    def digests() -> dict[str, _Digest]:
-        results.append(work())
-        return {name: _digest(values) for name, values in columns(results[0]).items()}
+    def digests() -> tuple[int | None, dict[str, _Digest]]:
+        with peers.together():
+            results.append(work())
+        return holder, {name: _digest(values) for name, values in columns(results[0]).items()}
 
-    first, *others = ranks.on_every_rank(digests)
-    for rank, other in enumerate(others, 1):
+    remedy = "Pass the same whole global batch on every rank; the library divides it. Or pass local=True."
+    if holder is not None:
+        remedy = "With local=True, all TP, PP and CP ranks of one data-parallel rank must pass the same."
+    firsts: dict[int | None, tuple[int, dict[str, _Digest]]] = {}
+    for rank, (their_holder, other) in enumerate(ranks.on_every_rank(digests)):
+        first_rank, first = firsts.setdefault(their_holder, (rank, other))
         for name in first | other:
-            require(
-                name in first and name in other and first[name].matches(other[name]),
-                f"Ranks 0 and {rank} were given different samples: they differ in {name}. Pass the same whole global "
-                "batch on every rank; the library divides it.",
-            )
+            if not (name in first and name in other and first[name].matches(other[name])):
+                raise InputError(
+                    f"Ranks {first_rank} and {rank} were given different samples: they differ in {name}. {remedy}"
+                )
     return results[0]

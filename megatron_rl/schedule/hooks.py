@@ -19,7 +19,7 @@ class Hooks:
     """Turns a global batch and an objective into the arguments of Megatron's schedule. See docs/hooks.md.
 
     `model` is what the schedule gets: one chunk or a list, wrapped in DDP or not. Every rank calls each method
-    together, with the same whole batch.
+    together: with the same whole batch, or with `local=True` and the samples of its own data-parallel rank.
     """
 
     def __init__(
@@ -67,6 +67,7 @@ class Hooks:
         on_policy: bool = False,
         forward_only: bool = False,
         num_microbatches: int | None = None,
+        local: bool = False,
     ) -> Step:
         """Prepare one pass over the global batch. A `teacher` model's own forward pass runs here and now.
 
@@ -80,12 +81,16 @@ class Hooks:
             ranks.on_every_rank(lambda: setup.check_sharing(teachers[0][1]))
         runner = Runner(self._model, self._options, teacher=teachers)
         return runner.step(
-            samples, objective, on_policy=on_policy, forward_only=forward_only, num_microbatches=num_microbatches
+            runner.read(samples, local=local),
+            objective,
+            on_policy=on_policy,
+            forward_only=forward_only,
+            num_microbatches=num_microbatches,
         )
 
-    def logprobs(self, samples: Iterable[object]) -> list[Tensor]:
-        """Each sample's log-probs, in order, on every rank: one a token, and 0 where there is no loss.
+    def logprobs(self, samples: Iterable[object], *, local: bool = False) -> list[Tensor]:
+        """Each sample's log-probs, in order: one a token, and 0 where there is no loss.
 
         A Tinker datum gets one for each of its `target_tokens`.
         """
-        return Runner(self._model, self._options).logprobs(samples)
+        return Runner(self._model, self._options).logprobs(samples, local=local)

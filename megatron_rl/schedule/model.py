@@ -31,7 +31,7 @@ class Model:
         self.chunks: list[MegatronModule] = list(chunks) if isinstance(chunks, list | tuple) else [chunks]
         self.config = get_model_config(self.chunks[0])
         self.balances_experts = False  # Then every token counts, whether it has another loss or not.
-        self._forward = forward
+        self.forward = forward
         self._fused = fused
         self._stale = False
         self._ran_since_backward = False
@@ -60,8 +60,8 @@ class Model:
     def run(self, chunk: MegatronModule, micro_batch: MicroBatch) -> Output:
         self._ran_since_backward = True
         with _without_mtp(unwrap(chunk)) as unused:
-            if self._forward is not None:
-                output: Output = self._forward(chunk, micro_batch)
+            if self.forward is not None:
+                output: Output = self.forward(chunk, micro_batch)
             else:
                 output = run_chunk(
                     chunk,

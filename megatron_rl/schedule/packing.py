@@ -113,7 +113,7 @@ class MicroBatch:
     row_N: Tensor
     column_N: Tensor
     slot_N: Tensor  # into `samples`
-    loss_index_N: Tensor  # into the global batch's loss tokens
+    loss_index_N: Tensor  # into the batch's loss tokens
     column_T: Tensor  # of a single row: see `Balance`
     slot_T: Tensor
     repeats_positions = False  # whether several loss tokens may lie at one position
@@ -162,7 +162,7 @@ class PlainMicroBatch(MicroBatch):
         loss_index_BS = batch.loss_index_T[torch.where(real_BS, entry_BS + 1, -1)]
 
         self.samples = [batch.samples[index] for index in indices]
-        self._template = batch.samples[:1]
+        self._template = batch.template
         self._slot_BS, self._position_BS = torch.where(real_BS, slot_BS, -1), position_BS
         self.row_N, self.column_N = (loss_index_BS >= 0).nonzero(as_tuple=True)
         self.loss_index_N = loss_index_BS[self.row_N, self.column_N]
@@ -191,11 +191,21 @@ class PlainMicroBatch(MicroBatch):
         return to_device(laid_out)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Load:
+    """What one holder of samples has planned."""
+
+    sizes: list[tuple[int, int]]
+    sequences: int
+    given: int
+    saved: int
+
+
 class Cut:
     """A batch in the micro-batches of a plan: the size of every rank's, and the content of this rank's.
 
     With `prefixes`, the samples of a micro-batch share what they can. One that has nothing to share is packed as usual,
-    if the model `packs`.
+    if the model `packs`. Building one gathers the sizes from the batch's peers.
     """
 
     def __init__(
@@ -213,20 +223,29 @@ class Cut:
         self._padding = padding
         self._prefixes = prefixes
         self._packs = packs
-        sizes = [[self._size(indices) for indices in own] for own in plan]
-        self.largest = (max(rows for own in sizes for rows, _ in own), max(width for own in sizes for _, width in own))
+        planned = [indices for own in plan for indices in own]
+        reports = batch.peers.gather(
+            _Load(
+                sizes=[self._size(indices) for indices in planned],
+                sequences=sum(length > 0 for length in lengths),
+                given=sum(lengths[index] for indices in planned for index in indices),
+                saved=sum(self._saved(indices) for indices in planned),
+            )
+        )
+        sizes = [size for report in reports for size in report.sizes]
+        self.largest = (max(rows for rows, _ in sizes), max(width for _, width in sizes))
         if padding.fixed:
-            sizes = [[self.largest] * len(own) for own in sizes]
-        self.positions = sum(rows * width for own in sizes for rows, width in own)  # on all ranks, padding included
-        self.sequences = sum(length > 0 for length in lengths)
-        self.given = sum(lengths[index] for own in plan for indices in own for index in indices)
-        self.computed = self.given - sum(self._saved(indices) for own in plan for indices in own)
+            sizes = [self.largest] * len(sizes)
+        self.positions = sum(rows * width for rows, width in sizes)  # on all ranks, padding included
+        self.sequences = sum(report.sequences for report in reports)
+        self.given = sum(report.given for report in reports)
+        self.computed = self.given - sum(report.saved for report in reports)
         rank = parallel_state.get_data_parallel_rank()
-        self._plan = plan[rank]
-        self._sizes = sizes[rank]
+        self.own = plan[rank if batch.peers.group is None else 0]
+        self._sizes = sizes[rank * len(self.own) : (rank + 1) * len(self.own)]
 
     def __len__(self) -> int:
-        return len(self._plan)
+        return len(self.own)
 
     def _saved(self, indices: list[int]) -> int:
         return 0 if self._prefixes is None else sum(self._prefixes.reused(self._prefixes.ordered(indices)))
@@ -237,7 +256,7 @@ class Cut:
         return self._padding.size([sum(lengths) - saved] if saved else lengths)
 
     def micro_batch(self, number: int) -> MicroBatch:
-        indices, size = self._plan[number], self._sizes[number]
+        indices, size = self.own[number], self._sizes[number]
         if self._prefixes is not None and (self._saved(indices) or not self._packs):
             return SharedMicroBatch(self._batch, self._prefixes.ordered(indices), self._prefixes, size[1])
         return PlainMicroBatch(self._batch, indices, [self._lengths[index] for index in indices], self._padding, size)

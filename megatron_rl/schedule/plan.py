@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from megatron_rl.errors import require
 
-Plan = list[list[list[int]]]  # [data-parallel rank][micro-batch] -> sample indices
+Plan = list[list[list[int]]]  # [data-parallel rank, or this one alone][micro-batch] -> sample indices
 
 
 def plan_micro_batches(

@@ -48,7 +48,7 @@ class Dealt:
 
 
 class Planner:
-    """For the first `lengths` inputs of each sample. Every rank works out the same."""
+    """For the first `lengths` inputs of each sample. All ranks that hold the same samples work out the same."""
 
     def __init__(self, model: Model, options: PassOptions, batch: TokenBatch, lengths: list[int]) -> None:
         self._model = model
@@ -63,6 +63,14 @@ class Planner:
 
     def deal(self, indices: Iterable[int], count: int | None = None, *, may_share: bool = True) -> Dealt:
         """Those of the samples that have any input, in `count` micro-batches a rank, or in as few as will do."""
+        peers = self._batch.peers
+        with peers.together():
+            dealt = self._deal(indices, count, may_share=may_share)
+        # Peers need one number of micro-batches, and rows of one kind in case they need one shape.
+        counts, sharing = zip(*peers.gather((len(dealt.plan[0]), dealt.shares)), strict=True)
+        return Dealt([own + [[] for _ in range(max(counts) - len(own))] for own in dealt.plan], any(sharing))
+
+    def _deal(self, indices: Iterable[int], count: int | None, *, may_share: bool) -> Dealt:
         options = self._options
         padding = self._padding(packing=options.packing)
         sizes = {index: padding.padded(self._lengths[index]) for index in indices if self._lengths[index]}
@@ -107,7 +115,7 @@ class Planner:
         interleaved = len(self._model.chunks) > 1
         return plan_micro_batches(
             sizes,
-            dp_size=parallel_state.get_data_parallel_world_size(),
+            dp_size=parallel_state.get_data_parallel_world_size() // self._batch.peers.size,
             micro_batch_size=self._options.micro_batch_size,
             packing=packing,
             max_tokens=budget,

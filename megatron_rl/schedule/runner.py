@@ -10,11 +10,12 @@ from torch import Tensor
 from megatron_rl.batch import TokenBatch
 from megatron_rl.head.chunk import Head, Request
 from megatron_rl.head.passes import two_pass
-from megatron_rl.objectives.advantages import compute_advantages
+from megatron_rl.objectives.advantages import estimate_advantages
 from megatron_rl.objectives.inputs import Inputs, Role, Supplier
 from megatron_rl.objectives.metrics import Tally
 from megatron_rl.objectives.objective import Objective
 from megatron_rl.objectives.weighted_sum import Weighed
+from megatron_rl.peers import peers_of
 from megatron_rl.ranks import to_device
 from megatron_rl.samples import check_ids
 from megatron_rl.schedule.agreement import agreed
@@ -30,7 +31,7 @@ from megatron_rl.tinker import as_samples, is_datum
 
 @dataclass(frozen=True)
 class Runner:
-    """A policy and its companions. Every rank calls each method together, with the same whole batch."""
+    """A policy and its companions. Every rank calls each method together."""
 
     policy: Model
     options: PassOptions
@@ -38,37 +39,42 @@ class Runner:
     reference: Callable[[], Model] | None = None  # called only once something needs it
     scores_old: bool = False  # whether the policy's present weights may be taken for the old ones
 
-    def read(self, data: Iterable[object]) -> TokenBatch:
-        """Validate the samples, and make sure that every rank has the same."""
+    def read(self, data: Iterable[object], *, local: bool = False) -> TokenBatch:
+        """Validate the samples, and make sure that every rank has the same; with `local`, those of one DP rank."""
+        peers = peers_of(local=local)
 
         def build() -> TokenBatch:
-            samples = as_samples(data)
+            samples = as_samples(data, peers.place)
             for sample in samples:
                 check_ids(sample, self.options.vocab_size or 2**31)
-            return TokenBatch(samples)
+            return TokenBatch(samples, peers)
 
-        return agreed(build, _what_models_read)
+        batch = agreed(build, _what_models_read, peers)
+        if self.policy.forward is not None:
+            batch.borrow_template()
+        return batch
 
     def complete(self, batch: TokenBatch, objective: Objective, *, on_policy: bool = False) -> Inputs:
         """Fill in the log-probs that the objective needs and the samples lack, once the rest is known to be there."""
         at_hand: dict[Role, object] = {"policy": self.scores_old, "reference": self.reference, "teacher": self.teacher}
         models = [role for role, model in at_hand.items() if model]
 
-        def check() -> Inputs:
-            inputs = objective.inputs(models, batch.given, on_policy=on_policy)
+        def check() -> tuple[Inputs, dict[str, Tensor]]:
+            inputs = objective.inputs(models, batch.given(), on_policy=on_policy)
             for sample in batch.samples:
                 inputs.check(sample)
-            return inputs
+            kinds = batch.kinds()
+            return inputs, {name: torch.tensor([any(name not in kind for kind in kinds)]) for name in inputs.passes}
 
-        inputs = agreed(check, lambda found: {name: torch.tensor([batch.lacks(name)]) for name in found.passes})
+        inputs, lacking = agreed(check, lambda found: found[1], batch.peers)
         for name, role in inputs.passes.items():
-            if batch.lacks(name):
+            if lacking[name]:
                 batch.fill(name, batch.spread(self._logprobs_of(role, batch)))
         return inputs
 
     def step(
         self,
-        data: Iterable[object],
+        given: TokenBatch,
         objective: Objective,
         *,
         on_policy: bool = False,
@@ -76,9 +82,8 @@ class Runner:
         num_microbatches: int | None = None,
     ) -> Step:
         """Run every pass that comes before the objective's own, and prepare that one."""
-        given = self.read(data)
         inputs = self.complete(given, objective, on_policy=on_policy)
-        weighed = agreed(lambda: _weigh(given, objective, inputs), lambda found: found.fields)
+        weighed = agreed(lambda: _weigh(given, objective, inputs), lambda found: found.fields, given.peers)
         batch = given if weighed.kept_N is None else given.keeping(weighed.kept_N)
         lengths = batch.lengths(whole=self.policy.balances_experts)
         total = objective.total()
@@ -88,6 +93,7 @@ class Runner:
 
         def prepare(indices: Iterable[int], count: int | None, *, forward_only: bool) -> Step:
             dealt = planner.deal(indices, count, may_share=not inputs.live_teacher or self._teacher_shares)
+            cut = planner.cut(dealt)
             hook = LossHook(
                 total=total,
                 inputs=inputs,
@@ -97,7 +103,6 @@ class Runner:
                 teachers=self._teach(batch, dealt) if inputs.live_teacher else [],
                 one_pass=self.options.one_pass,
             )
-            cut = planner.cut(dealt)
             counts["tokens/given"] += cut.given
             counts["tokens/computed"] += cut.computed
             metrics = weighed.metrics | counts
@@ -107,23 +112,24 @@ class Runner:
         moving = total.moving_sequences(weighed) if may_skip else None
         if moving is None:
             return prepare(range(len(batch)), num_microbatches, forward_only=forward_only)
-        if idle := [index for index, length in enumerate(lengths) if length and index not in moving]:
+        idle = [index for index, length in enumerate(lengths) if length and index not in moving]
+        if batch.peers.any(idle):
             prepare(idle, None, forward_only=True).run()  # They still count in the metrics.
         return prepare(sorted(moving), num_microbatches, forward_only=False)
 
-    def logprobs(self, data: Iterable[object]) -> list[Tensor]:
+    def logprobs(self, data: Iterable[object], *, local: bool = False) -> list[Tensor]:
         """The policy's, for each sample one a token; for a Tinker datum one for each of its `target_tokens`."""
         items = list(data)
-        batch = self.read(items)
+        batch = self.read(items, local=local)
         if any(map(is_datum, items)):  # A custom loss may read any of them, whatever the datum's weights.
             pairs = zip(items, batch.samples, strict=True)
-            batch = TokenBatch([sample.unmasked() if is_datum(item) else sample for item, sample in pairs])
+            batch = batch.with_samples([sample.unmasked() if is_datum(item) else sample for item, sample in pairs])
         logprobs = batch.spread(self._logprobs_of("policy", batch))
         return [values[1:] if is_datum(item) else values for item, values in zip(items, logprobs, strict=True)]
 
     def score(self, model: Model, batch: TokenBatch, *, top_k: int = 0) -> tuple[Tensor, Tensor]:
-        """The log-probs [N, 1 + top_k] of each target and then of the best ids, and those ids, on every rank."""
-        table = ScoreTable(len(batch.sequence_N), top_k)
+        """The log-probs [N, 1 + top_k] of each target and then of the best ids, and those ids."""
+        table = ScoreTable(len(batch.sequence_N), top_k, batch.peers)
         request = replace(self._request(), top_k=top_k)
 
         def record(visit: Visit) -> None:
@@ -151,7 +157,7 @@ class Runner:
         dealt = planner.deal(range(len(batch)), may_share=self._teacher_shares)
         teachers = self._teach(batch, dealt)
         cut = planner.cut(dealt)
-        table = ScoreTable(len(batch.sequence_N), 0)
+        table = ScoreTable(len(batch.sequence_N), 0, batch.peers)
         if self.policy.is_last_stage:
             for number in range(len(cut)):
                 micro_batch = cut.micro_batch(number)
@@ -166,8 +172,9 @@ class Runner:
         read = batch.as_teacher_reads()
         teachers = []
         for weight, model in self.teacher or []:
-            states = TeacherStates(weight, batch.sequence_N, dealt.plan[parallel_state.get_data_parallel_rank()])
-            Step(model, self._planner(model, read).cut(dealt), states).run()
+            cut = self._planner(model, read).cut(dealt)
+            states = TeacherStates(weight, batch.sequence_N, cut.own)
+            Step(model, cut, states).run()
             teachers.append(states)
         return teachers
 
@@ -200,9 +207,9 @@ def _what_models_read(batch: TokenBatch) -> dict[str, Tensor]:
 def _weigh(batch: TokenBatch, objective: Objective, inputs: Inputs) -> Weighed:
     """Advantages, the rollout correction and the denominators."""
     metrics: dict[str, float] = {}
-    if inputs.estimator is not None and batch.samples:
-        estimated, metrics = compute_advantages(batch.samples, inputs.estimator)
+    if inputs.estimator is not None and batch.peers.any(batch.samples):
+        estimated, metrics = estimate_advantages(batch.samples, inputs.estimator, batch.peers)
         batch.fill("advantages", [sample["advantages"] for sample in estimated])
-    columns = {name: batch.column(name) for name in inputs.columns(batch.scored)}
-    weighed = objective.total().weigh(columns, batch.sequence_N, len(batch))
+    columns = batch.columns(inputs.columns(batch.kinds()))
+    weighed = objective.total().weigh(columns, batch.sequence_N, len(batch), batch.peers)
     return replace(weighed, metrics=metrics | weighed.metrics)

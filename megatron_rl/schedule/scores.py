@@ -1,4 +1,4 @@
-"""Per-token results of a forward pass, brought from the last stages to every rank."""
+"""Per-token results of a forward pass, brought from the last stages to every rank that holds their samples."""
 
 import torch
 import torch.distributed as dist
@@ -6,13 +6,15 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_rl import ranks
+from megatron_rl.peers import Peers
 from megatron_rl.ranks import to_device
 
 
 class ScoreTable:
-    """A row for each loss token of the global batch. Each rank fills its own, and a sum delivers the rest."""
+    """A row for each loss token of the batch. Each rank fills its own, and a sum delivers the rest."""
 
-    def __init__(self, tokens: int, top_k: int) -> None:
+    def __init__(self, tokens: int, top_k: int, peers: Peers) -> None:
+        self._is_whole = peers.group is None
         self._top_k = top_k
         # Log-probs and ids side by side; the head keeps ids within what float32 holds exactly.
         self._table_NC = torch.zeros(tokens, 1 + 2 * top_k, device=ranks.device())
@@ -25,7 +27,10 @@ class ScoreTable:
     def shared(self) -> tuple[Tensor, Tensor]:
         """The log-probs [N, 1 + K] and the top-k's ids [N, K]. Two all-reduces."""
         if self._table_NC.numel():
-            dist.all_reduce(self._table_NC, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
+            holders = parallel_state.get_context_parallel_group()
+            if self._is_whole:
+                holders = parallel_state.get_data_parallel_group(with_context_parallel=True)
+            dist.all_reduce(self._table_NC, group=holders)
             dist.all_reduce(self._table_NC, group=parallel_state.get_pipeline_model_parallel_group())
         logprobs_NJ, ids_NK = self._table_NC.cpu().split([1 + self._top_k, self._top_k], 1)
         return logprobs_NJ, ids_NK.long()

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from megatron_rl import ranks
 from megatron_rl.errors import require
-from megatron_rl.objectives.metrics import Tally, merge
+from megatron_rl.objectives.metrics import Tally
+from megatron_rl.peers import Peers
 from megatron_rl.schedule.model import Model, Output
 from megatron_rl.schedule.output_layer import Hidden
 from megatron_rl.schedule.packing import Balance, Cut, MicroBatch
@@ -90,7 +91,7 @@ class Step:
             "This step has not been through the schedule. Run it with all of its micro-batches, then call metrics().",
         )
         replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
-        of_stage = merge(ranks.gather(self._tally.partial(), replicas))
+        of_stage = self._tally.reduce(Peers(replicas))
         metrics: dict[str, float] = {}
         for stage in reversed(ranks.gather(of_stage, parallel_state.get_pipeline_model_parallel_group())):
             for name, value in stage.items():

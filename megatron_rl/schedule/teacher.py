@@ -23,7 +23,7 @@ class TeacherStates:
     """Filled by the teacher's forward pass, which has the student's samples in the student's micro-batches.
 
     Behind a prompt of its own, a loss token lies on another CP rank for the teacher than for the student. So states
-    are filed by the token's index in the global batch, and shared over CP.
+    are filed by the token's index in the batch, and shared over CP.
     """
 
     def __init__(self, weight: float, sequence_N: Tensor, plan: list[list[int]]) -> None:

@@ -10,7 +10,7 @@ from support.reference import read
 
 from megatron_rl import InputError, Metric, Objective, compute_advantages, loss_defaults, masked_mean, masked_sum
 from megatron_rl.objectives.advantages import JSD
-from megatron_rl.objectives.metrics import Tally, merge
+from megatron_rl.objectives.metrics import Tally
 from megatron_rl.tinker import as_samples
 
 ON_LOGPROBS = sorted(set(loss_defaults()) - {"distill", "entropy", "gaussian_kl"})
@@ -49,15 +49,13 @@ def test_masked_sum_and_mean():
 
 @given(st.lists(st.lists(st.floats(-9, 9), max_size=6), min_size=1, max_size=5).filter(lambda parts: any(parts)))
 def test_metrics_are_the_same_for_any_cut(parts):
-    tallies = [Tally() for _ in parts]
-    for tally, part in zip(tallies, parts, strict=True):
+    tally = Tally()
+    for part in parts:
         values = torch.tensor(part, dtype=torch.float64)
         tally.add({kind: Metric(values, kind, q=0.9) for kind in ("sum", "mean", "min", "max", "quantile")})
     whole = torch.tensor([value for part in parts for value in part], dtype=torch.float64)
     wanted = {kind: getattr(whole, kind)().item() for kind in ("sum", "mean", "min", "max")}
-    assert merge(tally.partial() for tally in tallies) == pytest.approx(
-        wanted | {"quantile": whole.quantile(0.9).item()}
-    )
+    assert tally.reduce() == pytest.approx(wanted | {"quantile": whole.quantile(0.9).item()})
 
 
 @pytest.mark.parametrize("name", ["centered", "grpo", "rloo"])

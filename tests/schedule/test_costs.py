@@ -65,7 +65,8 @@ def test_logits_are_never_held_whole_nor_computed_without_need(losses, options, 
 def head_alone(losses, **options):
     """The loss hook and its backward, cut off from the layers below."""
     engine = new_engine(None, chunk_size=8, tensor_model_parallel_size=2, **SMALL, **options)
-    step = engine._runner.step([{"tokens": list(range(25)), "advantages": 1.0}], Objective(losses), on_policy=True)
+    batch = engine._runner.read([{"tokens": list(range(25)), "advantages": 1.0}])
+    step = engine._runner.step(batch, Objective(losses), on_policy=True)
     hidden, loss_func = step.forward_step_func(step.data_iterator, engine._policy.chunks[0])
     with recorded_collectives() as forward, Watch(1024) as watch:
         loss, _ = loss_func(hidden)
