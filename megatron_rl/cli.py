@@ -16,6 +16,7 @@ _WITH_CONFIG = {
     "verify": "compare this layout's gradients with an unsharded reference",
     "score": "write rl.samples again with the teacher's top-k, for offline distillation",
 }
+_FLAGS = "Megatron's own flags may follow a `--`. The config's keys win over them."
 
 
 def _count(text: str) -> int:
@@ -29,7 +30,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, description in _WITH_CONFIG.items():
-        command = commands.add_parser(name, help=description, description=description)
+        command = commands.add_parser(name, help=description, description=description, epilog=_FLAGS)
         command.add_argument("config", help="a file, or the name of a shipped config such as quickstart or tiny")
         if name == "score":
             command.add_argument("out", type=Path, help="the JSONL file to write")
@@ -41,10 +42,14 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command = commands.add_parser("export", help="write a run's newest checkpoint as a Hugging Face folder")
     command.add_argument("run_dir", type=Path)
     command.add_argument("out_dir", type=Path)
-    arguments, rest = parser.parse_known_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    end = words.index("--") if "--" in words else len(words)
+    arguments, rest = parser.parse_known_args(words[:end])
     if rest and (arguments.command == "export" or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}. Config keys are written key=value.")
-    arguments.overrides = [*getattr(arguments, "overrides", []), *rest]  # Those after --nproc.
+        parser.error(
+            f"unrecognized arguments: {' '.join(rest)}. Write config keys as key=value, and Megatron's flags after --."
+        )
+    arguments.overrides = [*getattr(arguments, "overrides", []), *rest, *words[end:]]  # `rest` follows --nproc.
     return arguments
 
 

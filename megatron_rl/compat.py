@@ -1,8 +1,11 @@
 """All that differs by the version of a library, or by which are installed. It imports Megatron only when asked."""
 
 import contextlib
+import dataclasses
+import functools
 import importlib
 import importlib.util
+import os
 import queue
 from collections.abc import Iterator
 
@@ -89,3 +92,44 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, *, beta: float = 1.0
         torch.addmm(total, left, right, beta=beta, alpha=alpha, out_dtype=torch.float32, out=total)
     else:
         total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=beta, alpha=alpha)
+
+
+@functools.cache
+def transformer_config_fields() -> dict[str, tuple[object, object]]:
+    """The type and the default of all that this release's `TransformerConfig` knows, with latent attention's."""
+    module = importlib.import_module("megatron.core.transformer")
+    fields = (*dataclasses.fields(module.MLATransformerConfig), *dataclasses.fields(module.TransformerConfig))
+    return {field.name: (field.type, field.default) for field in fields}
+
+
+def define_missing_classes() -> None:
+    """Without Transformer Engine, latent attention asks whether things are instances of None."""
+    names = vars(importlib.import_module("megatron.core.transformer.multi_latent_attention"))
+    for name in ("QuantizedTensor", "TELinear"):
+        if not isinstance(names.get(name), type):
+            names[name] = type(name, (), {})
+
+
+def mend_expert_biases(model: torch.nn.Module) -> None:
+    """Megatron sums their gradient over TP on top of the sum over the experts' replicas. It also adds them in place, to
+    what its local linear layer returns as a view, which autograd refuses."""
+    for name, module in model.named_modules():
+        if ".experts." in name and name.endswith("linear_fc2"):
+            for parameter in module.parameters():
+                vars(parameter)["sequence_parallel"] = False
+            module.register_forward_hook(lambda _, arguments, output: (output[0].clone(), output[1]))
+
+
+def has_linear_attention() -> bool:
+    return "gdn_kernel_backend" in transformer_config_fields()
+
+
+def fuses_linear_attention() -> bool:
+    return importlib.util.find_spec("fla") is not None and torch.cuda.is_available()
+
+
+def linear_attention_in_torch() -> dict[str, object]:
+    """The settings under which `GatedDeltaNet` needs no flash-linear-attention, which it asks for regardless."""
+    vars(importlib.import_module("megatron.core.ssm.gated_delta_net.common"))["HAVE_FLA"] = True
+    os.environ.setdefault("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")  # Transformer Engine insists, in that mode.
+    return {"gdn_kernel_backend": "torch", "deterministic_mode": True}

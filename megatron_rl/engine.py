@@ -1,7 +1,7 @@
 """A model, its optimizer and Tinker's verbs, for someone who writes their own RL loop."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,25 +11,28 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_rl.errors import require
-from megatron_rl.models import checkpoint, hugging_face, layout, state, tokenizer, weights
+from megatron_rl.models import checkpoint, hugging_face, layout, state, tokenizer
+from megatron_rl.models.abilities import abilities_of
 from megatron_rl.models.architecture import find_architecture
-from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.build import initialize
+from megatron_rl.models.arguments import as_arguments
+from megatron_rl.models.build import Provider, initialize
 from megatron_rl.models.builder import Builder
 from megatron_rl.models.decoding.decoder import Decoder
 from megatron_rl.models.decoding.requests import as_fields, check_requests, requests_for, what_is_asked
 from megatron_rl.models.description import Description
 from megatron_rl.models.moe import balance_experts
 from megatron_rl.models.optimizer import Optimizer
+from megatron_rl.models.shards import Shard, shards_of
 from megatron_rl.models.teachers import MovingAverage, TeacherOptions, build_teacher, fit_teacher
+from megatron_rl.models.weights import load_weights
+from megatron_rl.models.whole import WholeTensors
 from megatron_rl.objectives.objective import Objective, as_objective
-from megatron_rl.options import build, convert
+from megatron_rl.options import convert
 from megatron_rl.samples import Sample
 from megatron_rl.sampling import Completion, SamplingRequest
 from megatron_rl.schedule.agreement import agreed
 from megatron_rl.schedule.planner import PassOptions
 from megatron_rl.schedule.runner import Runner
-from megatron_rl.schedule.segments import segments_obstacle
 from megatron_rl.tinker import as_samples, is_datum
 
 CustomLoss = Callable[[list[Any], list[Tensor]], tuple[Tensor, Mapping[str, float]]]
@@ -52,11 +55,13 @@ class Engine:
         share_prefixes: bool = True,
         max_tokens_per_micro_batch: int | None = None,
         chunk_size: int | None = None,
+        model_provider: Provider | None = None,
         **arguments: object,
     ) -> None:
-        self._arguments = a = build(Arguments, {"hf_model": hf_model, **arguments})
+        a = as_arguments({"hf_model": hf_model, **arguments})
         teacher_options: TeacherOptions | None = convert(TeacherOptions | None, teacher, "teacher")
-        self._architecture = architecture = find_architecture(a)
+        self._architecture = architecture = find_architecture(a, has_provider=model_provider is not None)
+        self._arguments = a = layout.fitted(a, architecture.shape)
         teacher_architecture, self.vocab_size = fit_teacher(a, architecture, teacher_options)
         options = PassOptions(
             micro_batch_size=a.micro_batch_size,
@@ -67,13 +72,18 @@ class Engine:
             max_tokens_per_micro_batch=max_tokens_per_micro_batch,
             chunk_size=chunk_size,
             skip_zero_advantages=True,
+            most_positions=architecture.shape.most_positions,
         )
         initialize(a, architecture, packing=packing)
 
         widest = max(found.shape.vocab_size for found in (architecture, teacher_architecture) if found)
-        builder = Builder(a, architecture, layout.padded_vocab_size(a, widest))
+        builder = Builder(a, architecture, layout.padded_vocab_size(a, widest), model_provider)
         self._policy = builder.initial()
+        self._abilities = abilities_of(self._policy, architecture.shape)
+        options = self._abilities.narrowed(options, teacher_architecture.shape if teacher_architecture else None)
         if a.aux_loss_coeff and architecture.shape.num_experts:
+            cause = self._abilities.against_packing or "packing: false"
+            require(options.packing, f"moe_aux_loss_coeff: it needs packed rows, which {cause} rules out. Set it to 0.")
             balance_experts(self._policy, a.aux_loss_coeff)
         self._optimizer = Optimizer(self._policy, a)
         reference = state.Reference(builder.initial, builder.blank)
@@ -83,7 +93,8 @@ class Engine:
         self._description = Description(a, architecture)
         self._sample_calls = itertools.count()
         self._parts = [
-            state.Weights(self._policy, architecture.shape.vocab_size),
+            state.Weights(self._policy, architecture.shape.vocab_size, self._optimizer),
+            state.Carried(a.load),
             state.OptimizerState(self._optimizer),
             state.LossScaler(self._optimizer),
             reference,
@@ -139,12 +150,10 @@ class Engine:
 
     def decode(self, requests: Sequence[SamplingRequest], *, batch_size: int = 64) -> list[Completion]:
         """What `sample` is built on, for requests that differ. A replica has up to `batch_size` of them in flight."""
-        obstacle = segments_obstacle(self._policy.config)
-        require(
-            obstacle is None, f"sample: the sharded sampler has plain causal attention, and this model sets {obstacle}."
-        )
+        obstacle = self._abilities.against_segments
+        require(obstacle is None, f"sample: the sharded sampler can't decode with {obstacle}. Use another sampler.")
         require(batch_size >= 1, f"batch_size: must be at least 1, got {batch_size}.")
-        check_requests(requests, self.vocab_size)
+        check_requests(requests, self.vocab_size, self._runner.options.most_positions)
         decodes = tokenizer.load_tokenizer(self._arguments) if any(request.stop for request in requests) else None
         return Decoder(self._policy, self.vocab_size, batch_size, decodes).sample(requests)
 
@@ -231,31 +240,64 @@ class Engine:
 
     def export(self, directory: str | Path) -> None:
         """Write the current weights as a Hugging Face folder, which must be new or empty."""
-        hugging_face.write_folder(Path(directory), self._whole_tensors(), self._description.write_in)
+        self._policy.wait_for_gather()
+        self._export.write(Path(directory), self._description.write_in)
+
+    def weight_buckets(self) -> Iterator[dict[str, Tensor]]:
+        """The current weights, whole and as an export names them, on the first rank; on the others, empty buckets.
+
+        Every rank must iterate to the end.
+        """
+        self._policy.wait_for_gather()
+        return self._export.tensors.dealt(dict.fromkeys(self._export.tensors.specs, 0))
 
     def copy_weights(self, destination: Mapping[str, Tensor]) -> None:
         """Copy the current weights, whole, into a transformers model's `state_dict()` on every rank."""
         remedy = "Pass the state_dict() of an AutoModelForCausalLM with this architecture."
         require(isinstance(destination, Mapping), f"copy_weights: got a {type(destination).__name__}. {remedy}")
-        views = self._architecture.family.by_file_name(destination)
-        for name, tensor in self._whole_tensors():
-            fits = name in views and views[name].shape == tensor.shape
-            require(fits, f"copy_weights: the destination has no {name} of shape {tuple(tensor.shape)}. {remedy}")
+        views = self._architecture.twin_for("copy_weights").family.plain(destination)
+        self._policy.wait_for_gather()
+        for name, (shape, _) in self._plain_tensors.specs.items():
+            fits = name in views and views[name].shape == shape
+            require(fits, f"copy_weights: the destination has no {name} of shape {shape}. {remedy}")
+        for name, tensor in self._plain_tensors.everywhere():
             views[name].detach().copy_(tensor)
 
+    def set_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Take every weight from whole tensors, named as `gradients` names them. Adam's moments stay."""
+        twin = self._architecture.twin
+        plain = twin.family.plain(weights) if twin else weights
+        for name, (shape, _) in self._plain_tensors.specs.items():
+            require(name in plain and plain[name].shape == shape, f"set_weights: there is no {name} of shape {shape}.")
+        self._policy.wait_for_gather()
+        load_weights(self._shards, lambda name, _: plain[name])
+        self._optimizer.megatron.reload_model_params()
+
     def gradients(self) -> dict[str, Tensor]:
-        """The unclipped gradient of every weight, whole and by its Hugging Face name. For checks on small models."""
+        """The unclipped gradient of every weight, whole. For checks on small models.
+
+        The names are those of transformers' files, or with no Hugging Face twin those of Megatron's checkpoints.
+        """
         require(self._optimizer.has_gradients, "gradients: there are none. Call forward_backward first.")
         self._optimizer.gather_gradients()
         scale = self._optimizer.megatron.get_loss_scale()
-        return {name: (tensor / scale).cpu() for name, tensor in self._whole_tensors(lambda p: p.main_grad)}
+        gradients = hugging_face.whole_gradients(self._shards, self._architecture)
+        return {name: (tensor / scale).cpu() for name, tensor in gradients.everywhere()}
 
     @cached_property
     def _stop_ids(self) -> tuple[int, ...]:
         return tokenizer.stop_ids(
-            self._arguments, self._architecture.hf_config, tokenizer.find_tokenizer(self._arguments)
+            self._arguments, self._architecture.end_ids, tokenizer.find_tokenizer(self._arguments)
         )
 
     @cached_property
-    def _whole_tensors(self) -> weights.WholeTensors:
-        return weights.WholeTensors(self._policy, self._architecture)
+    def _shards(self) -> list[Shard]:
+        return list(shards_of(self._policy, self._architecture))
+
+    @cached_property
+    def _plain_tensors(self) -> WholeTensors:
+        return WholeTensors(self._shards)
+
+    @cached_property
+    def _export(self) -> hugging_face.Export:
+        return hugging_face.Export(self._shards, self._architecture, self._arguments.hf_model)

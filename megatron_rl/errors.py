@@ -2,11 +2,20 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
     """A user's mistake. The message names its place and the remedy; the command line exits with code 2."""
+
+
+class InputErrors(InputError):
+    """Several mistakes, found together. The decisive one comes first."""
+
+    def __init__(self, problems: list[str]) -> None:
+        super().__init__(f"{len(problems)} problems:\n" + "\n".join(f"  - {problem}" for problem in problems))
+        self.problems = problems
 
 
 class SetupWarning(UserWarning):
@@ -41,3 +50,22 @@ def require(condition: object, message: str) -> None:
     """The message is built even when all is well, so keep the text of large values out of it in a loop."""
     if not condition:
         raise InputError(message)
+
+
+def problems_of(error: Exception) -> list[str]:
+    return error.problems if isinstance(error, InputErrors) else [str(error)]
+
+
+def raise_all(problems: Iterable[str]) -> None:
+    found = list(dict.fromkeys(problems))
+    if found:
+        raise InputErrors(found) if len(found) > 1 else InputError(found[0])
+
+
+@contextmanager
+def noted_in(problems: list[str]) -> Iterator[None]:
+    """Go on after a mistake, so that one attempt shows them all."""
+    try:
+        yield
+    except InputError as error:
+        problems += problems_of(error)

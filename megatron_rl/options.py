@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, Literal, TypeVar
 
-from megatron_rl.errors import InputError, brief, require, suggest
+from megatron_rl.errors import InputError, brief, noted_in, problems_of, raise_all, require, suggest
 
 T = TypeVar("T")
 
@@ -24,18 +24,24 @@ def build(cls: type[T], options: Any, where: str = "") -> T:
     fields = {field.name: field for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
     hints = typing.get_type_hints(cls)
     prefix = f"{where}." if where else ""
-    for key in options:
-        if key not in fields:
-            raise InputError(f"{prefix}{key}: unknown option. {suggest(key, fields)}")
+    problems = [f"{prefix}{key}: unknown option. {suggest(key, fields)}" for key in options if key not in fields]
     for key, field in fields.items():
         has_default = field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
-        require(has_default or key in options, f"{prefix}{key}: this option has no default. Set it.")
-    values = {key: convert(hints[key], value, f"{prefix}{key}") for key, value in options.items()}
+        if not has_default and key not in options:
+            problems.append(f"{prefix}{key}: this option has no default. Set it.")
+    values = {}
+    for key in filter(fields.__contains__, options):
+        with noted_in(problems):
+            values[key] = convert(hints[key], options[key], f"{prefix}{key}")
+    raise_all(problems)
     try:
-        return cls(**values)
+        built = cls(**values)
     except ValueError as error:
-        names_a_field = str(error).partition(":")[0].partition(".")[0] in fields
-        raise InputError(f"{prefix if names_a_field or not where else where + ': '}{error}") from None
+        for problem in problems_of(error):
+            names_a_field = problem.partition(":")[0].partition(".")[0] in fields
+            problems.append(f"{prefix if names_a_field or not where else where + ': '}{problem}")
+    raise_all(problems)
+    return built
 
 
 def convert(kind: object, value: Any, where: str) -> Any:

@@ -1,6 +1,7 @@
 """`megatron-rl check`: the plan of a run, from arithmetic alone."""
 
 import math
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ from megatron_rl.data.datasets import Dataset
 from megatron_rl.data.notes import CHANGES
 from megatron_rl.errors import InputError
 from megatron_rl.models import layout
+from megatron_rl.models.block import SPEED
 from megatron_rl.models.families.family import Shape
+from megatron_rl.models.size import cached_channels, layer_parameters, total_parameters
 from megatron_rl.models.tokenizer import declared_stop_ids
 from megatron_rl.training.job import Job
 from megatron_rl.training.run_folder import RunFolder
@@ -19,27 +22,14 @@ from megatron_rl.training.run_folder import RunFolder
 _GIB = 2**30
 
 
-def parameter_counts(shape: Shape) -> tuple[int, int, int]:
-    """Of one layer without its experts; of one layer's experts; of one embedding."""
-    hidden = shape.hidden_size
-    attention = 2 * hidden * (shape.num_attention_heads + shape.num_query_groups) * shape.kv_channels + 2 * hidden
-    if shape.num_experts and shape.moe_ffn_hidden_size:
-        experts = 3 * hidden * shape.moe_ffn_hidden_size * shape.num_experts
-        return attention + hidden * shape.num_experts, experts, hidden * shape.vocab_size
-    return attention + 3 * hidden * shape.ffn_hidden_size, 0, hidden * shape.vocab_size
-
-
-def total_parameters(shape: Shape) -> int:
-    dense, experts, embedding = parameter_counts(shape)
-    return (dense + experts) * shape.num_layers + embedding * (2 if shape.untie_embeddings_and_output_weights else 1)
-
-
 def _held(c: Config, shape: Shape, layers: float) -> tuple[float, float]:
-    """The dense and the expert parameters of a rank on the first stage."""
-    dense, experts, embedding = parameter_counts(shape)
+    """The dense and the expert parameters of a rank on the first stage, with layers of the average size."""
+    sizes = [layer_parameters(shape, layer) for layer in range(shape.num_layers)]
+    dense, experts = (layers * statistics.fmean(part) for part in zip(*sizes, strict=True))
     embeddings = 2 if c.pipeline_model_parallel_size == 1 and shape.untie_embeddings_and_output_weights else 1
+    dense += embeddings * shape.vocab_size * shape.hidden_size
     expert_ranks = c.expert_model_parallel_size * (c.expert_tensor_parallel_size or c.tensor_model_parallel_size)
-    return (dense * layers + embedding * embeddings) / c.tensor_model_parallel_size, experts * layers / expert_ranks
+    return dense / c.tensor_model_parallel_size, experts / expert_ranks
 
 
 def memory(job: Job, world: int, micro_batches: int) -> dict[str, float]:
@@ -76,15 +66,15 @@ def memory(job: Job, world: int, micro_batches: int) -> dict[str, float]:
         "activations": size * tokens * per_token,
         "logits": min(_GIB, size * tokens * shape.vocab_size / tp) * (1 + bool(kind)),
     }
-    sampler, options = rl.sampler_options
-    if sampler == "embedded" and rl.prompts is not None:
+    sampler, options = job.sampler if rl.prompts is not None else (None, rl.sampler_options[1])
+    if sampler == "embedded":
         sequences = min(options.batch_size, math.ceil(c.prompts_per_rollout / world) * rl.group_size)
-        cache = 2 * shape.num_layers * shape.num_query_groups * shape.kv_channels * job.seq_length * sequences
+        cache = shape.num_layers * cached_channels(shape) * job.seq_length * sequences
         parts["embedded sampler"] = size * (total_parameters(shape) + cache)
-    if sampler == "sharded" and rl.prompts is not None:
+    if sampler == "sharded":
         sequences = min(options.batch_size, math.ceil(c.prompts_per_rollout / (world / (tp * pp))) * rl.group_size)
         positions = (job.seq_length + rl.max_new_tokens) * sequences  # At worst each has a prompt of its own.
-        parts["sampler's cache"] = size * 2 * layers * shape.num_query_groups / tp * shape.kv_channels * positions
+        parts["sampler's cache"] = size * layers * cached_channels(shape) / min(tp, shape.num_query_groups) * positions
     return {name: part for name, part in parts.items() if part}
 
 
@@ -98,7 +88,7 @@ def plan(job: Job, world: int) -> dict[str, str]:
     micro_batches = math.ceil(micro_batches / pp) * pp if virtual else micro_batches
     parts = memory(job, world, micro_batches)
     lines = {
-        "model": f"{job.architecture.family.model_type}, {total_parameters(job.architecture.shape):,} parameters, "
+        "model": f"{job.architecture.kind}, {total_parameters(job.architecture.shape):,} parameters, "
         f"{str(c.dtype).removeprefix('torch.')}, from {c.load or c.hf_model or 'random weights'}",
         "objective": f"{' + '.join(rl.objective.losses)}, {rl.aggregation}",
         "ranks": f"{world} = TP {c.tensor_model_parallel_size} x PP {pp} x CP {c.context_parallel_size} x DP {dp}"
@@ -111,8 +101,15 @@ def plan(job: Job, world: int) -> dict[str, str]:
     if rl.prompts is not None:
         updates = c.prompts_per_rollout * rl.group_size // c.global_batch_size * rl.epochs_per_rollout
         lines["rollouts"] = f"{c.prompts_per_rollout} prompts x {rl.group_size} samples for {updates} update(s)"
-    if job.loaded.unused:
-        lines["unused arguments"] = ", ".join(job.loaded.unused)
+        lines["rollouts"] += f", sampler {job.sampler[0]}"
+    if speed := [name for name in job.loaded.unused if name in SPEED]:
+        lines["speed flags"] = f"{', '.join(speed)}: these apply only where Transformer Engine is in use"
+    if unused := [name for name in job.loaded.unused if name not in SPEED]:
+        lines["unused arguments"] = ", ".join(unused)
+    if c.train_iters and c.warmup_iters >= c.train_iters:
+        lines["schedule"] = (
+            "the run ends within its warm-up. To reach lr, add: lr_warmup_iters=0 lr_warmup_fraction=null"
+        )
     return lines
 
 
@@ -127,7 +124,7 @@ def data_lines(job: Job) -> dict[str, str]:
         for note, (count, where) in sorted(data.index.findings.notes.items(), key=lambda item: item[0].name)
     ]
     if job.data.keys() & {"prompts", "eval_prompts"}:
-        declared = declared_stop_ids(job.config, job.architecture.hf_config, job.encoder.tokenizer)
+        declared = declared_stop_ids(job.config, job.architecture.end_ids, job.encoder.tokenizer)
         if added := [token for token in job.encoder.template.stop_ids if token not in declared]:
             ending = job.encoder.tokenizer.decode(added)
             warnings.append(f"sampling also stops at the chat template's {ending}, which the model's folder omits.")

@@ -1,17 +1,18 @@
 """`megatron-rl export`: a run's checkpoint as a Hugging Face folder."""
 
+import json
 import shutil
 from pathlib import Path
 
-import torch
-
-from megatron_rl.errors import require
+from megatron_rl.errors import require, warn
 from megatron_rl.files import require_unused
-from megatron_rl.models import checkpoint, hugging_face, layout, weights
+from megatron_rl.models import checkpoint, hugging_face, layout
 from megatron_rl.models.architecture import read_architecture
 from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.build import build_model, initialize
+from megatron_rl.models.build import initialize
+from megatron_rl.models.builder import Builder
 from megatron_rl.models.description import complete
+from megatron_rl.models.shards import shards_of
 from megatron_rl.models.tokenizer import tokenizer_of
 from megatron_rl.training.report import say
 from megatron_rl.training.run_folder import checkpoints
@@ -22,19 +23,26 @@ def export(run: Path, out: Path) -> None:
     found = [run] if (run / checkpoint.MANIFEST).is_file() else list(checkpoints(run).values())
     require(found, f"{run} holds no checkpoint. Name the folder that a run's `save` names.")
     require_unused(out)
-    checkpoint.read_manifest(found[-1])
+    source = checkpoint.read_manifest(found[-1]).get("hf_model")
     description = found[-1] / "hugging_face"
+    require(
+        description.is_dir(),
+        f"{run}: its model has no Hugging Face twin, so there is nothing to export it as. Megatron loads {found[-1]}.",
+    )
     architecture = read_architecture(str(description), str(run))
-    dtype = architecture.hf_config.dtype
-    a = Arguments(bf16=dtype == torch.bfloat16, fp16=dtype == torch.float16, transformer_impl="local")
+    stored = json.loads((description / "config.json").read_bytes())
+    dtype = stored.get("dtype") or stored.get("torch_dtype")
+    a = Arguments(bf16=dtype == "bfloat16", fp16=dtype == "float16", transformer_impl="local")
     initialize(a, architecture, packing=False)
-    model = build_model(a, architecture, layout.padded_vocab_size(a, architecture.shape.vocab_size))
+    model = Builder(a, architecture, layout.padded_vocab_size(a, architecture.shape.vocab_size)).blank()
     checkpoint.load_model(found[-1], model, architecture.shape.vocab_size, str(run))
-    tensors = weights.WholeTensors(model, architecture)()
+    if source and Path(source).is_absolute() and not Path(source).exists():
+        require("text_config" not in stored, f"{source}: the export needs its vision model. Put the folder back.")
+        warn(f"{source} is gone, so the export lacks any tensors of its that are not trained, such as MTP layers.")
 
     def describe(staging: Path) -> None:
         shutil.copytree(description, staging, dirs_exist_ok=True)
         complete(staging, architecture, tokenizer_of(str(description), str(run)))  # An older checkpoint lacks that.
 
-    hugging_face.write_folder(out, tensors, describe)
+    hugging_face.Export(list(shards_of(model, architecture)), architecture, source).write(out, describe)
     say(f"Exported {found[-1]} to {out}.")

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from megatron_rl.batch import TokenBatch
+from megatron_rl.models.abilities import abilities_of_shape
 from megatron_rl.schedule.plan import Plan, plan_micro_batches
 from megatron_rl.schedule.prefixes import Prefixes, SharingPlanner
 from megatron_rl.training.job import Job
@@ -15,6 +16,8 @@ _MOST_SAMPLES = 256
 def expected_saving(job: Job) -> str:
     if not job.rl.share_prefixes:
         return "off"
+    if obstacle := abilities_of_shape(job.architecture.shape).against_segments:
+        return f"off, since the model has {obstacle}"
     prefixes = Prefixes(_first_inputs(job))
     lengths = {index: length for index, length in enumerate(prefixes.lengths) if length}
     given = sum(lengths.values())

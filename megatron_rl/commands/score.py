@@ -12,6 +12,7 @@ from megatron_rl.batch import TokenBatch
 from megatron_rl.errors import require
 from megatron_rl.files import Staged
 from megatron_rl.models import layout
+from megatron_rl.models.abilities import abilities_of_shape
 from megatron_rl.models.build import initialize
 from megatron_rl.models.builder import Builder
 from megatron_rl.samples import Sample
@@ -41,7 +42,8 @@ def score(job: Job, out: Path) -> None:
         micro_batch_size=config.micro_batch_size,
         vocab_size=job.vocab_size,
         temperature=rl.temperature,
-        packing=rl.packing,
+        packing=rl.packing and not abilities_of_shape(job.teacher_architecture.shape).against_packing,
+        share_prefixes=rl.share_prefixes,
         max_tokens_per_micro_batch=rl.max_tokens_per_micro_batch,
         chunk_size=rl.chunk_size,
     )

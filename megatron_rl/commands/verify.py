@@ -7,18 +7,25 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import transformers
 
 from megatron_rl import ranks
 from megatron_rl.commands import unsharded
+from megatron_rl.commands.small_models import InTransformers, OnOneRank, Reference, arguments_of, small_shape
 from megatron_rl.engine import Engine
 from megatron_rl.models import layout
+from megatron_rl.models.architecture import Architecture, Twin
 from megatron_rl.models.arguments import ArchitectureArguments
+from megatron_rl.models.block import SPEED
+from megatron_rl.models.families import FAMILIES
 from megatron_rl.training.job import Job
 from megatron_rl.training.report import say
 
 _REPLACED = {option.name for option in dataclasses.fields(ArchitectureArguments)} | {
     "hf_model", "load", "teacher", "tokenizer_type", "tokenizer_model",
-    "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers",
+    "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers", "pipeline_model_parallel_layout",
+    "num_virtual_stages_per_pipeline_rank", "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split", "vocab_file",
 }  # fmt: skip
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
@@ -50,30 +57,50 @@ def compare(job: Job, dtype: torch.dtype) -> tuple[dict[str, float], float]:
     c = job.config
     ranks.join_world(c.distributed_timeout_minutes)
     layers = max(2, c.pipeline_model_parallel_size * (2 if layout.virtual_stages(c, job.architecture.shape) else 1))
-    options, teacher = _engine_options(job, dtype), None
+    options = _engine_options(job, dtype)
+    shape = small_shape(c, job.architecture.shape, layers=layers, dtype=dtype)
+    count = 2 * layout.data_parallel_size(c, dist.get_world_size()) + 5
     with tempfile.TemporaryDirectory() as folder:  # Each rank writes its own, equal, copy.
-        student = unsharded.small_model(
-            c, job.architecture, Path(folder, "student"), layers=layers, dtype=dtype, seed=0
-        )
+        student: Reference
+        if job.architecture.twin and not (c.has_own_spec or job.rl.model_provider):
+            student = InTransformers(job.architecture.twin, shape, Path(folder, "student"), dtype=dtype, seed=0)
+            options["hf_model"] = Path(folder, "student")
+        else:
+            student = OnOneRank(c, shape, options.get("model_provider"), dtype=dtype)
+            options |= arguments_of(shape)
+        teacher = None
         if job.rl.teacher:
-            architecture = job.teacher_architecture or job.architecture
-            path = Path(folder, "teacher")
-            teacher = unsharded.small_model(c, architecture, path, layers=layers, dtype=dtype, seed=1)
-            options["teacher"] = {"hf_model": str(path)}
-        engine = Engine(Path(folder, "student"), **options)
-    batch = unsharded.uneven_batch(job, student, count=2 * layout.data_parallel_size(c, dist.get_world_size()) + 5)
+            teacher = _small_teacher(job, Path(folder, "teacher"), layers, dtype)
+            options["teacher"] = {"hf_model": str(Path(folder, "teacher"))}
+        batch = unsharded.uneven_batch(job, student, count=count)
+        wanted_loss, wanted = unsharded.loss_and_gradients(job, student, teacher, batch)
+        if isinstance(student, OnOneRank):
+            student.close()
+        engine = Engine(**options)
+    if isinstance(student, OnOneRank):
+        engine.set_weights(student.weights)
     samples = [
         {name: values[row, :length] for name, values in batch.items() if name != "lengths"}
         for row, length in enumerate(batch["lengths"])
     ]
     loss, found = engine.forward_backward(samples, job.rl.objective)["loss"], engine.gradients()
-    wanted_loss, wanted = unsharded.loss_and_gradients(job, student, teacher, batch)
 
     errors = {"loss": abs(loss - wanted_loss) / max(abs(wanted_loss), 1.0)}
     floor = max(float(gradient.norm()) for gradient in wanted.values()) / 100 or 1.0
     for name, gradient in found.items():
         errors[name] = float((gradient - wanted[name]).norm()) / max(float(wanted[name].norm()), floor)
     return errors, _TOLERANCE[dtype]
+
+
+def _small_teacher(job: Job, folder: Path, layers: int, dtype: torch.dtype) -> Reference:
+    """A frozen one, whatever the kind. For a student with no twin, a moving teacher becomes a Llama."""
+    architecture = job.teacher_architecture or job.architecture
+    if architecture.twin is None:
+        family = FAMILIES["llama"]
+        twin = Twin(family, transformers.LlamaConfig())
+        architecture = Architecture(family.shape(twin.config), twin)
+    shape = small_shape(job.config, architecture.shape, layers=layers, dtype=dtype)
+    return InTransformers(architecture.twin_for("verify"), shape, folder, dtype=dtype, seed=1)
 
 
 def _engine_options(job: Job, dtype: torch.dtype) -> dict[str, Any]:
@@ -85,5 +112,9 @@ def _engine_options(job: Job, dtype: torch.dtype) -> dict[str, Any]:
         "num_layers_per_virtual_pipeline_stage": layout.virtual_stages(c, job.architecture.shape) and 1,
         "recompute_num_layers": c.recompute_num_layers and 1,
         "make_vocab_size_divisible_by": 8,
+        # fp8's rounding would pass for a mismatch.
+        "transformer_config": {
+            key: value for key, value in c.transformer_config.items() if key in SPEED and key != "fp8"
+        },
         "max_tokens_per_micro_batch": job.rl.max_tokens_per_micro_batch and 64,
     }

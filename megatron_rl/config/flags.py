@@ -79,7 +79,7 @@ def parse_flags(text: str, where: str) -> dict[str, Any]:
     for line, text in sorted(script.skipped.items()):
         warn(
             f"{where}, line {line}: skipped {brief(text)}, since the script is never run. Any Megatron flags that come "
-            "from there are missing: set them in the config that extends the script, or as key=value."
+            "from there are missing. Let the script pass its flags after `--`, or set them as key=value."
         )
     require(arguments, f"{where}: found no Megatron flags, such as --num-layers 32. Name a launch script or YAML file.")
     return arguments
@@ -350,7 +350,9 @@ class _Script:
             return {}
         if name not in KNOWN:
             match = closest(name)
-            remedy = f"Did you mean --{match.replace('_', '-')}?" if match else "Check its spelling, or remove it."
+            remedy = (
+                f"Did you mean --{match.replace('_', '-')}?" if match else "Pass the flags after `--` to ignore it."
+            )
             raise InputError(f"{place} is not a flag of Megatron's. {remedy}")
         values = [_Word(attached, word.line, word.literal)] if equals else values
         # After the value, an unknown variable such as "$@" stands for more flags, and a plain run has none.

@@ -7,14 +7,17 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from megatron_rl.config.files import Layer, find_config, parse_override, read_layer
-from megatron_rl.config.megatron_arguments import RL_KEY, canonical, translate
+from megatron_rl.config.megatron_arguments import RL_KEY, canonical, lookup, read_flags, translate
 from megatron_rl.config.schema import DATA_KEYS, Config, RLConfig
-from megatron_rl.errors import InputError, require
+from megatron_rl.errors import InputError, noted_in, problems_of, raise_all, require
+from megatron_rl.models.block import SPEED
 from megatron_rl.options import build, convert
 from megatron_rl.registry import named
 
 MAX_EXTENDS_DEPTH = 16
 _COMMAND_LINE = "command line"
+_FLAGS = "the flags after --"
+_ENGINES_OWN = ("teacher", "packing", "model_provider", "max_tokens_per_micro_batch")  # its names for keys under `rl`
 
 # Each is a choice, so a later file replaces it whole: merging `cispo` into `ppo` would silently sum the two.
 _CHOICES = {("rl", name) for name in ("losses", "advantage", "rewards", "sampler", "teacher", *DATA_KEYS)}
@@ -48,22 +51,29 @@ class Origins:
     @contextmanager
     def blame(self) -> Iterator[None]:
         """Put the file before a message that starts with a key."""
+        problems = []
         try:
             yield
         except InputError as error:
-            key, message = str(error).partition(":")[0], str(error)
-            if key.partition(".")[0] in ("teacher", "packing") and key.replace(".", "").isidentifier():
-                key, message = f"rl.{key}", f"rl.{message}"  # The Engine's own names for these.
-            origin = self.of(key) or (
-                self._default if key.partition(".")[0] in {f.name for f in fields(Config)} else None
-            )
-            raise InputError(f"{origin}: {message}" if origin else message) from None
+            problems = [self._located(problem) for problem in problems_of(error)]
+        raise_all(problems)
+
+    def _located(self, message: str) -> str:
+        key = message.partition(":")[0]
+        if key.partition(".")[0] in _ENGINES_OWN and key.replace(".", "").isidentifier():
+            key, message = f"rl.{key}", f"rl.{message}"
+        origin = self.of(key) or (self._default if key.partition(".")[0] in {f.name for f in fields(Config)} else None)
+        return f"{origin}: {message}" if origin else message
 
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Loaded:
+    """Megatron's flags may follow a `--` among the overrides. Every key of the config's wins over them."""
+    overrides, flags = split_overrides(overrides)
     path = find_config(name)
     merged: Layer = {"rl": {}}
     origins = Origins(str(path))
+    with _in(_FLAGS):
+        _apply(merged, canonical(read_flags(flags)), _FLAGS, origins)
     for file, layer in _layers(path, []):
         with _in(str(file)):
             layer = canonical(layer)
@@ -80,10 +90,33 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Loaded:
             _apply(merged, canonical(layer), _COMMAND_LINE, origins)
     with origins.blame():
         _refuse_misplaced(merged)
-        values, unused = translate(merged, [field.name for field in fields(Config)])
+        ignored = _drop_ignored(merged, origins)
+        problems: list[str] = []
+        values, unused = translate(merged, [field.name for field in fields(Config)], problems, SPEED)
         values["rl"] = values.pop(RL_KEY, {}) | values["rl"]
         _fill_defaults(values, path)
-        return Loaded(build(Config, values), values, unused, origins)
+        with noted_in(problems):
+            config = build(Config, values)
+        raise_all(problems)
+    return Loaded(config, values, sorted(unused + ignored), origins)
+
+
+def split_overrides(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Those before `--`, and the flags after it."""
+    words = list(words)
+    end = words.index("--") if "--" in words else len(words)
+    return words[:end], words[end + 1 :]
+
+
+def _drop_ignored(merged: Layer, origins: Origins) -> list[str]:
+    flags = convert(list[str], merged["rl"].get("ignore_flags") or [], "rl.ignore_flags")
+    names = [lookup(flag)[0] for flag in flags]
+    if origins.of("lr") != _FLAGS:
+        names += ["decoupled_lr", "decoupled_min_lr"]  # They are pretraining's, like the `lr` that has been replaced.
+    ignored = [name for name in dict.fromkeys(names) if name in merged and origins.of(name) == _FLAGS]
+    for name in ignored:
+        del merged[name]
+    return ignored
 
 
 @contextmanager
@@ -91,7 +124,7 @@ def _in(origin: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{origin}: {error}") from None
+        raise_all(f"{origin}: {problem}" for problem in problems_of(error))
 
 
 def _layers(path: Path, chain: list[Path]) -> Iterator[tuple[Path, Layer]]:

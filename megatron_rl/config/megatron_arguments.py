@@ -1,12 +1,13 @@
 """Megatron's arguments -> the keys that we support. `megatron_arguments.txt` says what becomes of each one."""
 
+import difflib
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.errors import InputError, brief, nearest, require
+from megatron_rl.errors import InputError, brief, nearest, noted_in, raise_all, require
 from megatron_rl.options import convert
 
 RL_KEY = "rl_from_megatron"
@@ -18,6 +19,13 @@ class Unresolved:
 
     file: str
     line: int
+    text: str
+
+
+@dataclass(frozen=True)
+class UnknownFlag:
+    """One after `--` that Megatron doesn't have."""
+
     text: str
 
 
@@ -37,7 +45,11 @@ def _read_table() -> tuple[dict[str, dict[str, str]], set[str]]:
 
 _TABLE, SWITCHES = _read_table()
 UNUSED, FIXED, _SPELLINGS = _TABLE["unused"], _TABLE["fixed"], _TABLE["spellings"]
-KNOWN = {*_TABLE["supported"], *UNUSED, *FIXED}
+MODEL = _TABLE["model"]
+KNOWN = {*_TABLE["supported"], *MODEL, *UNUSED, *FIXED}
+_WORDS = {word for name in (*KNOWN, *_SPELLINGS) for word in name.split("_")}
+# With one of these, all else that is wrong is beside the point.
+_OTHER_MODELS = ("hybrid_layer_pattern", "hybrid_override_pattern", "is_hybrid_model", "use_legacy_models")
 
 _SECTIONS = ("language_model", "model_parallel")
 _SHORTHANDS = {
@@ -61,9 +73,10 @@ _REASONS = {
     "hidden_dropout": "dropout would make log-probs random",
     "attention_dropout": "dropout would make log-probs random",
     "use_checkpoint_args": "here the config or `hf_model` describes the model",
+    "decoupled_lr": "all weights share `lr`",
+    "decoupled_min_lr": "all weights share `min_lr`",
 }
 _RENAMED = {
-    "pretrained_checkpoint": "load",
     "yaml_cfg": "extends",
     "encoder_num_layers": "num_layers",
     "encoder_seq_length": "seq_length",
@@ -84,8 +97,45 @@ def lookup(spelling: str) -> tuple[str, bool]:
 
 
 def closest(name: str, others: Collection[str] = ()) -> str | None:
+    """A name of which this is a misspelling. One that differs by a word, or by a number, means something else."""
     negations = (f"{prefix}_{switch}" for switch in SWITCHES for prefix in ("no", "disable") if name.startswith(prefix))
-    return nearest(name, sorted({*KNOWN, *_SPELLINGS, *negations, *others}), cutoff=0.7)
+    words = name.split("_")
+
+    def is_slip(typed: str, meant: str) -> bool:
+        if typed.removesuffix("s") == meant.removesuffix("s"):
+            return True
+        return typed not in _WORDS and typed.isalpha() and nearest(typed, [meant], cutoff=0.75) is not None
+
+    for known in difflib.get_close_matches(name, sorted({*KNOWN, *_SPELLINGS, *negations, *others}), n=8, cutoff=0.7):
+        meant = known.split("_")
+        if "".join(words) == "".join(meant) or (len(words) == len(meant) and all(map(is_slip, words, meant))):
+            return known
+    return None
+
+
+def read_flags(words: Sequence[str]) -> dict[str, Any]:
+    """Flags as a shell has passed them. The last of a name wins. An unknown one is kept, to be named with the rest."""
+    layer: dict[str, Any] = {}
+    starts = [index for index, word in enumerate(words) if word.startswith("--")]
+    problems = [
+        f"'{word}' stands before any flag. Put key=value before `--`." for word in words[: min(starts, default=None)]
+    ]
+    for start, stop in zip(starts, [*starts[1:], len(words)], strict=False):
+        flag, equals, attached = words[start].partition("=")
+        values = [*([attached] if equals else []), *words[start + 1 : stop]]
+        name, opposite = lookup(flag)
+        if name in SWITCHES:
+            layer[name] = not opposite
+            if values:
+                problems.append(f"{flag} is a switch, but is followed by '{' '.join(values)}'. Remove that.")
+        elif name not in KNOWN:
+            layer[name] = UnknownFlag(flag)
+        elif values:
+            layer[name] = values[0] if len(values) == 1 else values
+        elif name not in UNUSED:
+            problems.append(f"{flag} needs a value. If a variable gives it, set that.")
+    raise_all(problems)
+    return layer
 
 
 def canonical(layer: Mapping[Any, Any]) -> dict[str, Any]:
@@ -112,6 +162,11 @@ def canonical(layer: Mapping[Any, Any]) -> dict[str, Any]:
     for name in ("moe_router_load_balancing_type", "moe_aux_loss_coeff"):  # Megatron takes a list of them.
         if isinstance(result.get(name), list) and len(result[name]) == 1:
             result[name] = result[name][0]
+    if pretrained := result.pop("pretrained_checkpoint", None):
+        # Megatron reads it until `load`, which is then the run's own folder, has a checkpoint.
+        own = result.get("load")
+        if own in (None, result.get("save")) or not Path(str(own)).exists():
+            result["load"] = pretrained
     if _same(result.get("num_experts"), "0"):
         result["num_experts"] = None
     if rl := _rl_options(result):
@@ -119,34 +174,75 @@ def canonical(layer: Mapping[Any, Any]) -> dict[str, Any]:
     return result
 
 
-def translate(merged: Mapping[str, Any], supported: Collection[str]) -> tuple[dict[str, Any], list[str]]:
-    """Split the merged top level into the supported keys and the names of unused arguments. Refuse all else."""
+def translate(
+    merged: Mapping[str, Any], supported: Collection[str], problems: list[str], speed: Container[str] = ()
+) -> tuple[dict[str, Any], list[str]]:
+    """Split the merged top level into the supported keys and the names of unused arguments. All else is a problem."""
     given = dict(merged)
     if given.get("padded_vocab_size") and not (given.get("vocab_size") or given.get("hf_model")):
-        _require_resolved("padded_vocab_size", given["padded_vocab_size"])
         given["vocab_size"] = given.pop("padded_vocab_size")
     kept: dict[str, Any] = {}
+    further: dict[str, Any] = {}
     unused = []
-    for key, value in given.items():
-        if key == RL_KEY:
-            kept[key] = _rl_options(given)  # Afresh, since a later layer's zero weight removes an earlier one's term.
-        elif key in supported:
-            _require_resolved(key, value)
-            kept[key] = value
-        elif key in _RL:
-            if not _has(given.get("rl"), _RL[key][1]):
+    for key in sorted(given, key=lambda key: (key not in _OTHER_MODELS, key in KNOWN and key not in FIXED)):
+        value = given[key]
+        with noted_in(problems):
+            if key == RL_KEY:
+                kept[key] = _rl_options(given)  # Afresh, since a later layer's zero weight removes an earlier term.
+            elif isinstance(value, UnknownFlag):
+                raise InputError(_unknown_flag(value, given))
+            elif key in supported:
                 _require_resolved(key, value)
-        elif key in FIXED:
-            _require_resolved(key, value)
-            _require_neutral(key, value, given)
-        elif key in UNUSED:
-            if value is not None:
-                unused.append(key)
-        else:
-            match = closest(key, supported)
-            remedy = f"Did you mean '{match}'?" if match else "Check its spelling. RL options belong under `rl`."
-            raise InputError(f"{key}: unknown argument. {remedy}")
+                kept[key] = value
+            elif key in _RL:
+                if not _has(given.get("rl"), _RL[key][1]):
+                    _require_resolved(key, value)
+            elif key in MODEL:
+                _require_resolved(key, value)
+                further |= _of_the_model(key, value, given)
+            elif key in FIXED:
+                _require_resolved(key, value)
+                _require_neutral(key, value, given)
+            elif key in UNUSED:
+                if value is not None:
+                    unused.append(key)
+                    further |= {key: value} if key in speed and not isinstance(value, Unresolved) else {}
+            else:
+                match = closest(key, supported)
+                remedy = f"Did you mean '{match}'?" if match else "Check its spelling. RL options belong under `rl`."
+                raise InputError(f"{key}: unknown argument. {remedy}")
+    if further and isinstance(kept.get("transformer_config", {}), dict):
+        kept["transformer_config"] = further | kept.get("transformer_config", {})
     return kept, sorted(unused)
+
+
+def _unknown_flag(flag: UnknownFlag, given: Mapping[str, Any]) -> str:
+    match = closest(lookup(flag.text)[0])
+    guess = f" Did you mean --{match.replace('_', '-')}?" if match else ""
+    names = ",".join(value.text[2:] for value in given.values() if isinstance(value, UnknownFlag))
+    return f"{flag.text} is no flag of Megatron 0.21's.{guess} If it changes nothing here: 'rl.ignore_flags=[{names}]'"
+
+
+def _is_neutral(key: str, value: object, table: Mapping[str, str]) -> bool:
+    return value is None or any(_same(value, text) for text in _neutral(key, table))
+
+
+def _neutral(key: str, table: Mapping[str, str]) -> list[str]:
+    return (table[key] or ("false" if key in SWITCHES else "null")).split("|")
+
+
+def _of_the_model(key: str, value: object, given: Mapping[str, Any]) -> dict[str, object]:
+    if key == "yarn_correction_range_round_to_int":  # Unlike other switches, it is on by default.
+        return {key: value}
+    if _is_neutral(key, value, MODEL):
+        return {}
+    if key == "rotary_scaling_factor" and given.get("use_rope_scaling") and not given.get("hf_model"):
+        require(
+            given.get("rope_scaling_factor") is not None or _same(value, "8"),
+            f"{key}: use_rope_scaling doesn't read it, and would scale by 8, not {value}. Set rope_scaling_factor "
+            f"to {value}; or to 8, if Megatron trained your weights with these very flags.",
+        )
+    return {key: value}
 
 
 def _flatten(layer: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
@@ -191,38 +287,31 @@ def _require_resolved(key: str, value: Any) -> None:
     if isinstance(value, Unresolved):
         raise InputError(
             f"{key}: only a shell could work out `{value.text}` ({value.file}, line {value.line}), and the script is "
-            f"never run. Set {key} in the config that extends it, or on the command line."
+            f"never run. Set {key} in the config that extends it; or let the script pass its flags after `--`."
         )
 
 
 def _require_neutral(key: str, value: Any, given: Mapping[str, Any]) -> None:
-    allowed = (FIXED[key] or ("false" if key in SWITCHES else "null")).split("|")
-    if key in ("start_weight_decay", "end_weight_decay") and _same(value, str(given.get("weight_decay"))):
+    is_weight_decay = key in ("start_weight_decay", "end_weight_decay") and _same(value, str(given.get("weight_decay")))
+    if is_weight_decay or _is_neutral(key, value, FIXED):
         return
-    if key == "moe_layer_freq" and re.fullmatch(r"\(?\[1(,1)*\](\*\d+)?\)?", str(value).replace(" ", "")):
-        return  # Experts in every layer, spelt out.
-    if value is not None and not any(_same(value, text) for text in allowed):
-        if key == "rotary_scaling_factor" and given.get("use_rope_scaling"):
-            require(
-                given.get("rope_scaling_factor") is not None,
-                f"{key}: use_rope_scaling doesn't read it, and would scale by 8, not {value}. Set rope_scaling_factor "
-                f"to {value}; or to 8, if Megatron trained your weights with these very flags.",
-            )
-            return
-        if key in _RENAMED:
-            remedy = f"here `{_RENAMED[key]}` stands for it. Set that instead, and set this to {allowed[0]}."
-        elif key in _REASONS:
-            remedy = f"{_REASONS[key]}. Remove it, or set it to {allowed[0]}."
-        else:
-            remedy = (
-                "it is part of the model, the objective or the optimizer. To keep it, use Hooks in your own Megatron "
-                f"loop. Only if you mean to train without it, set it to {allowed[0]}."
-            )
-        flags = [f"--{flag.replace('_', '-')}" for flag, name in _SPELLINGS.items() if name.lstrip("~") == key]
-        raise InputError(
-            f"{key}: {brief(value)} is not supported: {remedy}"
-            + (f" In a script, {' or '.join(flags)} sets it." if flags else "")
+    neutral = _neutral(key, FIXED)[0]
+    if key in _OTHER_MODELS:
+        remedy = "the Engine builds Megatron's GPTModel alone. Use Hooks in your own Megatron loop."
+    elif key in _RENAMED:
+        remedy = f"here `{_RENAMED[key]}` stands for it. Set that instead, and set this to {neutral}."
+    elif key in _REASONS:
+        remedy = f"{_REASONS[key]}. Remove it, or set it to {neutral}."
+    else:
+        remedy = (
+            "it is part of the model, the objective or the optimizer. To keep it, use Hooks in your own Megatron "
+            f"loop. Only if you mean to train without it, set it to {neutral}."
         )
+    flags = [f"--{flag.replace('_', '-')}" for flag, name in _SPELLINGS.items() if name.lstrip("~") == key]
+    raise InputError(
+        f"{key}: {brief(value)} is not supported: {remedy}"
+        + (f" In a script, {' or '.join(flags)} sets it." if flags else "")
+    )
 
 
 def _same(value: Any, text: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from megatron_rl.data.conversations import DataOptions, as_template_options
 from megatron_rl.data.sources import Sources, as_sources
-from megatron_rl.errors import InputError, require, suggest
+from megatron_rl.errors import InputError, noted_in, raise_all, require, suggest
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.teachers import TeacherOptions
 from megatron_rl.objectives.advantages import is_by_group
@@ -60,6 +60,8 @@ class RLConfig(DataOptions):
     eval_prompts: object = None
     eval_samples: object = None
     imports: list[str] = field(default_factory=list)
+    model_provider: str | None = None
+    ignore_flags: list[str] = field(default_factory=list)
 
     # The objective
     losses: object = "ppo"
@@ -141,6 +143,10 @@ class RLConfig(DataOptions):
             require(not broken, message)
         require(callable(self.rollout_function), f"rollout: {self.rollout} is not a function. Name one.")
         as_template_options(self.chat_template_kwargs or {}, "chat_template_kwargs")
+        require(
+            not self.model_provider or callable(import_object(self.model_provider, "model_provider")),
+            "model_provider: name a function.",
+        )
         assert self.sources and self.sampler_options and self.reward_functions is not None  # Reading them checks them.
 
     @cached_property
@@ -221,11 +227,13 @@ class Config(Arguments):
     wandb_save_dir: str | None = None
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        unset = [name for name in ("lr", "train_iters") if getattr(self, name) is None]
+        problems = [f"{name}: this option has no default. Set it." for name in unset]
+        with noted_in(problems):
+            super().__post_init__()
+        raise_all(problems)
         at_least(self, 2, "seq_length")
         at_least(self, 1, "save_interval", "save_retain_interval", "eval_interval")
-        for name in ("lr", "train_iters"):
-            require(getattr(self, name) is not None, f"{name}: this option has no default. Set it.")
         size = self.prompts_per_rollout * self.rl.group_size
         require(
             self.rl.prompts is None or (size and size % self.global_batch_size == 0),
@@ -240,6 +248,8 @@ class Config(Arguments):
     @property
     def engine_options(self) -> dict[str, Any]:
         own = ("temperature", "teacher", "packing", "share_prefixes", "max_tokens_per_micro_batch", "chunk_size")
-        return {f.name: getattr(self, f.name) for f in fields(Arguments)} | {
-            name: getattr(self.rl, name) for name in own
-        }
+        options = {f.name: getattr(self, f.name) for f in fields(Arguments)}
+        options |= {name: getattr(self.rl, name) for name in own}
+        if self.rl.model_provider:
+            options["model_provider"] = import_object(self.rl.model_provider, "rl.model_provider")
+        return options

@@ -1,42 +1,66 @@
 """Which model to build: read from a Hugging Face folder, or made from Megatron's arguments."""
 
+import contextlib
 import json
-from dataclasses import dataclass, fields
-from functools import cached_property
+from dataclasses import dataclass, fields, replace
+from typing import Literal
 
-import torch
 import transformers
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from megatron_rl.errors import InputError, require, warn
+from megatron_rl.errors import InputError, brief, raise_all, require, warn
+from megatron_rl.models import block
 from megatron_rl.models.arguments import ArchitectureArguments, Arguments
 from megatron_rl.models.families import FAMILIES
 from megatron_rl.models.families.family import Family, Shape
-from megatron_rl.models.hub import has_its_own_head, hub_file
-from megatron_rl.models.tokenizer import load_tokenizer
+from megatron_rl.models.hub import hub_file
+from megatron_rl.models.stored import has_its_own_head
+from megatron_rl.models.tokenizer import as_ids, load_tokenizer
+from megatron_rl.options import convert
 
-_LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+_NO_TOKENS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+# A pretraining config may name a shorter context, and the tokenizer's size in place of the embedding's.
+_FREE = ("max_position_embeddings", "group_query_attention", "vocab_size")
+
+
+@dataclass(frozen=True)
+class Twin:
+    """The same model in transformers."""
+
+    family: Family
+    config: transformers.PreTrainedConfig
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """A model without its weights: its `shape` in Megatron's words, and the same as a Hugging Face config."""
+    """A model without its weights: its `shape` in Megatron's words, and its `twin` if it has one."""
 
-    family: Family
-    hf_config: transformers.PreTrainedConfig
+    shape: Shape
+    twin: Twin | None = None
 
-    @cached_property
-    def shape(self) -> Shape:
-        return self.family.shape(self.hf_config)
+    @property
+    def kind(self) -> str:
+        return self.twin.family.model_type if self.twin else "a GPT with no Hugging Face twin"
 
-    def rope(self) -> tuple[Tensor, float]:
-        """The inverse frequencies, and the factor on queries and keys: from transformers, whatever the scaling."""
-        kind = self.hf_config.rope_parameters["rope_type"]
-        if kind != "default":
-            return ROPE_INIT_FUNCTIONS[kind](self.hf_config)
-        channels = self.shape.kv_channels
-        return 1.0 / self.shape.rotary_base ** (torch.arange(0, channels, 2).float() / channels), 1.0
+    @property
+    def end_ids(self) -> list[int]:
+        return as_ids(self.twin.config.eos_token_id) if self.twin else []
+
+    def twin_for(self, purpose: str) -> Twin:
+        if self.twin is None:
+            raise InputError(
+                f"{purpose}: it needs a Hugging Face twin, and no supported family has this model's block. Sample with "
+                "rl.sampler: sharded, and keep the Megatron checkpoint; or name the twin in hf_model."
+            )
+        return self.twin
+
+    def scaled_rope(self) -> tuple[Tensor, float] | None:
+        """A twin's inverse frequencies and its factor on queries and keys, if it scales them."""
+        kind = getattr(self.twin and self.twin.config, "rope_parameters", {}).get("rope_type", "default")
+        if self.twin is None or kind == "default" or self.shape["multi_latent_attention"]:
+            return None
+        return ROPE_INIT_FUNCTIONS[kind](self.twin.config)
 
 
 def read_architecture(model: str, where: str = "hf_model", *, reads_weights: bool = True) -> Architecture:
@@ -44,81 +68,88 @@ def read_architecture(model: str, where: str = "hf_model", *, reads_weights: boo
     if path is None:
         raise InputError(f"{where}: {model} has no config.json. Give a Hugging Face model's folder or hub name.")
     try:
-        kind = json.loads(path.read_text(encoding="utf-8")).get("model_type")
-        config = transformers.AutoConfig.from_pretrained(path.parent) if kind in FAMILIES else None
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        kind = stored.get("model_type")
+        config = FAMILIES[kind].read_config(stored) if kind in FAMILIES else None
     except Exception as error:
         raise InputError(f"{where}: cannot read {path}: {error}. Download or export the model again.") from None
+    remedy = "Describe it with Megatron's arguments, and name its Megatron checkpoint in `load`."
     require(kind, f"{where}: {model} is no Hugging Face model. If it is a run's folder, export it, or use `load`.")
-    require(config, f"{where}: {model} is of type '{kind}'. The supported types are {', '.join(FAMILIES)}.")
-    for feature, used in FAMILIES[kind].unsupported(config).items():
-        require(
-            not used,
-            f"{where}: {model} uses {feature}, which is not supported. Build the model yourself and use Hooks.",
-        )
+    require(config, f"{where}: {model} is of type '{kind}'. The supported types are {', '.join(FAMILIES)}. {remedy}")
     assert config is not None
-    tensors = (f"{FAMILIES[kind].names[role]}.weight" for role in ("embedding", "output"))
-    if reads_weights and config.tie_word_embeddings and has_its_own_head(model, *tensors):
+    family = FAMILIES[kind]
+    for feature, used in family.unsupported(config).items():
+        require(not used, f"{where}: {model} uses {feature}, which is not supported. {remedy}")
+    if reads_weights and config.tie_word_embeddings and has_its_own_head(model, family):
         warn(
             f"{where}: {model} sets tie_word_embeddings, but its lm_head differs from its embedding. They are kept "
             "untied, as transformers does. Set tie_word_embeddings to false in its config.json."
         )
         config.tie_word_embeddings = False
-    return Architecture(FAMILIES[kind], config)
+    return Architecture(family.shape(config), Twin(family, config))
 
 
-def find_architecture(arguments: Arguments, *, reads_weights: bool = True) -> Architecture:
-    if arguments.hf_model is None:
-        return _from_arguments(arguments)
-    architecture = read_architecture(arguments.hf_model, reads_weights=reads_weights)
-    # A pretraining config may name a shorter context, and the tokenizer's size in place of the embedding's.
-    free = ("max_position_embeddings", "group_query_attention", "vocab_size")
-    for name in (option.name for option in fields(ArchitectureArguments) if option.name not in free):
-        given, found = getattr(arguments, name), getattr(architecture.shape, name)
-        require(
-            given is None or given == found or (found is None and name != "num_experts"),
-            f"{name}: it is {given}, but hf_model {arguments.hf_model} has {found}. Correct one of them.",
-        )
+def find_architecture(a: Arguments, *, reads_weights: bool = True, has_provider: bool = False) -> Architecture:
+    further = block.typed(a.transformer_config)
+    if a.hf_model is None:
+        shape = _shape_of(a, further)
+        return Architecture(shape, None if a.has_own_spec or has_provider else find_twin(shape))
+    architecture = read_architecture(a.hf_model, reads_weights=reads_weights)
+    shape = architecture.shape
+    given = {option.name: getattr(a, option.name) for option in fields(ArchitectureArguments)}
+    pairs = {name: (value, getattr(shape, name)) for name, value in given.items() if name not in _FREE}
+    pairs |= {name: (shape.plus(**further)[name], shape[name]) for name in further}
+    if a.position_embedding_type == "yarn" and architecture.scaled_rope():
+        del pairs["position_embedding_type"]  # The folder's own numbers serve.
+    raise_all(
+        f"{name}: it is {brief(value)}, but hf_model {a.hf_model} has {brief(found)}. Correct one of them."
+        for name, (value, found) in pairs.items()
+        if value not in (None, found) and (found is not None or name == "num_experts" or name in further)
+    )
     return architecture
 
 
-def _from_arguments(a: Arguments) -> Architecture:
-    shape = _shape_of(a)
-    require(a.qk_layernorm or not a.num_experts, "num_experts: the supported MoE is Qwen3's, with qk_layernorm.")
-    require(not (a.qk_layernorm and a.add_qkv_bias), "add_qkv_bias: no supported model has it with qk_layernorm.")
-    family = next(family for family in FAMILIES.values() if family.holds(shape))
-    rope: dict[str, object] = {"rope_type": "default", "rope_theta": shape.rotary_base}
-    if a.use_rope_scaling:
-        rope |= {"rope_type": "llama3", "factor": a.rope_scaling_factor or 8.0, **_LLAMA3_ROPE}
-    options = family.options(shape) | {"rope_parameters": rope, "bos_token_id": None, "eos_token_id": None}
-    try:
-        return Architecture(family, transformers.AutoConfig.for_model(family.model_type, **options))
-    except Exception as error:
-        raise InputError(f"hidden_size: these arguments describe no valid {family.model_type} model: {error}") from None
+def twin_in(family: Family, shape: Shape, **options: object) -> Twin:
+    return Twin(
+        family, transformers.AutoConfig.for_model(family.model_type, **_NO_TOKENS | family.options(shape) | options)
+    )
 
 
-def _shape_of(a: Arguments) -> Shape:
+def find_twin(shape: Shape) -> Twin | None:
+    """The first family through whose config the shape comes back as it was."""
+    for family in sorted(set(FAMILIES.values()), key=lambda family: (family.model_type != "llama", family.model_type)):
+        with contextlib.suppress(Exception):  # A config refuses what its family can't hold, each in its own way.
+            twin = twin_in(family, shape)
+            found = family.shape(twin.config)
+            if all(shape.expert_layers):
+                found = found.plus(ffn_hidden_size=shape.ffn_hidden_size)  # No layer uses it.
+            if found == shape and not any(family.unsupported(twin.config).values()):
+                return twin
+    return None
+
+
+def _shape_of(a: Arguments, further: block.Block) -> Shape:
+    """With Megatron's defaults."""
     require(a.num_layers, "hf_model: no model is given. Set hf_model, or describe one with num_layers and the like.")
     for name in ("hidden_size", "num_attention_heads"):
         require(getattr(a, name), f"{name}: a model without hf_model needs it. Set it.")
-    block = {"normalization": "RMSNorm", "swiglu": True, "position_embedding_type": "rope", "add_bias_linear": False}
-    for name, wanted in block.items():
-        require(
-            getattr(a, name) == wanted,
-            f"{name}: set it to {wanted} if your model is a Llama or Qwen, whose blocks the Engine builds. For "
-            "Megatron's default GPT-2 block, or any other, that would make another model: use Hooks.",
-        )
+    assert a.num_layers and a.hidden_size and a.num_attention_heads
+    is_latent = further.get("multi_latent_attention")
     require(
-        a.group_query_attention or a.num_query_groups in (None, 1, a.num_attention_heads),
+        is_latent or a.group_query_attention or a.num_query_groups in (None, 1, a.num_attention_heads),
         "num_query_groups: Megatron ignores it without group_query_attention. Set that to true, or remove this.",
     )
-    assert a.num_layers and a.hidden_size and a.num_attention_heads
     require(
-        a.kv_channels or a.hidden_size % a.num_attention_heads == 0,
+        is_latent or a.kv_channels or a.hidden_size % a.num_attention_heads == 0,
         "num_attention_heads: it must divide hidden_size, unless kv_channels is set.",
     )
-    ffn_size = a.ffn_hidden_size or int(4 * a.hidden_size * 2 / 3 / 64) * 64
+    ffn_size = a.ffn_hidden_size or (int(4 * a.hidden_size * 2 / 3 / 64) * 64 if a.swiglu else 4 * a.hidden_size)
     require(ffn_size, "ffn_hidden_size: set it; the default rounds to 0 for so small a model.")
-    return Shape(
+    positions = a.position_embedding_type or "learned_absolute"
+    convert(Literal["learned_absolute", "rope", "yarn", "none"], positions, "position_embedding_type")
+    convert(Literal["LayerNorm", "RMSNorm"] | None, a.normalization, "normalization")
+    has_biases = a.add_bias_linear is not False
+    shape = Shape(
         num_layers=a.num_layers,
         hidden_size=a.hidden_size,
         ffn_hidden_size=ffn_size,
@@ -127,18 +158,34 @@ def _shape_of(a: Arguments) -> Shape:
         kv_channels=a.kv_channels or a.hidden_size // a.num_attention_heads,
         vocab_size=a.vocab_size or _tokenizer_size(a),
         max_position_embeddings=a.max_position_embeddings or 4096,
+        normalization=a.normalization or "LayerNorm",
         norm_epsilon=a.norm_epsilon or 1e-5,
-        add_qkv_bias=bool(a.add_qkv_bias),
+        swiglu=bool(a.swiglu),
+        add_bias_linear=has_biases,
+        add_qkv_bias=bool(a.add_qkv_bias) and not has_biases,
         qk_layernorm=bool(a.qk_layernorm),
+        position_embedding_type=positions,
         rotary_base=a.rotary_base or 10000.0,
+        use_rope_scaling=bool(a.use_rope_scaling),
+        rope_scaling_factor=(a.rope_scaling_factor or 8.0) if a.use_rope_scaling else None,
         untie_embeddings_and_output_weights=bool(a.untie_embeddings_and_output_weights),
-        num_experts=a.num_experts,
-        moe_ffn_hidden_size=a.moe_ffn_hidden_size or ffn_size,
-        moe_router_topk=a.moe_router_topk or 2,
-        moe_router_pre_softmax=bool(a.moe_router_pre_softmax),
     )
+    if is_latent:
+        shape = shape.plus(num_query_groups=a.num_attention_heads, kv_channels=block.value_of(further, "v_head_dim"))
+    if a.num_experts:
+        is_softmax = block.value_of(further, "moe_router_score_function") == "softmax"
+        shape = shape.plus(
+            num_experts=a.num_experts,
+            moe_ffn_hidden_size=a.moe_ffn_hidden_size or ffn_size,
+            moe_router_topk=a.moe_router_topk or 2,
+            moe_router_pre_softmax=bool(a.moe_router_pre_softmax) if is_softmax else None,
+        )
+    return replace(shape, block=further)
 
 
 def _tokenizer_size(arguments: Arguments) -> int:
-    require(arguments.tokenizer_model, "vocab_size: set it, or name a tokenizer with tokenizer_model.")
+    require(
+        arguments.tokenizer_model or arguments.vocab_file,
+        "vocab_size: set it, or name a tokenizer with tokenizer_model.",
+    )
     return len(load_tokenizer(arguments))

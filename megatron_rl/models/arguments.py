@@ -1,12 +1,20 @@
 """Megatron's own arguments that the Engine takes, with Megatron's names, meanings and defaults."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Literal
 
 import torch
 
-from megatron_rl.errors import require
-from megatron_rl.options import at_least, fraction
+from megatron_rl.errors import raise_all
+from megatron_rl.models import block
+from megatron_rl.options import at_least, build, fraction
+
+# All but GPT-2's and the null one are read by transformers, from `tokenizer_model`.
+TokenizerType = Literal[
+    "HuggingFaceTokenizer", "NullTokenizer", "GPT2BPETokenizer", "Llama2Tokenizer", "SentencePieceTokenizer",
+    "GPTSentencePieceTokenizer",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +54,12 @@ class Arguments(ArchitectureArguments):
     # Weights and tokenizer
     hf_model: str | None = None
     load: str | None = None
-    tokenizer_type: Literal["HuggingFaceTokenizer", "NullTokenizer"] = "HuggingFaceTokenizer"
+    tokenizer_type: TokenizerType = "HuggingFaceTokenizer"
     tokenizer_model: str | None = None
+    vocab_file: str | None = None
+    merge_file: str | None = None
+    spec: list[str] | None = None
+    transformer_config: dict[str, object] = field(default_factory=dict)
     init_method_std: float = 0.02
     make_vocab_size_divisible_by: int = 128
     seed: int = 1234
@@ -61,6 +73,10 @@ class Arguments(ArchitectureArguments):
     num_layers_per_virtual_pipeline_stage: int | None = None
     decoder_first_pipeline_num_layers: int | None = None
     decoder_last_pipeline_num_layers: int | None = None
+    num_virtual_stages_per_pipeline_rank: int | None = None
+    pipeline_model_parallel_layout: str | None = None
+    account_for_embedding_in_pipeline_split: bool = False
+    account_for_loss_in_pipeline_split: bool = False
     sequence_parallel: bool = False
     micro_batch_size: int = 1
     distributed_timeout_minutes: int = 10
@@ -130,21 +146,28 @@ class Arguments(ArchitectureArguments):
             "lr_wsd_decay_iters: lr_decay_style WSD needs it. Set it.": (
                 self.lr_decay_style == "WSD" and not self.lr_wsd_decay_iters
             ),
-            f"min_lr: {self.min_lr} is above lr ({self.lr}). Lower it.": self.lr is not None and self.min_lr > self.lr,
-            "lr_warmup_init: it is above lr. Lower it.": self.lr is not None and self.lr_warmup_init > self.lr,
             "lr_warmup_fraction: lr_warmup_iters is set too. Keep one of the two.": (
                 self.lr_warmup_fraction is not None and self.lr_warmup_iters
             ),
-            f"lr_warmup_iters: the warm-up must be shorter than the schedule's {self.decay_iters} steps. Lower it.": (
-                self.decay_iters and self.warmup_iters >= self.decay_iters
-            ),
         }
-        for message, broken in rules.items():
-            require(not broken, message)
+        raise_all([*(message for message, broken in rules.items() if broken), *self._schedule_problems()])
 
-    def with_even_stages(self) -> "Arguments":
-        """For a teacher, which has a depth of its own."""
-        return replace(self, decoder_first_pipeline_num_layers=None, decoder_last_pipeline_num_layers=None)
+    def _schedule_problems(self) -> list[str]:
+        """Mostly what is left of a pretraining schedule once `lr` and `train_iters` are RL's."""
+        found = {
+            name: f"{getattr(self, name)} is above lr ({self.lr})"
+            for name in ("min_lr", "lr_warmup_init")
+            if self.lr is not None and getattr(self, name) > self.lr
+        }
+        if self.decay_iters and self.warmup_iters >= self.decay_iters:
+            name = "lr_warmup_iters" if self.lr_warmup_iters else "lr_warmup_fraction"
+            found[name] = f"the warm-up must be shorter than the schedule's {self.decay_iters} steps"
+        line = " ".join(f"{name}=0" for name in found)
+        return [f"{name}: {cause}. Add this to the command, before any `--`: {line}" for name, cause in found.items()]
+
+    @property
+    def has_own_spec(self) -> bool:
+        return self.spec not in (None, [], ["local"])
 
     @property
     def dtype(self) -> torch.dtype:
@@ -161,3 +184,11 @@ class Arguments(ArchitectureArguments):
     @property
     def aux_loss_coeff(self) -> float:
         return 0.0 if self.moe_router_load_balancing_type == "none" else self.moe_aux_loss_coeff
+
+
+def as_arguments(given: Mapping[str, object]) -> Arguments:
+    """The Engine's keywords. Any other that `TransformerConfig` knows goes on to it."""
+    own = {option.name for option in fields(Arguments)}
+    further = {name: value for name, value in given.items() if name not in own and name in block.known()}
+    arguments = build(Arguments, {name: value for name, value in given.items() if name not in further})
+    return replace(arguments, transformer_config=arguments.transformer_config | further)

@@ -1,12 +1,14 @@
 """Models with their weights: the starting policy, and a teacher."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megatron_rl import ranks
-from megatron_rl.models import checkpoint, weights
+from megatron_rl.models import checkpoint, layout, weights
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.build import build_model
+from megatron_rl.models.build import Provider, build_model
+from megatron_rl.models.shards import shards_of
+from megatron_rl.models.stored import Stored
 from megatron_rl.schedule.model import Model
 
 
@@ -17,9 +19,11 @@ class Builder:
     arguments: Arguments
     architecture: Architecture
     padded_vocab_size: int
+    provider: Provider | None = None
 
     def blank(self) -> Model:
-        return build_model(self.arguments, self.architecture, self.padded_vocab_size)
+        split = layout.split(self.arguments, self.architecture.shape)
+        return build_model(self.arguments, self.architecture, self.padded_vocab_size, split, self.provider)
 
     def initial(self) -> Model:
         """From `load`, or else `hf_model`, or else the seed."""
@@ -28,13 +32,25 @@ class Builder:
         if a.load is not None:
             directory = checkpoint.find_checkpoint(a.load, "load")
             checkpoint.load_model(directory, model, self.architecture.shape.vocab_size, "load")
+        elif a.hf_model is not None:
+            _read_folder(model, self.architecture, a.hf_model, "hf_model")
         else:
-            read = weights.file_reader(a.hf_model) if a.hf_model else weights.random_reader(a.seed, a.init_method_std)
-            ranks.on_every_rank(lambda: weights.load_weights(model, self.architecture, read))
+            drawn = [shard for shard in shards_of(model, self.architecture) if shard.weight.isnan().any()]
+            weights.load_weights(drawn, weights.random_reader(a.seed, a.init_method_std))
         return model
 
     def teacher(self, architecture: Architecture, hf_model: str) -> Model:
-        model = build_model(self.arguments.with_even_stages(), architecture, self.padded_vocab_size)
-        read = weights.file_reader(hf_model, "teacher.hf_model")
-        ranks.on_every_rank(lambda: weights.load_weights(model, architecture, read))
+        """It shares the student's stages, whatever its depth."""
+        stages = len(layout.split(self.arguments, self.architecture.shape))
+        split = layout.even_split(architecture.shape.num_layers, stages)
+        layout.check_release(architecture.shape)
+        model = build_model(replace(self.arguments, spec=None), architecture, self.padded_vocab_size, split)
+        _read_folder(model, architecture, hf_model, "teacher.hf_model")
         return model.frozen()
+
+
+def _read_folder(model: Model, architecture: Architecture, folder: str, where: str) -> None:
+    family = architecture.twin_for(where).family
+    ranks.on_every_rank(
+        lambda: weights.load_weights(shards_of(model, architecture), Stored(folder, family, where).plain)
+    )

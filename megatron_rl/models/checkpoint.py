@@ -5,15 +5,17 @@ prefix. So nothing depends on the layout, the kind of optimizer sharding, or the
 """
 
 import json
-from collections.abc import Callable, Container, Mapping, Sequence
+import re
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 from megatron.core import dist_checkpointing, parallel_state
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor, ShardedTensorFactory
 from torch import Tensor
+from torch.distributed.checkpoint import FileSystemReader
 
 from megatron_rl import compat, ranks
 from megatron_rl.errors import InputError, require
@@ -23,6 +25,15 @@ from megatron_rl.schedule.model import Model
 FORMAT_VERSION = 1
 MANIFEST = "megatron_rl.json"
 TRACKER = "latest_checkpointed_iteration.txt"
+FUSED_NORMS = (
+    ("input_layernorm.", "self_attention.linear_qkv.layer_norm_"),
+    ("input_layernorm.", "self_attention.in_proj.layer_norm_"),
+    ("self_attention.q_layernorm.", "self_attention.linear_q_up_proj.layer_norm_"),
+    ("self_attention.kv_layernorm.", "self_attention.linear_kv_up_proj.layer_norm_"),
+    ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"),
+)
+# Without the version, megatron.training would take the weights for an ancient layout, and reorder them.
+_FOR_MEGATRON = {"checkpoint_version": 3.0, "iteration": 0}
 
 Entry: TypeAlias = ShardedTensor | ShardedTensorFactory  # Megatron's description of one tensor's shard, with its data
 Entries = dict[str, Entry]
@@ -81,18 +92,54 @@ def read_manifest(directory: Path) -> Manifest:
     return manifest
 
 
-def sharded(model: Model, prefix: str = "", tensors: Mapping[Tensor, Tensor] | None = None) -> Entries:
-    """Megatron's description of each weight's shard, holding the weight or its entry in `tensors`."""
-    metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
-    entries = {}
+def _described(model: Model, *, by_layer: bool = False) -> Iterator[tuple[str, Entry | ShardedObject]]:
+    replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
     for number, core in enumerate(model.cores()):
-        parameters = {parameter.data_ptr(): parameter for parameter in core.parameters()}
+        metadata = {"dp_cp_group": replicas, "non_homogeneous_layers": by_layer}
         for name, entry in core.sharded_state_dict(metadata=metadata).items():
-            if isinstance(entry, Entry) and not name.endswith("_extra_state"):
-                data = entry.data.detach() if tensors is None else tensors[parameters[entry.data.data_ptr()]]
+            yield f"{number}.{name}", entry
+
+
+def described(model: Model) -> list[tuple[Tensor, Entry]]:
+    """Each parameter and stored buffer, with Megatron's description of it."""
+    entries = sharded(model).values()
+    held = {tensor.data_ptr(): tensor for core in model.cores() for tensor in (*core.parameters(), *core.buffers())}
+    return [(held[entry.data.data_ptr()], entry) for entry in entries]
+
+
+def sharded(
+    model: Model, prefix: str = "", tensors: Mapping[Tensor, Tensor] | None = None, *, by_layer: bool = False
+) -> Entries:
+    """Megatron's description of each weight's shard. With `tensors`, of those weights alone, each holding its entry."""
+    given = {weight.data_ptr(): tensor for weight, tensor in (tensors or {}).items()}
+    entries = {}
+    for name, entry in _described(model, by_layer=by_layer):
+        if isinstance(entry, Entry) and not name.endswith("_extra_state"):
+            data = entry.data.detach() if tensors is None else given.get(entry.data.data_ptr())
+            if data is not None:
                 options = {"dtype": data.dtype} if isinstance(entry, ShardedTensor) else {}
-                entries[f"{prefix}{number}.{name}"] = replace(entry, key=prefix + entry.key, data=data, **options)
+                entries[prefix + name] = replace(entry, key=prefix + entry.key, data=data, **options)
     return entries
+
+
+def extra_states(model: Model) -> Entries:
+    """We never read these, but Megatron's own loader insists on them."""
+    return {name: entry for name, entry in _described(model) if name.endswith("_extra_state")}
+
+
+def empty_objects(directory: Path, prefix: str) -> Entries:
+    """An empty extra state for each that a checkpoint has under `prefix`."""
+    objects = {}
+    for name in FileSystemReader(directory).read_metadata().state_dict_metadata:
+        if found := re.fullmatch(rf"({re.escape(prefix)}.*_extra_state)/shard_([\d.]+)_([\d.]+)", name):
+            offset, shape = (tuple(map(int, numbers.split("."))) for numbers in found.groups()[1:])
+            objects[name] = ShardedObject(found[1], None, shape, offset)
+    return objects
+
+
+def as_sole_replica(entries: Entries) -> Entries:
+    """For entries that this rank alone, of its DP replicas, writes or reads."""
+    return {name: replace(entry, replica_id=(*entry.replica_id[:-1], 0)) for name, entry in entries.items()}
 
 
 def save(directory: Path, parts: Sequence[Stateful], extra: Callable[[Path], None] | None = None) -> None:
@@ -121,7 +168,7 @@ def save(directory: Path, parts: Sequence[Stateful], extra: Callable[[Path], Non
         lambda: require(staging.path.is_dir(), f"Not every node sees {staging.path}. Save to a shared file system.")
     )
     with compat.saving_without_helper_process():
-        dist_checkpointing.save(entries, str(staging.path))
+        dist_checkpointing.save(entries | _FOR_MEGATRON, str(staging.path))
     ranks.on_first_rank(commit)
 
 
@@ -144,7 +191,7 @@ def load(directory: Path, entries: Entries, where: str) -> None:
 
     def check() -> None:
         for entry in entries.values():
-            for part in _parts(entry):
+            for part in parts(entry):
                 require(
                     part.key in stored, f"{where}: {directory} has no {part.key}. Describe the model that it holds."
                 )
@@ -164,11 +211,11 @@ def load(directory: Path, entries: Entries, where: str) -> None:
 
 def load_model(directory: Path, model: Model, vocab_size: int, where: str) -> None:
     """Weights alone, from any megatron-core checkpoint of the same architecture."""
-    entries = sharded(model)
     stored = dist_checkpointing.load_tensors_metadata(str(directory))
+    entries = sharded(model, by_layer=any(key.startswith("decoder.layers.0.") for key in stored))
     weights = {key for key in stored if key.startswith(("embedding.", "decoder.", "output_layer."))}
-    used = {_under_stored_key(entry, stored).key for entry in entries.values()}
-    unused = sorted(weights.difference(*ranks.gather(used)))
+    used = {part.key for entry in entries.values() for part in parts(_under_stored_key(entry, stored))}
+    unused = sorted(key for key in weights.difference(*ranks.gather(used)) if "_extra_state" not in key)
     load(directory, entries, where)
     require(not unused, f"{where}: {directory} also holds {', '.join(unused[:3])}. Describe the model that it holds.")
     rows = stored["embedding.word_embeddings.weight"].global_shape[0]
@@ -176,11 +223,14 @@ def load_model(directory: Path, model: Model, vocab_size: int, where: str) -> No
 
 
 def _under_stored_key(entry: Entry, stored: Container[str]) -> Entry:
-    """Megatron's local spec files an MoE layer's norm under the name of a dense layer's."""
-    other = entry.key.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
-    return replace(entry, key=other) if entry.key not in stored and other in stored else entry
+    """A norm is filed under its own name, or under that of the layer into which Transformer Engine fuses it."""
+    for alone, fused in FUSED_NORMS:
+        for other in (entry.key.replace(alone, fused), entry.key.replace(fused, alone)):
+            if entry.key not in stored and other in stored:
+                return replace(entry, key=other)
+    return entry
 
 
-def _parts(entry: Entry) -> list[ShardedTensor]:
+def parts(entry: Entry) -> list[ShardedTensor]:
     built = entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
     return list(built.values() if isinstance(built, dict) else built)

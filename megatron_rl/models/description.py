@@ -14,7 +14,7 @@ import transformers
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.chat_template import ChatTemplate
-from megatron_rl.models.checkpoint import Stateful
+from megatron_rl.models.checkpoint import Manifest, Stateful
 from megatron_rl.models.hub import hub_file
 from megatron_rl.models.tokenizer import Tokenizer, as_ids, find_tokenizer
 
@@ -36,24 +36,34 @@ class Description(Stateful):
     architecture: Architecture
 
     def write(self, directory: Path) -> None:
-        self.write_in(directory / "hugging_face")
+        if self.architecture.twin is not None:
+            self.write_in(directory / "hugging_face")
+
+    def manifest(self) -> Manifest:
+        """`export` takes from there the form of the weight files, and the tensors that we have no use for."""
+        source = self.arguments.hf_model
+        is_local = source and Path(source).expanduser().exists()
+        return {"hf_model": str(Path(source).expanduser().resolve()) if source and is_local else source}
 
     def write_in(self, directory: Path) -> None:
-        a, config = self.arguments, self.architecture.hf_config
+        a, config = self.arguments, self.architecture.twin_for("export").config
         tokenizer = find_tokenizer(a)  # First, since that brings a hub model's files here.
         directory.mkdir(parents=True, exist_ok=True)
         if a.hf_model:
             _copy(a.hf_model, directory, _is_models_file)
         else:
             config.save_pretrained(directory)
-        if tokenizer is not None and a.tokenizer_type == "NullTokenizer":
-            tokenizer.save_pretrained(directory)
+        source = a.tokenizer_model or a.hf_model
+        if tokenizer is not None and source and a.tokenizer_type != "NullTokenizer" and not Path(source).is_file():
+            _copy(source, directory, _is_tokenizers_file)
         elif tokenizer is not None:
-            _copy(a.tokenizer_model or a.hf_model or "", directory, _is_tokenizers_file)
+            tokenizer.save_pretrained(directory)
         with _edited(directory / "config.json") as stored:
             for name in stored.keys() & {"dtype", "torch_dtype"} or ["dtype"]:
                 stored[name] = str(a.dtype).removeprefix("torch.")
-            stored["architectures"] = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+            stored.pop("quantization_config", None)  # Beside `load`, the source may be a quantized folder.
+            if "text_config" not in stored:
+                stored["architectures"] = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
             if stored.get("tie_word_embeddings", type(config)().tie_word_embeddings) != config.tie_word_embeddings:
                 stored["tie_word_embeddings"] = config.tie_word_embeddings
             if tokenizer is not None and config.eos_token_id is None:
@@ -63,7 +73,7 @@ class Description(Stateful):
 
 def complete(directory: Path, architecture: Architecture, tokenizer: Tokenizer | None) -> None:
     """Add what other programs need: the older spellings of transformers 4, and the tokens at which to stop."""
-    config = architecture.hf_config
+    config = architecture.twin_for("export").config
     with _edited(directory / "config.json") as stored:
         if "rope_parameters" in stored:
             scaling = dict(config.rope_parameters)

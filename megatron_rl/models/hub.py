@@ -3,13 +3,9 @@
 import json
 from pathlib import Path
 
-import safetensors
-import torch
 import transformers
 
 from megatron_rl.errors import InputError, require
-
-_COMPARED_ROWS = 4096
 
 
 def hub_file(model: str, name: str, where: str) -> Path | None:
@@ -32,6 +28,12 @@ def hub_file(model: str, name: str, where: str) -> Path | None:
 
 
 def weight_files(model: str, where: str = "hf_model") -> list[Path]:
+    config = hub_file(model, "config.json", where)
+    require(
+        config is None or not json.loads(config.read_bytes()).get("quantization_config"),
+        f"{where}: {model} holds quantized weights, which can't be trained. Name a bf16 copy: transformers writes one "
+        "if you load the model with its quantization config's dequantize=True, and call save_pretrained.",
+    )
     if single := hub_file(model, "model.safetensors", where):
         return [single]
     index = hub_file(model, "model.safetensors.index.json", where)
@@ -41,16 +43,3 @@ def weight_files(model: str, where: str = "hf_model") -> list[Path]:
     for name, path in files.items():
         require(path, f"{where}: {model} lacks {name}. Download or copy the model again.")
     return sorted(path for path in files.values() if path)
-
-
-def has_its_own_head(model: str, embedding: str, head: str) -> bool:
-    """Whether the files hold both tensors, and they differ. Without readable weights there is no telling."""
-    try:
-        files = [safetensors.safe_open(path, framework="pt") for path in weight_files(model)]
-    except (InputError, safetensors.SafetensorError):
-        return False
-    found = [file.get_slice(name) for file in files for name in {embedding, head}.intersection(file.keys())]
-    if len(found) < 2:
-        return False
-    starts = range(0, found[0].get_shape()[0], _COMPARED_ROWS)
-    return any(not torch.equal(*(tensor[start : start + _COMPARED_ROWS] for tensor in found)) for start in starts)

@@ -1,72 +1,129 @@
-"""Whole tensors -> a Hugging Face folder, or a transformers model in memory."""
+"""A sharded model -> a Hugging Face folder, or a transformers model in memory."""
 
+import contextlib
 import copy
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import safetensors
 import torch
+import torch.distributed as dist
 import transformers
 import transformers.initialization
 from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_rl import ranks
-from megatron_rl.files import require_unused, staged
-from megatron_rl.models.architecture import Architecture
+from megatron_rl.errors import InputError
+from megatron_rl.files import Staged, require_unused
+from megatron_rl.models.architecture import Architecture, Twin
+from megatron_rl.models.shards import Shard
+from megatron_rl.models.stored import Stored, tied_names
+from megatron_rl.models.whole import WholeTensors
 
 _FILE_BYTES = 5 * 2**30
+_SMALLEST_FILE_BYTES = 2**29
 
 
-def write_folder(directory: Path, tensors: Iterable[tuple[str, Tensor]], describe: Callable[[Path], object]) -> None:
-    """Collective. Rank 0 writes, and the folder is whole or absent."""
-    ranks.on_first_rank(lambda: require_unused(directory))
-    tensors = iter(tensors)
+class Export:
+    """A model's tensors as its source folder stores them. Those that it has no use for, such as MTP's, are kept."""
 
-    def write() -> None:
+    def __init__(self, shards: Sequence[Shard], architecture: Architecture, source: str | None) -> None:
+        twin = architecture.twin_for("export")
+        self._stored = None
+        if source is not None:
+            with contextlib.suppress(InputError):  # With `load`, hf_model need hold no weights.
+                self._stored = Stored(source, twin.family)
+        if not all(ranks.gather(self._stored is not None)):
+            self._stored = None
+        layout = self._stored.shapes if self._stored else file_layout(twin)
+        self.tensors = WholeTensors(shards, layout=layout, views=twin.family.views)
+        self._kept: list[str] = []
+        if self._stored:
+            stale_head = self._stored.homes.get(tied_names(twin.family)[1])
+            self._kept = sorted(layout.keys() - self.tensors.specs.keys() - {stale_head})
+
+    def write(self, directory: Path, describe: Callable[[Path], object]) -> None:
+        """Collective. Every rank that sees the folder writes files of its own, and the folder is whole or absent."""
+        staging = Staged(directory)
+
+        def begin() -> None:
+            require_unused(directory)
+            staging.begin(folder=True)
+
+        ranks.on_first_rank(begin)
         try:
-            if ranks.is_first():
-                with staged(directory, folder=True) as staging:
-                    _write_weights(staging, tensors)
-                    describe(staging)
+            writers = [rank for rank, sees in enumerate(ranks.gather(staging.path.is_dir())) if sees]
+            total = sum(map(self.tensors.nbytes, self.tensors.specs))
+            limit = min(_FILE_BYTES, max(_SMALLEST_FILE_BYTES, -(-total // len(writers))))
+            runs = self.tensors.in_runs(list(self.tensors.specs), limit)
+            names = [f"model-{number + 1:05}-of-{len(runs):05}.safetensors" for number in range(len(runs))]
+            files = dict(zip(names if len(runs) > 1 else ["model.safetensors"], runs, strict=True))
+            sizes = ranks.on_every_rank(lambda: self._write_files(staging.path, files, writers))
+
+            def commit() -> None:
+                if len(files) > 1:
+                    places = {name: file for file, run in files.items() for name in run}
+                    places |= dict.fromkeys(self._kept, names[-1])
+                    index = {"metadata": {"total_size": sum(sizes)}, "weight_map": places}
+                    (staging.path / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+                describe(staging.path)
+                staging.commit()
+
+            ranks.on_first_rank(commit)
         finally:
-            for _ in tensors:  # The other ranks are still broadcasting.
+            if ranks.is_first():
+                staging.discard()
+
+    def _write_files(self, directory: Path, files: Mapping[str, list[str]], writers: list[int]) -> int:
+        owners = {file: writers[number % len(writers)] for number, file in enumerate(files)}
+        buckets = self.tensors.dealt({name: owners[file] for file, run in files.items() for name in run})
+        waiting = [file for file in files if owners[file] == dist.get_rank()]
+        held: dict[str, Tensor] = {}
+        written = 0
+        try:
+            for bucket in buckets:
+                held |= {name: tensor.cpu() for name, tensor in bucket.items()}
+                while waiting and files[waiting[0]][-1] in held:
+                    file = waiting.pop(0)
+                    tensors = {name: held.pop(name) for name in files[file]}
+                    if self._stored and file == list(files)[-1]:
+                        tensors |= {name: self._stored.tensor(name) for name in self._kept}
+                    write_tensors(directory / file, tensors)
+                    written += sum(tensor.nbytes for tensor in tensors.values())
+        finally:
+            for _ in buckets:  # The other ranks are still sending.
                 pass
-
-    ranks.on_every_rank(write)
-
-
-def _write_weights(directory: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    files: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
-    total = held = 0
-
-    def flush() -> None:
-        save_file(pending, directory / str(len(files)), metadata={"format": "pt"})
-        files.append(list(pending))
-        pending.clear()
-
-    for name, tensor in tensors:
-        if pending and held + tensor.nbytes > _FILE_BYTES:
-            flush()
-            held = 0
-        pending[name] = tensor.cpu()
-        total, held = total + tensor.nbytes, held + tensor.nbytes
-    flush()
-    places: dict[str, str] = {}
-    for number, names in enumerate(files):
-        file = "model.safetensors" if len(files) == 1 else f"model-{number + 1:05}-of-{len(files):05}.safetensors"
-        (directory / str(number)).rename(directory / file)
-        (directory / file).chmod(directory.stat().st_mode & 0o666)  # safetensors writes for the owner alone.
-        places |= dict.fromkeys(names, file)
-    if len(files) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        (directory / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        return written
 
 
-def blank_model(architecture: Architecture, dtype: torch.dtype, device: torch.device) -> transformers.PreTrainedModel:
+def whole_gradients(shards: Sequence[Shard], architecture: Architecture) -> WholeTensors:
+    if architecture.twin is None:
+        return WholeTensors(shards, of_gradients=True)
+    twin = architecture.twin
+    return WholeTensors(shards, layout=file_layout(twin), views=twin.family.views, of_gradients=True)
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path}: {error}. Check its permissions and the free space.") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors writes for the owner alone.
+
+
+def file_layout(twin: Twin) -> dict[str, tuple[int, ...]]:
+    """The tensors that transformers would save, where they are not plain ones."""
+    if twin.family.stores_plain_tensors:
+        return {}
+    model = blank_model(twin, torch.float32, torch.device("meta"))
+    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+
+
+def blank_model(twin: Twin, dtype: torch.dtype, device: torch.device) -> transformers.PreTrainedModel:
     """A transformers model whose weights are not yet set."""
     with transformers.initialization.no_init_weights(), device:
-        model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(architecture.hf_config), dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(twin.config), dtype=dtype)
     model.tie_weights()
     return model.eval()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.transformer import MegatronModule
 from torch import Tensor
@@ -21,10 +22,19 @@ from megatron_rl.schedule.packing import Balance
 def balance_experts(model: Model, coefficient: float) -> None:
     model.balances_experts = True
     for layer in [layer for core in model.cores() for layer in core.decoder.layers]:
+        if not hasattr(layer.mlp, "router"):
+            continue
         hooks = _LayerHooks(layer.layer_number, coefficient)
         # The micro-batch comes with the layer's arguments, so a recomputed layer finds its own.
         layer.register_forward_pre_hook(hooks.before_layer, with_kwargs=True)
         layer.mlp.router.register_forward_hook(hooks.after_router)
+
+
+def balancing_scores(logits_SE: Tensor, score_function: str) -> Tensor:
+    if score_function == "softmax":
+        return logits_SE.softmax(1)
+    scores_SE = logits_SE.sigmoid() if score_function == "sigmoid" else F.softplus(logits_SE).sqrt()
+    return scores_SE / (scores_SE.sum(1, keepdim=True) + 1e-20)
 
 
 class _LayerHooks:
@@ -43,7 +53,7 @@ class _LayerHooks:
         balance = self.balance
         if balance is None or not balance.slots or not torch.is_grad_enabled():
             return output
-        scores_SE = router.gating(args[0]).flatten(0, 1).float().softmax(1)
+        scores_SE = balancing_scores(router.gating(args[0]).flatten(0, 1).float(), router.score_function)
         column_T = balance.column_T
         if router.config.sequence_parallel:
             column_T = column_T - parallel_state.get_tensor_model_parallel_rank() * len(scores_SE)

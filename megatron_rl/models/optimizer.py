@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,6 +24,18 @@ _SAME_NAME = (
     "loss_scale", "initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis",
     "use_distributed_optimizer", "overlap_param_gather", "clip_grad",
 )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Keeper:
+    """Which of a parameter's DP replicas writes and reads it, and its state, in a checkpoint."""
+
+    group: dist.ProcessGroup
+    rank: int
+
+    @property
+    def is_me(self) -> bool:
+        return self.group.rank() == self.rank
 
 
 class Optimizer:
@@ -161,26 +175,37 @@ class Optimizer:
 
     def masters(self) -> Iterator[tuple[Tensor, MegatronOptimizer, Tensor | None, slice]]:
         """Each parameter; the part that owns it; this rank's master weight, if any, and its range of the flat whole."""
-        owners = {}
+        owners: dict[Tensor, tuple[MegatronOptimizer, Tensor | None, slice]] = {}
         for part in self.parts:
             if self.arguments.use_distributed_optimizer:
                 for parameter, (group, order) in part.model_param_group_index_map.items():
-                    own = part._get_model_param_range_map(parameter)["param"]  # noqa: SLF001
+                    span = part._get_model_param_range_map(parameter)["param"]  # noqa: SLF001
                     owners[parameter] = (
                         part,
                         part.optimizer.param_groups[group]["params"][order],
-                        slice(own.start, own.end),
+                        slice(span.start, span.end),
                     )
         masters = {master: part for part in self.parts for master in part.get_parameters()}
-        for parameter in (parameter for chunk in self.model.chunks for parameter in chunk.parameters()):
+        for parameter in self.keepers:
             if self.arguments.use_distributed_optimizer:
-                yield parameter, *owners.get(parameter, (None, None, slice(0)))
+                part, master, own = owners.get(parameter, (None, None, slice(0)))
+                yield parameter, part, master, own
             else:
                 master = getattr(parameter, "main_param", parameter)
                 yield parameter, masters[master], master, slice(None)
 
-    def replicas(self, parameter: Tensor) -> dist.ProcessGroup | None:
-        """The ranks that share this parameter's optimizer state between them."""
-        if not self.arguments.use_distributed_optimizer:
-            return None
-        return next(buffer.data_parallel_group for buffer in self._buffers if parameter in buffer.param_index_map)
+    @property
+    def is_sharded(self) -> bool:
+        return self.arguments.use_distributed_optimizer
+
+    @cached_property
+    def keepers(self) -> dict[Tensor, Keeper]:
+        """For each trained parameter, the replica that has the least to do so far."""
+        keepers = {}
+        for buffer in self._buffers:
+            group = buffer.data_parallel_group
+            loads = [0] * group.size()
+            for parameter in buffer.param_index_map:
+                keepers[parameter] = Keeper(group, loads.index(min(loads)))
+                loads[keepers[parameter].rank] += parameter.numel()
+        return keepers

@@ -1,31 +1,63 @@
-"""Which slices of which Hugging Face tensors make up each Megatron parameter. Loading and export both read this."""
+"""Which slices of which whole tensors make up each of this rank's weights. Loading and export both read this.
+
+Megatron's `sharded_state_dict` says where a shard lies in Megatron's whole tensor, whatever the layout and the layer
+spec. A family's names then say which of its plain tensors that one is made of.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 from torch import Tensor
 
+from megatron_rl.errors import require
+from megatron_rl.models import checkpoint
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.families.family import Shape
 from megatron_rl.schedule.model import Model
 
-# By their local names, and by those under which Transformer Engine fuses them into the next linear layer.
-_REPLICATED = {
-    "input_layernorm.weight": "attention_norm",
-    "self_attention.linear_qkv.layer_norm_weight": "attention_norm",
-    "pre_mlp_layernorm.weight": "mlp_norm",
-    "mlp.linear_fc1.layer_norm_weight": "mlp_norm",
-    "self_attention.q_layernorm.weight": "q_norm",
-    "self_attention.k_layernorm.weight": "k_norm",
-    "mlp.router.weight": "router",
+# Megatron's modules, and their roles in a family's names. Transformer Engine fuses a norm into the next linear layer.
+_ROLES = {
+    "embedding.word_embeddings": "embedding",
+    "embedding.position_embeddings": "positions",
+    "decoder.final_layernorm": "final_norm",
+    "output_layer": "output",
+    "input_layernorm": "attention_norm",
+    "self_attention.linear_qkv.layer_norm": "attention_norm",
+    "self_attention.in_proj.layer_norm": "attention_norm",
+    "self_attention.q_layernorm": "q_norm",
+    "self_attention.k_layernorm": "k_norm",
+    "self_attention.linear_proj": "o",
+    "self_attention.linear_q_proj": "q",
+    "self_attention.linear_q_down_proj": "q_down",
+    "self_attention.linear_q_up_proj.layer_norm": "q_norm",
+    "self_attention.linear_q_up_proj": "q_up",
+    "self_attention.linear_kv_down_proj": "kv_down",
+    "self_attention.kv_layernorm": "kv_norm",
+    "self_attention.linear_kv_up_proj.layer_norm": "kv_norm",
+    "self_attention.linear_kv_up_proj": "kv_up",
+    "self_attention.out_norm": "linear_norm",
+    "self_attention.out_proj": "linear_out",
+    "pre_mlp_layernorm": "mlp_norm",
+    "mlp.linear_fc1.layer_norm": "mlp_norm",
+    "mlp.router": "router",
 }
-_EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d+)\.)?(linear_fc[12])\.weight(\d*)")
+# Roles whose name is a tensor's, not a module's.
+_TENSOR_ROLES = {
+    "self_attention.core_attention.softmax_offset": "sinks",
+    "self_attention.A_log": "linear_decay",
+    "self_attention.dt_bias": "linear_step_bias",
+    "mlp.router.expert_bias": "expert_bias",
+    "mlp.shared_experts.gate_weight": "shared_expert_gate",
+}
+_MLP = re.compile(r"mlp\.(?:(shared_experts)\.|experts\.experts\.(\d+)\.)?linear_fc([12])")
+_LINEAR_ATTENTION = re.compile(r"self_attention\.(in_proj|conv1d)\.weight\.(\w+)")
 
 
 @dataclass(frozen=True)
 class Piece:
-    """`length` entries along `axis`: from `start` in the tensor `name`, and from `offset` in the parameter."""
+    """`length` entries along `axis`: from `start` in the tensor `name`, and from `offset` in the weight."""
 
     name: str
     shape: tuple[int, ...]
@@ -33,6 +65,7 @@ class Piece:
     start: int
     length: int
     offset: int = 0
+    less: float = 0.0  # The weight is the tensor's value less this.
 
     def of_whole(self) -> tuple[slice, ...]:
         return (*[slice(None)] * self.axis, slice(self.start, self.start + self.length))
@@ -41,71 +74,111 @@ class Piece:
         return shard.narrow(self.axis, self.offset, self.length)
 
 
-def parameter_pieces(model: Model, architecture: Architecture) -> Iterator[tuple[Tensor, list[Piece]]]:
-    """This rank's parameters. Rows that no piece covers are vocabulary padding."""
-    names = architecture.family.names
-    for core in model.cores():
-        for name, parameter in core.named_parameters():
-            if in_layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name):
-                layer = names["layer"].format(core.decoder.layers[int(in_layer[1])].layer_number - 1)
-                yield parameter, layer_pieces(in_layer[2], parameter.shape, layer, architecture)
-            elif name == "decoder.final_layernorm.weight":
-                yield parameter, [Piece(f"{names['final_norm']}.weight", tuple(parameter.shape), 0, 0, len(parameter))]
-            else:
-                yield parameter, [_vocabulary_piece(name, len(parameter), architecture)]
+@dataclass(frozen=True)
+class Shard:
+    """A parameter or a buffer of this rank's. Rows that no piece covers are vocabulary padding."""
+
+    weight: Tensor
+    pieces: list[Piece]
+    is_main: bool  # Of the ranks that hold the same, one speaks for all.
 
 
-def _vocabulary_piece(name: str, rows: int, architecture: Architecture) -> Piece:
-    assert name in ("embedding.word_embeddings.weight", "output_layer.weight"), name
-    shape = architecture.shape
-    is_own_output = name == "output_layer.weight" and shape.untie_embeddings_and_output_weights
-    module = architecture.family.names["output" if is_own_output else "embedding"]
-    start = min(parallel_state.get_tensor_model_parallel_rank() * rows, shape.vocab_size)
-    return Piece(
-        f"{module}.weight", (shape.vocab_size, shape.hidden_size), 0, start, min(rows, shape.vocab_size - start)
+@dataclass(frozen=True)
+class _Rows:
+    """Rows of a whole tensor. Megatron's tensor is such runs, one after another."""
+
+    name: str
+    total: int
+    start: int = 0
+    length: int | None = None
+    less: float = 0.0
+
+
+def shards_of(model: Model, architecture: Architecture) -> Iterator[Shard]:
+    """By the twin's plain tensors; without a twin, by Megatron's own keys."""
+    for weight, entry in checkpoint.described(model):
+        pieces = [piece for part in checkpoint.parts(entry) for piece in _pieces(part, weight, architecture)]
+        yield Shard(weight, pieces, is_main_replica(entry.replica_id))
+
+
+def _pieces(part: ShardedTensor, weight: Tensor, architecture: Architecture) -> Iterator[Piece]:
+    stacked = part.prepend_axis_num
+    key = _unstacked(part.key, part.global_offset[:stacked])
+    whole = list(part.global_shape[stacked:])
+    axis = next((axis for axis, size in enumerate(whole) if size != part.local_shape[axis]), 0)
+    first, count = part.global_offset[stacked + axis], part.local_shape[axis]
+    offset = (part.data.storage_offset() - weight.storage_offset()) // weight.stride(axis)
+    if key in ("embedding.word_embeddings.weight", "output_layer.weight"):
+        whole[0] = architecture.shape.vocab_size
+    runs = _runs(key, whole[0], architecture)
+    if axis:
+        yield Piece(runs[0].name, tuple(whole), axis, first, count, offset)
+        return
+    edge = 0
+    for run in runs:
+        start, stop = max(edge, first), min(edge + (run.length or run.total), first + count)
+        if start < stop:
+            shape = (run.total, *whole[1:])
+            yield Piece(run.name, shape, 0, run.start + start - edge, stop - start, offset + start - first, run.less)
+        edge += run.length or run.total
+
+
+def _unstacked(key: str, indices: tuple[int, ...]) -> str:
+    """A checkpoint stacks layers and experts along leading axes."""
+    key, *rest = re.split(r"(?<=\.layers\.)(?!\d)|(?<=\.experts\.experts\.)(?!\d)", key)
+    for place, index in enumerate(indices):
+        key += f"{index}.{rest[place]}" if place < len(rest) else f".{index}"
+    return key + "".join(rest[len(indices) :])
+
+
+def _runs(key: str, rows: int, architecture: Architecture) -> list[_Rows]:
+    if architecture.twin is None:
+        return [_Rows(key, rows)]
+    names, shape = architecture.twin.family.names, architecture.shape
+    prefix, inner = "", key
+    if in_layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", key):
+        prefix, inner = names["layer"].format(in_layer[1]) + ".", in_layer[2]
+    if inner in _TENSOR_ROLES:
+        return [_Rows(prefix + names[_TENSOR_ROLES[inner]], rows)]
+    if linear := _LINEAR_ATTENTION.fullmatch(inner):
+        role, start, total = _linear_attention(linear[1], linear[2], rows, shape)
+        return [_Rows(f"{prefix}{names[role]}.weight", total, start, rows)]
+    module, _, kind = re.sub(r"_(weight|bias)$", r".\1", inner).rpartition(".")
+    if module == "self_attention.linear_qkv":
+        return _attention({role: f"{prefix}{names[role]}.{kind}" for role in "qkv"}, shape)
+    if mlp := _MLP.fullmatch(module):
+        owner = names["shared_expert"] if mlp[1] else names["expert"].format(mlp[2]) if mlp[2] else names["mlp"]
+        roles = ["down"] if mlp[3] == "2" else ["gate", "up"] if shape.is_gated else ["up"]
+        return [_Rows(f"{prefix}{owner}.{names[role]}.{kind}", rows // len(roles)) for role in roles]
+    require(
+        _ROLES.get(module) in names,
+        f"hf_model: the model has {key}, for which {architecture.kind} has no tensor. Leave hf_model out, and name a "
+        "Megatron checkpoint in `load`.",
     )
+    less = float(_ROLES[module] == "linear_norm")  # Megatron centres this norm on 0 like the others; the files don't.
+    return [_Rows(f"{prefix}{names[_ROLES[module]]}.{kind}", rows, less=less)]
 
 
-def layer_pieces(name: str, size: Sequence[int], layer: str, architecture: Architecture) -> list[Piece]:
-    """Of the parameter `name`, of this `size` on this rank, in the layer that the files call `layer`."""
-    names = architecture.family.names
-    if name in _REPLICATED:
-        return [Piece(f"{layer}.{names[_REPLICATED[name]]}.weight", tuple(size), 0, 0, size[0])]
-    group = parallel_state.get_tensor_model_parallel_group()
-    mlp = f"{layer}.{names['mlp']}"
-    if expert := _EXPERT.fullmatch(name):
-        per_rank = (architecture.shape.num_experts or 0) // parallel_state.get_expert_model_parallel_world_size()
-        number = parallel_state.get_expert_model_parallel_rank() * per_rank + int(expert[1] or expert[3])
-        group = parallel_state.get_expert_tensor_parallel_group()
-        mlp = f"{layer}.{names['expert'].format(number)}"
-        name = f"mlp.{expert[2]}.weight"
-    if name == "mlp.linear_fc1.weight":
-        rows = size[0] // 2
-        whole = (rows * group.size(), size[1])
-        return [
-            Piece(f"{mlp}.{names[role]}.weight", whole, 0, group.rank() * rows, rows, half * rows)
-            for half, role in enumerate(("gate", "up"))
-        ]
-    if name in ("mlp.linear_fc2.weight", "self_attention.linear_proj.weight"):
-        module = f"{mlp}.{names['down']}" if name.startswith("mlp") else f"{layer}.{names['o']}"
-        return [Piece(f"{module}.weight", (size[0], size[1] * group.size()), 1, group.rank() * size[1], size[1])]
-    assert name in ("self_attention.linear_qkv.weight", "self_attention.linear_qkv.bias"), name
-    return _attention_pieces(name.rpartition(".")[2], size, layer, architecture)
+def _attention(names: dict[str, str], shape: Shape) -> list[_Rows]:
+    """Megatron has each group's queries, gates, key and value side by side. In a file, a gate follows its head."""
+    groups, channels = shape.num_query_groups, shape.kv_channels
+    heads = shape.num_attention_heads // groups
+    runs = []
+    for group in range(groups):
+        if shape["attention_output_gate"]:
+            blocks = [2 * (group * heads + head) + gate for gate in (0, 1) for head in range(heads)]
+            runs += [_Rows(names["q"], 2 * groups * heads * channels, at * channels, channels) for at in blocks]
+        else:
+            runs.append(_Rows(names["q"], groups * heads * channels, group * heads * channels, heads * channels))
+        runs += [_Rows(names[role], groups * channels, group * channels, channels) for role in "kv"]
+    return runs
 
 
-def _attention_pieces(kind: str, size: Sequence[int], layer: str, architecture: Architecture) -> list[Piece]:
-    """Megatron stores each query group's queries, key and value side by side."""
-    shape = architecture.shape
-    groups = shape.num_query_groups
-    per_rank = groups // parallel_state.get_tensor_model_parallel_world_size()
-    first = parallel_state.get_tensor_model_parallel_rank() * per_rank
-    heads = {"q": shape.num_attention_heads // groups, "k": 1, "v": 1}
-    pieces = []
-    offset = 0
-    for group in range(first, first + per_rank):
-        for role, count in heads.items():
-            rows = count * shape.kv_channels
-            name = f"{layer}.{architecture.family.names[role]}.{kind}"
-            pieces.append(Piece(name, (rows * groups, *size[1:]), 0, group * rows, rows, offset))
-            offset += rows
-    return pieces
+def _linear_attention(module: str, part: str, rows: int, shape: Shape) -> tuple[str, int, int]:
+    """The role of the tensor that holds this part, where it starts there, and that tensor's rows."""
+    keys = shape["linear_num_key_heads"] * shape["linear_key_head_dim"]
+    values = shape["linear_num_value_heads"] * shape["linear_value_head_dim"]
+    starts = {"query": 0, "key": keys, "value": 2 * keys}
+    if part not in starts:
+        return f"linear_{part}", 0, rows
+    return "linear_conv" if module == "conv1d" else "linear_qkv", starts[part], 2 * keys + values

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from torch import Tensor
 
 from megatron_rl import ranks
 from megatron_rl.errors import require
@@ -24,12 +27,41 @@ class Weights(Stateful):
 
     model: Model
     vocab_size: int
+    optimizer: Optimizer
 
     def entries(self) -> Entries:
-        return checkpoint.sharded(self.model)
+        """The DP replicas share the writing."""
+        keepers = self.optimizer.keepers
+        weights = [weight for weight, _ in checkpoint.described(self.model)]
+        kept = {weight: weight.detach() for weight in weights if weight in keepers and keepers[weight].is_me}
+        rest = {weight: weight.detach() for weight in weights if weight not in keepers}
+        entries = checkpoint.as_sole_replica(checkpoint.sharded(self.model, "", kept))
+        return entries | checkpoint.sharded(self.model, "", rest) | checkpoint.extra_states(self.model)
 
     def load(self, directory: Path, manifest: Manifest) -> None:
         checkpoint.load_model(directory, self.model, self.vocab_size, "load_state")
+
+
+@dataclass
+class Carried(Stateful):
+    """The MTP layers of the checkpoint in `load`. They are never built, and pass into each of ours as they were."""
+
+    source: str | None
+
+    def entries(self) -> Entries:
+        if self.source is None or not Path(self.source).expanduser().exists():
+            return {}
+        directory = checkpoint.find_checkpoint(self.source, "load")
+        stored = dist_checkpointing.load_tensors_metadata(str(directory))
+        keys = sorted(key for key in stored if key.startswith("mtp."))
+        if not keys:
+            return {}
+        entries = {
+            key: ShardedTensor.from_rank_offsets(key, torch.empty(stored[key].global_shape, dtype=stored[key].dtype))
+            for key in keys[dist.get_rank() :: dist.get_world_size()]
+        }
+        checkpoint.load(directory, entries, "load")
+        return entries | (checkpoint.empty_objects(directory, "mtp.") if ranks.is_first() else {})
 
 
 @dataclass
@@ -49,25 +81,26 @@ class OptimizerState(Stateful):
         return {key: entry for kind in self.manifest()["optimizer_state"] for key, entry in self._of(kind).items()}
 
     def _of(self, kind: str) -> Entries:
-        """One kind of state, whole for each of this rank's parameters. Sharded state is gathered onto the host."""
+        """One kind of state, whole for each parameter that this rank keeps. Sharded state is gathered onto its host."""
         tensors = {}
         for parameter, part, master, own in self.optimizer.masters():
+            keeper = self.optimizer.keepers[parameter]
             state = None
             if master is not None:
                 state = master.detach() if kind == _MASTER else part.optimizer.state[master].get(kind)
-            group = self.optimizer.replicas(parameter)
-            if state is not None and group is None:
+            if state is None or self.optimizer.is_sharded:
+                whole = torch.zeros_like(parameter, dtype=torch.float32)
+                if state is not None:
+                    whole.view(-1)[own] = state.flatten()
+                if self.optimizer.is_sharded:
+                    dist.reduce(whole, group_dst=keeper.rank, group=keeper.group)
+                state = whole.cpu() if keeper.is_me else whole
+            if keeper.is_me:
                 tensors[parameter] = state
-                continue
-            whole = torch.zeros_like(parameter, dtype=torch.float32)
-            if state is not None:
-                whole.view(-1)[own] = state.flatten()
-            if group is not None:
-                dist.all_reduce(whole, group=group)
-            # Only the first replica writes, so the others keep no more than a shape.
-            keeps = group is None or group.rank() == 0
-            tensors[parameter] = whole.cpu() if keeps else torch.empty(whole.shape, dtype=torch.float32, device="cpu")
-        return checkpoint.sharded(self.optimizer.model, f"optimizer.state.{kind}.", tensors)
+        return self._entries(kind, tensors)
+
+    def _entries(self, kind: str, tensors: dict[Tensor, Tensor]) -> Entries:
+        return checkpoint.as_sole_replica(checkpoint.sharded(self.optimizer.model, f"optimizer.state.{kind}.", tensors))
 
     def check(self, directory: Path, manifest: Manifest) -> None:
         require(
@@ -82,13 +115,18 @@ class OptimizerState(Stateful):
         for part in optimizer.parts:
             part.optimizer.state.clear()
         for kind in manifest["optimizer_state"]:
-            tensors = {p: torch.zeros(p.shape, dtype=torch.float32, device="cpu") for p, *_ in optimizer.masters()}
-            entries = checkpoint.sharded(optimizer.model, f"optimizer.state.{kind}.", tensors)
-            checkpoint.load(directory, entries, "load_state")
+            kept = [parameter for parameter, keeper in optimizer.keepers.items() if keeper.is_me]
+            tensors = {p: torch.zeros(p.shape, dtype=torch.float32, device="cpu") for p in kept}
+            checkpoint.load(directory, self._entries(kind, tensors), "load_state")
             for parameter, part, master, own in optimizer.masters():
+                keeper = optimizer.keepers[parameter]
+                whole = torch.empty_like(parameter, dtype=torch.float32)
+                if keeper.is_me:
+                    whole.copy_(tensors.pop(parameter))
+                dist.broadcast(whole, group_src=keeper.rank, group=keeper.group)
                 if master is None:
                     continue
-                values = tensors[parameter].view(-1)[own].view_as(master).to(master.device, copy=True)
+                values = whole.view(-1)[own].view_as(master).clone()
                 if kind == _MASTER:
                     master.copy_(values)
                 else:

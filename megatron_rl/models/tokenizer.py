@@ -2,6 +2,8 @@
 
 import functools
 import json
+import shutil
+import tempfile
 import unicodedata
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import tokenizers
 import transformers
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from megatron_rl.errors import InputError, require, warn
+from megatron_rl.errors import InputError, brief, require, warn
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.chat_template import ChatTemplate
 from megatron_rl.models.hub import hub_file
@@ -21,11 +23,40 @@ def find_tokenizer(arguments: Arguments) -> Tokenizer | None:
     if arguments.tokenizer_type == "NullTokenizer":
         require(arguments.vocab_size, "vocab_size: NullTokenizer needs it. Set it.")
         return _null_tokenizer(arguments.vocab_size or 0)
+    if arguments.tokenizer_model is not None and Path(arguments.tokenizer_model).is_file():
+        return _sentencepiece_tokenizer(Path(arguments.tokenizer_model))
     if arguments.tokenizer_model is not None:
         tokenizer = tokenizer_of(arguments.tokenizer_model, "tokenizer_model")
         require(tokenizer, f"tokenizer_model: {arguments.tokenizer_model} holds no tokenizer. Name a folder that does.")
         return tokenizer
-    return tokenizer_of(arguments.hf_model, "hf_model") if arguments.hf_model else None
+    if arguments.hf_model is not None:
+        return tokenizer_of(arguments.hf_model, "hf_model")
+    return _gpt2_tokenizer(arguments.vocab_file, arguments.merge_file or "") if arguments.vocab_file else None
+
+
+@functools.lru_cache(maxsize=1)
+def _gpt2_tokenizer(vocab_file: str, merge_file: str) -> Tokenizer:
+    try:
+        vocab, merges = tokenizers.models.BPE.read_file(vocab_file, merge_file)
+    except Exception as error:
+        raise InputError(f"vocab_file: cannot read it with merge_file: {error}. Or set tokenizer_model.") from None
+    return transformers.GPT2Tokenizer(vocab=vocab, merges=merges)
+
+
+@functools.lru_cache(maxsize=1)
+def _sentencepiece_tokenizer(file: Path) -> Tokenizer:
+    """Megatron's scripts name the file itself."""
+    if beside := tokenizer_of(str(file.parent), "tokenizer_model"):
+        return beside
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copyfile(file, Path(folder, "tokenizer.model"))
+        try:
+            return transformers.LlamaTokenizer.from_pretrained(folder, add_bos_token=False)
+        except Exception as error:
+            raise InputError(
+                f"tokenizer_model: cannot read {file} as SentencePiece's: {brief(error, 200)}. Run `pip install "
+                "sentencepiece protobuf`, or name a Hugging Face tokenizer's folder."
+            ) from None
 
 
 def load_tokenizer(arguments: Arguments) -> Tokenizer:
@@ -64,17 +95,15 @@ def _null_tokenizer(size: int) -> Tokenizer:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end)
 
 
-def stop_ids(
-    arguments: Arguments, config: transformers.PreTrainedConfig, tokenizer: Tokenizer | None
-) -> tuple[int, ...]:
-    """Every id that ends a response: those that the folder names, and those with which its template ends a turn."""
+def stop_ids(arguments: Arguments, end_ids: list[int], tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    """Every id that ends a response: the config's `end_ids`, the folder's others, and the template's."""
     if tokenizer is None:
-        return tuple(as_ids(config.eos_token_id))
-    return tuple(sorted({*declared_stop_ids(arguments, config, tokenizer), *ChatTemplate(tokenizer).stop_ids}))
+        return tuple(end_ids)
+    return tuple(sorted({*declared_stop_ids(arguments, end_ids, tokenizer), *ChatTemplate(tokenizer).stop_ids}))
 
 
-def declared_stop_ids(arguments: Arguments, config: transformers.PreTrainedConfig, tokenizer: Tokenizer) -> list[int]:
-    found = as_ids(tokenizer.eos_token_id) + as_ids(config.eos_token_id)
+def declared_stop_ids(arguments: Arguments, end_ids: list[int], tokenizer: Tokenizer) -> list[int]:
+    found = as_ids(tokenizer.eos_token_id) + end_ids
     if arguments.hf_model and (path := hub_file(arguments.hf_model, "generation_config.json", "hf_model")):
         found += as_ids(json.loads(path.read_text(encoding="utf-8")).get("eos_token_id"))
     return found

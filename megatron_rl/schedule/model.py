@@ -32,7 +32,7 @@ class Model:
         self.config = get_model_config(self.chunks[0])
         self.balances_experts = False  # Then every token counts, whether it has another loss or not.
         self.forward = forward
-        self._fused = fused
+        self.fused = fused
         self._stale = False
         self._ran_since_backward = False
 
@@ -68,7 +68,7 @@ class Model:
                     micro_batch.input_ids,
                     micro_batch.position_ids,
                     micro_batch.packed_seq_params,
-                    fused=self._fused,
+                    fused=self.fused,
                 )
         if not unused:
             return output

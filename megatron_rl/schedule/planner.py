@@ -30,6 +30,7 @@ class PassOptions:
     chunk_size: int | None = None
     one_pass: bool = True
     skip_zero_advantages: bool = False
+    most_positions: int | None = None  # of a model with learned positions
 
     def __post_init__(self) -> None:
         at_least(self, 0, "micro_batch_size", "max_tokens_per_micro_batch", "temperature", "chunk_size", strictly=True)

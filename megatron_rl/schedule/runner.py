@@ -8,6 +8,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_rl.batch import TokenBatch
+from megatron_rl.errors import require
 from megatron_rl.head.chunk import Head, Request
 from megatron_rl.head.passes import two_pass
 from megatron_rl.objectives.advantages import estimate_advantages
@@ -47,6 +48,10 @@ class Runner:
             samples = as_samples(data, peers.place)
             for sample in samples:
                 check_ids(sample, self.options.vocab_size or 2**31)
+                require(
+                    sample.length - 1 <= (self.options.most_positions or sample.length),
+                    f"{sample.where}: it passes the model's {self.options.most_positions} positions. Shorten it.",
+                )
             return TokenBatch(samples, peers)
 
         batch = agreed(build, _what_models_read, peers)

@@ -26,7 +26,7 @@ class Context(Protocol):
     position_S: Tensor  # on the device
     longest: int  # above every position
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, scale: float | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, form: varlen.Form) -> Tensor:
         """All are [S, heads, channels], and so is the result."""
 
 
@@ -92,7 +92,7 @@ class Segments:
         values_S[self.column_T] = values_T
         return values_S[:-1]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, scale: float | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, form: varlen.Form) -> Tensor:
         pairs = torch.cat([key, value], 2)
         if self._cp_size > 1:
             group = parallel_state.get_context_parallel_group()
@@ -104,7 +104,7 @@ class Segments:
         saving = _SavedAsIndex(repeated, pairs, self._key_index)
         with torch.autograd.graph.saved_tensors_hooks(saving.pack, saving.unpack):
             keys, values = repeated.split([key.shape[2], value.shape[2]], 2)
-            output = varlen.attend(query[:real], keys, values, self._lengths, scale)
+            output = varlen.attend(query[:real], keys, values, self._lengths, form)
         return F.pad(output, (0, 0, 0, 0, 0, len(query) - real)) if real < len(query) else output
 
 
@@ -149,9 +149,8 @@ class _SelectRows(torch.autograd.Function):
 def segments_obstacle(config: TransformerConfig) -> str | None:
     """The setting, if any, with which attention over segments would not be this model's own attention."""
     obstacles = {
-        "window_size": config.window_size,
-        "softmax_type": config.softmax_type != "vanilla",
-        "multi_latent_attention": config.multi_latent_attention,
+        "attn_logit_softcapping": getattr(config, "attn_logit_softcapping", None),
+        "apply_rope_fusion with multi_latent_attention": config.multi_latent_attention and config.apply_rope_fusion,
         "experimental_attention_variant": getattr(config, "experimental_attention_variant", None),
         "attention_dropout": config.attention_dropout,
         "mrope_section": config.mrope_section,
@@ -167,6 +166,8 @@ def teach_segments(core: MegatronModule) -> None:
         attention = layer.self_attention.core_attention
         if getattr(vars(attention).get("forward"), "func", None) is not _attend:
             attention.forward = functools.partial(_attend, attention.forward, layer)
+            if layer.config.multi_latent_attention:
+                _LatentPositions(layer.self_attention)
 
 
 def _attend(
@@ -175,8 +176,31 @@ def _attend(
     row = kwargs.get("packed_seq_params")
     if not isinstance(row, Segmented) or row.context is None:
         return own_way(query, key, value, *args, **kwargs)
-    query, key, value = (part.squeeze(1) for part in (query, key, value))
-    return row.context.attend(query, key, value, layer.layer_number, layer.config.softmax_scale).flatten(1)[:, None]
+    query, key, value = (part.reshape(len(part), *part.shape[-2:]) for part in (query, key, value))
+    scale = getattr(layer.self_attention, "softmax_scale", layer.config.softmax_scale)
+    sinks_H = getattr(layer.self_attention.core_attention, "softmax_offset", None)
+    form = varlen.Form.of(layer.config, layer.layer_number, scale, sinks_H)
+    return row.context.attend(query, key, value, layer.layer_number, form).flatten(1)[:, None]
+
+
+class _LatentPositions:
+    """Latent attention has a RoPE in each layer, which must look its positions up when it is recomputed too."""
+
+    def __init__(self, attention: MegatronModule) -> None:
+        self._row: object = None
+        self._table = attention.rotary_pos_emb.forward
+        attention.rotary_pos_emb.forward = self._angles
+        attention.register_forward_pre_hook(self._note, with_kwargs=True)
+
+    def _note(self, attention: MegatronModule, args: object, kwargs: dict[str, object]) -> None:
+        self._row = kwargs.get("packed_seq_params")
+
+    def _angles(self, *args: object, **kwargs: object) -> Tensor | tuple[Tensor, float]:
+        if not isinstance(self._row, Segmented) or self._row.context is None:
+            return self._table(*args, **kwargs)
+        table = self._table(self._row.max_seqlen_q, packed_seq=True)
+        position_S = self._row.context.position_S
+        return (table[0][position_S, 0], table[1]) if isinstance(table, tuple) else table[position_S, 0]
 
 
 @contextmanager

@@ -3,9 +3,12 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
@@ -15,6 +18,23 @@ from megatron_rl.ranks import to_device
 
 # All but cuDNN's, which torch prefers from Hopper on. It builds a plan for each new shape, and ours seldom repeat.
 ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+_QUERY_BLOCK = 1024  # under a mask, which so stays small
+
+
+@dataclass(frozen=True)
+class Form:
+    """How one layer's attention differs from the plainest."""
+
+    scale: float | None = None
+    window: int | None = None  # how many earlier keys a query sees
+    sinks_H: Tensor | None = None  # for each head, the logit of one more key, whose value is 0
+
+    @classmethod
+    def of(cls, config: TransformerConfig, layer_number: int, scale: float | None, sinks_H: Tensor | None) -> "Form":
+        has_window = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
+        return cls(scale, config.window_size[0] if has_window else None, sinks_H)
 
 
 class Lengths:
@@ -31,20 +51,26 @@ def bounds_of(lengths: Sequence[int]) -> Tensor:
     return to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32))
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, scale: float | None) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, form: Form) -> Tensor:
     """All are [tokens, heads, channels]. On a GPU in half precision it is one fused call, with no mask."""
-    if query.is_cuda and query.dtype != torch.float32 and _flash_works(query.dtype, query.shape[2], value.shape[2]):
-        return in_one_call(query, key, value, lengths, scale)
-    return by_sequence(query, key, value, lengths, scale)
+    may_fuse = query.is_cuda and query.dtype != torch.float32 and form.sinks_H is None
+    if may_fuse and _flash_works(query.dtype, query.shape[2], form.window is not None):
+        return in_one_call(query, key, value, lengths, form)
+    return by_sequence(query, key, value, lengths, form)
 
 
-def in_one_call(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, scale: float | None) -> Tensor:
+def in_one_call(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, form: Form) -> Tensor:
     """The FlashAttention within torch. Its causal mask ends at the lower right, and it takes grouped heads."""
     sizes = (lengths.query_bounds, lengths.key_bounds, max(lengths.queries), max(lengths.keys))
-    return torch.ops.aten._flash_attention_forward(query, key, value, *sizes, 0.0, True, False, scale=scale)[0]  # noqa: SLF001
+    window = {} if form.window is None else {"window_size_left": form.window, "window_size_right": 0}
+    channels = value.shape[2]
+    if channels < key.shape[2]:  # It takes one width, and latent attention's values are narrower.
+        value = F.pad(value, (0, key.shape[2] - channels))
+    flash = torch.ops.aten._flash_attention_forward  # noqa: SLF001
+    return flash(query, key, value, *sizes, 0.0, True, False, scale=form.scale, **window)[0][..., :channels]
 
 
-def by_sequence(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, scale: float | None) -> Tensor:
+def by_sequence(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, form: Form) -> Tensor:
     """Neighbours of one shape go together, as rows."""
     runs = [
         (len(list(run)), *shape) for shape, run in itertools.groupby(zip(lengths.queries, lengths.keys, strict=True))
@@ -56,38 +82,69 @@ def by_sequence(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, sca
         runs, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True
     ):
         q, k, v = (part.unflatten(0, (rows, -1)).transpose(1, 2) for part in parts)
-        outputs.append(causal(q, k, v, scale).transpose(1, 2).flatten(0, 1))
+        outputs.append(causal(q, k, v, form).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs)
 
 
 @sdpa_kernel(ATTENTION_BACKENDS)
-def causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float = 0.0) -> Tensor:
+def causal(query: Tensor, key: Tensor, value: Tensor, form: Form, dropout: float = 0.0) -> Tensor:
     """All are [rows, heads, positions, channels]."""
     queries, keys = query.shape[2], key.shape[2]
     if query.is_cuda:  # Not every fused kernel there takes grouped heads.
         key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
-    elif queries < keys < 2 * queries:  # A CPU skips the masked half only of a square.
-        return causal(F.pad(query, (0, 0, keys - queries, 0)), key, value, scale, dropout)[:, :, -queries:]
+    if form.sinks_H is not None or (form.window is not None and form.window < keys - 1):
+        return _masked(query, key, value, form, dropout)
+    if query.is_cpu and queries < keys < 2 * queries:  # A CPU skips the masked half only of a square.
+        return causal(F.pad(query, (0, 0, keys - queries, 0)), key, value, form, dropout)[:, :, -queries:]
     mask: Tensor | None = None
     if queries < keys and query.is_cuda:
         mask = causal_lower_right(queries, keys)
     elif queries < keys:
         mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
     return F.scaled_dot_product_attention(
-        query, key, value, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=query.is_cpu
+        query, key, value, mask, dropout, is_causal=mask is None, scale=form.scale, enable_gqa=query.is_cpu
     )
 
 
+def _masked(query: Tensor, key: Tensor, value: Tensor, form: Form, dropout: float) -> Tensor:
+    """A block of queries at a time, over the keys within its reach."""
+    channels, value_channels = query.shape[3], value.shape[3]
+    scale = form.scale or channels**-0.5
+    if form.sinks_H is not None:
+        # The sink is a key with a channel of its own, in which each query holds its head's logit. Kernels want eights.
+        logits = (form.sinks_H / scale).to(query.dtype)[:, None, None].expand(*query.shape[:3], 1)
+        query = F.pad(torch.cat([query, logits], 3), (0, 7))
+        key, value = F.pad(key, (0, 8)), F.pad(value, (0, 8))
+    outputs = []
+    start = key.shape[2] - query.shape[2]
+    for block in query.split(_QUERY_BLOCK, 2):
+        stop = start + block.shape[2]
+        first = 0 if form.window is None else max(0, start - form.window)
+        mask = torch.ones(stop - start, stop - first, dtype=torch.bool, device=query.device).tril(start - first)
+        if form.window is not None:
+            mask = mask.triu(start - first - form.window)
+        keys, values = key[:, :, first:stop], value[:, :, first:stop]
+        if form.sinks_H is not None:
+            keys, values, mask = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1)), F.pad(mask, (0, 1), value=True)
+            keys[:, :, -1, channels] = 1
+        outputs.append(
+            F.scaled_dot_product_attention(block, keys, values, mask, dropout, scale=scale, enable_gqa=query.is_cpu)
+        )
+        start = stop
+    return torch.cat(outputs, 2)[..., :value_channels]
+
+
 @functools.cache
-def _flash_works(dtype: torch.dtype, key_channels: int, value_channels: int) -> bool:
+def _flash_works(dtype: torch.dtype, channels: int, has_window: bool) -> bool:
     """It is no public part of torch, and needs Ampere or later. So it must first agree with the public function."""
     generator = torch.Generator().manual_seed(0)
-    sizes = ((8, 4, key_channels), (14, 2, key_channels), (14, 2, value_channels))
+    sizes = ((8, 4, channels), (14, 2, channels), (14, 2, channels))
     query, key, value = (to_device(torch.randn(size, generator=generator).to(dtype)) for size in sizes)
     lengths = Lengths([5, 3], [5, 9])
+    form = Form(window=2 if has_window else None)
     try:
-        found = in_one_call(query, key, value, lengths, None)
-        torch.testing.assert_close(found, by_sequence(query, key, value, lengths, None), atol=0.05, rtol=0)
+        found = in_one_call(query, key, value, lengths, form)
+        torch.testing.assert_close(found, by_sequence(query, key, value, lengths, form), atol=0.05, rtol=0)
     except (RuntimeError, AssertionError) as error:
         warn(
             f"torch's FlashAttention doesn't serve here ({brief(error, 200)}), so shared prefixes take one attention "

@@ -14,9 +14,12 @@ from megatron_rl.data.notes import CHANGES
 from megatron_rl.data.text import Encoder
 from megatron_rl.errors import require
 from megatron_rl.models import layout
+from megatron_rl.models.abilities import abilities_of_shape
 from megatron_rl.models.architecture import find_architecture
+from megatron_rl.models.build import own_spec
 from megatron_rl.models.checkpoint import find_checkpoint
 from megatron_rl.models.hub import weight_files
+from megatron_rl.models.settings import transformer_config
 from megatron_rl.models.teachers import fit_teacher
 from megatron_rl.models.tokenizer import load_tokenizer
 from megatron_rl.objectives.advantages import by_group, is_by_group
@@ -38,10 +41,20 @@ class Job:
         self._indexes: dict[str, Index] = {}
         self.blame = self.loaded.origins.blame
         with self.blame():
-            self.architecture = find_architecture(self.config, reads_weights=reads_weights)
-            layout.check_layout(self.config, self.architecture.shape)
+            self.architecture = find_architecture(
+                self.config, reads_weights=reads_weights, has_provider=self.rl.model_provider is not None
+            )
+            shape = self.architecture.shape
+            self.config = layout.fitted(self.config, shape)
+            layout.check_layout(self.config, shape)
+            transformer_config(self.config, self.architecture, layout.split(self.config, shape), with_engine=False)
+            own_spec(self.config)
             self.teacher_architecture, self.vocab_size = fit_teacher(self.config, self.architecture, self.rl.teacher)
             self.seq_length: int = self.config.seq_length or self.architecture.shape.max_position_embeddings
+            require(
+                self.seq_length <= (shape.most_positions or self.seq_length),
+                f"seq_length: the model has only {shape.most_positions} positions. Lower it.",
+            )
             require(
                 self.rl.prompts is None or self.rl.max_new_tokens < self.seq_length,
                 f"rl.max_new_tokens: {self.rl.max_new_tokens} leaves a prompt no room in seq_length, "
@@ -53,6 +66,7 @@ class Job:
 
     def check_machine(self) -> None:
         """What only the machine that trains needs to have."""
+        layout.check_release(self.architecture.shape)
         layout.check_attention(self.config, packing=self.rl.packing)
         for key, package in (("tensorboard_dir", "tensorboard"), ("wandb_project", "wandb")):
             missing = getattr(self.config, key) and importlib.util.find_spec(package) is None
@@ -61,6 +75,20 @@ class Job:
             find_checkpoint(self.config.load, "load")
         elif self.config.hf_model is not None:
             weight_files(self.config.hf_model)
+
+    @cached_property
+    def sampler(self) -> tuple[str, Any]:
+        """Its name and its options. By default it is `sharded`, wherever that can decode."""
+        name, options = self.rl.sampler_options
+        obstacle = abilities_of_shape(self.architecture.shape).against_segments
+        if name == "sharded" and obstacle:
+            require(
+                not self.rl.sampler, f"rl.sampler: sharded can't decode with {obstacle}. Use embedded, or a server."
+            )
+            name = "embedded"
+        if name != "sharded":
+            self.architecture.twin_for("rl.sampler")
+        return name, options
 
     @cached_property
     def encoder(self) -> Encoder:

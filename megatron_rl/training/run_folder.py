@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from megatron_rl import ranks
+from megatron_rl.config.load import split_overrides
 from megatron_rl.data.records import Row
 from megatron_rl.errors import InputError, brief, require, warn
 from megatron_rl.files import staged
@@ -54,7 +55,8 @@ def as_it_began(job: Job) -> Job:
         warn(
             f"rl.rewards: {folder} began without length_penalty, and goes on so. To use it, set `save` to a new folder."
         )
-    return Job(job.name, [*job.overrides, "rl.rewards.length_penalty=false"])
+    overrides, flags = split_overrides(job.overrides)
+    return Job(job.name, [*overrides, "rl.rewards.length_penalty=false", "--", *flags])
 
 
 class RunFolder:

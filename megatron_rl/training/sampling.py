@@ -21,7 +21,7 @@ def rollout_source(job: Job) -> RolloutSource | None:
         rollout=rl.rollout_function,
         rewards=rl.reward_functions,
         tokenizer=job.encoder.tokenizer,
-        stop_ids=stop_ids(job.config, job.architecture.hf_config, job.encoder.tokenizer),
+        stop_ids=stop_ids(job.config, job.architecture.end_ids, job.encoder.tokenizer),
         stop=rl.stop_strings,
         max_new_tokens=rl.max_new_tokens,
         seq_length=job.seq_length,
@@ -31,7 +31,7 @@ def rollout_source(job: Job) -> RolloutSource | None:
 
 
 def _sampler(job: Job) -> Sampler:
-    kind, options = job.rl.sampler_options
+    kind, options = job.sampler
     tokenizer = job.encoder.tokenizer
     if kind == "sharded":
         return ShardedSampler(options.batch_size)

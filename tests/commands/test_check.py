@@ -6,6 +6,7 @@ from support.ranks import new_engine, on_ranks
 from megatron_rl import InputError
 from megatron_rl.commands import check
 from megatron_rl.config.files import shipped_names
+from megatron_rl.models.size import total_parameters
 from megatron_rl.training.job import Job
 
 SIZES = {"tiny": (4, 0.0), "llama3_1_8b": (16, 8030), "qwen3_8b": (16, 8191), "qwen3_30b_a3b": (32, 30532)}
@@ -16,7 +17,7 @@ def test_check_passes_every_shipped_config(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     job, (world, millions) = Job(name), SIZES.get(name, (1, 134.5))
     assert f"ranks  {world} = " in check.check(job, world)
-    assert check.total_parameters(job.architecture.shape) / 1e6 == pytest.approx(millions, abs=1)
+    assert total_parameters(job.architecture.shape) / 1e6 == pytest.approx(millions, abs=1)
     assert not any(tmp_path.iterdir())
 
 

@@ -8,8 +8,9 @@ import yaml
 from support import ROOT
 
 from megatron_rl.config.flags import Unresolved, parse_flags
-from megatron_rl.config.megatron_arguments import FIXED, KNOWN, SWITCHES, UNUSED, canonical, lookup, translate
-from megatron_rl.errors import InputError
+from megatron_rl.config.megatron_arguments import FIXED, KNOWN, MODEL, SWITCHES, UNUSED, canonical, lookup, translate
+from megatron_rl.errors import InputError, raise_all
+from megatron_rl.models import block
 from megatron_rl.models.arguments import ArchitectureArguments, Arguments
 from megatron_rl.options import build
 
@@ -64,7 +65,10 @@ def load(*layers):
     merged = {}
     for layer in layers:
         merged |= canonical(parse_flags(layer, "run.sh") if isinstance(layer, str) else layer)
-    return translate(merged, SUPPORTED)
+    problems = []
+    result = translate(merged, SUPPORTED, problems)
+    raise_all(problems)
+    return result
 
 
 def test_a_launch_script():
@@ -88,7 +92,7 @@ def test_a_launch_script():
 
 
 def test_an_unresolved_value_matters_only_where_it_is_needed():
-    with pytest.raises(InputError, match=r"^num_layers: .*\$LAYERS.*run.sh, line 20.*Set num_layers"):
+    with pytest.raises(InputError, match=r"num_layers: .*\$LAYERS.*run.sh, line 20.*Set num_layers"):
         load(SCRIPT)
     kept, unused = load(SCRIPT, {"num_layers": 36, "save": "out"})
     assert (kept["num_layers"], unused) == (36, ["data_path", "profile_ranks", "split"])
@@ -208,10 +212,8 @@ def test_grpo_arguments():
     ("layer", "message"),
     [
         ({"hidden_dropout": 0.1}, "^hidden_dropout: .*log-probs random.*set it to 0"),
-        ({"apply_layernorm_1p": True}, "^layernorm_zero_centered_gamma: .*set it to false"),
-        ({"fp8_format": "hybrid"}, "^fp8: .*set it to null"),
-        ({"rotary_percent": 0.5}, "^rotary_percent: "),
-        ({"moe_layer_freq": "[0]+[1]*3"}, "^moe_layer_freq: "),
+        ({"use_mup": True}, "^use_mup: .*set it to false"),
+        ({"fp4_format": "e2m1"}, "^fp4: .*set it to null"),
         ({"decoupled_lr": 1e-4}, "^decoupled_lr: "),
         ({"weight_decay": 0.1, "end_weight_decay": 0.2}, "^end_weight_decay: "),
         ({"num_layer": 2}, "^num_layer: .*Did you mean 'num_layers'"),
@@ -228,7 +230,7 @@ def test_refusals(layer, message):
 
 
 def test_values_that_we_behave_as_pass():
-    script = """--attention-dropout 0.0 --rotary-percent 1 --moe-router-score-function softmax --moe-layer-freq [1,1]
+    script = """--attention-dropout 0.0 --rotary-percent 1 --moe-router-score-function softmax --moe-layer-freq 1
         --weight-decay 0.1 --start-weight-decay 0.10 --fp8-format hybrid --train-samples 9 --grad-reduce-in-bf16"""
     assert load(script, {"fp8": None}) == ({"weight_decay": "0.1"}, ["grad_reduce_in_bf16", "train_samples"])
 
@@ -270,7 +272,7 @@ def test_every_flag_of_megatrons_has_its_meaning(parser):
         name = lookup(action.dest)[0]
         assert name in KNOWN
         assert (name in SWITCHES) == (action.nargs == 0), name
-        if name not in SUPPORTED | UNUSED.keys() | FIXED.keys():
+        if name not in SUPPORTED | UNUSED.keys() | FIXED.keys() | MODEL.keys():
             assert load({name: True if name in SWITCHES else 1})[0], f"{name} is mapped onto nothing"
         for flag in action.option_strings:
             if action.dest == "ckpt_fully_parallel_save_deprecated":  # Its flag is spelt like another argument.
@@ -281,12 +283,19 @@ def test_every_flag_of_megatrons_has_its_meaning(parser):
 
 def test_megatrons_defaults_are_ours(parser):
     defaults = {lookup(name)[0]: value for name, value in vars(parser.parse_args([])).items()}
-    assert SUPPORTED - defaults.keys() == {"hf_model", "rl", "extends"}
+    assert SUPPORTED - defaults.keys() == {"hf_model", "transformer_config", "rl", "extends"}
     assert not SUPPORTED & (UNUSED.keys() | FIXED.keys())
-    from_the_model = {field.name for field in dataclasses.fields(ArchitectureArguments)} | {"hf_model"}
+    from_the_model = {field.name for field in dataclasses.fields(ArchitectureArguments)} | {
+        "hf_model",
+        "transformer_config",
+    }
     differing = {name for name in FIELDS - from_the_model if getattr(Arguments, name) != defaults[name]}
     assert differing == {"micro_batch_size", "tokenizer_type", "transformer_impl", "moe_grouped_gemm"}
     load({name: defaults[name] for name in FIXED.keys() & defaults.keys() if not name.endswith("_dropout")})
+    # Where a flag's default counts as not given, the model must get that very default.
+    assert {name: block.value_of({}, name) for name in MODEL if defaults[name] is not None} == {
+        name: defaults[name] for name in MODEL if defaults[name] is not None
+    }
 
 
 @pytest.mark.parametrize("path", PRETRAIN, ids=lambda path: path.stem)

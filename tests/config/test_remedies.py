@@ -21,7 +21,7 @@ from megatron_rl.training.job import Job
     ],
 )
 def test_a_line_that_may_bring_flags_is_named(script, skipped):
-    with pytest.warns(SetupWarning, match=f"run.sh, {skipped}.*key=value"):
+    with pytest.warns(SetupWarning, match=f"run.sh, {skipped}.*after `--`"):
         assert parse_flags(script, "run.sh")["num_layers"] == "2"
 
 
@@ -35,14 +35,13 @@ def test_the_remedy_for_the_other_rope_factor_keeps_its_value():
     flags = ["use_rope_scaling=true", "rotary_scaling_factor=32"]
     with pytest.raises(InputError, match="Set rope_scaling_factor to 32"):
         Job("tiny", flags)
-    assert Job("tiny", [*flags, "rope_scaling_factor=32"]).architecture.hf_config.rope_parameters["factor"] == 32
+    assert Job("tiny", [*flags, "rope_scaling_factor=32"]).architecture.twin.config.rope_parameters["factor"] == 32
 
 
 @pytest.mark.parametrize(
     ("override", "remedy"),
     [
-        ("rotary_percent=0.5", "To keep it, use Hooks"),
-        ("normalization=LayerNorm", "would make another model: use Hooks"),
+        ("use_mup=true", "To keep it, use Hooks"),
         ("encoder_num_layers=4", "`num_layers` stands for it. Set that instead"),
     ],
 )

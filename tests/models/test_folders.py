@@ -90,7 +90,7 @@ def test_the_sampler_and_the_export_stop_where_the_template_ends_a_turn(models, 
     arguments = Arguments(hf_model=str(folder))
     tokenizer = find_tokenizer(arguments)
     end = tokenizer.convert_tokens_to_ids("<|im_end|>")
-    assert end in stop_ids(arguments, find_architecture(arguments).hf_config, tokenizer)
+    assert end in stop_ids(arguments, find_architecture(arguments).end_ids, tokenizer)
     assert transformers.GenerationConfig.from_pretrained(described(folder, tmp_path / "out")).eos_token_id == [1, end]
 
 
@@ -112,7 +112,7 @@ def test_a_stored_head_that_differs_from_the_tied_embedding_is_kept(models, tmp_
 
 
 def test_a_stored_copy_of_the_embedding_stays_tied(models, tmp_path):
-    assert read_architecture(str(with_head(models, tmp_path / "source", torch.clone))).hf_config.tie_word_embeddings
+    assert read_architecture(str(with_head(models, tmp_path / "source", torch.clone))).twin.config.tie_word_embeddings
 
 
 def test_a_tokenizer_under_the_wrong_class_keeps_its_spaces(models, tmp_path, monkeypatch):

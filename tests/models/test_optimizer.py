@@ -20,13 +20,9 @@ def three_steps(model, samples, **options):
         if step == 1:
             engine.forward(samples)  # It must not use up the gather that follows the update.
         norms.append(engine.optim_step()["grad_norm"])
-    from megatron_rl.models.shards import parameter_pieces
-
     engine.forward(samples)
     return norms, [
-        (piece, piece.of_shard(p).detach().cpu())
-        for p, pieces in parameter_pieces(engine._policy, engine._architecture)
-        for piece in pieces
+        (piece, piece.of_shard(shard.weight).detach().cpu()) for shard in engine._shards for piece in shard.pieces
     ]
 
 

@@ -10,6 +10,7 @@ from support.parity import EP2, OVERLAPPED, RECOMPUTED, VIRTUAL, train
 from support.ranks import layout, new_engine, on_ranks, use_layout
 from support.te import HAS_APEX, close_te_worlds, on_te_ranks
 from support.te.parity import DTYPE, LOSSES, Expected, check, make_samples, options_for
+from support.trees import assert_shared, samples_of
 
 from megatron_rl import Hooks, ranks
 
@@ -29,6 +30,38 @@ def _close_te_worlds():
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
 def test_dense_models(models, name, packing):
     check(models[name], layout(), packing=packing)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mixtral", "qwen2_moe", "glm4_moe", "deepseek_v3", "qwen3_5"])
+def test_other_families(models, name):
+    check(models[name], layout(tp=2, **SP, **GROUPED))
+
+
+@pytest.mark.parametrize("name", ["cp2-packed", "tp2-cp2-sp-recomputed", "ep2-grouped"])
+def test_shared_prefixes(models, name):
+    model, (size, options) = LAYOUTS[name]
+    samples, options = samples_of(models[model]), options | options_for(DTYPE) | {"micro_batch_size": 6}
+    results = on_te_ranks(size, train, models[model], samples, LOSSES, **options)
+    assert_shared(results)
+    Expected(models[model], samples).assert_matches(results[0])
+
+
+def sampled_and_scored(model, **options):
+    engine = new_engine(model, **options)
+    samples = engine.sample([[1, 2, 3, 4], [5]], max_new_tokens=5, num_samples=2)
+    config = engine._policy.config
+    return (
+        [torch.tensor(one["sampling_logprobs"]) for one in samples],
+        engine.forward(samples),
+        config.attention_softmax_in_fp32,
+    )
+
+
+def test_the_sharded_sampler_and_a_speed_flag(models):
+    options = layout(tp=2, **SP)[1] | options_for(DTYPE) | {"attention_softmax_in_fp32": False}
+    drawn, scored, in_fp32 = on_te_ranks(2, sampled_and_scored, models["qwen3"], **options)[0]
+    torch.testing.assert_close(drawn, scored, atol=1e-5 if torch.float32 == DTYPE else 5e-2, rtol=0)
+    assert in_fp32 is False
 
 
 LAYOUTS = {

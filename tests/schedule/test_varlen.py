@@ -31,7 +31,9 @@ def test_values_and_gradients(way):
     sizes = ((13, 4, 16), (29, 2, 16), (29, 2, 16), (13, 4, 16))
     *inputs, upstream = (varlen.to_device(torch.randn(size, generator=generator).to(dtype)) for size in sizes)
     exact = [tensor.double().requires_grad_() for tensor in inputs]
-    found = getattr(varlen, way)(*(tensor.requires_grad_() for tensor in inputs), varlen.Lengths(*LENGTHS), 0.3)
+    found = getattr(varlen, way)(
+        *(tensor.requires_grad_() for tensor in inputs), varlen.Lengths(*LENGTHS), varlen.Form(0.3)
+    )
     wanted = plainly(*exact)
     torch.testing.assert_close(
         [found, *torch.autograd.grad(found, inputs, upstream)],
@@ -60,7 +62,7 @@ def test_the_fused_call_fits_torchs_own_signature_and_has_a_backward():
             torch.empty(size, dtype=torch.bfloat16, device=lengths.key_bounds.device, requires_grad=True)
             for size in sizes
         ]
-        gradients = torch.autograd.grad(varlen.in_one_call(*inputs, lengths, None).sum(), inputs)
+        gradients = torch.autograd.grad(varlen.in_one_call(*inputs, lengths, varlen.Form(window=3)).sum(), inputs)
     assert [gradient.shape for gradient in gradients] == [tensor.shape for tensor in inputs]
     assert [name for name in operations.names if "attention" in name] == [
         "_flash_attention_forward",
@@ -72,6 +74,6 @@ def test_a_shared_row_never_waits_for_the_device():
     segments = Segments([9, 11, 7], [0, 6, 6], 16)
     inputs = [varlen.to_device(torch.randn(16, 2, 8)).requires_grad_() for _ in range(3)]
     with Operations() as operations:
-        segments.attend(*inputs, 1, None).sum().backward()
+        segments.attend(*inputs, 1, varlen.Form()).sum().backward()
     assert "index_select" in operations.names
     assert not {"_local_scalar_dense", "nonzero", "masked_select", "repeat_interleave"} & set(operations.names)

@@ -24,6 +24,38 @@ ARCHITECTURES = {
     "wide": ("llama", {"vocab_size": 48}),
     "narrow_teacher": ("llama", TEACHER | {"vocab_size": 40}),
 }
+ROUTED = {"n_routed_experts": 12, "num_experts_per_tok": 4, "moe_intermediate_size": 8, "first_k_dense_replace": 1}
+ROUTED |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+LATENT = {"q_lora_rank": 12, "kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6}
+LATENT |= {"num_key_value_heads": 4}
+DEEPSEEKS_YARN = YARN | {"original_max_position_embeddings": 32, "mscale": 1.0, "mscale_all_dim": 0.7}
+LINEAR = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 8, "linear_value_head_dim": 16}
+LINEAR |= {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"] * 2}
+SHARED = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 12,
+}
+GPT_OSS = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8, "sliding_window": 5, "swiglu_limit": 1.0}
+FAMILIES = {
+    "mistral": ("mistral", {"sliding_window": 6, "head_dim": 16}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen2_moe": ("qwen2_moe", SHARED | {"mlp_only_layers": [2]}),
+    "gpt2": ("gpt2", {"tie_word_embeddings": True}),
+    "deepseek_v3": ("deepseek_v3", ROUTED | LATENT | {"rope_parameters": DEEPSEEKS_YARN}),
+    "moonlight": (
+        "deepseek_v3",
+        ROUTED
+        | LATENT
+        | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "n_shared_experts": 2, "rms_norm_eps": 1e-3},
+    ),
+    "glm4_moe": ("glm4_moe", ROUTED | {"attention_bias": True, "use_qk_norm": True, "head_dim": 16}),
+    "gpt_oss": ("gpt_oss", GPT_OSS),
+    "qwen3_5": ("qwen3_5_text", LINEAR | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", LINEAR | SHARED),
+}
+ARCHITECTURES |= FAMILIES
 
 
 class Models:
@@ -40,8 +72,11 @@ class Models:
             model = transformers.AutoModelForCausalLM.from_config(
                 transformers.AutoConfig.for_model(family, **shape | options)
             )
-            for key, parameter in model.named_parameters():
-                torch.nn.init.normal_(parameter, mean=float("norm" in key), std=0.12)
+            biases = [(key, buffer) for key, buffer in model.named_buffers() if key.endswith("correction_bias")]
+            for key, parameter in [*model.named_parameters(), *biases]:
+                is_centred = family.startswith("qwen3_5") and "linear_attn.norm" not in key
+                is_scale = ("norm" in key or "ln_" in key) and not key.endswith("bias") and not is_centred
+                torch.nn.init.normal_(parameter, mean=float(is_scale), std=0.12)
             model.save_pretrained(self.folder / name)
         return str(self.folder / name)
 
@@ -250,7 +285,8 @@ def balancing_loss(model, samples):
         for logits in model(torch.tensor([sample["tokens"][:-1]]), output_router_logits=True).router_logits:
             k, experts = model.config.num_experts_per_tok, logits.shape[1]
             load = torch.bincount(logits.topk(k).indices.flatten(), minlength=experts) / (k * len(logits))
-            total = total + experts * (load * logits.softmax(1).mean(0)).sum()
+            scores = logits.sigmoid() if hasattr(model.config, "n_group") else logits.exp()
+            total = total + experts * (load * (scores / scores.sum(1, keepdim=True)).mean(0)).sum()
     return total / len(samples)
 
 
@@ -260,13 +296,23 @@ def named(model, read=lambda parameter: parameter.grad):
     for name, parameter in model.named_parameters():
         tensor = torch.zeros_like(parameter) if read(parameter) is None else read(parameter).detach()
         stem = name.rpartition(".")[0]
-        if name.endswith("experts.gate_up_proj"):
+        if model.config.model_type == "gpt_oss":
+            tensors[name] = tensor
+        elif name.endswith("experts.gate_up_proj"):
             for index, both in enumerate(tensor):
                 tensors[f"{stem}.{index}.gate_proj.weight"], tensors[f"{stem}.{index}.up_proj.weight"] = both.chunk(2)
         elif name.endswith("experts.down_proj"):
             tensors |= {f"{stem}.{index}.down_proj.weight": one for index, one in enumerate(tensor)}
         else:
             tensors[name] = tensor
+    if model.config.model_type == "mixtral":
+        for ours, stored in {
+            ".mlp.": ".block_sparse_moe.",
+            "gate_proj": "w1",
+            "down_proj": "w2",
+            "up_proj": "w3",
+        }.items():
+            tensors = {name.replace(ours, stored): tensor for name, tensor in tensors.items()}
     return tensors
 
 

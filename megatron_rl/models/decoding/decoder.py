@@ -34,6 +34,7 @@ class Decoder:
         self._batch_size = batch_size
         self._tokenizer = tokenizer
         self._pipeline = parallel_state.get_pipeline_model_parallel_group()
+        self._tensor_group = parallel_state.get_tensor_model_parallel_group()
         self._replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
         # Replicas that share experts must all take every step, with or without work of their own.
         self._together = bool(model.config.num_moe_experts) and experts_span_replicas(model.config)
@@ -79,9 +80,10 @@ class Decoder:
             output = self._forward(rows[mine], levels[mine] // stages, received)
             coming = (mine + 1) % stages
             arriving = rows[coming] if levels[coming] < depth - 1 else None
-            received = self._pass_on(output if isinstance(output, Tensor) else None, arriving)
+            is_final = levels[mine] == depth - 1
+            received = self._pass_on(output if isinstance(output, Tensor) and not is_final else None, arriving)
             if depth - 1 in levels:
-                self._finish_step(cohorts[levels.index(depth - 1)], output)
+                self._finish_step(cohorts[levels.index(depth - 1)], output if is_final else None)
 
     def _any_replica(self, has_work: bool) -> bool:
         if not self._together:
@@ -95,7 +97,9 @@ class Decoder:
             return None
         chunk = self._model.chunks[number]
         unwrap(chunk).set_input_tensor(received)
-        return run_chunk(chunk, row.input_ids, row.context.position_S[None], segmented(row.context), fused=True)
+        return run_chunk(
+            chunk, row.input_ids, row.context.position_S[None], segmented(row.context), fused=self._model.fused
+        )
 
     def _pass_on(self, output: Tensor | None, arriving: Row | None) -> Tensor | None:
         config = self._model.config
@@ -121,25 +125,29 @@ class Decoder:
         """The last stage draws, and tells the others. This is the step's one wait for the device."""
         if not cohort.running:
             return
-        if isinstance(output, Hidden):
+        if output is not None:
             uniforms = [one.generator.random() for one in cohort.running]
             logits_BW = self._logits(output, len(cohort.running))
-            drawn_B2 = draw(logits_BW, uniforms, [one.request for one in cohort.running], output.layer.tp_group)
+            drawn_B2 = draw(logits_BW, uniforms, [one.request for one in cohort.running], self._tensor_group)
         else:
             drawn_B2 = torch.empty(len(cohort.running), 2, dtype=torch.float64, device=ranks.device())
         if self._pipeline.size() > 1:
             dist.broadcast(drawn_B2, group_src=self._pipeline.size() - 1, group=self._pipeline)
         cohort.take(drawn_B2.tolist())
 
-    def _logits(self, hidden: Hidden, count: int) -> Tensor:
+    def _logits(self, output: Hidden | Tensor, count: int) -> Tensor:
         """Of this rank's ids."""
-        states_SBH, group = hidden.states_SBH, hidden.layer.tp_group
-        if hidden.layer.sequence_parallel:
-            states_SBH = tensor_parallel.gather_from_sequence_parallel_region(states_SBH, group=group)
-        logits_BW = F.linear(states_SBH[:count, 0], hidden.weight)
-        if hidden.scale != 1:
-            logits_BW *= hidden.scale
-        logits_BW[:, max(0, self._vocab_size - group.rank() * len(hidden.weight)) :] = -torch.inf
+        group = self._tensor_group
+        if isinstance(output, Hidden):
+            states_SBH = output.states_SBH
+            if output.layer.sequence_parallel:
+                states_SBH = tensor_parallel.gather_from_sequence_parallel_region(states_SBH, group=group)
+            logits_BW = F.linear(states_SBH[:count, 0], output.weight)
+            if output.scale != 1:
+                logits_BW *= output.scale
+        else:
+            logits_BW = output[0, :count]
+        logits_BW[:, max(0, self._vocab_size - group.rank() * logits_BW.shape[1]) :] = -torch.inf
         return logits_BW
 
 

@@ -40,8 +40,12 @@ def what_is_asked(requests: Sequence[SamplingRequest]) -> dict[str, Tensor]:
     }
 
 
-def check_requests(requests: Sequence[SamplingRequest], vocab_size: int) -> None:
+def check_requests(requests: Sequence[SamplingRequest], vocab_size: int, most_positions: int | None) -> None:
     for request in requests:
+        require(
+            most_positions is None or len(request.tokens) + request.max_new_tokens - 1 <= most_positions,
+            f"sample: a prompt and max_new_tokens pass the model's {most_positions} positions. Shorten one.",
+        )
         require(request.tokens, "sample: a prompt is empty. Give it a token at least.")
         require(
             min(request.tokens) >= 0 and max(request.tokens) < vocab_size,

@@ -1,12 +1,15 @@
 """A model in Megatron's words, and what a translation from Hugging Face's must provide."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+from megatron_rl.models.block import Block, normalised, value_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,15 +40,56 @@ class Shape:
     moe_ffn_hidden_size: int | None = None
     moe_router_topk: int | None = None
     moe_router_pre_softmax: bool | None = None
+    block: Block = field(default_factory=dict)  # all further arguments that differ from their defaults
+
+    def __post_init__(self) -> None:
+        has_experts, positions = bool(self.num_experts), self.position_embedding_type
+        block = normalised(self.block, layers=self.num_layers, has_experts=has_experts, positions=positions)
+        object.__setattr__(self, "block", block)
+
+    def __getitem__(self, name: str) -> Any:
+        """One of the further arguments, or its default."""
+        return value_of(self.block, name)
+
+    def plus(self, **arguments: Any) -> "Shape":
+        """With these arguments, whether they are fields or further ones."""
+        own = {name: arguments.pop(name) for name in list(arguments) if name in vars(self)}
+        return replace(self, **own, block=self.block | arguments)
+
+    @property
+    def most_positions(self) -> int | None:
+        """Learned positions end. Others go on beyond the length that they were trained for."""
+        return self.max_position_embeddings if self.position_embedding_type == "learned_absolute" else None
+
+    @property
+    def is_gated(self) -> bool:
+        return self.swiglu or self["quick_geglu"]
+
+    @property
+    def expert_layers(self) -> list[int]:
+        return self.block.get("moe_layer_freq", [int(bool(self.num_experts))] * self.num_layers)
+
+    @property
+    def linear_layers(self) -> list[int]:
+        """Which layers have linear attention."""
+        return self.block.get("linear_attention_freq", [0] * self.num_layers)
+
+    @property
+    def window_layers(self) -> list[int]:
+        return self.block.get("window_attn_skip_freq", [int("window_size" in self.block)] * self.num_layers)
 
 
 class Family(ABC):
-    """One Hugging Face model type: its config and its tensors' names, to Megatron's and back."""
+    """One Hugging Face model type: its config and its tensors' names, to Megatron's and back.
+
+    A plain tensor is one matrix as `torch.nn.Linear` holds it. Most weight files hold nothing else.
+    """
 
     model_type: ClassVar[str]
-
+    other_types: ClassVar[tuple[str, ...]] = ()  # that published folders give the same model
     names: ClassVar[Mapping[str, str]]
-    """Each module's name in the weight files, by its role. Within a layer, names follow that of `layer`."""
+    """The names of the plain tensors' modules, by role. Within a layer, they follow that of `layer`."""
+    stores_plain_tensors: ClassVar[bool] = True  # If not, the files hold what transformers holds in memory.
 
     @abstractmethod
     def shape(self, config: PreTrainedConfig) -> Shape: ...
@@ -55,13 +99,24 @@ class Family(ABC):
         """Features that `shape` can't express, each with whether this config uses it."""
 
     @abstractmethod
-    def holds(self, shape: Shape) -> bool:
-        """Whether a model of this type can have that shape."""
-
-    @abstractmethod
     def options(self, shape: Shape) -> dict[str, object]:
-        """The inverse of `shape`, as keywords of the config. RoPE is left out, since `Shape` has only part of it."""
+        """The inverse of `shape`, as keywords of the config. What the family can't express, it leaves out."""
 
-    def by_file_name(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Views of a transformers model's tensors, under their names in the weight files."""
-        return dict(tensors)
+    def read_config(self, stored: dict[str, Any]) -> PreTrainedConfig:
+        """From config.json."""
+        return CONFIG_MAPPING[self.model_type].from_dict(stored | {"model_type": self.model_type})
+
+    def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        """The plain tensors within one tensor of a weight file or of a transformers model."""
+        stacked = re.fullmatch(r"(.+)\.mlp\.experts\.(gate_up|down)_proj", name)
+        if stacked is None:
+            return {name: tensor}
+        roles = stacked[2].split("_")
+        return {
+            f"{stacked[1]}.{self.names['expert'].format(number)}.{self.names[role]}.weight": view
+            for number, expert in enumerate(tensor)
+            for role, view in zip(roles, expert.chunk(len(roles)), strict=True)
+        }
+
+    def plain(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {part: view for name, tensor in tensors.items() for part, view in self.views(name, tensor).items()}

@@ -7,11 +7,14 @@ from transformers import PreTrainedConfig
 
 from megatron_rl.models.families.family import Family, Shape
 
+_LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+
 
 class Llama(Family):
     """RMSNorm, RoPE, grouped-query attention and SwiGLU, with no biases."""
 
     model_type = "llama"
+    has_partial_rope = False
     names: ClassVar[Mapping[str, str]] = {
         "embedding": "model.embed_tokens",
         "final_norm": "model.norm",
@@ -34,7 +37,7 @@ class Llama(Family):
         return Shape(
             num_layers=config.num_hidden_layers,
             hidden_size=config.hidden_size,
-            ffn_hidden_size=config.intermediate_size,
+            ffn_hidden_size=getattr(config, "intermediate_size", None) or config.moe_intermediate_size,
             num_attention_heads=config.num_attention_heads,
             num_query_groups=config.num_key_value_heads,
             kv_channels=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
@@ -45,25 +48,30 @@ class Llama(Family):
             use_rope_scaling=rope["rope_type"] == "llama3",
             rope_scaling_factor=rope["factor"] if rope["rope_type"] == "llama3" else None,
             untie_embeddings_and_output_weights=not config.tie_word_embeddings,
+            block={"rotary_percent": rope.get("partial_rotary_factor", 1.0)},
         )
 
     def unsupported(self, config: PreTrainedConfig) -> dict[str, object]:
         rope = config.rope_parameters
+        shape = self.shape(config)
+        is_partial = rope.get("partial_rotary_factor", 1.0) != 1.0
         has_biases = getattr(config, "attention_bias", False) or getattr(config, "mlp_bias", False)
         return {
             f"the activation {config.hidden_act}": config.hidden_act != "silu",
-            "attention_bias or mlp_bias": has_biases,
+            "attention_bias or mlp_bias": has_biases and not (shape.add_qkv_bias or shape.add_bias_linear),
             "sliding-window attention": getattr(config, "use_sliding_window", False),
-            "quantized weights": getattr(config, "quantization_config", None),
             f"RoPE of type {rope['rope_type']}": rope["rope_type"] not in ("default", "linear", "llama3", "yarn"),
-            "partial RoPE": rope.get("partial_rotary_factor", 1.0) != 1.0,
+            "partial RoPE": is_partial and (not self.has_partial_rope or rope["rope_type"] == "yarn"),
         }
 
-    def holds(self, shape: Shape) -> bool:
-        return not (shape.add_qkv_bias or shape.qk_layernorm or shape.num_experts)
-
     def options(self, shape: Shape) -> dict[str, object]:
+        rope: dict[str, object] = {"rope_type": "default", "rope_theta": shape.rotary_base}
+        if shape.use_rope_scaling:
+            rope |= {"rope_type": "llama3", "factor": shape.rope_scaling_factor, **_LLAMA3_ROPE}
+        if self.has_partial_rope:
+            rope["partial_rotary_factor"] = shape["rotary_percent"]
         return {
+            "rope_parameters": rope,
             "vocab_size": shape.vocab_size,
             "num_hidden_layers": shape.num_layers,
             "hidden_size": shape.hidden_size,

@@ -16,8 +16,5 @@ class Qwen2(Llama):
     def shape(self, config: PreTrainedConfig) -> Shape:
         return replace(super().shape(config), add_qkv_bias=True)
 
-    def holds(self, shape: Shape) -> bool:
-        return shape.add_qkv_bias and super().holds(replace(shape, add_qkv_bias=False))
-
 
 FAMILY = Qwen2()

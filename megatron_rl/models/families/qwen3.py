@@ -19,8 +19,5 @@ class Qwen3(Llama):
     def shape(self, config: PreTrainedConfig) -> Shape:
         return replace(super().shape(config), qk_layernorm=True)
 
-    def holds(self, shape: Shape) -> bool:
-        return shape.qk_layernorm and super().holds(replace(shape, qk_layernorm=False))
-
 
 FAMILY = Qwen3()

@@ -33,7 +33,7 @@ class EmbeddedSampler(Sampler):
         self._vocab_size = vocab_size
         self._batch_size = batch_size
         self._tokenizer = tokenizer
-        self._model = blank_model(architecture, dtype, self._device)
+        self._model = blank_model(architecture.twin_for("rl.sampler"), dtype, self._device)
 
     def update_weights(self, policy: Engine) -> None:
         policy.copy_weights(self._model.state_dict())

@@ -1,0 +1,86 @@
+"""GPT-2, which is also Megatron's default block."""
+
+import re
+from collections.abc import Mapping
+from typing import ClassVar
+
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from megatron_rl.models.families.family import Family, Shape
+
+
+class GPT2(Family):
+    """LayerNorm, learned positions, GELU, and biases everywhere."""
+
+    model_type = "gpt2"
+    stores_plain_tensors = False
+    names: ClassVar[Mapping[str, str]] = {
+        "embedding": "wte",
+        "positions": "wpe",
+        "final_norm": "ln_f",
+        "output": "lm_head",
+        "layer": "h.{}",
+        "attention_norm": "ln_1",
+        "q": "attn.q",
+        "k": "attn.k",
+        "v": "attn.v",
+        "o": "attn.c_proj",
+        "mlp_norm": "ln_2",
+        "mlp": "mlp",
+        "up": "c_fc",
+        "down": "c_proj",
+    }
+
+    def shape(self, config: PreTrainedConfig) -> Shape:
+        return Shape(
+            num_layers=config.n_layer,
+            hidden_size=config.n_embd,
+            ffn_hidden_size=config.n_inner or 4 * config.n_embd,
+            num_attention_heads=config.n_head,
+            num_query_groups=config.n_head,
+            kv_channels=config.n_embd // config.n_head,
+            vocab_size=config.vocab_size,
+            max_position_embeddings=config.n_positions,
+            normalization="LayerNorm",
+            norm_epsilon=config.layer_norm_epsilon,
+            swiglu=False,
+            add_bias_linear=True,
+            position_embedding_type="learned_absolute",
+            rotary_base=10000.0,
+            untie_embeddings_and_output_weights=not config.tie_word_embeddings,
+            block={"openai_gelu": config.activation_function != "gelu"},
+        )
+
+    def unsupported(self, config: PreTrainedConfig) -> dict[str, object]:
+        activation = config.activation_function
+        return {
+            f"the activation {activation}": activation not in ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"),
+            "another scale of attention": not config.scale_attn_weights or config.scale_attn_by_inverse_layer_idx,
+            "cross-attention": config.add_cross_attention,
+        }
+
+    def options(self, shape: Shape) -> dict[str, object]:
+        return {
+            "vocab_size": shape.vocab_size,
+            "n_layer": shape.num_layers,
+            "n_embd": shape.hidden_size,
+            "n_inner": shape.ffn_hidden_size,
+            "n_head": shape.num_attention_heads,
+            "n_positions": shape.max_position_embeddings,
+            "layer_norm_epsilon": shape.norm_epsilon,
+            "activation_function": "gelu_new" if shape["openai_gelu"] else "gelu",
+            "tie_word_embeddings": not shape.untie_embeddings_and_output_weights,
+        }
+
+    def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        """Its matrices are stored transposed, with q, k and v as one. OpenAI's own files lack the prefix."""
+        name = name.removeprefix("transformer.")
+        if re.search(r"\.c_(attn|proj|fc)\.weight", name):
+            tensor = tensor.T
+        if ".c_attn." not in name:
+            return {name: tensor}
+        return {name.replace("c_attn", role): part for role, part in zip("qkv", tensor.chunk(3), strict=True)}
+
+
+FAMILY = GPT2()

@@ -1,0 +1,60 @@
+"""The text model of Qwen3.5's dense models."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from megatron_rl.models.families.family import Shape
+from megatron_rl.models.families.qwen3 import Qwen3
+
+_LINEAR = (
+    "linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim", "linear_num_key_heads",
+    "linear_num_value_heads",
+)  # fmt: skip
+
+
+class Qwen35(Qwen3):
+    """Gated DeltaNet in most layers, and gated attention in the rest. Its norms' weights are centred on 0."""
+
+    model_type = "qwen3_5_text"
+    other_types: ClassVar[tuple[str, ...]] = ("qwen3_5",)
+    has_partial_rope = True
+    names: ClassVar[Mapping[str, str]] = {
+        **Qwen3.names,
+        "linear_qkv": "linear_attn.in_proj_qkv",
+        "linear_z": "linear_attn.in_proj_z",
+        "linear_beta": "linear_attn.in_proj_b",
+        "linear_alpha": "linear_attn.in_proj_a",
+        "linear_conv": "linear_attn.conv1d",
+        "linear_norm": "linear_attn.norm",
+        "linear_out": "linear_attn.out_proj",
+        "linear_decay": "linear_attn.A_log",
+        "linear_step_bias": "linear_attn.dt_bias",
+    }
+
+    def read_config(self, stored: dict[str, Any]) -> PreTrainedConfig:
+        """The published folders hold a vision model too. It is left alone, and an export keeps it."""
+        outer = {name: stored[name] for name in stored.keys() & {"tie_word_embeddings", "dtype"}}
+        return super().read_config(stored.get("text_config", stored) | outer)
+
+    def shape(self, config: PreTrainedConfig) -> Shape:
+        shape = super().shape(config)
+        return shape.plus(
+            layernorm_zero_centered_gamma=True,
+            attention_output_gate=True,
+            experimental_attention_variant="gated_delta_net",
+            linear_attention_freq=[int(kind == "linear_attention") for kind in config.layer_types],
+            **{name: getattr(config, name) for name in _LINEAR},
+        )
+
+    def options(self, shape: Shape) -> dict[str, object]:
+        kinds = ["linear_attention" if is_linear else "full_attention" for is_linear in shape.linear_layers]
+        return super().options(shape) | {"layer_types": kinds} | {name: shape[name] for name in _LINEAR}
+
+    def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        return super().views(name.replace("model.language_model.", "model."), tensor)
+
+
+FAMILY = Qwen35()
