@@ -42,6 +42,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command = commands.add_parser("export", help="write a run's newest checkpoint as a Hugging Face folder")
     command.add_argument("run_dir", type=Path)
     command.add_argument("out_dir", type=Path)
+    command.add_argument("--adapter", action="store_true", help="write a LoRA run's adapters alone, as a PEFT folder")
     words = list(sys.argv[1:] if argv is None else argv)
     end = words.index("--") if "--" in words else len(words)
     arguments, rest = parser.parse_known_args(words[:end])
@@ -87,7 +88,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
     transformers.utils.logging.disable_progress_bar()
     if arguments.command == "export":
-        return launch.run(export.export, (arguments.run_dir, arguments.out_dir), 1, 10, threads)
+        return launch.run(export.export, (arguments.run_dir, arguments.out_dir, arguments.adapter), 1, 10, threads)
     job = Job(arguments.config, arguments.overrides, reads_weights=arguments.command != "show")
     if arguments.command == "show":
         with job.blame():

@@ -10,7 +10,7 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_rl.errors import require
+from megatron_rl.errors import InputError, require
 from megatron_rl.models import checkpoint, hugging_face, layout, state, tokenizer
 from megatron_rl.models.abilities import abilities_of
 from megatron_rl.models.architecture import find_architecture
@@ -20,6 +20,9 @@ from megatron_rl.models.builder import Builder
 from megatron_rl.models.decoding.decoder import Decoder
 from megatron_rl.models.decoding.requests import as_fields, check_requests, requests_for, what_is_asked
 from megatron_rl.models.description import Description
+from megatron_rl.models.lora import adapters
+from megatron_rl.models.lora.plan import LoraOptions, plan_lora
+from megatron_rl.models.lora.state import AdapterWeights, write_adapter
 from megatron_rl.models.moe import balance_experts
 from megatron_rl.models.optimizer import Optimizer
 from megatron_rl.models.shards import Shard, shards_of
@@ -56,12 +59,15 @@ class Engine:
         max_tokens_per_micro_batch: int | None = None,
         chunk_size: int | None = None,
         model_provider: Provider | None = None,
+        lora: Mapping[str, object] | None = None,
         **arguments: object,
     ) -> None:
         a = as_arguments({"hf_model": hf_model, **arguments})
         teacher_options: TeacherOptions | None = convert(TeacherOptions | None, teacher, "teacher")
-        self._architecture = architecture = find_architecture(a, has_provider=model_provider is not None)
+        architecture = find_architecture(a, has_provider=model_provider is not None)
         self._arguments = a = layout.fitted(a, architecture.shape)
+        self._lora, architecture = plan_lora(convert(LoraOptions | None, lora, "lora"), a, architecture)
+        self._architecture = architecture
         teacher_architecture, self.vocab_size = fit_teacher(a, architecture, teacher_options)
         options = PassOptions(
             micro_batch_size=a.micro_batch_size,
@@ -85,16 +91,19 @@ class Engine:
             cause = self._abilities.against_packing or "packing: false"
             require(options.packing, f"moe_aux_loss_coeff: it needs packed rows, which {cause} rules out. Set it to 0.")
             balance_experts(self._policy, a.aux_loss_coeff)
+        if self._lora:
+            require(not teacher_options or teacher_options.kind == "frozen", "lora: its teacher must be a frozen one.")
+            adapters.adapt(self._policy, architecture, self._lora, a.seed)
         self._optimizer = Optimizer(self._policy, a)
-        reference = state.Reference(builder.initial, builder.blank)
+        reference = state.Reference(builder.initial, builder.blank, adapters.Base(self._policy) if self._lora else None)
         self._average = MovingAverage(builder, teacher_options)
         teachers = build_teacher(teacher_options, teacher_architecture, builder, self._policy, reference, self._average)
         self._runner = Runner(self._policy, options, teacher=teachers, reference=reference.model, scores_old=True)
         self._description = Description(a, architecture)
         self._sample_calls = itertools.count()
+        own = [state.Weights(self._policy, architecture.shape.vocab_size, self._optimizer), state.Carried(a.load)]
         self._parts = [
-            state.Weights(self._policy, architecture.shape.vocab_size, self._optimizer),
-            state.Carried(a.load),
+            *([AdapterWeights(self._policy, self._lora, a)] if self._lora else own),
             state.OptimizerState(self._optimizer),
             state.LossScaler(self._optimizer),
             reference,
@@ -238,10 +247,18 @@ class Engine:
         """Go on from `save_state`, or from a run's newest checkpoint, under any layout."""
         checkpoint.restore(checkpoint.find_checkpoint(path, "load_state"), self._parts)
 
-    def export(self, directory: str | Path) -> None:
-        """Write the current weights as a Hugging Face folder, which must be new or empty."""
+    def export(self, directory: str | Path, *, adapter: bool = False) -> None:
+        """Write the current weights as a Hugging Face folder, which must be new or empty.
+
+        Adapters are merged; with `adapter`, they are written alone, as a PEFT folder.
+        """
         self._policy.wait_for_gather()
-        self._export.write(Path(directory), self._description.write_in)
+        if not adapter:
+            self._export.write(Path(directory), self._description.write_in)
+        elif self._lora:
+            write_adapter(Path(directory), self._shards, self._lora, self._arguments.hf_model)
+        else:
+            raise InputError("export: this model has no adapters. Leave out `adapter`.")
 
     def weight_buckets(self) -> Iterator[dict[str, Tensor]]:
         """The current weights, whole and as an export names them, on the first rank; on the others, empty buckets.
@@ -265,6 +282,7 @@ class Engine:
 
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Take every weight from whole tensors, named as `gradients` names them. Adam's moments stay."""
+        require(not self._lora, "set_weights: the base is frozen. Start from lora.adapter instead.")
         twin = self._architecture.twin
         plain = twin.family.plain(weights) if twin else weights
         for name, (shape, _) in self._plain_tensors.specs.items():
@@ -295,9 +313,13 @@ class Engine:
         return list(shards_of(self._policy, self._architecture))
 
     @cached_property
+    def _merged(self) -> list[Shard]:
+        return adapters.merged(self._policy, self._shards) if self._lora else self._shards
+
+    @cached_property
     def _plain_tensors(self) -> WholeTensors:
-        return WholeTensors(self._shards)
+        return WholeTensors(self._merged)
 
     @cached_property
     def _export(self) -> hugging_face.Export:
-        return hugging_face.Export(self._shards, self._architecture, self._arguments.hf_model)
+        return hugging_face.Export(self._merged, self._architecture, self._arguments.hf_model)

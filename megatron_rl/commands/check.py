@@ -44,8 +44,9 @@ def memory(job: Job, world: int, micro_batches: int) -> dict[str, float]:
     stateful = (
         dense / (world / (tp * pp)) + experts / expert_replicas if c.use_distributed_optimizer else dense + experts
     )
+    trained = job.lora.parameters / total_parameters(shape) if job.lora else 1
     kind = rl.teacher.kind if rl.teacher else None
-    has_reference = rl.inputs.uses("reference") or kind == "trust_region"
+    has_reference = (rl.inputs.uses("reference") and not job.lora) or kind == "trust_region"
     frozen = (dense + experts) * (size * has_reference + (size + 4 * (size < 4)) * (kind == "ema"))
     if job.teacher_architecture is not None:
         frozen += size * sum(_held(c, job.teacher_architecture.shape, job.teacher_architecture.shape.num_layers / pp))
@@ -60,8 +61,8 @@ def memory(job: Job, world: int, micro_batches: int) -> dict[str, float]:
     per_token = stream * kept + per_layer if c.recompute_granularity == "full" else per_layer * kept
     parts = {
         "weights": size * (dense + experts),
-        "gradients": 4 * (dense + experts),
-        "optimizer": ((8 if c.optimizer == "adam" else 4) + 4 * (size < 4)) * stateful,
+        "gradients": 4 * (dense + experts) * trained,
+        "optimizer": ((8 if c.optimizer == "adam" else 4) + 4 * (size < 4)) * stateful * trained,
         "reference and teacher": frozen,
         "activations": size * tokens * per_token,
         "logits": min(_GIB, size * tokens * shape.vocab_size / tp) * (1 + bool(kind)),
@@ -102,6 +103,10 @@ def plan(job: Job, world: int) -> dict[str, str]:
         updates = c.prompts_per_rollout * rl.group_size // c.global_batch_size * rl.epochs_per_rollout
         lines["rollouts"] = f"{c.prompts_per_rollout} prompts x {rl.group_size} samples for {updates} update(s)"
         lines["rollouts"] += f", sampler {job.sampler[0]}"
+    if job.lora:
+        lines["adapters"] = (
+            f"{job.lora.parameters:,} parameters of rank {job.lora.rank}, on {len(job.lora.modules):,} layers"
+        )
     if speed := [name for name in job.loaded.unused if name in SPEED]:
         lines["speed flags"] = f"{', '.join(speed)}: these apply only where Transformer Engine is in use"
     if unused := [name for name in job.loaded.unused if name not in SPEED]:

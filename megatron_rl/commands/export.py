@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from megatron_rl.errors import require, warn
@@ -12,18 +13,23 @@ from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.build import initialize
 from megatron_rl.models.builder import Builder
 from megatron_rl.models.description import complete
+from megatron_rl.models.lora.adapters import adapt, merged
+from megatron_rl.models.lora.plan import LoraOptions, plan_lora
+from megatron_rl.models.lora.state import AdapterWeights, write_adapter
 from megatron_rl.models.shards import shards_of
 from megatron_rl.models.tokenizer import tokenizer_of
 from megatron_rl.training.report import say
 from megatron_rl.training.run_folder import checkpoints
 
 
-def export(run: Path, out: Path) -> None:
+def export(run: Path, out: Path, adapter: bool = False) -> None:
     """The newest checkpoint of a run, or one checkpoint's own folder, on a single rank."""
     found = [run] if (run / checkpoint.MANIFEST).is_file() else list(checkpoints(run).values())
     require(found, f"{run} holds no checkpoint. Name the folder that a run's `save` names.")
     require_unused(out)
-    source = checkpoint.read_manifest(found[-1]).get("hf_model")
+    manifest = checkpoint.read_manifest(found[-1])
+    source = manifest.get("hf_model")
+    require("lora" in manifest or not adapter, f"--adapter: {run} trained all of its weights. Leave that flag out.")
     description = found[-1] / "hugging_face"
     require(
         description.is_dir(),
@@ -34,8 +40,29 @@ def export(run: Path, out: Path) -> None:
     dtype = stored.get("dtype") or stored.get("torch_dtype")
     a = Arguments(bf16=dtype == "bfloat16", fp16=dtype == "float16", transformer_impl="local")
     initialize(a, architecture, packing=False)
-    model = Builder(a, architecture, layout.padded_vocab_size(a, architecture.shape.vocab_size)).blank()
-    checkpoint.load_model(found[-1], model, architecture.shape.vocab_size, str(run))
+    builder = Builder(a, architecture, layout.padded_vocab_size(a, architecture.shape.vocab_size))
+    if "lora" in manifest:
+        lora = manifest["lora"]
+        options = LoraOptions(rank=lora["rank"], alpha=lora["scale"] * lora["rank"], targets=lora["targets"])
+        plan, _ = plan_lora(options, a, architecture)
+        assert plan is not None
+        model = (
+            builder.blank()
+            if adapter
+            else replace(builder, arguments=replace(a, hf_model=source, **manifest["base"])).initial()
+        )
+        adapt(model, architecture, plan, 0)
+        AdapterWeights(model, plan, a).load(found[-1], manifest)
+        shards = list(shards_of(model, architecture))
+        if adapter:
+            write_adapter(out, shards, plan, source)
+            say(f"Exported the adapter of {found[-1]} to {out}.")
+            return
+        shards = merged(model, shards)
+    else:
+        model = builder.blank()
+        checkpoint.load_model(found[-1], model, architecture.shape.vocab_size, str(run))
+        shards = list(shards_of(model, architecture))
     if source and Path(source).is_absolute() and not Path(source).exists():
         require("text_config" not in stored, f"{source}: the export needs its vision model. Put the folder back.")
         warn(f"{source} is gone, so the export lacks any tensors of its that are not trained, such as MTP layers.")
@@ -44,5 +71,5 @@ def export(run: Path, out: Path) -> None:
         shutil.copytree(description, staging, dirs_exist_ok=True)
         complete(staging, architecture, tokenizer_of(str(description), str(run)))  # An older checkpoint lacks that.
 
-    hugging_face.Export(list(shards_of(model, architecture)), architecture, source).write(out, describe)
+    hugging_face.Export(shards, architecture, source).write(out, describe)
     say(f"Exported {found[-1]} to {out}.")

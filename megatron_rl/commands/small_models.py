@@ -18,6 +18,7 @@ from megatron_rl.models.build import Provider, initialize
 from megatron_rl.models.builder import Builder
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.hugging_face import write_tensors
+from megatron_rl.models.lora.plan import PREFIX, WEIGHTS, LoraPlan
 from megatron_rl.models.shards import shards_of
 
 VOCAB = 251  # A prime, so that every TP size pads it.
@@ -100,13 +101,30 @@ class InTransformers(Reference):
     def __init__(self, twin: Twin, shape: Shape, folder: Path, *, dtype: torch.dtype, seed: int) -> None:
         rope = {name: value for name, value in vars(twin.config).items() if name == "rope_parameters"}
         self._family = twin.family
-        config = twin_in(twin.family, shape, **rope).config
+        self._adapters: tuple[LoraPlan, dict[str, Tensor]] | None = None
+        self.twin = twin_in(twin.family, shape, **rope)
+        config = self.twin.config
         self.shape = twin.family.shape(config)
         self.module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
         tensors = self.module.state_dict()
         self._randomise(tensors, dtype, seed)
         config.save_pretrained(folder)  # The model's own method would write on rank 0 alone.
         write_tensors(folder / "model.safetensors", {name: tensor.clone() for name, tensor in tensors.items()})
+
+    def adapt(self, plan: LoraPlan, folder: Path, dtype: torch.dtype) -> None:
+        """Write random adapters as a PEFT folder, and merge them into this model."""
+        generator = torch.Generator().manual_seed(2)
+        weights = self._family.plain(self.module.state_dict())
+        tensors: dict[str, Tensor] = {}
+        for name, (rows, columns) in plan.modules.items():
+            sizes = ((plan.rank, columns), (rows, plan.rank))
+            first, second = ((torch.randn(size, generator=generator) / 16).to(dtype).float() for size in sizes)
+            weights[f"{name}.weight"] += plan.scale * second @ first
+            tensors |= {f"{PREFIX}{name}.lora_A.weight": first, f"{PREFIX}{name}.lora_B.weight": second}
+        folder.mkdir()
+        write_tensors(folder / WEIGHTS, tensors)
+        plan.write_config(folder, None)
+        self._adapters = plan, tensors
 
     def logits(self, tokens_BT: Tensor) -> Tensor:
         return self.module(tokens_BT, use_cache=False).logits.roll(1, 1)
@@ -117,7 +135,15 @@ class InTransformers(Reference):
     def gradients(self, loss: Tensor) -> dict[str, Tensor]:
         names, parameters = zip(*self.module.named_parameters(), strict=True)
         found = dict(zip(names, torch.autograd.grad(loss, parameters, materialize_grads=True), strict=True))
-        return self._family.plain(found) if self._family.stores_plain_tensors else found
+        if self._adapters is None:
+            return self._family.plain(found) if self._family.stores_plain_tensors else found
+        (plan, tensors), plain = self._adapters, self._family.plain(found)
+        gradients = {}
+        for name in plan.modules:  # By the chain rule, through the merged weight.
+            first, second = (f"{PREFIX}{name}.lora_{letter}.weight" for letter in "AB")
+            gradients[first] = plan.scale * tensors[second].T @ plain[f"{name}.weight"]
+            gradients[second] = plan.scale * plain[f"{name}.weight"] @ tensors[first].T
+        return gradients
 
 
 class OnOneRank(Reference):

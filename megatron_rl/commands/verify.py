@@ -15,9 +15,10 @@ from megatron_rl.commands.small_models import InTransformers, OnOneRank, Referen
 from megatron_rl.engine import Engine
 from megatron_rl.models import layout
 from megatron_rl.models.architecture import Architecture, Twin
-from megatron_rl.models.arguments import ArchitectureArguments
+from megatron_rl.models.arguments import ArchitectureArguments, Arguments
 from megatron_rl.models.block import SPEED
 from megatron_rl.models.families import FAMILIES
+from megatron_rl.models.lora.plan import LoraOptions, LoraPlan, plan_lora
 from megatron_rl.training.job import Job
 from megatron_rl.training.report import say
 
@@ -65,6 +66,9 @@ def compare(job: Job, dtype: torch.dtype) -> tuple[dict[str, float], float]:
         if job.architecture.twin and not (c.has_own_spec or job.rl.model_provider):
             student = InTransformers(job.architecture.twin, shape, Path(folder, "student"), dtype=dtype, seed=0)
             options["hf_model"] = Path(folder, "student")
+            if job.lora:
+                student.adapt(_small_adapters(job.lora, c, student), Path(folder, "adapter"), dtype)
+                options["lora"] = {"adapter": str(Path(folder, "adapter"))}
         else:
             student = OnOneRank(c, shape, options.get("model_provider"), dtype=dtype)
             options |= arguments_of(shape)
@@ -90,6 +94,14 @@ def compare(job: Job, dtype: torch.dtype) -> tuple[dict[str, float], float]:
     for name, gradient in found.items():
         errors[name] = float((gradient - wanted[name]).norm()) / max(float(wanted[name].norm()), floor)
     return errors, _TOLERANCE[dtype]
+
+
+def _small_adapters(plan: LoraPlan, a: Arguments, student: InTransformers) -> LoraPlan:
+    """On the same kinds of module."""
+    options = LoraOptions(rank=4, targets=sorted({name.rpartition(".")[2] for name in plan.modules}))
+    small, _ = plan_lora(options, a, Architecture(student.shape, student.twin))
+    assert small is not None
+    return small
 
 
 def _small_teacher(job: Job, folder: Path, layers: int, dtype: torch.dtype) -> Reference:

@@ -17,7 +17,13 @@ from megatron_rl.registry import named
 MAX_EXTENDS_DEPTH = 16
 _COMMAND_LINE = "command line"
 _FLAGS = "the flags after --"
-_ENGINES_OWN = ("teacher", "packing", "model_provider", "max_tokens_per_micro_batch")  # its names for keys under `rl`
+_ENGINES_OWN = (
+    "teacher",
+    "lora",
+    "packing",
+    "model_provider",
+    "max_tokens_per_micro_batch",
+)  # its names for keys under `rl`
 
 # Each is a choice, so a later file replaces it whole: merging `cispo` into `ppo` would silently sum the two.
 _CHOICES = {("rl", name) for name in ("losses", "advantage", "rewards", "sampler", "teacher", *DATA_KEYS)}
@@ -46,7 +52,7 @@ class Origins:
     def of(self, key: str) -> str | None:
         while key and key not in self._files:
             key = key.rpartition(".")[0]
-        return self._files.get(key) if key != "rl" else None
+        return self._files.get(key) if key not in ("", "rl") else None
 
     @contextmanager
     def blame(self) -> Iterator[None]:
@@ -188,8 +194,9 @@ def _refuse_misplaced(merged: Layer) -> None:
 def _fill_defaults(values: Layer, path: Path) -> None:
     rl = values["rl"]
     values["save"] = values.get("save") or f"runs/{path.stem}"
-    if rl.get("self_distillation") in (True, False):
-        rl["self_distillation"] = {} if rl["self_distillation"] else None
+    for section in ("self_distillation", "lora"):
+        if isinstance(rl.get(section), bool):
+            rl[section] = {} if rl[section] else None
     if values.get("global_batch_size") is None and rl.get("prompts_per_rollout"):
         sizes = [
             convert(int, rl.get(key, RLConfig.group_size), f"rl.{key}") for key in ("prompts_per_rollout", "group_size")

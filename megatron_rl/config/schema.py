@@ -8,6 +8,7 @@ from megatron_rl.data.conversations import DataOptions, as_template_options
 from megatron_rl.data.sources import Sources, as_sources
 from megatron_rl.errors import InputError, noted_in, raise_all, require, suggest
 from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.lora.plan import LoraOptions
 from megatron_rl.models.teachers import TeacherOptions
 from megatron_rl.objectives.advantages import is_by_group
 from megatron_rl.objectives.aggregation import Aggregation
@@ -61,6 +62,7 @@ class RLConfig(DataOptions):
     eval_samples: object = None
     imports: list[str] = field(default_factory=list)
     model_provider: str | None = None
+    lora: LoraOptions | None = None
     ignore_flags: list[str] = field(default_factory=list)
 
     # The objective
@@ -125,6 +127,9 @@ class RLConfig(DataOptions):
             and not self.packing,
             "teacher: nothing uses it. Add the distill loss or the jsd advantage, or remove it.": (
                 self.teacher and not inputs.uses("teacher")
+            ),
+            "lora: its teacher must be a frozen one. Name that in rl.teacher.hf_model.": (
+                self.lora and self.teacher and self.teacher.kind != "frozen"
             ),
             "self_distillation: it needs rl.prompts, rl.teacher and the distill loss. Set them.": (
                 self.self_distillation and not (online and inputs.live_teacher)
@@ -247,7 +252,15 @@ class Config(Arguments):
 
     @property
     def engine_options(self) -> dict[str, Any]:
-        own = ("temperature", "teacher", "packing", "share_prefixes", "max_tokens_per_micro_batch", "chunk_size")
+        own = (
+            "lora",
+            "temperature",
+            "teacher",
+            "packing",
+            "share_prefixes",
+            "max_tokens_per_micro_batch",
+            "chunk_size",
+        )
         options = {f.name: getattr(self, f.name) for f in fields(Arguments)}
         options |= {name: getattr(self.rl, name) for name in own}
         if self.rl.model_provider:

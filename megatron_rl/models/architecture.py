@@ -50,8 +50,8 @@ class Architecture:
     def twin_for(self, purpose: str) -> Twin:
         if self.twin is None:
             raise InputError(
-                f"{purpose}: it needs a Hugging Face twin, and no supported family has this model's block. Sample with "
-                "rl.sampler: sharded, and keep the Megatron checkpoint; or name the twin in hf_model."
+                f"{purpose}: it needs a Hugging Face twin, and no supported family has this model's block. Do without "
+                "it, or name the twin in hf_model. Training, the sharded sampler and checkpoints need none."
             )
         return self.twin
 

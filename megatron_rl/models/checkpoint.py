@@ -212,6 +212,10 @@ def load(directory: Path, entries: Entries, where: str) -> None:
 def load_model(directory: Path, model: Model, vocab_size: int, where: str) -> None:
     """Weights alone, from any megatron-core checkpoint of the same architecture."""
     stored = dist_checkpointing.load_tensors_metadata(str(directory))
+    require(
+        not any(key.startswith("lora.") for key in stored),
+        f"{where}: {directory} holds adapters alone. Export it with --adapter, and name that folder in lora.adapter.",
+    )
     entries = sharded(model, by_layer=any(key.startswith("decoder.layers.0.") for key in stored))
     weights = {key for key in stored if key.startswith(("embedding.", "decoder.", "output_layer."))}
     used = {part.key for entry in entries.values() for part in parts(_under_stored_key(entry, stored))}

@@ -10,9 +10,9 @@ import safetensors
 import torch
 import torch.distributed as dist
 import transformers
-import transformers.initialization
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.initialization import no_init_weights
 
 from megatron_rl import ranks
 from megatron_rl.errors import InputError
@@ -41,7 +41,7 @@ class Export:
         self.tensors = WholeTensors(shards, layout=layout, views=twin.family.views)
         self._kept: list[str] = []
         if self._stored:
-            stale_head = self._stored.homes.get(tied_names(twin.family)[1])
+            stale_head = self._stored.homes.get(tied_names(twin.family)[1])  # a copy of a tied embedding
             self._kept = sorted(layout.keys() - self.tensors.specs.keys() - {stale_head})
 
     def write(self, directory: Path, describe: Callable[[Path], object]) -> None:
@@ -123,7 +123,7 @@ def file_layout(twin: Twin) -> dict[str, tuple[int, ...]]:
 
 def blank_model(twin: Twin, dtype: torch.dtype, device: torch.device) -> transformers.PreTrainedModel:
     """A transformers model whose weights are not yet set."""
-    with transformers.initialization.no_init_weights(), device:
+    with no_init_weights(), device:
         model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(twin.config), dtype=dtype)
     model.tie_weights()
     return model.eval()

@@ -5,8 +5,8 @@ spec. A family's names then say which of its plain tensors that one is made of.
 """
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 from torch import Tensor
@@ -51,6 +51,7 @@ _TENSOR_ROLES = {
     "mlp.router.expert_bias": "expert_bias",
     "mlp.shared_experts.gate_weight": "shared_expert_gate",
 }
+ADAPTER = "lora."  # before an adapter's key, which is otherwise its name in PEFT's files
 _MLP = re.compile(r"mlp\.(?:(shared_experts)\.|experts\.experts\.(\d+)\.)?linear_fc([12])")
 _LINEAR_ATTENTION = re.compile(r"self_attention\.(in_proj|conv1d)\.weight\.(\w+)")
 
@@ -81,6 +82,14 @@ class Shard:
     weight: Tensor
     pieces: list[Piece]
     is_main: bool  # Of the ranks that hold the same, one speaks for all.
+    updates: Mapping[str, Callable[[Piece], Tensor]] = field(default_factory=dict)  # an adapter's, by tensor
+
+    def values(self, piece: Piece) -> Tensor:
+        """As they stand in the whole tensor."""
+        values = piece.of_shard(self.weight.detach())
+        if piece.name in self.updates:
+            return (values + self.updates[piece.name](piece)).to(values.dtype)
+        return values + piece.less if piece.less else values
 
 
 @dataclass(frozen=True)
@@ -108,7 +117,7 @@ def _pieces(part: ShardedTensor, weight: Tensor, architecture: Architecture) -> 
     axis = next((axis for axis, size in enumerate(whole) if size != part.local_shape[axis]), 0)
     first, count = part.global_offset[stacked + axis], part.local_shape[axis]
     offset = (part.data.storage_offset() - weight.storage_offset()) // weight.stride(axis)
-    if key in ("embedding.word_embeddings.weight", "output_layer.weight"):
+    if key in ("embedding.word_embeddings.weight", "output_layer.weight") or part.allow_shape_mismatch:
         whole[0] = architecture.shape.vocab_size
     runs = _runs(key, whole[0], architecture)
     if axis:
@@ -132,8 +141,8 @@ def _unstacked(key: str, indices: tuple[int, ...]) -> str:
 
 
 def _runs(key: str, rows: int, architecture: Architecture) -> list[_Rows]:
-    if architecture.twin is None:
-        return [_Rows(key, rows)]
+    if architecture.twin is None or key.startswith(ADAPTER):
+        return [_Rows(key.removeprefix(ADAPTER), rows)]
     names, shape = architecture.twin.family.names, architecture.shape
     prefix, inner = "", key
     if in_layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", key):

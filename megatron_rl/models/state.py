@@ -38,6 +38,9 @@ class Weights(Stateful):
         entries = checkpoint.as_sole_replica(checkpoint.sharded(self.model, "", kept))
         return entries | checkpoint.sharded(self.model, "", rest) | checkpoint.extra_states(self.model)
 
+    def check(self, directory: Path, manifest: Manifest) -> None:
+        require("lora" not in manifest, f"lora: {directory} holds adapters alone. Set lora as it was there.")
+
     def load(self, directory: Path, manifest: Manifest) -> None:
         checkpoint.load_model(directory, self.model, self.vocab_size, "load_state")
 
@@ -155,12 +158,16 @@ class LossScaler(Stateful):
 class Reference(Stateful):
     """The weights that training began from. They are held only once something needs them."""
 
-    def __init__(self, initial: Callable[[], Model], blank: Callable[[], Model]) -> None:
+    def __init__(self, initial: Callable[[], Model], blank: Callable[[], Model], base: Model | None = None) -> None:
+        """Under adapters, the policy's own `base` serves, and there is nothing to store."""
+        self._base = base
         self._initial = initial
         self._blank = blank
         self._model: Model | None = None
 
     def model(self) -> Model:
+        if self._base is not None:
+            return self._base
         self._model = self._model or self._initial().frozen()
         return self._model
 

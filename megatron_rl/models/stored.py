@@ -1,6 +1,7 @@
 """The tensors in a Hugging Face folder's weight files."""
 
 import functools
+import json
 
 import safetensors
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError, require
 from megatron_rl.models.families.family import Family
-from megatron_rl.models.hub import weight_files
+from megatron_rl.models.hub import hub_file, weight_files
 
 _COMPARED_ROWS = 4096
 
@@ -19,6 +20,8 @@ class Stored:
     def __init__(self, model: str, family: Family, where: str = "hf_model") -> None:
         self._family = family
         self._place = f"{where}: {model}"
+        config = hub_file(model, "config.json", where)
+        self._is_tied = bool(config and family.read_config(json.loads(config.read_bytes())).tie_word_embeddings)
         self._files: dict[str, safetensors.safe_open] = {}
         for path in weight_files(model, where):
             try:
@@ -36,7 +39,9 @@ class Stored:
 
     def plain(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         embedding, head = tied_names(self._family)
-        found = head if name == embedding and name not in self.homes else name  # A tied model may store either.
+        found = name if name in self.homes else {embedding: head}.get(name, name)  # A tied model may store either.
+        if found == head and head not in self.homes and self._is_tied:
+            found = embedding
         require(found in self.homes, f"{self._place} has no tensor {name}. Its config.json doesn't fit its weights.")
         tensor = self._views(self.homes[found])[found]
         require(

@@ -32,7 +32,7 @@ class WholeTensors:
         self._views = views
         self._of_gradients = of_gradients
         main = [shard for shard in shards if shard.is_main and (shard.weight.requires_grad or not of_gradients)]
-        self._mine = {piece: shard.weight for shard in main for piece in shard.pieces}
+        self._mine = {piece: shard for shard in main for piece in shard.pieces}
         homes = {
             part: name
             for name, size in (layout or {}).items()
@@ -40,7 +40,7 @@ class WholeTensors:
         }
         self.specs: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         self._pieces: dict[str, list[tuple[int, Piece]]] = {}  # with the rank that sends each
-        for rank, held in enumerate(ranks.gather([(piece, self._values(piece).dtype) for piece in self._mine])):
+        for rank, held in enumerate(ranks.gather([(piece, self._dtype(piece)) for piece in self._mine])):
             for piece, dtype in held:
                 name = homes.get(piece.name, piece.name)
                 self.specs[name] = (layout[name] if layout and piece.name in homes else piece.shape, dtype)
@@ -87,12 +87,12 @@ class WholeTensors:
         shape, dtype = self.specs[name]
         return torch.empty(shape, dtype=dtype, device=ranks.device())
 
+    def _dtype(self, piece: Piece) -> torch.dtype:
+        return torch.float32 if self._of_gradients else self._mine[piece].weight.dtype
+
     def _values(self, piece: Piece) -> Tensor:
-        weight = self._mine[piece]
-        if self._of_gradients:
-            return piece.of_shard(vars(weight)["main_grad"])
-        values = piece.of_shard(weight.detach())
-        return values + piece.less if piece.less else values
+        shard = self._mine[piece]
+        return piece.of_shard(vars(shard.weight)["main_grad"]) if self._of_gradients else shard.values(piece)
 
     def _exchange(self, receivers: Mapping[str, int]) -> dict[str, Tensor]:
         me, size = dist.get_rank(), dist.get_world_size()

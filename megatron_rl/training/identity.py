@@ -44,6 +44,7 @@ def identity_of(job: Job) -> Row:
     identity["rl.self_distillation"] = rl.self_distillation and asdict(rl.self_distillation)
     identity["rl.rollout"] = rl.rollout and short_name(rl.rollout)
     identity["rl.model_provider"] = rl.model_provider and short_name(rl.model_provider)
+    identity["rl.lora"] = job.lora and job.lora.summary()
     identity["spec"] = config.spec and config.spec[-1]
     as_written = {
         "rl.advantage": {short_name(name): options or {} for name, options in named(rl.advantage)},

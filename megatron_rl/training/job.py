@@ -19,6 +19,7 @@ from megatron_rl.models.architecture import find_architecture
 from megatron_rl.models.build import own_spec
 from megatron_rl.models.checkpoint import find_checkpoint
 from megatron_rl.models.hub import weight_files
+from megatron_rl.models.lora.plan import plan_lora
 from megatron_rl.models.settings import transformer_config
 from megatron_rl.models.teachers import fit_teacher
 from megatron_rl.models.tokenizer import load_tokenizer
@@ -47,6 +48,7 @@ class Job:
             shape = self.architecture.shape
             self.config = layout.fitted(self.config, shape)
             layout.check_layout(self.config, shape)
+            self.lora, self.architecture = plan_lora(self.rl.lora, self.config, self.architecture)
             transformer_config(self.config, self.architecture, layout.split(self.config, shape), with_engine=False)
             own_spec(self.config)
             self.teacher_architecture, self.vocab_size = fit_teacher(self.config, self.architecture, self.rl.teacher)

@@ -6,7 +6,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_gpt_mtp_block_spec
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, multi_token_prediction
 
 from megatron_rl import compat, ranks
 from support.ranks import use_layout
@@ -31,6 +31,8 @@ def plain_model(*, gpt=None, ddp=None, spec=None, **settings):
         "post_process": parallel_state.is_pipeline_last_stage(),
     }
     if config.mtp_num_layers:
+        # Without Transformer Engine, 0.21 asks here whether a layer is an instance of what is no class.
+        multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
         options["mtp_block_spec"] = get_gpt_mtp_block_spec(config, layers, use_transformer_engine=False)
     model = GPTModel(config, layers, VOCAB, 64, **options | (gpt or {})).to(ranks.device())
     for name, parameter in model.named_parameters():

@@ -10,7 +10,7 @@ import torch
 from support.te import attention
 
 # Those that are also read through `import *`.
-__all__ = ["get_cudnn_version", "layernorm_bwd", "layernorm_fwd", "rmsnorm_bwd", "rmsnorm_fwd"]  # noqa: F822
+__all__ = ["get_cudnn_version", "layernorm_bwd", "layernorm_fwd", "rmsnorm_bwd", "rmsnorm_fwd"]
 
 DType = enum.IntEnum("DType", "kByte kInt32 kFloat32 kFloat16 kBFloat16 kFloat8E4M3 kFloat8E5M2 kFloat4E2M1")
 NVTE_Fused_Attn_Backend = enum.IntEnum("Backend", "NVTE_No_Backend NVTE_F16_arbitrary_seqlen NVTE_FP8")
@@ -117,6 +117,17 @@ def rmsnorm_bwd(grad, states, inverse_rms, weight, sm_margin, zero_centered):
     unit_grad = grad * (weight.float() + zero_centered)
     states_grad = (unit_grad - unit * (unit_grad * unit).mean(-1, keepdim=True)) * inverse_rms[..., None]
     return states_grad.to(states.dtype), (grad * unit).flatten(0, -2).sum(0).to(weight.dtype)
+
+
+def layernorm_fwd(states, weight, bias, eps, out, quantizer, dtype, sm_margin, zero_centered):
+    mean = states.float().mean(-1)
+    normed, _, inverse = rmsnorm_fwd(states - mean[..., None], weight, eps, out, quantizer, dtype, 0, zero_centered)
+    return normed + bias, mean, inverse
+
+
+def layernorm_bwd(grad, states, mean, inverse, weight, sm_margin, zero_centered):
+    centred_grad, weight_grad = rmsnorm_bwd(grad, states - mean[..., None], inverse, weight, 0, zero_centered)
+    return centred_grad - centred_grad.mean(-1, keepdim=True), weight_grad, grad.flatten(0, -2).sum(0)
 
 
 def multi_tensor_l2norm(chunk_size, skip, lists, per_tensor):

@@ -1,0 +1,200 @@
+"""Adapters on Megatron's linear layers.
+
+In a column-parallel layer A is replicated and B is sharded; in a row-parallel one it is the other way round. Only
+the rank's few numbers a token cross between ranks. Megatron fuses q, k and v, and gate and up, so one layer may have
+several adapters.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from torch import Tensor
+
+from megatron_rl import ranks
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.lora.plan import PREFIX, LoraPlan
+from megatron_rl.models.shards import ADAPTER, Piece, Shard, shards_of
+from megatron_rl.models.weights import load_weights
+from megatron_rl.schedule.model import Model, Output
+from megatron_rl.schedule.output_layer import unwrap
+from megatron_rl.schedule.packing import MicroBatch
+
+
+class Adapter(torch.nn.Module):
+    """This rank's part of one module's A and B."""
+
+    def __init__(self, name: str, base: Tensor, pieces: list[Piece], plan: LoraPlan, config: TransformerConfig) -> None:
+        super().__init__()
+        self.name = name
+        self.scale = plan.scale
+        self.is_expert = ".experts." in name
+        self._sequence_parallel = config.sequence_parallel
+        self._group = parallel_state.get_tensor_model_parallel_group()
+        if self.is_expert:
+            self._group = parallel_state.get_expert_tensor_parallel_group()
+        self._is_output = name == "lm_head"
+        self._first = min((piece.start for piece in pieces), default=0)
+        rows = len(base) if self._is_output or pieces[0].axis else sum(piece.length for piece in pieces)
+        self.axis = None  # along which the base is sharded
+        if self._group.size() > 1 and (self._is_output or (rows, base.shape[1]) != plan.modules[name]):
+            self.axis = 0 if self._is_output else pieces[0].axis
+        self.lora_A = torch.nn.Parameter(base.new_zeros(plan.rank, base.shape[1]))
+        self.lora_B = torch.nn.Parameter(base.new_zeros(rows, plan.rank))
+        self.columns = None  # of the base's output, for each of B's rows, unless they are all of them in order
+        if rows != len(base):
+            spans = [torch.arange(p.offset, p.offset + p.length) for p in sorted(pieces, key=lambda p: p.start)]
+            self.columns = ranks.to_device(torch.cat(spans))
+        for axis, factor in enumerate((self.lora_B, self.lora_A)):
+            is_replicated = self.axis != axis and self._group.size() > 1
+            vars(factor).update(tensor_model_parallel=not is_replicated, partition_dim=axis, partition_stride=1)
+            vars(factor)["allreduce"] = getattr(base, "allreduce", True)
+            # Each TP rank then uses it on its own tokens, and this mark makes Megatron sum the gradient.
+            vars(factor)["sequence_parallel"] = is_replicated and self._sequence_parallel and not self.is_expert
+
+    def forward(self, states: Tensor) -> Tensor:
+        first, second = self.lora_A, self.lora_B
+        if self.is_expert and self.axis is not None:
+            # The dispatcher does an expert's collectives, so only the replicated factor's gradient is left to sum.
+            summed = partial(tensor_parallel.copy_to_tensor_model_parallel_region, group=self._group)
+            first, second = (summed(first), second) if self.axis == 0 else (first, summed(second))
+        inner = F.linear(states, first) * self.scale
+        if not self.is_expert and self.axis is not None:
+            inner = _BETWEEN_FACTORS[self.axis, self._sequence_parallel](inner)
+        return F.linear(inner, second)
+
+    def update_of(self, piece: Piece) -> Tensor:
+        """What merging adds to a piece of the base."""
+        rows = slice(None) if piece.axis else slice(piece.start - self._first, piece.start - self._first + piece.length)
+        return self.scale * self.lora_B.detach()[rows].float() @ self.lora_A.detach().float()
+
+    def entries(self) -> dict[str, ShardedTensor]:
+        replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+        if self.is_expert:
+            replica = parallel_state.get_expert_data_parallel_rank()
+        entries = {}
+        for axis, letter in enumerate("BA"):
+            key, is_sharded = f"{ADAPTER}{PREFIX}{self.name}.lora_{letter}.weight", self.axis == axis
+            entries[key] = ShardedTensor.from_rank_offsets(
+                key,
+                getattr(self, f"lora_{letter}"),
+                *([(axis, self._group.rank(), self._group.size())] if is_sharded else []),
+                replica_id=(0, 0 if is_sharded else self._group.rank(), replica),
+                allow_shape_mismatch=self._is_output and letter == "B",
+            )
+        return entries
+
+
+# By the base's sharded axis, and whether the sequence is sharded.
+_BETWEEN_FACTORS = {
+    (0, False): tensor_parallel.copy_to_tensor_model_parallel_region,
+    (0, True): tensor_parallel.gather_from_sequence_parallel_region,
+    (1, False): tensor_parallel.reduce_from_tensor_model_parallel_region,
+    (1, True): tensor_parallel.reduce_scatter_to_sequence_parallel_region,
+}
+
+
+class Adapters(torch.nn.ModuleList):
+    """All of one chunk's. They stand beside its layers, whose own state stays as it was."""
+
+    is_on = True
+
+    def sharded_state_dict(self, *_: object, **__: object) -> dict[str, ShardedTensor]:
+        return {key: entry for adapter in self for key, entry in cast(Adapter, adapter).entries().items()}
+
+    def add_to_output(
+        self,
+        held: dict[str, list[Adapter]],
+        layer: MegatronModule,
+        arguments: tuple,
+        output: tuple[Tensor, Tensor | None],
+    ) -> tuple[Tensor, Tensor | None] | None:
+        """`held` has the adapters of each of the layer's weights. Grouped experts have one weight each."""
+        if not self.is_on:
+            return None
+        states = _normalised(layer, arguments[0])
+        if "weight" in held:
+            return _with_updates(output[0], states, held["weight"]), output[1]
+        sizes = [int(size) for size in arguments[1]]
+        parts = enumerate(zip(output[0].split(sizes), states.split(sizes), strict=True))
+        return torch.cat([_with_updates(*part, held.get(f"weight{number}", [])) for number, part in parts]), output[1]
+
+
+def _with_updates(output: Tensor, states: Tensor, adapters: list[Adapter]) -> Tensor:
+    for adapter in adapters:
+        update = adapter(states).to(output.dtype)
+        output = output + update if adapter.columns is None else output.index_add(-1, adapter.columns, update)
+    return output
+
+
+def _normalised(layer: MegatronModule, states: Tensor) -> Tensor:
+    """Transformer Engine's layer may hold the norm before it, and doesn't show its result."""
+    weight = getattr(layer, "layer_norm_weight", None)
+    if weight is None:
+        return states
+    weight = weight.float() + layer.zero_centered_gamma
+    return F.rms_norm(states.float(), weight.shape, weight, layer.eps).to(states.dtype)
+
+
+def adapt(model: Model, architecture: Architecture, plan: LoraPlan, seed: int) -> None:
+    """Freeze a model whose weights are set, and give it its adapters."""
+    shards = {shard.weight: shard for shard in shards_of(model, architecture)}
+    for core in model.cores():
+        core.requires_grad_(False)
+        adapters = Adapters()
+        for path, layer in list(core.named_modules()):
+            held: dict[str, list[Adapter]] = {}
+            for key, weight in layer.named_parameters(recurse=False):
+                pieces = shards[weight].pieces
+                names = ["lm_head"] if path == "output_layer" else [p.name.removesuffix(".weight") for p in pieces]
+                for name in filter(plan.modules.__contains__, dict.fromkeys(names)):
+                    own = [piece for piece in pieces if piece.name == f"{name}.weight"]
+                    adapter = Adapter(name, weight, own, plan, model.config)
+                    adapters.append(adapter)
+                    held.setdefault(key, []).append(adapter)
+            if held:
+                layer.register_forward_hook(partial(adapters.add_to_output, held), prepend=True)
+        core.adapters = adapters
+        if core.pre_process:
+            # Recomputation and the pipeline both skip backward where an input needs no gradient.
+            core.embedding.register_forward_hook(_needing_gradient)
+    load_weights([shard for shard in shards_of(model, architecture) if shard.weight.requires_grad], plan.reader(seed))
+
+
+def _needing_gradient(embedding: MegatronModule, arguments: object, output: Tensor) -> Tensor:
+    return output.detach().requires_grad_().clone() if torch.is_grad_enabled() else output
+
+
+def merged(model: Model, shards: list[Shard]) -> list[Shard]:
+    """The base's shards, read as if the adapters were part of them."""
+    adapters = {f"{adapter.name}.weight": adapter for core in model.cores() for adapter in core.adapters}
+    updates = {name: adapter.update_of for name, adapter in adapters.items()}
+    return [replace(shard, updates=updates) for shard in shards if not shard.weight.requires_grad]
+
+
+class Base(Model):
+    """The policy with its adapters off: the reference, with no second copy."""
+
+    def __init__(self, policy: Model) -> None:
+        super().__init__(policy.chunks, fused=policy.fused)
+        self._policy = policy
+
+    def run(self, chunk: MegatronModule, micro_batch: MicroBatch) -> Output:
+        with _off(unwrap(chunk).adapters):
+            return self._policy.run(chunk, micro_batch)
+
+
+@contextmanager
+def _off(adapters: Adapters) -> Iterator[None]:
+    adapters.is_on = False
+    try:
+        yield
+    finally:
+        adapters.is_on = True

@@ -1,0 +1,164 @@
+"""Which modules get an adapter, and PEFT's folders in both directions."""
+
+import json
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from megatron_rl.errors import InputError, require, suggest
+from megatron_rl.models.architecture import Architecture, Twin
+from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.hub import hub_file
+from megatron_rl.models.hugging_face import blank_model
+from megatron_rl.models.weights import Reader
+from megatron_rl.options import at_least
+
+PREFIX = "base_model.model."
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_ROLES = ("q", "k", "v", "o", "gate", "up", "down", "q_down", "q_up", "kv_down", "kv_up", "linear_z", "linear_out")
+_OTHER_METHODS = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "target_parameters")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraOptions:
+    """The keys under `rl.lora`."""
+
+    rank: int = 16
+    """The inner size of each adapter."""
+    alpha: float | None = None
+    """An adapter's output is scaled by alpha / rank. By default it is twice the rank."""
+    targets: list[str] = field(default_factory=list)
+    """The ends of module names, as in PEFT, or `experts`. By default, all linear layers but the output layer."""
+    adapter: str | None = None
+    """A PEFT folder or hub name to start from. It gives the rank, alpha and targets."""
+
+    def __post_init__(self) -> None:
+        at_least(self, 0, "rank", "alpha", strictly=True)
+        is_described = self.targets or self.alpha or self.rank != LoraOptions.rank
+        require(not (self.adapter and is_described), "adapter: it gives the rank, alpha and targets. Remove those.")
+
+
+@dataclass(frozen=True)
+class LoraPlan:
+    """The shape [out, in] of each adapted module, by its name in transformers."""
+
+    modules: dict[str, tuple[int, ...]]
+    targets: list[str]  # as PEFT's config names them
+    rank: int
+    scale: float
+    file: Path | None = None
+
+    @property
+    def parameters(self) -> int:
+        return self.rank * sum(map(sum, self.modules.values()))
+
+    def summary(self) -> dict[str, object]:
+        return {"rank": self.rank, "scale": self.scale, "targets": self.targets}
+
+    def reader(self, seed: int) -> Reader:
+        if self.file is None:
+            return partial(_fresh, seed=seed)
+        tensors = safetensors.torch.load_file(self.file)
+        return lambda name, _: tensors[name]
+
+    def write_config(self, directory: Path, base_model: str | None) -> None:
+        config: dict[str, object] = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base_model,
+        }
+        alpha = self.scale * self.rank
+        config |= {"r": self.rank, "lora_alpha": int(alpha) if alpha.is_integer() else alpha}
+        (directory / CONFIG).write_text(json.dumps(config | {"target_modules": self.targets}, indent=2) + "\n")
+
+
+def _fresh(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
+    """PEFT's start, from the seed and the name alone: A is uniform, and B is 0."""
+    if ".lora_B." in name:
+        return torch.zeros(shape)
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])
+
+
+def plan_lora(
+    options: LoraOptions | None, a: Arguments, architecture: Architecture
+) -> tuple[LoraPlan | None, Architecture]:
+    """The architecture comes back untied if the output layer is adapted, since it then parts from the embedding."""
+    if options is None:
+        return None, architecture
+    twin = architecture.twin_for("lora")
+    require(
+        architecture.shape.num_query_groups % a.tensor_model_parallel_size == 0,
+        "lora: every TP rank needs a query group of its own. Lower tensor_model_parallel_size.",
+    )
+    head = twin.family.names["output"]
+    linears = _linear_modules(twin)
+    if options.adapter:
+        file, rank, scale, chosen = _read_folder(options.adapter, linears)
+    else:
+        file, rank, scale = None, options.rank, (options.alpha or 2 * options.rank) / options.rank
+        chosen = _matching(options.targets, linears) if options.targets else linears.keys() - {head}
+    require(chosen, f"lora: {architecture.kind} has no linear layer that an adapter fits. Train all of its weights.")
+    ends = sorted({name.rpartition(".")[2] for name in chosen})
+    targets = ends if _matching(ends, linears) == chosen else sorted(chosen)
+    if head in chosen and twin.config.tie_word_embeddings:
+        twin.config.tie_word_embeddings = False
+        architecture = Architecture(twin.family.shape(twin.config), twin)
+    return LoraPlan({name: linears[name] for name in sorted(chosen)}, targets, rank, scale, file), architecture
+
+
+def _linear_modules(twin: Twin) -> dict[str, tuple[int, ...]]:
+    family = twin.family
+    held = blank_model(twin, torch.float32, torch.device("meta")).state_dict()
+    # PEFT has no name for a part of a tensor that the files hold fused.
+    tensors = (
+        family.plain(held) if family.stores_plain_tensors else {k: held[k] for k in held.keys() & family.plain(held)}
+    )
+    ends = (family.names["output"], *(f".{family.names[role]}" for role in _ROLES if role in family.names))
+    found = {name.removesuffix(".weight"): tuple(tensor.shape) for name, tensor in tensors.items()}
+    return {name: shape for name, shape in found.items() if name.endswith(ends)}
+
+
+def _matching(targets: list[str], linears: Mapping[str, object]) -> set[str]:
+    chosen: set[str] = set()
+    for target in targets:
+        found = {
+            name
+            for name in linears
+            if f".{name}".endswith(f".{target}") or (target == "experts" and ".experts." in name)
+        }
+        known = {name.rpartition(".")[2] for name in linears}
+        require(found, f"lora.targets: the model has no linear layer '{target}'. {suggest(target, known)}")
+        chosen |= found
+    return chosen
+
+
+def _read_folder(folder: str, linears: Mapping[str, tuple[int, ...]]) -> tuple[Path, int, float, set[str]]:
+    config_file, file = (hub_file(folder, name, "lora.adapter") for name in (CONFIG, WEIGHTS))
+    if config_file is None or file is None:
+        raise InputError(f"lora.adapter: {folder} lacks {CONFIG} or {WEIGHTS}. Name a folder that PEFT has saved.")
+    try:
+        config = json.loads(config_file.read_bytes())
+        rank, alpha = config["r"], config["lora_alpha"]
+        with safetensors.safe_open(file, framework="pt") as opened:
+            shapes = {name: tuple(opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
+    except (ValueError, KeyError, safetensors.SafetensorError) as error:
+        raise InputError(f"lora.adapter: {folder} is damaged, or no LoRA ({error!r}). Save it again.") from None
+    for key in _OTHER_METHODS:
+        require(not config.get(key), f"lora.adapter: {folder} sets {key}, which is not supported. Merge it first.")
+    chosen = {name for name in linears if f"{PREFIX}{name}.lora_A.weight" in shapes}
+    wanted = {f"{PREFIX}{name}.lora_A.weight": (rank, linears[name][1]) for name in chosen}
+    wanted |= {f"{PREFIX}{name}.lora_B.weight": (linears[name][0], rank) for name in chosen}
+    for name in sorted(shapes.keys() | wanted.keys()):
+        require(
+            shapes.get(name) == wanted.get(name) or ".base_layer." in name,  # PEFT adds a copy of the output layer.
+            f"lora.adapter: {name} of {folder} doesn't fit this model. Name the adapter's own base in hf_model.",
+        )
+    return file, rank, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank), chosen
