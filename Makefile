@@ -6,6 +6,9 @@ PINS ?=
 # Overrides for the quickstart, such as ARGS='pipeline_model_parallel_size=2 save=runs/pp2'.
 ARGS ?=
 BIN := $(VENV)/bin
+# The real SGLang and vLLM, which take 5 GB. Their pinned versions are for Python 3.11.
+SERVER_PYTHON ?= python3.11
+SERVERS := $(VENV)/servers/sglang/.installed $(VENV)/servers/vllm/.installed
 
 .PHONY: quickstart test test-all lint bench gpu-check
 
@@ -16,7 +19,7 @@ test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -m 'not slow'
 
 # Also the largest layouts, and the tests against outside packages.
-test-all: $(VENV)/.installed-test $(VENV)/transformer-engine/.installed
+test-all: $(VENV)/.installed-test $(VENV)/transformer-engine/.installed $(SERVERS)
 	$(BIN)/python -m pytest
 
 lint: $(VENV)/.installed-lint
@@ -31,6 +34,7 @@ bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.packing
 	$(BIN)/python -m benchmarks.prefixes
 	$(BIN)/python -m benchmarks.samplers
+	$(BIN)/python -m benchmarks.rollouts
 	$(BIN)/python -m benchmarks.trl_step
 
 # Installs nothing, so that it runs in the container that you train in. It skips what is missing.
@@ -53,6 +57,12 @@ $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
 # Its Python alone, and off the path: Megatron changes wherever it can import it. See docs/tested.md.
 $(VENV)/transformer-engine/.installed: Makefile | $(VENV)/.installed-test
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) transformer-engine==2.20.2 einops
+	touch $@
+
+# Each in an environment of its own, since they pin their own torch. See docs/servers.md.
+$(VENV)/servers/%/.installed: tests/servers/%-versions.txt | $(BIN)/python
+	$(SERVER_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-deps -r $<
 	touch $@
 
 $(VENV)/.peers: $(VENV)/.installed benchmarks/requirements.txt benchmarks/requirements-no-deps.txt

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from megatron_rl.objectives.metrics import Metric
     from megatron_rl.objectives.objective import Objective
     from megatron_rl.objectives.tokens import Tokens
+    from megatron_rl.rollout.chat import Chat
     from megatron_rl.rollout.rewards import register_reward
     from megatron_rl.sampling import Completion, SamplingRequest
     from megatron_rl.schedule.hooks import Hooks
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "Advantage", "Completion", "Engine", "Hooks", "InputError", "Loss", "Metric", "Objective", "Projection",
+    "Advantage", "Chat", "Completion", "Engine", "Hooks", "InputError", "Loss", "Metric", "Objective", "Projection",
     "SamplingRequest", "Tokens", "compute_advantages", "enable_cpu", "forward_step", "local_layer_spec",
     "logprobs_and_entropy", "logprobs_at", "loss_defaults", "masked_mean", "masked_sum", "register_advantage",
     "register_loss", "register_reward", "top_k_logprobs", "verify",
@@ -43,6 +44,7 @@ _HOMES = {
     "objectives.metrics": "Metric",
     "objectives.objective": "Objective",
     "objectives.tokens": "Tokens",
+    "rollout.chat": "Chat",
     "rollout.rewards": "register_reward",
     "sampling": "Completion SamplingRequest",
     "schedule.hooks": "Hooks",

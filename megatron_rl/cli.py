@@ -12,6 +12,7 @@ from megatron_rl.errors import InputError
 _WITH_CONFIG = {
     "train": "train, or resume the run in the config's `save` folder",
     "check": "validate a config and print its plan; start nothing",
+    "eval": "evaluate the config's model, or a checkpoint, on the held-out sets",
     "show": "print the first rows as the model gets them; load no weights",
     "verify": "compare this layout's gradients with an unsharded reference",
     "score": "write rl.samples again with the teacher's top-k, for offline distillation",
@@ -35,6 +36,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         if name == "score":
             command.add_argument("out", type=Path, help="the JSONL file to write")
         command.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as rl.temperature=0.7")
+        if name == "eval":
+            command.add_argument("--checkpoint", type=Path, help="a run's folder, or one iter_N in it")
+            command.add_argument("--json", action="store_true", help="print every metric, as a line of eval.jsonl")
         if name == "show":
             command.add_argument("--rows", type=_count, default=3, help="how many (default: 3)")
             command.add_argument("--json", action="store_true", help="print only lines of tokens, and loss_mask")
@@ -81,7 +85,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
     import transformers
 
-    from megatron_rl.commands import check, export, score, show, train, verify
+    from megatron_rl.commands import check, evaluate, export, score, show, train, verify
     from megatron_rl.models import layout
     from megatron_rl.training.job import Job
     from megatron_rl.training.run_folder import as_it_began
@@ -107,6 +111,9 @@ def _run(arguments: argparse.Namespace) -> int:
             return 0
         if arguments.command == "verify":
             return launch.run(verify.verify_command, (job,), *limits)
+        if arguments.command == "eval":
+            checkpoint = evaluate.check_evaluation(job, arguments.checkpoint)
+            return launch.run(evaluate.evaluate, (job, checkpoint, arguments.json), *limits)
         if arguments.command == "score":
             score.check_score(job, arguments.out)
             return launch.run(score.score, (job, arguments.out), *limits)

@@ -8,8 +8,11 @@ import importlib.util
 import os
 import queue
 from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 
@@ -133,3 +136,13 @@ def linear_attention_in_torch() -> dict[str, object]:
     vars(importlib.import_module("megatron.core.ssm.gated_delta_net.common"))["HAVE_FLA"] = True
     os.environ.setdefault("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")  # Transformer Engine insists, in that mode.
     return {"gdn_kernel_backend": "torch", "deterministic_mode": True}
+
+
+def group_beside_the_world(
+    backend: str, store: dist.Store, size: int, name: str, timeout: timedelta
+) -> dist.ProcessGroup:
+    """As rank 0, with processes of another launch. torch has no public call for that."""
+    c10d: Any = dist.distributed_c10d
+    group, _ = c10d._new_process_group_helper(size, 0, [], dist.Backend(backend), store, name, timeout=timeout)  # noqa: SLF001
+    c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}  # noqa: SLF001
+    return group

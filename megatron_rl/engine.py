@@ -157,14 +157,16 @@ class Engine:
             as_fields(asked.tokens, one) | {"group": number // num_samples} | mark for number, (asked, one) in pairs
         ]
 
-    def decode(self, requests: Sequence[SamplingRequest], *, batch_size: int = 64) -> list[Completion]:
+    def decode(
+        self, requests: Sequence[SamplingRequest], *, batch_size: int = 64, local: bool = False
+    ) -> list[Completion]:
         """What `sample` is built on, for requests that differ. A replica has up to `batch_size` of them in flight."""
         obstacle = self._abilities.against_segments
         require(obstacle is None, f"sample: the sharded sampler can't decode with {obstacle}. Use another sampler.")
         require(batch_size >= 1, f"batch_size: must be at least 1, got {batch_size}.")
         check_requests(requests, self.vocab_size, self._runner.options.most_positions)
         decodes = tokenizer.load_tokenizer(self._arguments) if any(request.stop for request in requests) else None
-        return Decoder(self._policy, self.vocab_size, batch_size, decodes).sample(requests)
+        return Decoder(self._policy, self.vocab_size, batch_size, decodes).sample(requests, local=local)
 
     def forward(self, samples: Iterable[object], *, local: bool = False) -> list[Tensor]:
         """Each sample's log-probs, in order: one a token, and 0 where there is no loss."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -20,6 +21,12 @@ _LAUNCHERS = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
 )
+
+_patient: dist.ProcessGroup | None = None  # all ranks, once `wait_on_cpu` has been called
+
+
+class SharedError(InputError):
+    """Raised on every rank at the same point, so that they can still act together."""
 
 
 def launched(environment: Mapping[str, str] = os.environ) -> tuple[int, int, int] | None:
@@ -69,7 +76,15 @@ def is_first() -> bool:
     return (dist.get_rank() if dist.is_initialized() else (launched() or (0,))[0]) == 0
 
 
+def wait_on_cpu(timeout_minutes: float) -> None:
+    """From now on, ranks wait for each other's host work over gloo, where NCCL's watchdog can't end the job."""
+    global _patient
+    if dist.get_world_size() > 1:
+        _patient = dist.new_group(backend="gloo", timeout=timedelta(minutes=timeout_minutes))
+
+
 def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    group = group or _patient
     if not dist.is_initialized() or dist.get_world_size(group) == 1:
         return [value]
     values = [value] * dist.get_world_size(group)
@@ -88,10 +103,51 @@ def on_every_rank(work: Callable[[], T]) -> list[T]:
     outcomes = gather(outcome)
     for _, message in outcomes:
         if message is not None:
-            raise InputError(message)
+            raise SharedError(message)
     return [cast(T, value) for value, _ in outcomes]
 
 
 def on_first_rank(work: Callable[[], T]) -> T:
     """Rank 0 works while the others wait; all get its result or its error."""
     return on_every_rank(lambda: work() if is_first() else None)[0]  # type: ignore[return-value]
+
+
+def together(work: Callable[[], T]) -> T:
+    """Like `on_every_rank`, but each rank keeps its result to itself."""
+    results: list[T] = []
+    on_every_rank(lambda: results.append(work()))
+    return results[0]
+
+
+@dataclass(frozen=True)
+class Replica:
+    """The ranks that hold one copy of the model, and so train on the same samples: those of one DP rank."""
+
+    number: int = 0
+    count: int = 1
+    member: int = 0  # this rank's place among them
+    members: int = 1
+    group: dist.ProcessGroup | None = None
+
+    @classmethod
+    def of(cls, number: int) -> "Replica":
+        """Collective. `number` is this rank's DP rank."""
+        numbers = gather(number)
+        teams = [[rank for rank, found in enumerate(numbers) if found == one] for one in range(max(numbers) + 1)]
+        group = None
+        if len(teams) > 1 and len(teams[number]) > 1:
+            group, _ = dist.new_subgroups_by_enumeration(teams, backend="gloo")
+        return cls(number, len(teams), teams[number].index(dist.get_rank()), len(teams[number]), group)
+
+    def gather(self, value: T) -> list[T]:
+        """From each of its ranks."""
+        return [value] if self.members == 1 else gather(value, self.group)
+
+    def part_of(self, total: int) -> range:
+        """This rank's among `total` groups. Replicas take turns, so that any stretch of them is spread over all."""
+        ours = range(self.number, total, self.count)
+        return ours[len(ours) * self.member // self.members : len(ours) * (self.member + 1) // self.members]
+
+    def across(self, value: T) -> list[T]:
+        """From each replica, whose ranks all give the same. Collective over the world."""
+        return [found for own in gather([value] if self.member == 0 else []) for found in own]

@@ -18,8 +18,8 @@ from megatron_rl.models.lora.plan import LoraOptions, plan_lora
 from megatron_rl.models.lora.state import AdapterWeights, write_adapter
 from megatron_rl.models.shards import shards_of
 from megatron_rl.models.tokenizer import tokenizer_of
-from megatron_rl.training.report import say
 from megatron_rl.training.run_folder import checkpoints
+from megatron_rl.training.terminal import say
 
 
 def export(run: Path, out: Path, adapter: bool = False) -> None:

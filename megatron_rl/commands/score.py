@@ -19,7 +19,7 @@ from megatron_rl.samples import Sample
 from megatron_rl.schedule.planner import PassOptions
 from megatron_rl.schedule.runner import Runner
 from megatron_rl.training.job import Job
-from megatron_rl.training.report import say
+from megatron_rl.training.terminal import say
 
 
 def check_score(job: Job, out: Path) -> None:

@@ -4,8 +4,8 @@ from megatron_rl import ranks
 from megatron_rl.commands import check
 from megatron_rl.training import launch, loop
 from megatron_rl.training.job import Job
-from megatron_rl.training.report import say
 from megatron_rl.training.run_folder import RunFolder
+from megatron_rl.training.terminal import say
 
 
 def train(job: Job, size: int, timeout_minutes: float, threads: int) -> int:

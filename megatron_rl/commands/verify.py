@@ -20,7 +20,7 @@ from megatron_rl.models.block import SPEED
 from megatron_rl.models.families import FAMILIES
 from megatron_rl.models.lora.plan import LoraOptions, LoraPlan, plan_lora
 from megatron_rl.training.job import Job
-from megatron_rl.training.report import say
+from megatron_rl.training.terminal import say
 
 _REPLACED = {option.name for option in dataclasses.fields(ArchitectureArguments)} | {
     "hf_model", "load", "teacher", "tokenizer_type", "tokenizer_model",

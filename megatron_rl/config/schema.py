@@ -1,7 +1,8 @@
 """The typed config: Megatron's arguments at the top, and all that is new under `rl`."""
 
+import inspect
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from megatron_rl.data.conversations import DataOptions, as_template_options
@@ -16,7 +17,7 @@ from megatron_rl.objectives.inputs import Inputs, Role
 from megatron_rl.objectives.objective import Objective
 from megatron_rl.options import at_least, build
 from megatron_rl.registry import import_module, import_object, named
-from megatron_rl.rollout.episodes import RolloutFunction, single_turn
+from megatron_rl.rollout.players import EpisodeFunction, RolloutFunction
 from megatron_rl.rollout.rewards import Reward, as_rewards
 from megatron_rl.rollout.samplers.servers import SERVERS, ServerOptions
 from megatron_rl.rollout.self_distillation import SelfDistillation
@@ -43,9 +44,18 @@ class EvalOptions:
     temperature: float | None = None  # `rl.temperature` by default; 0 is greedy
     top_p: float = 1.0
     top_k: int | None = None
+    samples_per_prompt: int = 1
+    """How many completions each held-out prompt gets, for mean@k and pass@k."""
+    pass_threshold: float = 1.0
+    """The reward, without a length penalty, from which a completion counts as passed."""
 
     def __post_init__(self) -> None:
         self.distribution(1.0)
+        at_least(self, 1, "samples_per_prompt")
+        require(
+            self.temperature != 0 or self.samples_per_prompt == 1,
+            "samples_per_prompt: at temperature 0 all of them would be the same. Set it to 1, or raise that.",
+        )
 
     def distribution(self, trained_at: float) -> Distribution:
         temperature = trained_at if self.temperature is None else self.temperature
@@ -90,6 +100,20 @@ class RLConfig(DataOptions):
     rewards: object = None
     on_reward_error: Literal["stop", "zero", "skip"] = "stop"
     reward_timeout_seconds: float = 60.0
+    reward_workers: int = 0
+    """Threads on each rank for rewards that block; with 0 they are called one at a time, in order."""
+    episode: str | None = None
+    """An async function that plays one episode through a `Chat`, as my_file.py:name."""
+    max_concurrent_episodes: int = 256
+    """How many episodes, and how many calls of async rewards, a rank has under way at once."""
+    on_episode_error: Literal["stop", "zero", "skip"] = "stop"
+    """Whether an exception in `episode` or `rollout` stops the run, counts as a reward of 0, or is left out."""
+    episode_timeout_seconds: float | None = None
+    """The time after which a call of `episode` counts as failed, its waits for the sampler included."""
+    max_staleness: int = 0
+    """How many rollouts sampling may run ahead of training; above 0, importance weights correct for it by default."""
+    wait_timeout_minutes: float = 240.0
+    """How long a rank waits for the others' sampling, rewards and servers."""
 
     # Micro-batches and files
     packing: bool = True
@@ -102,12 +126,15 @@ class RLConfig(DataOptions):
     def __post_init__(self) -> None:
         at_least(self, 1, "group_size", "prompts_per_rollout", "epochs_per_rollout", "max_new_tokens")
         at_least(self, 1, "max_tokens_per_micro_batch", "chunk_size", "keep_checkpoints")
-        at_least(self, 0, "refill_tries", "save_completions")
+        at_least(self, 0, "refill_tries", "save_completions", "reward_workers", "max_staleness")
+        at_least(self, 1, "max_concurrent_episodes")
+        at_least(self, 0, "episode_timeout_seconds", "wait_timeout_minutes", strictly=True)
         at_least(self, 0, "temperature", "reward_timeout_seconds", strictly=True)
         for location in self.imports:
             import_module(location, "imports")
         inputs = self.inputs
         online = self.prompts is not None
+        own_function = self.rollout or self.episode
         by_reward = inputs.estimator is not None and is_by_group(inputs.estimator)
         unmet = sorted(inputs.from_samples - _FROM_ROLLOUTS)
         cut = (
@@ -138,15 +165,30 @@ class RLConfig(DataOptions):
                 online and by_reward and self.group_size < 2
             ),
             "rewards: none is given. Name one, such as last_number, or your own as my_file.py:my_reward.": (
-                online and (by_reward or self.self_distillation) and not (self.reward_functions or self.rollout)
+                online and (by_reward or self.self_distillation) and not (self.reward_functions or own_function)
             ),
             f"losses: they need {', '.join(unmet)}, which sampling doesn't give. Set {source}.": (
-                online and unmet and not self.rollout
+                online and unmet and not own_function
             ),
+            "episode: it takes the place of rl.rollout. Set only one of them.": self.rollout and self.episode,
+            "episode_timeout_seconds: it limits calls of rl.episode. Set that, or remove it.": (
+                self.episode_timeout_seconds and not self.episode
+            ),
+            "max_staleness: nothing is sampled from rl.samples. Remove it.": self.max_staleness and not online,
         }
         for message, broken in rules.items():
             require(not broken, message)
-        require(callable(self.rollout_function), f"rollout: {self.rollout} is not a function. Name one.")
+        if self.rollout is not None:
+            require(callable(self.rollout_function), f"rollout: {self.rollout} is not a function. Name one.")
+            require(
+                _takes(self.rollout_function, 3),
+                f"rollout: {self.rollout} must take (prompts, sample, tokenizer). Name a function of one chat in "
+                "rl.episode.",
+            )
+        require(
+            self.episode is None or (_is_async(self.episode_function) and _takes(self.episode_function, 1)),
+            f"episode: {self.episode} is not an async function of one chat. Write `async def episode(chat):`.",
+        )
         as_template_options(self.chat_template_kwargs or {}, "chat_template_kwargs")
         require(
             not self.model_provider or callable(import_object(self.model_provider, "model_provider")),
@@ -175,13 +217,17 @@ class RLConfig(DataOptions):
     def objective(self) -> Objective:
         factor = self.loss_scale_factor or (self.max_new_tokens if self.prompts is not None else None)
         at_least(self, 0, "loss_scale_factor", strictly=True)
-        return Objective(
+        objective = partial(
+            Objective,
             self.losses,
             aggregation=self.aggregation,
             loss_scale_factor=factor,
             advantage=self.advantage,
-            rollout_correction=self.rollout_correction,
         )
+        correction = self.rollout_correction
+        if correction is None and self.max_staleness and any(term.corrected for term in objective().total().terms):
+            correction = {"rollout_is": "token"}
+        return objective(rollout_correction=correction)
 
     @property
     def models(self) -> list[Role]:
@@ -198,8 +244,12 @@ class RLConfig(DataOptions):
         return as_rewards(self.rewards, max_new_tokens=self.max_new_tokens)
 
     @cached_property
-    def rollout_function(self) -> RolloutFunction:
-        return single_turn if self.rollout is None else import_object(self.rollout, "rollout")
+    def rollout_function(self) -> RolloutFunction | None:
+        return None if self.rollout is None else import_object(self.rollout, "rollout")
+
+    @cached_property
+    def episode_function(self) -> EpisodeFunction | None:
+        return None if self.episode is None else import_object(self.episode, "episode")
 
     @cached_property
     def sampler_options(self) -> tuple[str, Any]:
@@ -230,6 +280,16 @@ class Config(Arguments):
     wandb_exp_name: str | None = None
     wandb_entity: str | None = None
     wandb_save_dir: str | None = None
+    profile: bool = False
+    """Profile the steps after `profile_step_start`, through `profile_step_end`."""
+    profile_step_start: int = 10
+    """The number of steps before profiling starts."""
+    profile_step_end: int = 12
+    """The last step that is profiled."""
+    profile_ranks: list[int] = field(default_factory=list)
+    """The ranks that are profiled; all of them if it is empty."""
+    use_pytorch_profiler: bool = False
+    """On GPUs, write a torch trace in place of marking the steps for Nsight Systems."""
 
     def __post_init__(self) -> None:
         unset = [name for name in ("lr", "train_iters") if getattr(self, name) is None]
@@ -239,6 +299,10 @@ class Config(Arguments):
         raise_all(problems)
         at_least(self, 2, "seq_length")
         at_least(self, 1, "save_interval", "save_retain_interval", "eval_interval")
+        require(
+            not self.profile or 0 <= self.profile_step_start < self.profile_step_end,
+            "profile_step_end: it must come after profile_step_start. Raise it.",
+        )
         size = self.prompts_per_rollout * self.rl.group_size
         require(
             self.rl.prompts is None or (size and size % self.global_batch_size == 0),
@@ -249,6 +313,10 @@ class Config(Arguments):
     @property
     def prompts_per_rollout(self) -> int:
         return self.rl.prompts_per_rollout or self.global_batch_size // self.rl.group_size
+
+    @property
+    def updates_per_rollout(self) -> int:
+        return self.prompts_per_rollout * self.rl.group_size // self.global_batch_size * self.rl.epochs_per_rollout
 
     @property
     def engine_options(self) -> dict[str, Any]:
@@ -266,3 +334,15 @@ class Config(Arguments):
         if self.rl.model_provider:
             options["model_provider"] = import_object(self.rl.model_provider, "rl.model_provider")
         return options
+
+
+def _is_async(function: object) -> bool:
+    return callable(function) and any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def _takes(function: Any, count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    return True

@@ -135,7 +135,11 @@ class Table(ABC):
     def _open(self) -> Iterator[BinaryIO]:
         with open_bytes(self._absolute_path) as file:
             # Stale offsets would give wrong rows without any error.
-            require(_version(file) == self._version, f"{self.path}: changed while in use. Start again, on a copy.")
+            if (version := _version(file)) != self._version:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+                require(digest == self.digest, f"{self.path}: changed while in use. Start again, on a copy.")
+                self._version = version
+                file.seek(0)
             yield file
 
 

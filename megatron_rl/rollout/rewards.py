@@ -1,12 +1,8 @@
-"""Calling reward functions, ours, TRL's or verl's kind, under a time limit and a policy for failures."""
+"""A reward function, of our kind, TRL's or verl's: what it is given, and what its result means."""
 
-import asyncio
 import inspect
 import math
-import signal
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import SupportsFloat, cast
 
@@ -29,28 +25,6 @@ _TRL_PLURALS = {"prompt": "prompts", "completion": "completions"}
 _VERL_PLURALS = {name: f"{name}s" for name in ("data_source", "solution_str", "ground_truth", "extra_info")}
 
 
-class _Timeout(BaseException):
-    """Not an `Exception`, so that a reward's own `except Exception` can't swallow it."""
-
-
-@contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def expire(*_: object) -> None:
-        raise _Timeout(f"no result within rl.reward_timeout_seconds, {seconds:g}")
-
-    handler = signal.signal(signal.SIGALRM, expire)
-    timer = signal.setitimer(signal.ITIMER_REAL, seconds, 1.0)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, *timer)
-        signal.signal(signal.SIGALRM, handler)
-
-
 class Reward:
     """A function of one `completion`, or verl's `solution_str`; or of a list of them, as TRL's `completions`.
 
@@ -70,7 +44,8 @@ class Reward:
         self._is_builtin = self._function in builtin_rewards.ALL.values()
         takes_one = not self._named.keys().isdisjoint({"completion", "solution_str"})
         takes_many = not self._named.keys().isdisjoint({"completions", "prompts", "solution_strs"})
-        self._batched = not takes_one and (takes_many or self._takes_all)
+        self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
+        self.is_batched = not takes_one and (takes_many or self._takes_all)
         self.is_length_penalty = self._function is builtin_rewards.length_penalty
         self._max_new_tokens = max_new_tokens
         for option in self.options if not self._takes_all else []:
@@ -102,7 +77,7 @@ class Reward:
 
         rows = [self._row(response) for response in responses]
         arguments = rows[0]
-        if self._batched:
+        if self.is_batched:
             plurals = _TRL_PLURALS | (_VERL_PLURALS if self._is_verls else {})
             names = dict.fromkeys(name for row in rows for name in row)
             arguments = {plurals.get(name, name): [row.get(name) for row in rows] for name in names}
@@ -140,38 +115,23 @@ class Reward:
                 row.setdefault("ground_truth", prompt.answer)
         if self._is_verls:
             row |= _verls_arguments(response)
-        as_chat = self._batched and not isinstance(prompt.content, str)
+        as_chat = self.is_batched and not isinstance(prompt.content, str)
         completion = [{"role": "assistant", "content": response.text}] if as_chat else response.text
         return row | {"prompt": prompt.content, "completion": completion, "completion_ids": response.ids}
 
-    def score(self, responses: Sequence[Response], step: int, seconds: float) -> None:
-        """Fill in each response's reward, or its failure."""
-        if self._batched and len(responses) > 1 and self._try(responses, step, seconds) is None:
-            return
-        for response in responses:  # One by one, a failure is known by its sample.
-            if failure := self._try([response], step, seconds):
-                response.failure = (
-                    f"{response.prompt.where}: the reward '{self.name}' failed on the completion "
-                    f"{brief(response.text, 200)}: {failure}"
-                )
+    def call(self, responses: Sequence[Response], step: int) -> object:
+        """Of one response, unless it `is_batched`."""
+        return self._function(**self._arguments(responses, step))
 
-    def _try(self, responses: Sequence[Response], step: int, seconds: float) -> str | None:
-        try:
-            with _time_limit(seconds):
-                result = self._function(**self._arguments(responses, step))
-                result = asyncio.run(result) if inspect.iscoroutine(result) else result
-            items = list(cast(Iterable[object], result)) if self._batched else [result]
-            results = [_parse(item, self._batched) for item in items]
-            require(
-                len(results) == len(responses), f"it returned {len(results)} rewards for {len(responses)} completions"
-            )
-        except (Exception, SystemExit, _Timeout) as error:
-            return str(error) if isinstance(error, InputError | _Timeout) else f"{type(error).__name__}: {error}"
+    def record(self, responses: Sequence[Response], result: object) -> None:
+        """Give the responses what `call` returned, if all of it is usable."""
+        items = list(cast(Iterable[object], result)) if self.is_batched else [result]
+        results = [_parse(item, self.is_batched) for item in items]
+        require(len(results) == len(responses), f"it returned {len(results)} rewards for {len(responses)} completions")
         for response, item, (value, feedback) in zip(responses, items, results, strict=True):
             response.metrics |= {f"{self.name}/{name}": number for name, number in _other_numbers(item).items()}
             response.rewards |= {} if value is None else {self.name: value}
             response.feedback += [feedback] if feedback else []
-        return None
 
 
 def _verls_arguments(response: Response) -> dict[str, object]:

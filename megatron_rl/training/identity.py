@@ -46,6 +46,7 @@ def identity_of(job: Job) -> Row:
     identity["rl.model_provider"] = rl.model_provider and short_name(rl.model_provider)
     identity["rl.lora"] = job.lora and job.lora.summary()
     identity["spec"] = config.spec and config.spec[-1]
+    identity["rl.episode"] = rl.episode and short_name(rl.episode)
     as_written = {
         "rl.advantage": {short_name(name): options or {} for name, options in named(rl.advantage)},
         "rl.rollout_correction": rl.rollout_correction,

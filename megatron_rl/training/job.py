@@ -40,6 +40,7 @@ class Job:
         self.config = self.loaded.config
         self.rl = self.config.rl
         self._indexes: dict[str, Index] = {}
+        self._datasets: dict[str, Dataset[Any]] = {}
         self.blame = self.loaded.origins.blame
         with self.blame():
             self.architecture = find_architecture(
@@ -99,7 +100,13 @@ class Job:
     @cached_property
     def data(self) -> dict[str, Dataset[Any]]:
         """The data under each key that is set. Collective, if the ranks run and it has not been read before."""
-        return {key: self._prompts(key) if key.endswith("prompts") else self.samples(key) for key in self.rl.sources}
+        return {key: self.dataset(key) for key in self.rl.sources}
+
+    def dataset(self, key: str) -> Dataset[Any]:
+        """One of them, without reading the others."""
+        if key not in self._datasets:
+            self._datasets[key] = self._prompts(key) if key.endswith("prompts") else self.samples(key)
+        return self._datasets[key]
 
     def changed_rows(self) -> list[str]:
         """What is done to the training data now that the first release didn't do."""

@@ -1,5 +1,6 @@
 """Starting local ranks, and ending all of them when one ends badly or a signal comes."""
 
+import contextlib
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -15,6 +16,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -42,6 +44,8 @@ class StopRequest:
         self._asked = False
         for number in _STOP_SIGNALS:
             signal.signal(number, self._note)
+        # A reward's child must die of `terminate()`, even of one that comes before the child has run at all.
+        os.register_at_fork(before=_hold_sigterm, after_in_parent=_release_sigterm, after_in_child=_default_sigterm)
 
     def _note(self, number: int, _: object) -> None:
         if not self._asked and ranks.is_first():
@@ -51,9 +55,20 @@ class StopRequest:
             signal.signal(number, signal.SIG_DFL)
 
     def on_any_rank(self) -> bool:
-        asked = torch.tensor(int(self._asked), device=ranks.device())
-        dist.all_reduce(asked)
-        return bool(asked)
+        return any(ranks.gather(self._asked))
+
+
+def _hold_sigterm() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _release_sigterm() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def _default_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _release_sigterm()
 
 
 def world_size(requested: int | None, fewest: int) -> int:
@@ -89,12 +104,16 @@ def run(
     sys.stdout.flush()
     for process in processes:
         process.start()
+    descendants: set[psutil.Process] = set()
     try:
-        return _supervise(processes)
+        return _supervise(processes, descendants)
     finally:
         for process in processes:
             process.kill()
             process.join()
+        for descendant in descendants:
+            with contextlib.suppress(psutil.Error):
+                descendant.kill()
 
 
 def _can_fork() -> bool:
@@ -102,7 +121,9 @@ def _can_fork() -> bool:
     return sys.platform == "linux" and not torch.cuda.device_count()
 
 
-def _supervise(processes: Sequence[BaseProcess]) -> int:
+def _supervise(processes: Sequence[BaseProcess], descendants: set[psutil.Process]) -> int:
+    """It notes the ranks' `descendants` as it goes, since those of a killed rank can no longer be found."""
+
     def forward(*_: object) -> None:
         for process in processes:
             process.terminate()
@@ -111,8 +132,13 @@ def _supervise(processes: Sequence[BaseProcess]) -> int:
         signal.signal(number, forward)
     running = {process.sentinel: rank for rank, process in enumerate(processes)}
     while running:
-        ended = multiprocessing.connection.wait(list(running))
-        for sentinel in [sentinel for sentinel in running if sentinel in ended]:
+        descendants.difference_update([found for found in descendants if not found.is_running()])
+        for rank in running.values():
+            with contextlib.suppress(psutil.Error):
+                descendants.update(psutil.Process(processes[rank].pid).children(recursive=True))
+        # A rank's forked children hold its sentinel open after its death.
+        ended = multiprocessing.connection.wait(list(running), timeout=1)
+        for sentinel in [one for one, rank in running.items() if one in ended or not processes[rank].is_alive()]:
             rank = running.pop(sentinel)
             processes[rank].join()
             if (code := processes[rank].exitcode or 0) < 0:
@@ -147,6 +173,9 @@ def _as_rank(work: Callable[..., int | None], arguments: Sequence[object], timeo
         return code
     except Exception as error:
         code = _explain(error)
+    finally:
+        for child in multiprocessing.active_children():  # such as a reward's pool, which exiting would wait for
+            child.kill()
     if dist.is_initialized() and dist.get_world_size() > 1:
         sys.stdout.flush()
         os._exit(code)  # An orderly exit could wait for ranks that are inside a collective.

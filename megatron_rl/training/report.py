@@ -1,99 +1,80 @@
-"""What rank 0 shows and writes as a run goes: progress, logs, dashboards, completions and a plot."""
+"""What rank 0 shows and writes as a run goes: lines, warnings, logs, dashboards, completions and a plot."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+import time
+from collections.abc import Sequence
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from megatron_rl import ranks
-from megatron_rl.rollout.episodes import Episode
+from megatron_rl.data.records import Row
+from megatron_rl.training.dashboards import open_dashboards
+from megatron_rl.training.diagnosis import Diagnosis
+from megatron_rl.training.evaluation import Evaluation
 from megatron_rl.training.job import Job
+from megatron_rl.training.progress import Update
 from megatron_rl.training.run_folder import EVALUATIONS, METRICS, RunFolder, read_lines
+from megatron_rl.training.terminal import evaluation_lines, say, step_line
 
-_SHOWN = {
-    "reward/mean": "reward {:.3f}",
-    "loss": "loss {:.4g}",
-    "tokens_per_second": "{:,.0f} tokens/s",
-    "eval/reward/mean": "held-out reward {:.3f}",
-    "eval/loss": "held-out loss {:.4g}",
-    "eval/kl_to_teacher": "held-out KL to the teacher {:.4f}",
-}
-
-
-def say(message: str) -> None:
-    if ranks.is_first():
-        print(message, flush=True)
-
-
-def _summary(metrics: dict[str, float]) -> str:
-    return "  ".join(form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics)
+_PLOT_SECONDS = 30
 
 
 class Report(contextlib.ExitStack):
-    """Silent on every rank but the first. Without a terminal, the bar becomes one line a step."""
+    """Every rank calls it, so that all learn of a failed write. On a terminal, a bar stays below the lines."""
 
     def __init__(self, job: Job, folder: RunFolder, start: int) -> None:
         super().__init__()
-        self._job, self._folder, self._active = job, folder, ranks.is_first()
-        self._dashboards = self._open_dashboards(start) if self._active else []
-        columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
-        self._bar = Progress(*columns, disable=not (self._active and Console().is_terminal), speed_estimate_period=600)
+        self._job = job
+        self._folder = folder
+        self._plotted = time.monotonic()
+        if not ranks.is_first():
+            return
+        self._dashboards = open_dashboards(job, folder.path, start, self)
+        self._diagnosis = Diagnosis(job.rl, read_lines(folder.path / METRICS))
+        self._console = Console(soft_wrap=True)
+        columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+        self._bar = Progress(*columns, console=self._console, transient=True, speed_estimate_period=3600)
         self._task = self._bar.add_task("", total=job.config.train_iters, completed=start)
-        if not self._bar.disable:
+        self.callback(self._plot)
+        if self._console.is_terminal:
             self.enter_context(self._bar)
 
-    def step(self, metrics: dict[str, float], episodes: Sequence[Episode]) -> None:
-        step = int(metrics["step"])
-        self._record(METRICS, metrics, f"step_{step:07}", episodes[: self._job.rl.save_completions])
-        self._bar.update(self._task, completed=step, description=_summary(metrics))
-        if self._bar.disable:
-            say(f"step {step}/{self._job.config.train_iters}  {_summary(metrics)}")
+    def step(self, step: int, metrics: dict[str, float], update: Update) -> None:
+        ranks.on_first_rank(lambda: self._step(step, metrics, update))
+
+    def evaluation(self, step: int, evaluation: Evaluation) -> None:
+        ranks.on_first_rank(lambda: self._record(EVALUATIONS, "eval", step, evaluation.metrics, evaluation.completions))
+        for line in evaluation_lines(evaluation.metrics):
+            say(f"step {step}  {line}")
+
+    def _step(self, step: int, metrics: dict[str, float], update: Update) -> None:
+        self._record(METRICS, "step", step, metrics, update.completions)
+        self._bar.update(self._task, completed=step)
+        # A policy gradient's loss says little, and is near 0 whatever happens.
+        with_loss = "reward/mean" not in metrics or "advantages" not in self._job.rl.inputs.needs
+        width = self._console.width if self._console.is_terminal else None
+        say(step_line(step, self._job.config.train_iters or 0, metrics, with_loss=with_loss, width=width))
         if metrics["skipped"]:
             say(f"step {step}: the gradient was not finite, so every rank skipped the update.")
-        if failures := [episode.response.failure for episode in episodes if episode.response.failure]:
-            say(f"step {step}: {len(failures)} rewards failed. The first: {failures[0]}")
+        if update.failures:
+            say(f"step {step}: {len(update.failures)} episodes or rewards failed. The first: {update.failures[0]}")
+        for warning in self._diagnosis.after(metrics, on_policy=update.on_policy):
+            say(f"warning: {warning}")
+        if time.monotonic() - self._plotted > _PLOT_SECONDS:
+            self._plot()
 
-    def evaluation(self, step: int, metrics: dict[str, float], episodes: Sequence[Episode]) -> None:
-        self._record(EVALUATIONS, {"step": step} | metrics, f"eval_{step:07}", episodes)
-        say(f"step {step}  {_summary(metrics)}")
+    def _record(self, file: str, kind: str, step: int, metrics: dict[str, float], completions: Sequence[Row]) -> None:
+        self._folder.log(file, {"step": step} | metrics)
+        self._folder.keep_completions(f"{kind}_{step:07}", completions)
+        for dashboard in self._dashboards:
+            dashboard.write(step, metrics, f"completions/{kind}", completions[: self._job.rl.save_completions])
 
-    def _record(self, file: str, metrics: dict[str, float], name: str, episodes: Sequence[Episode]) -> None:
-        if self._active:
-            self._folder.log(file, metrics)
-            self._folder.keep_completions(name, episodes)
-            for write in self._dashboards:
-                write({key: value for key, value in metrics.items() if key != "step"}, int(metrics["step"]))
+    def _plot(self) -> None:
+        from megatron_rl.training.plot import plot  # matplotlib is slow to import, and only this rank needs it.
 
-    def _open_dashboards(self, start: int) -> list[Callable[[dict[str, float], int], Any]]:
-        config, dashboards = self._job.config, []
-        if config.tensorboard_dir:
-            from torch.utils.tensorboard import SummaryWriter
-
-            board = self.enter_context(SummaryWriter(config.tensorboard_dir, purge_step=start + 1 if start else None))
-            dashboards.append(lambda metrics, step: [board.add_scalar(*pair, step) for pair in metrics.items()])
-        if config.wandb_project:
-            import wandb
-
-            folder = config.wandb_save_dir or self._folder.path
-            names: Any = {"project": config.wandb_project, "name": config.wandb_exp_name, "entity": config.wandb_entity}
-            run = self.enter_context(wandb.init(dir=folder, config=self._job.loaded.values, **names))
-            dashboards.append(lambda metrics, step: run.log(metrics, step=step))
-        return dashboards
-
-    def plot(self) -> None:
-        if not self._active:
-            return
-        from matplotlib.figure import Figure
-
-        steps, evaluations = (read_lines(self._folder.path / name) for name in (METRICS, EVALUATIONS))
-        names = [name for name in ("reward/mean", "loss") if any(name in line for line in steps)]
-        figure = Figure(figsize=(5 * len(names), 3.4), layout="constrained")
-        for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
-            for label, key, lines in (("training", name, steps), ("held-out", f"eval/{name}", evaluations)):
-                if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
-                    axes.plot(*zip(*points, strict=True), marker="." if len(points) < 100 else None, label=label)
-                    axes.legend()
-            axes.set(xlabel="step", title=name)
-        figure.savefig(self._folder.path / "progress.png", dpi=120)
+        path = self._folder.path
+        if steps := read_lines(path / METRICS):
+            with contextlib.suppress(OSError):  # The logs' own writes report a full disk.
+                plot(path / "progress.png", steps, read_lines(path / EVALUATIONS))
+        self._plotted = time.monotonic()

@@ -7,9 +7,13 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
+
+from safetensors import SafetensorError, safe_open
+from torch.distributed.checkpoint import CheckpointException, FileSystemReader
 
 from megatron_rl import ranks
 from megatron_rl.config.load import split_overrides
@@ -17,7 +21,7 @@ from megatron_rl.data.records import Row
 from megatron_rl.errors import InputError, brief, require, warn
 from megatron_rl.files import staged
 from megatron_rl.models.checkpoint import MANIFEST, TRACKER
-from megatron_rl.rollout.episodes import Episode
+from megatron_rl.training import progress
 from megatron_rl.training.identity import DATA_FORMAT, as_stored, difference, identity_of
 from megatron_rl.training.job import Job
 
@@ -26,12 +30,51 @@ _CONFIG = "config.json"
 METRICS, EVALUATIONS = "metrics.jsonl", "eval.jsonl"
 
 
+def step_of(checkpoint: Path) -> int | None:
+    return int(checkpoint.name[5:]) if re.fullmatch(r"iter_\d+", checkpoint.name) else None
+
+
 def checkpoints(folder: Path) -> dict[int, Path]:
     """By step, oldest first. A checkpoint gets its name only once it is whole."""
-    found = [
-        path for path in folder.glob("iter_*") if re.fullmatch(r"iter_\d+", path.name) and (path / MANIFEST).is_file()
-    ]
-    return dict(sorted((int(path.name[5:]), path) for path in found))
+    return dict(sorted((step, path) for path in folder.glob("iter_*") if (step := step_of(path)) is not None))
+
+
+def check_whole(checkpoint: Path) -> None:
+    """Refuse a checkpoint that was damaged after it was written, as by a copy that was cut short."""
+    if found := _damage(checkpoint):
+        whole = _newest_whole(checkpoint.parent)
+        then = f"go on from {whole}, the newest whole checkpoint" if whole else "start again: no checkpoint is whole"
+        raise InputError(f"{found}. Restore it, or remove the damaged checkpoints to {then}.")
+
+
+def _newest_whole(folder: Path) -> Path | None:
+    return next((path for path in reversed(checkpoints(folder).values()) if not _damage(path)), None)
+
+
+def _damage(checkpoint: Path) -> str | None:
+    """The first file that is missing or cut. Of the shards, only the sizes are read."""
+    path = checkpoint
+    try:
+        for path in (checkpoint / MANIFEST, checkpoint / "metadata.json"):
+            json.loads(path.read_text())
+        path = checkpoint / ".metadata"
+        sizes: dict[str, int] = {}
+        for stored in FileSystemReader(checkpoint).read_metadata().storage_data.values():
+            sizes[stored.relative_path] = max(sizes.get(stored.relative_path, 0), stored.offset + stored.length)
+        for name, size in sizes.items():
+            path = checkpoint / name
+            require(path.stat().st_size >= size, f"it has {path.stat().st_size} of {size} bytes")
+        path = checkpoint / progress.FILE
+        is_a_runs = (checkpoint.parent / _CONFIG).exists()  # `Engine.save_state` alone writes no such file.
+        for number in range(json.loads(path.read_text()).get("shares", 0) if is_a_runs else 0):
+            tensors, index = progress.share_files(checkpoint, number)
+            safe_open(path := tensors, "pt")
+            json.loads((path := index).read_text())
+    except FileNotFoundError:
+        return f"{path} is missing"
+    except Exception as error:  # Each reader has errors of its own.
+        return f"{path} is damaged ({error})"
+    return None
 
 
 def read_lines(path: Path) -> list[Row]:
@@ -41,6 +84,10 @@ def read_lines(path: Path) -> list[Row]:
         return [json.loads(line) for line in lines if line.strip()]
     except ValueError as error:
         raise InputError(f"{path} is damaged ({error}). Remove the broken line.") from None
+
+
+def _holds_a_line(path: Path) -> bool:
+    return path.is_file() and path.read_text().endswith("\n")
 
 
 def as_it_began(job: Job) -> Job:
@@ -65,18 +112,27 @@ class RunFolder:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.path = Path(job.config.save).expanduser()
+        self.scratch = self.path / ".iter_pending"  # for files on their way into a checkpoint
         self._lock: IO[str] | None = None
 
     def check(self) -> int:
         """The step to resume from, or 0. It changes nothing, and refuses a folder that holds anything else."""
         remedy = "Set `save` to a new folder, or remove this one."
         require(not self.path.is_file(), f"save: {self.path} is a file. {remedy}")
-        if not (self.path / _IDENTITY).is_file():
+        step = max(checkpoints(self.path), default=0)
+        is_ours = step and (self.checkpoint(step) / MANIFEST).is_file()
+        if is_ours and not _holds_a_line(self.path / _IDENTITY):
+            raise InputError(
+                f"save: {self.path / _IDENTITY} is missing or cut, so nothing shows that this is the same run. Restore "
+                f"it, or start a new run from the weights with load={_newest_whole(self.path) or 'A_CHECKPOINT'}."
+            )
+        if not _holds_a_line(self.path / _IDENTITY):
             # A launcher's log may be there already.
             foreign = [p.name for p in self.path.glob("[!.]*") if p.suffix not in (".log", ".out", ".err")]
             require(not foreign, f"save: {self.path} holds {brief(sorted(foreign))}, which is not this run's. {remedy}")
             return 0
-        step = max(checkpoints(self.path), default=0)
+        if step:
+            check_whole(self.checkpoint(step))
         if step or read_lines(self.path / METRICS):
             stored_config = read_lines(self.path / _CONFIG) or [{}]
             stored = read_lines(self.path / _IDENTITY)[0]
@@ -128,27 +184,30 @@ class RunFolder:
                 shutil.rmtree(path.rename(path.with_name(f".{path.name}.old")))
 
     def log(self, name: str, metrics: dict[str, float]) -> None:
-        with (self.path / name).open("a") as file:
+        with self.writing(self.path / name), (self.path / name).open("a") as file:
             file.write(
                 json.dumps({key: value if math.isfinite(value) else None for key, value in metrics.items()}) + "\n"
             )
             file.flush()
             os.fsync(file.fileno())
 
-    def keep_completions(self, name: str, episodes: Iterable[Episode]) -> None:
-        lines = [
-            {
-                "prompt": episode.response.prompt.content,
-                "completion": episode.response.text,
-                "reward": float(episode.sample["reward"]),
-                "truncated": bool(episode.sample.get("truncated")),
-                "failure": episode.response.failure,
-            }
-            for episode in episodes
-        ]
-        if lines:
-            self._replace(f"completions/{name}.jsonl", lines)
+    def keep_completions(self, name: str, completions: Sequence[Row]) -> None:
+        if completions:
+            self._replace(f"completions/{name}.jsonl", completions)
+
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[None]:
+        """Say what a failed write means for the run."""
+        try:
+            yield
+        except (OSError, InputError, SafetensorError, CheckpointException) as error:
+            cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+            whole = _newest_whole(self.path)
+            then = f"The newest whole checkpoint is {whole}." if whole else "There is no checkpoint yet."
+            raise InputError(f"cannot write {path}: {cause}. Check the free space and the quota. {then}") from None
 
     def _replace(self, name: str, lines: Iterable[object]) -> None:
-        with staged(self.path / name) as path:
-            path.write_text("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines), encoding="utf-8")
+        with self.writing(self.path / name), staged(self.path / name) as path:
+            path.write_text(
+                "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines), encoding="utf-8"
+            )

@@ -1,144 +1,207 @@
-"""The stages that turn prompts into updates: draw, complete, cut."""
+"""The stages that turn prompts into updates: draw, complete, cut. A rank holds only its replica's samples."""
 
+import itertools
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
+from megatron_rl import ranks
 from megatron_rl.batch import TokenBatch
+from megatron_rl.data.index import NO_GROUP
+from megatron_rl.data.records import Row
 from megatron_rl.engine import Engine
 from megatron_rl.errors import require
-from megatron_rl.objectives.advantages import Advantage, compute_advantages
-from megatron_rl.rollout.episodes import Episode, RolloutSource, episode_metrics, reward_by_source
-from megatron_rl.samples import Sample
-from megatron_rl.sampling import Distribution
+from megatron_rl.objectives.advantages import Advantage, compute_advantages, is_by_group
+from megatron_rl.rollout.episodes import Episode, Outcome, episode_metrics, reward_by_source
+from megatron_rl.samples import FIELDS, Sample
 from megatron_rl.training.job import Job
 from megatron_rl.training.progress import Progress, Update
+from megatron_rl.training.supply import Supply
 
-TRAINING_SEEDS, EVALUATION_SEEDS = 0, 1
-
-Group = Sequence[Episode]
+Group = Sequence[Outcome]
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """What one version of the weights drew, and the samples of it that are trained."""
+    """All that was drawn for some updates. A sample's `group` and `episode` count among those that are trained."""
 
-    episodes: list[Episode]
+    groups: list[list[Outcome]]  # as they were drawn
+    trained: list[int]  # which of them, in order
     samples: list[Sample]
     metrics: dict[str, float]
 
 
-def read(job: Job, progress: Progress) -> Update:
+def read(job: Job, progress: Progress, replica: ranks.Replica) -> Update:
     """An offline run's next samples."""
-    dataset = job.data["samples"]
-    indices = progress.advance(dataset, job.config.global_batch_size, job.config.seed)
-    samples = dataset.take(indices)
-    rewarded = [(index, sample) for index, sample in zip(indices, samples, strict=True) if "reward" in sample]
+    dataset, size = job.data["samples"], job.config.global_batch_size
+    indices = share_of(job, "samples", progress.rows(dataset, progress.advance(size), size, job.config.seed), replica)
+    samples = ranks.together(lambda: dataset.take(indices))
+    own = [(dataset.source(i), float(s["reward"])) for i, s in zip(indices, samples, strict=True) if "reward" in s]
+    rewarded = [pair for pairs in replica.across(own) for pair in pairs]
     if not rewarded:
         return Update(samples, {})
-    rewards = [float(sample["reward"]) for _, sample in rewarded]
-    by_source = reward_by_source([dataset.source(index) for index, _ in rewarded], rewards)
-    return Update(samples, {"reward/mean": statistics.fmean(rewards)} | by_source)
+    sources, rewards = zip(*rewarded, strict=True)
+    return Update(samples, {"reward/mean": statistics.fmean(rewards)} | reward_by_source(sources, rewards))
 
 
-def draw(job: Job, source: RolloutSource, progress: Progress) -> Rollout:
+def share_of(job: Job, key: str, indices: Sequence[int], replica: ranks.Replica) -> list[int]:
+    """This replica's stretch of ready samples. Neighbours of one group stay together, since they share a prompt."""
+    groups = job.dataset(key).index.findings.groups
+
+    def unit_of(place: int) -> int:
+        group = groups[indices[place]] if len(groups) else NO_GROUP
+        return -1 - place if group == NO_GROUP else group
+
+    ours = []
+    for _, unit in itertools.groupby(range(len(indices)), unit_of):
+        places = list(unit)
+        if places[0] * replica.count // len(indices) == replica.number:
+            ours += [indices[place] for place in places]
+    return ours
+
+
+def pooled(samples: list[Sample], replica: ranks.Replica) -> list[Sample]:
+    """Those of all of a replica's ranks. They travel as arrays, which pickle many times as fast as tensors."""
+    if replica.members == 1:
+        return samples
+    packed = []
+    for sample in samples:
+        arrays = {name: value.numpy() for name, value in sample.items() if name in FIELDS and torch.is_tensor(value)}
+        packed.append(({name: value for name, value in sample.items() if name not in arrays}, arrays, sample.where))
+    return [
+        Sample(others | {name: torch.from_numpy(array) for name, array in arrays.items()}, where)
+        for own in replica.gather(packed)
+        for others, arrays, where in own
+    ]
+
+
+def draw(job: Job, supply: Supply, step: int) -> Rollout:
     """Sample and reward a group for each prompt, and draw again for the groups that teach nothing."""
-    config, rl = job.config, job.rl
-
-    def groups_of(count: int) -> list[list[Episode]]:
-        seed = (config.seed, TRAINING_SEEDS, progress.position)
-        prompts = job.data["prompts"].take(progress.advance(job.data["prompts"], count, config.seed))
-        return source.finish(source.start(prompts, rl.group_size, seed, Distribution(temperature=rl.temperature)))
-
-    def is_informative(group: Group) -> bool:
-        kept = [episode for episode, skipped in zip(group, _skipped(job, group), strict=True) if not skipped]
-        return len({_task_reward(job, episode) for episode in kept}) > 1
-
-    drawn = groups_of(config.prompts_per_rollout)
+    rl, wanted = job.rl, job.config.prompts_per_rollout
+    drawn = supply.oldest(step)
+    groups, episodes = list(drawn.outcomes), dict(drawn.episodes)
     for _ in range(rl.refill_tries):
-        missing = config.prompts_per_rollout - sum(map(is_informative, drawn))
+        missing = wanted - sum(map(_is_informative, groups))
         if missing > 0:
-            drawn += groups_of(missing)
-    ranked = sorted(drawn, key=lambda group: not is_informative(group)) if rl.refill_tries else drawn
-    samples = []
-    for number, group in enumerate(ranked[: config.prompts_per_rollout]):
-        samples += _samples_of(job, group, number)
+            more = supply.more(missing, after=len(groups))
+            episodes |= {len(groups) + number: group for number, group in more.episodes.items()}
+            groups += more.outcomes
+    trained = sorted(range(len(groups)), key=lambda n: bool(rl.refill_tries) and not _is_informative(groups[n]))[
+        :wanted
+    ]
+
+    def own_samples() -> list[Sample]:
+        places = [(place, number) for place, number in enumerate(trained) if number in episodes]
+        return [one for place, number in places for one in _samples_of(job, episodes[number], groups[number], place)]
+
+    replica = supply.source.replica
+    samples = pooled(ranks.together(own_samples), replica)
+    samples.sort(key=lambda sample: sample["episode"])
 
     # Over all that was drawn: refilling would otherwise hide the groups that are all right or all wrong.
-    episodes = [episode for group in drawn for episode in group]
-    metrics = episode_metrics(episodes)
-    metrics["rollout/groups_drawn"] = len(drawn)
-    metrics["rollout/informative_fraction"] = statistics.fmean(map(is_informative, drawn))
+    outcomes = [outcome for group in groups for outcome in group]
+    metrics = episode_metrics(outcomes)
+    metrics["rollout/groups_drawn"] = len(groups)
+    metrics["rollout/informative_fraction"] = statistics.fmean(map(_is_informative, groups))
+    oldest = min(outcome.version for number in trained for outcome in groups[number])
+    metrics["rollout/staleness_max"] = math.ceil((step - 1 - oldest) / job.config.updates_per_rollout)
+    assert metrics["rollout/staleness_max"] <= rl.max_staleness
     if rl.self_distillation:
-        metrics["distill/taught_fraction"] = statistics.fmean(float(s["distill_mask"]) for s in samples)
-        metrics["distill/overlong_teacher_prompts"] = sum(s.get("teacher_overlong", False) for s in samples)
-    return Rollout(episodes, samples, metrics)
+        counts = (sum(float(s["distill_mask"]) for s in samples), sum(s.get("teacher_overlong", 0) for s in samples))
+        taught, overlong = map(sum, zip(*replica.across(counts), strict=True))
+        metrics["distill/taught_fraction"] = taught / (wanted * rl.group_size)
+        metrics["distill/overlong_teacher_prompts"] = overlong
+    return Rollout(groups, trained, samples, metrics)
 
 
-def complete(job: Job, engine: Engine, rollout: Rollout) -> Rollout:
+def complete(job: Job, engine: Engine, rollout: Rollout, replica: ranks.Replica) -> Rollout:
     """Add what must be known before the weights move: other models' log-probs, advantages and the old log-probs."""
-    rl = job.rl
-    given = ["advantages" in sample for sample in rollout.samples if sample.live.any()]
-    require(all(given) or not any(given), "rl.rollout: it gives only some samples `advantages`. Give them to all.")
-    samples = engine.complete(rollout.samples, rl.objective, on_policy=True)
+    rl, config = job.rl, job.config
+    given = set().union(*replica.across({"advantages" in sample for sample in rollout.samples if sample.live.any()}))
+    require(len(given) < 2, "rl.rollout: it gives only some samples `advantages`. Give them to all.")
+    samples = engine.complete(rollout.samples, rl.objective, on_policy=True, local=True)
     metrics = rollout.metrics
-    if "advantages" in rl.inputs.needs:
-        samples, estimated = _with_advantages(samples, rl.objective.advantage)
+    if "advantages" in rl.inputs.needs and True not in given:
+        samples, estimated = _with_advantages(samples, rl.objective.advantage, has_loss=bool(given))
         metrics = metrics | estimated
     # Until the first update the weights are the old ones, so that update needs no pass for old log-probs.
-    fresh = job.config.global_batch_size if rl.epochs_per_rollout == 1 else 0
-    if "old_logprobs" in rl.inputs.needs and rl.objective.correction is None and samples[fresh:]:
-        later = TokenBatch(samples[fresh:])
-        later.fill("old_logprobs", engine.forward(later.samples))
-        samples[fresh:] = later.samples
+    fresh = config.global_batch_size if rl.epochs_per_rollout == 1 else 0
+    if "old_logprobs" in rl.inputs.needs and rl.objective.correction is None and config.updates_per_rollout > 1:
+        start = sum(sample["episode"] < fresh for sample in samples)
+        later = TokenBatch(samples[start:])
+        later.fill("old_logprobs", engine.forward(later.samples, local=True))
+        samples[start:] = later.samples
     return replace(rollout, samples=samples, metrics=metrics)
 
 
-def cut(job: Job, rollout: Rollout) -> list[Update]:
+def cut(job: Job, rollout: Rollout, replica: ranks.Replica) -> list[Update]:
     """One update for each global batch of each epoch."""
     size = job.config.global_batch_size
-    batches = [rollout.samples[start : start + size] for start in range(0, len(rollout.samples), size)]
+    batches: list[list[Sample]] = [[] for _ in range(len(rollout.trained) * job.rl.group_size // size)]
+    for sample in rollout.samples:
+        batches[sample["episode"] // size].append(sample)
     first, *later = batches * job.rl.epochs_per_rollout
+    failures = [outcome.failure for group in rollout.groups for outcome in group if outcome.failure]
     return [
-        Update(first, rollout.metrics, on_policy=True, episodes=rollout.episodes),
+        Update(first, rollout.metrics, True, _completions(job, rollout, replica), failures),
         *(Update(samples, rollout.metrics) for samples in later),
     ]
 
 
-def _samples_of(job: Job, group: Group, number: int) -> list[Sample]:
-    samples = [episode.sample for episode in group]
+def _samples_of(job: Job, episodes: Sequence[Episode], group: Group, place: int) -> list[Sample]:
+    judged = [episode.sample for episode in episodes]
     if job.rl.self_distillation:
-        samples = job.rl.self_distillation.teach(group, job.encoder, job.seq_length)
-    return [
-        sample.updated(group=number, skipped=skipped, loss_mask=sample["loss_mask"] * (not skipped))
-        for sample, skipped in zip(samples, _skipped(job, group), strict=True)
-    ]
+        require(
+            not any(episode.earlier for episode in episodes),
+            "rl.self_distillation: an episode gave several samples, but the teacher's prompt can stand only for the "
+            "row's own. Return one sample, or remove rl.self_distillation.",
+        )
+        judged = job.rl.self_distillation.teach(episodes, job.encoder, job.seq_length)
+    samples = []
+    for member, skipped in enumerate(_skipped(group)):
+        for sample in (*episodes[member].earlier, judged[member]):
+            mask = sample["loss_mask"] * (not skipped)
+            samples.append(
+                sample.updated(group=place, episode=place * len(group) + member, skipped=skipped, loss_mask=mask)
+            )
+    return samples
 
 
-def _task_reward(job: Job, episode: Episode) -> float:
-    """As in DAPO, a group that differs only in its lengths teaches nothing about the task."""
-    total, rewards = float(episode.sample["reward"]), job.rl.reward_functions
-    for reward in rewards:
-        if reward.is_length_penalty and len(rewards) > 1 and not episode.response.failure:
-            total = round(total - reward.weight * episode.response.rewards[reward.name], 12)
-    return total
-
-
-def _skipped(job: Job, group: Group) -> list[bool]:
-    failed = [job.rl.on_reward_error == "skip" and episode.response.failure is not None for episode in group]
+def _skipped(group: Group) -> list[bool]:
+    failed = [outcome.skipped for outcome in group]
     if any(failed) and failed.count(False) < 2:  # One alone has no baseline.
         return [True] * len(group)
     return failed
 
 
-def _with_advantages(samples: list[Sample], advantage: Advantage) -> tuple[list[Sample], dict[str, float]]:
-    """Skipped samples stay out of their group's baseline. A rollout function may have set advantages itself."""
-    if any("advantages" in sample for sample in samples):
-        return samples, {}
-    has_loss = any(sample.live.any() for sample in samples)
-    counted = [index for index, sample in enumerate(samples) if has_loss and not sample["skipped"]]
-    estimated, metrics = compute_advantages([samples[index] for index in counted], advantage)
-    found = dict(zip(counted, estimated, strict=True))
-    return [found.get(index) or s.updated(advantages=torch.tensor(0.0)) for index, s in enumerate(samples)], metrics
+def _is_informative(group: Group) -> bool:
+    return len({one.task_reward for one, skipped in zip(group, _skipped(group), strict=True) if not skipped}) > 1
+
+
+def _with_advantages(
+    samples: list[Sample], advantage: Advantage, *, has_loss: bool
+) -> tuple[list[Sample], dict[str, float]]:
+    """Skipped samples stay out of their group's baseline, and an episode counts once, however many samples it has."""
+    keys = [sample["episode"] for sample in samples] if is_by_group(advantage) else range(len(samples))
+    counted = {key: sample for key, sample in zip(keys, samples, strict=True) if has_loss and not sample["skipped"]}
+    estimated, metrics = compute_advantages(counted.values(), advantage, local=True)
+    found = {key: sample["advantages"] for key, sample in zip(counted, estimated, strict=True)}
+    zero = torch.tensor(0.0)
+    return [sample.updated(advantages=found.get(key, zero)) for key, sample in zip(keys, samples, strict=True)], metrics
+
+
+def _completions(job: Job, rollout: Rollout, replica: ranks.Replica) -> list[Row]:
+    """The outcomes that brought their texts. One that is not trained has no advantage."""
+    size = job.rl.group_size
+    shown = {place for place, number in enumerate(rollout.trained) if rollout.groups[number][0].texts}
+    own = {}
+    for sample in rollout.samples:
+        if sample["group"] in shown and "advantages" in sample and sample.live.any():
+            place = rollout.trained[sample["group"]] * size + sample["episode"] % size
+            own[place] = float(sample.per_token("advantages")[sample.live].mean())
+    advantages = {place: value for found in replica.across(own) for place, value in found.items()}
+    outcomes = enumerate(outcome for group in rollout.groups for outcome in group)
+    return [one.as_row(place // size) | {"advantage": advantages.get(place)} for place, one in outcomes if one.texts]

@@ -16,6 +16,7 @@ from megatron_rl.options import build
 
 FIELDS = {field.name for field in dataclasses.fields(Arguments)}
 RUN_KEYS = {
+    *("profile", "profile_step_start", "profile_step_end", "profile_ranks", "use_pytorch_profiler"),
     *("global_batch_size", "seq_length", "save", "save_interval", "save_retain_interval", "eval_interval"),
     *("override_opt_param_scheduler", "tensorboard_dir"),
     *("wandb_project", "wandb_exp_name", "wandb_entity", "wandb_save_dir"),
@@ -95,7 +96,7 @@ def test_an_unresolved_value_matters_only_where_it_is_needed():
     with pytest.raises(InputError, match=r"num_layers: .*\$LAYERS.*run.sh, line 20.*Set num_layers"):
         load(SCRIPT)
     kept, unused = load(SCRIPT, {"num_layers": 36, "save": "out"})
-    assert (kept["num_layers"], unused) == (36, ["data_path", "profile_ranks", "split"])
+    assert (kept["num_layers"], unused) == (36, ["data_path", "split"])
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from support.chats import byte_tokenizer
 from megatron_rl import InputError, register_reward
 from megatron_rl.data.conversations import Conversation
 from megatron_rl.data.formats import Prompt
+from megatron_rl.rollout.judge import Judge
 from megatron_rl.rollout.responses import Response, read_response
 from megatron_rl.rollout.rewards import as_rewards
 from megatron_rl.samples import as_sample
@@ -18,7 +19,7 @@ def scored(spec, texts, answer="7", content="Q", **columns):
     responses = [Response(prompt, text, [2], text, text) for text in texts]
     for reward in as_rewards(spec):
         reward.check(responses[0].prompt)
-        reward.score(responses, 3, 0.2 if "misbehaves" in spec else 60)
+        Judge([reward], 0.2 if "misbehaves" in spec else 60).score(responses, 3)
     return responses
 
 
@@ -112,7 +113,7 @@ def judged(spec, *turns, opening="", truncated=False, **columns):
     response = read_response(prompt, sample, tokenizer, (tokenizer.eos_token_id,))
     for reward in as_rewards(spec, max_new_tokens=10):
         reward.check(prompt)
-        reward.score([response], 0, 60)
+        Judge([reward], 60).score([response], 0)
     assert response.failure is None
     return response
 

@@ -11,6 +11,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from megatron_rl import InputError
 from megatron_rl.models.tokenizer import load_tokenizer
+from megatron_rl.ranks import Replica
 from megatron_rl.rollout.samplers.embedded import EmbeddedSampler
 from megatron_rl.rollout.samplers.sharded import ShardedSampler
 from megatron_rl.sampling import SamplingRequest
@@ -146,10 +147,10 @@ def test_bad_prompts_are_refused_on_every_rank(models):
             assert named in message
 
 
-def ask_unevenly(model):
+def ask_unevenly(model, **options):
     """Rank 0 asks three times, and rank 1 once."""
-    engine = new_engine(model, **layout(tp=2)[1])
-    sampler = ShardedSampler(4)
+    engine = new_engine(model, **options)
+    sampler = ShardedSampler(4, Replica.of(engine.data_parallel_rank))
     sampler.update_weights(engine)
     own = REQUESTS[:3] if torch.distributed.get_rank() == 0 else REQUESTS[3:4]
     with sampler.serving():
@@ -157,8 +158,13 @@ def ask_unevenly(model):
     return drawn, [one.tokens for one in engine.decode(REQUESTS[:4])]
 
 
-def test_ranks_may_ask_different_numbers_of_times(models):
-    (first, wanted), (second, _) = on_ranks(2, ask_unevenly, models["llama"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("llama", layout(tp=2)[1]), ("llama", layout(cp=2)[1]), ("llama", {}), ("moe", MOE_LAYOUTS["ep2"][1])],
+    ids=["tp2", "cp2", "dp2", "ep2"],
+)
+def test_ranks_may_ask_different_numbers_of_times(models, name, options):
+    (first, wanted), (second, _) = on_ranks(2, ask_unevenly, models[name], **options)
     assert first + second == wanted
 
 

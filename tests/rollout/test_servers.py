@@ -1,18 +1,17 @@
 import re
-import subprocess
-import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from support.ranks import new_engine, on_ranks
 from support.sampling_server import GENERATE, SamplingServer
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from megatron_rl.errors import InputError
 from megatron_rl.options import build
-from megatron_rl.rollout.samplers.servers import SERVERS, ServerOptions
+from megatron_rl.rollout.samplers.servers import SERVERS, ServerOptions, ServerSampler
 from megatron_rl.sampling import SamplingRequest
 
 VOCAB, EOS = 8, 2
@@ -65,7 +64,7 @@ def server(request, model_dir):
 def ready(policy, tmp_path):
     def make(*servers, **options):
         options = ServerOptions(urls=[server.url for server in servers], **{"retries": 6} | options)
-        sampler = SERVERS[servers[0].protocol](options, tmp_path / "weights")
+        sampler = ServerSampler(SERVERS[servers[0].protocol], options, tmp_path / "weights", 16)
         sampler.update_weights(policy)
         return sampler
 
@@ -102,8 +101,9 @@ def test_only_the_given_ids_stop_and_the_stop_is_kept(server, ready, policy):
 
 
 def test_the_end_of_the_context_truncates(server, ready):
+    sampler = ready(server)
     server.max_length = 3
-    (completion,) = ready(server).sample(make_requests(1, stop_ids=()))
+    (completion,) = sampler.sample(make_requests(1, stop_ids=()))
     assert (len(completion.tokens), completion.truncated) == (1, True)
 
 
@@ -132,7 +132,7 @@ def test_drops_errors_and_aborts_are_retried(server, ready):
 
 def test_a_slow_reply_times_out_and_is_retried(server, ready, policy):
     sampler, requests = ready(server), make_requests(1, max_new_tokens=1)
-    sampler.options = replace(sampler.options, timeout_seconds=0.3)
+    sampler.servers[0].client.timeout_seconds = 0.3
     server.delay_next = [60]
     policy.check(requests, sampler.sample(requests))
     assert server.counts["requests"] >= 2
@@ -154,13 +154,14 @@ def test_an_unseen_restart_gives_no_stale_sample(server, ready):
     assert server.counts["loads"] == 2
 
 
-def test_sampling_outlasts_an_outage(server, ready, policy):
+def test_an_outage_is_said_at_once_and_outlasted(server, ready, policy, capfd):
     sampler, requests = ready(server), make_requests()
     server.stop()
     comeback = threading.Timer(0.2, server.start)
     comeback.start()
     completions = sampler.sample(requests)
     comeback.join()
+    assert capfd.readouterr().err.count(f"warning: {server.url}: no answer") == 1
     policy.check(requests, completions)
 
 
@@ -193,14 +194,15 @@ def test_bad_replies_name_the_server_and_are_not_retried(server, ready):
     assert sampler.sample(make_requests(1))[0].logprobs == [-1.0]
     bad = [(400, {}), (404, {}), (307, {}), (200, b"<html>"), (200, b""), (200, []), (200, {})]
     bad += [reply([], []), reply([1, 1], [-1.0]), reply([1] * 4, [-1.0] * 4), reply(["1"], [-1.0])]
-    bad += [reply([1], [logprob]) for logprob in (None, float("nan"), -9999.0, 3.0)] + [reply([1], [-1.0], "other")]
+    bad += [reply([1], [3.0]), reply([1], [-1.0], "other")]
+    not_finite = [reply([1], [logprob]) for logprob in (None, float("nan"), -9999.0)]
     if server.protocol == "sglang":
-        bad.append(reply([EOS], [-1.0], "stop", "NaN happened"))
-    for answer in bad:
+        not_finite.append(reply([EOS], [-1.0], "stop", "NaN happened"))
+    for answer, cause in [(one, "Check that this is") for one in bad] + [(one, "is NaN") for one in not_finite]:
         server.replies[path] = [answer]
-        with pytest.raises(InputError, match=re.escape(server.url) + ".*Check that this is"):
+        with pytest.raises(InputError, match=re.escape(server.url) + f".*{cause}"):
             sampler.sample(make_requests(1))
-    assert server.counts["requests"] == 1 + len(bad)
+    assert server.counts["requests"] == 1 + len(bad) + len(not_finite)
 
 
 def test_vllm_must_apply_the_temperature(model_dir, ready):
@@ -222,46 +224,58 @@ def test_only_our_old_folders_are_removed(server, ready, policy, tmp_path):
     assert server.counts["loads"] == 3
 
 
-RANK_SCRIPT = """
-import shutil, sys
-import torch.distributed as dist
-from megatron_rl.errors import InputError
-from megatron_rl.sampling import SamplingRequest
-from megatron_rl.rollout.samplers.servers import ServerOptions, SGLangSampler
-
-class CopiedPolicy:
-    def export(self, directory):
-        if dist.get_rank() == 1:  # not the rank that calls the servers
-            shutil.copytree(model_dir, directory)
-
-rank, url, model_dir, folder = sys.argv[1:]
-dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=int(rank), world_size=2)
-sampler = SGLangSampler(ServerOptions(urls=[url], retries=0), f"{folder}/weights")
-try:
-    sampler.update_weights(CopiedPolicy())
-except InputError as error:
-    print(error)
-sampler.update_weights(CopiedPolicy())
-request = SamplingRequest(tokens=[1], max_new_tokens=1, temperature=1.0, stop_ids=(), seed=0)
-print("sampled", sum(len(sampler.sample([request])) for _ in range(int(rank) + 1)))
-dist.destroy_process_group()
-"""
+def test_keys_come_from_the_environment_and_are_never_shown(server, ready, policy, monkeypatch):
+    admin, plain = ("SGLANG_ADMIN_API_KEY", "SGLANG_API_KEY") if server.protocol == "sglang" else ["VLLM_API_KEY"] * 2
+    server.keys = {LOAD[server.protocol]: f"right {admin}", GENERATE[server.protocol]: f"right {plain}"}
+    monkeypatch.setenv(admin, "wrong-secret")
+    with pytest.raises(InputError, match=f"HTTP 401.*Set {admin} to the same key") as caught:
+        ready(server)
+    assert "wrong-secret" not in str(caught.value)
+    for name in (admin, plain):
+        monkeypatch.setenv(name, f"right {name}")
+    policy.check(make_requests(), ready(server).sample(make_requests()))
 
 
-def test_every_rank_learns_the_outcome_of_an_update(model_dir, tmp_path):
-    with SamplingServer("sglang", model_dir) as server:
+@pytest.mark.parametrize("path", ["/server_info", None])
+def test_a_server_that_cannot_load_or_describe_itself_stops_the_run_at_once(server, ready, path):
+    server.replies[path or LOAD[server.protocol]] = [(500, {"error": "its own cause"})]  # A retry would succeed.
+    with pytest.raises(InputError, match="its own cause" if path else "must see weights_dir.*its own cause"):
+        ready(server)
+
+
+def test_a_short_context_is_found_before_any_weights_are_sent(server, ready):
+    enough = 16 + 6 * (server.protocol == "sglang")
+    server.max_length = enough - 1
+    with pytest.raises(InputError, match="sequences of 15 tokens, but seq_length is 16"):
+        ready(server)
+    assert not server.counts["loads"]
+    server.max_length = enough
+    ready(server)
+
+
+def test_a_broadcast_to_vllm_is_refused_without_gpus(model_dir, ready):
+    with SamplingServer("vllm", model_dir) as server, pytest.raises(InputError, match="needs GPUs.*Set it to disk"):
+        ready(server, weights="broadcast")
+
+
+def update_and_sample(url, folder, model, refusals):
+    engine = new_engine(model, tensor_model_parallel_size=2)
+    sampler = ServerSampler(SERVERS["sglang"], ServerOptions(urls=[url], retries=0), folder, 16)
+    for _ in range(refusals):
+        with pytest.raises(InputError, match="out of memory"):
+            sampler.update_weights(engine)
+    sampler.update_weights(engine)
+    with sampler.serving():  # Rank 1 alone finds that the server has restarted.
+        return sampler.sample(make_requests(2)) if torch.distributed.get_rank() else []
+
+
+def test_every_rank_learns_of_a_failed_update_and_helps_after_a_restart(models, tmp_path):
+    with SamplingServer("sglang", models["llama"]) as server:
         server.replies[LOAD["sglang"]] = [(400, {"message": "out of memory"})]
-        commands = [[sys.executable, "-c", RANK_SCRIPT, rank, server.url, model_dir, tmp_path] for rank in "01"]
-        ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
-        try:
-            outputs = [process.communicate(timeout=120)[0] for process in ranks]
-        finally:
-            for process in ranks:
-                process.kill()
-    for rank, output in enumerate(outputs):
-        assert "out of memory" in output
-        assert f"sampled {rank + 1}" in output
-    assert server.counts["loads"] == 1
+        server.restart_after = "/continue_generation"
+        drawn = on_ranks(2, update_and_sample, server.url, tmp_path, models["llama"], 1)
+    assert [len(own) for own in drawn] == [0, 2]
+    assert (server.counts["restarts"], server.counts["loads"]) == (1, 2)
 
 
 @pytest.mark.parametrize(
@@ -275,6 +289,8 @@ def test_every_rank_learns_the_outcome_of_an_update(model_dir, tmp_path):
         {"timeout_seconds": "inf"},
         {"retries": -1},
         {"weights_dir": ""},
+        {"weights_dir": "w", "weights": "broadcast"},
+        {"broadcast_host": "host"},
     ],
 )
 def test_bad_options_name_their_key(options):

@@ -56,7 +56,11 @@ def train(folder, *arguments, save="run", config="tiny", code=0):
 
 def history(run, name="metrics.jsonl"):
     return [
-        {key: value for key, value in line.items() if "second" not in key and not key.startswith(("tokens/", "time/"))}
+        {
+            key: value
+            for key, value in line.items()
+            if "second" not in key and not key.startswith(("tokens/", "time/", "memory/"))
+        }
         for line in read_lines(run / name)
     ]
 

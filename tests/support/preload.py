@@ -7,7 +7,7 @@ import warnings
 warnings.simplefilter("ignore")
 for module in (
     "megatron_rl.training.loop",
-    "matplotlib.figure",
+    "megatron_rl.training.plot",
     "transformers.models.llama.modeling_llama",
     "support.user_losses",
     "pytest",

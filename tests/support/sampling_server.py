@@ -1,6 +1,7 @@
 """A loopback server that speaks SGLang's or vLLM's protocol, samples from a small model and reloads its weights.
 
-Like the real ones, it keeps a prefix cache that a reload alone leaves stale.
+It is for injecting faults: the real servers are in `real_servers`. Like them, it keeps a prefix cache that a reload
+alone leaves stale.
 """
 
 import contextlib
@@ -40,6 +41,8 @@ class SamplingServer:
         self.restart_after = None  # a path: restart once, right after answering it
         self.logprobs_mode = "processed_logprobs"
         self.max_length = 4096
+        self.keys = {}  # path -> the bearer token that it asks for
+        self.lost_tensor = None  # the name of one that a reload leaves as it was
         # Counters: "requests" and "dropped" (of sampling), "loads", "flushes", "restarts".
         self.counts = Counter()
         self.peak_concurrency = 0
@@ -116,6 +119,10 @@ class SamplingServer:
             return (404, {"detail": "Not Found"}) if reply is None else (200, reply)
 
     def _sglang(self, path, body):
+        if path in ("/pause_generation", "/continue_generation"):
+            return {"status": "ok"}
+        if path == "/server_info":
+            return {"max_req_input_len": self.max_length - 6, "tp_size": 1, "device": "cpu"}
         if path == "/model_info":
             return {"weight_version": self.version}
         if path == "/update_weights_from_disk":
@@ -141,7 +148,11 @@ class SamplingServer:
         if path == "/weight_info":
             return {"weight_version": self.version}
         if path == "/server_info":
-            return {"vllm_config": {"model_config": {"logprobs_mode": self.logprobs_mode}}}
+            config = {"model_config": {"logprobs_mode": self.logprobs_mode, "max_model_len": self.max_length}}
+            config["parallel_config"] = {"world_size": 1, "data_parallel_size": 1}
+            return {"vllm_config": config | {"device_config": {"device_type": "cpu"}}}
+        if path in ("/pause", "/resume", "/finish_weight_update"):
+            return {"status": "ok"}
         if path == "/collective_rpc" and body["method"] == "reload_weights":
             self._load(body["kwargs"]["weights_path"])
             return {"results": [None]}
@@ -167,7 +178,9 @@ class SamplingServer:
     def _load(self, folder):
         if not (Path(folder).is_absolute() and Path(folder, "config.json").is_file()):
             raise BadRequestError(f"no model at {folder}")
-        self._model = _read(folder)
+        before, self._model = self._model.state_dict(), _read(folder)
+        if self.lost_tensor:
+            self._model.load_state_dict({self.lost_tensor: before[self.lost_tensor]}, strict=False)
         self.counts["loads"] += 1
 
     def _flush(self):
@@ -229,7 +242,11 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         owner, path = self.server.owner, urlsplit(self.path).path
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        reply = owner.answer(self.connection, path, json.loads(sent or "{}"))
+        given = self.headers.get("Authorization")
+        if path in owner.keys and given != f"Bearer {owner.keys[path]}":
+            reply = 401, {"error": f"Unauthorized: {given}"}
+        else:
+            reply = owner.answer(self.connection, path, json.loads(sent or "{}"))
         if reply is None:
             self.close_connection = True
             return

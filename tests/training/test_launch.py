@@ -1,5 +1,6 @@
 """The scripts in launch/, and ranks that another launcher started."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -7,10 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from support import ROOT
 from support.commands import Command
 from support.ranks import free_port
+
+from megatron_rl.config.load import load_config
 
 LAUNCH = ROOT / "launch"
 TRAIN = ["train", "tiny", "tensor_model_parallel_size=1", "pipeline_model_parallel_size=1", "train_iters=2"]
@@ -24,7 +28,7 @@ VARIABLES = {
 
 
 def environment(**settings):
-    ours = ("MASTER_", "NNODES", "NODE_RANK", "SLURM_", "CONTAINER_")
+    ours = ("MASTER_", "NNODES", "NODE_RANK", "SLURM_", "CONTAINER_", "SERVER_")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     return inherited | ON_CPU | {"PYTHON": sys.executable} | settings
 
@@ -154,3 +158,45 @@ def test_sbatch_requeues_only_a_clean_stop_at_the_time_limit(tmp_path, time_limi
     assert (tmp_path / "srun.log").read_text().splitlines() == started
     requests = [path.read_text() for path in tmp_path.glob("scontrol.log")]
     assert requests == (["requeue 7\n"] if time_limit and status == 0 else [])
+
+
+# The first server dies once. The trainers' step ends when all have started, and that one again.
+SRUN_WITH_SERVERS = """#!/usr/bin/env bash
+if [[ $* == *megatron_rl* ]]; then
+    printf '%s\\n' "$SGLANG_ADMIN_API_KEY" "$@" >trainers.log
+    until [[ -e servers.log && $(wc -l <servers.log) == 3 ]]; do sleep 0.01; done
+    exit
+fi
+dies=false
+[[ $* == *30000* ]] && mkdir died && dies=true
+$dies || echo $$ >>pids.log
+echo "$SGLANG_ADMIN_API_KEY $*" >>servers.log
+$dies || exec sleep 50
+"""
+
+
+def test_sbatch_starts_servers_beside_the_trainers_and_ends_them(tmp_path):
+    for name, text in {"scontrol": SCONTROL, "srun": SRUN_WITH_SERVERS}.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "node[1-2]", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    job |= {"SLURM_NTASKS_PER_NODE": "4", "SERVER_NODES": "1", "SERVER_GPUS": "2", "SERVER_MODEL": "m"}
+    result = run("slurm.sbatch", *TRAIN, cwd=tmp_path, **job, SGLANG_ADMIN_API_KEY="")
+    assert result.returncode == 0, result.stderr
+    key, *words = (tmp_path / "trainers.log").read_text().splitlines()
+    assert {"--nodes=1", "--ntasks=4", "--nodelist=node1"} < set(words)
+    urls = load_config("tiny", words[words.index("tiny") + 1 :]).config.rl.sampler_options[1].urls
+    assert urls == ["http://address-of-node2:30000", "http://address-of-node2:30002"]
+    servers = sorted((tmp_path / "servers.log").read_text().splitlines())
+    for line, gpus, port in zip(servers, ("0,1", "0,1", "2,3"), (30000, 30000, 30002), strict=True):
+        assert line.startswith(key) and line.count(key) == 1 and len(key) == 32
+        assert "--nodelist=node2" in line and f"CUDA_VISIBLE_DEVICES={gpus} " in line
+        assert line.endswith(f"--model-path m --tp-size 2 --host address-of-node2 --port {port}")
+    for pid in (tmp_path / "pids.log").read_text().split():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(int(pid))
+            assert not psutil.wait_procs([process], 1)[1] or process.status() == "zombie"
+    assert (
+        "fewer than the job's 2 nodes"
+        in run("slurm.sbatch", *TRAIN, cwd=tmp_path, **job | {"SERVER_NODES": "2"}).stderr
+    )

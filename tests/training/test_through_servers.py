@@ -5,6 +5,7 @@ from support.commands import ONE_RANK, TWO_STAGES, Command, gain, history, train
 from support.sampling_server import SamplingServer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sglang", "vllm"])
 def test_tiny_learns_through_a_server_that_restarts(tmp_path, kind):
     train(tmp_path, *ONE_RANK, "train_iters=1", "lr=0", save="start")

@@ -40,9 +40,10 @@ class Decoder:
         self._together = bool(model.config.num_moe_experts) and experts_span_replicas(model.config)
 
     @torch.no_grad()
-    def sample(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
-        """Collective: every rank gives the same requests, and gets every completion."""
-        queue = deque(_deal(requests, self._replicas.size())[self._replicas.rank()])
+    def sample(self, requests: Sequence[SamplingRequest], *, local: bool = False) -> list[Completion]:
+        """Collective: every rank gives the same requests, or with `local` its DP rank's, and gets their completions."""
+        sharing = parallel_state.get_context_parallel_group() if local else self._replicas
+        queue = deque(_deal(requests, sharing.size())[sharing.rank()])
         # A group stays in one cohort, so with few groups some cohorts stay empty.
         stages = self._pipeline.size()
         used = max(1, min(stages, len(queue)))
@@ -54,7 +55,7 @@ class Decoder:
             cohorts = [Cohort(self._model, queue, size if n < used else 0, self._tokenizer) for n in range(stages)]
             self._run(cohorts)
         finished = {number: one for cohort in cohorts for number, one in cohort.finished.items()}
-        for others in ranks.gather(finished, self._replicas):
+        for others in ranks.gather(finished, sharing):
             finished |= others
         return [finished[number] for number in range(len(requests))]
 

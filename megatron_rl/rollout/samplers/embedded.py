@@ -13,12 +13,12 @@ from megatron_rl.engine import Engine
 from megatron_rl.head.draw import draw
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.hugging_face import blank_model
-from megatron_rl.rollout.samplers.interface import Sampler
+from megatron_rl.rollout.samplers.interface import LocalSampler
 from megatron_rl.sampling import Completion, Decodes, SamplingRequest
 from megatron_rl.schedule.varlen import ATTENTION_BACKENDS
 
 
-class EmbeddedSampler(Sampler):
+class EmbeddedSampler(LocalSampler):
     """Decodes `batch_size` requests at a time, to the end of the longest."""
 
     def __init__(
@@ -29,6 +29,7 @@ class EmbeddedSampler(Sampler):
         batch_size: int,
         tokenizer: Decodes | None = None,
     ) -> None:
+        super().__init__()
         self._device = ranks.device()
         self._vocab_size = vocab_size
         self._batch_size = batch_size

@@ -1,0 +1,158 @@
+"""The conversation that an episode function is given. Ids are only ever appended, so what was drawn is trained."""
+
+import copy
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+
+from megatron_rl.data.formats import Prompt
+from megatron_rl.data.text import Encoder
+from megatron_rl.errors import brief, require
+from megatron_rl.models.chat_template import Message, Messages
+from megatron_rl.models.tokenizer import Tokenizer
+from megatron_rl.sampling import Completion
+
+Ask = Callable[[Sequence[int], int | None], Awaitable[Completion]]
+
+_SAID = "said0by0the0model"
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One turn of the model's."""
+
+    text: str  # without its end token
+    tokens: list[int]
+    truncated: bool  # by `max_new_tokens` or by `seq_length`
+
+
+class Chat:
+    """One episode's conversation, which starts as its prompt. It becomes a sample with a loss on the model's turns.
+
+    `prompt` has the row's `content`, `answer` and `columns`. A `reward` that you set is added to `rl.rewards`.
+    """
+
+    def __init__(self, prompt: Prompt, encoder: Encoder, stop_ids: Sequence[int], ask: Ask) -> None:
+        self.prompt = prompt
+        self.reward = 0.0
+        self._encoder = encoder
+        self._stop_ids = stop_ids
+        self._ask = ask
+        self._tokens = list(prompt.tokens)
+        self._mask = [0] * len(prompt.tokens)
+        self._logprobs = [0.0] * len(prompt.tokens)
+        self._unsent: Messages = []
+        self._last: Reply | None = None
+        self._is_waiting = False
+
+    async def reply(self, *, max_new_tokens: int | None = None) -> Reply:
+        """Sample the model's next turn. With nothing added since its last, it goes on with that one."""
+        require(
+            not self._is_waiting, "chat.reply: this chat is already waiting for a reply. Use chat.new for a second."
+        )
+        added = self._bridge() if self._unsent else []
+        self._is_waiting = True
+        try:
+            drawn = await self._ask(self._tokens + added, max_new_tokens)
+        finally:
+            self._is_waiting = False
+        if drawn.tokens:
+            self._tokens += added + drawn.tokens
+            self._mask += [0] * len(added) + [1] * len(drawn.tokens)
+            self._logprobs += [0.0] * len(added) + drawn.logprobs
+            self._unsent = []
+        said = drawn.tokens[:-1] if drawn.tokens and drawn.tokens[-1] in self._stop_ids else drawn.tokens
+        self._last = Reply(self._encoder.tokenizer.decode(said), drawn.tokens, drawn.truncated)
+        return self._last
+
+    def add_user(self, text: str) -> None:
+        """The user's next message."""
+        self._add({"role": "user", "content": str(text)})
+
+    def add_tool(self, text: str, *, name: str = "tool") -> None:
+        """A tool's result. Call it once for each call in the model's turn."""
+        self._add({"role": "tool", "content": str(text), "name": name, "tool_call_id": f"call{len(self._unsent):05}"})
+
+    def new(self, content: str | Messages) -> "Chat":
+        """Another conversation of this episode, such as one that starts from a summary. Return both to train both."""
+        conversation = replace(self.prompt.conversation, content=content)
+        prompt = replace(self.prompt, conversation=conversation, tokens=self._encoder.prompt(conversation))
+        return Chat(prompt, self._encoder, self._stop_ids, self._ask)
+
+    def as_sample(self) -> dict[str, object]:
+        """Its fields so far, to which you may add your own."""
+        return {
+            "tokens": list(self._tokens),
+            "loss_mask": list(self._mask),
+            "sampling_logprobs": list(self._logprobs),
+            "truncated": self._last is not None and self._last.truncated,
+            "reward": self.reward,
+        }
+
+    def _add(self, message: Message) -> None:
+        require(self._last, "chat: the model has not spoken yet. Await chat.reply() first, or start with chat.new.")
+        self._unsent.append(message)
+
+    def _bridge(self) -> list[int]:
+        """The ids between the model's last token and its next."""
+        if not self._encoder.chats and isinstance(self.prompt.content, str):
+            return self._encode("".join(message["content"] for message in self._unsent))
+        endings = self._encoder.template.endings
+        is_result = self._unsent[0]["role"] == "tool"
+        ending = endings.call if is_result else endings.earlier
+        text = self._after_turn(with_calls=is_result and bool(ending))
+        for message in self._unsent:
+            # A template may quote a result as JSON, which leaves its words as they are.
+            words = [word for word in message["content"].split() if word.isascii() and word.isalnum()]
+            require(
+                text and all(word in text for word in words[:1]),
+                f"chat: the chat template leaves out the {message['role']} message {brief(message['content'])}. Give "
+                "it with chat.add_user, or use a template that has this role.",
+            )
+        if not ending or ending not in text:
+            return self._encode(text)
+        ids = self._encode(text[text.index(ending) :])
+        has_ended = self._tokens[-1] == ids[0] or (self._tokens[-1] in self._stop_ids and not endings.opens_next)
+        return ids[len(self._encode(ending)) :] if has_ended else ids
+
+    def _after_turn(self, *, with_calls: bool) -> str:
+        """What the template writes after a stand-in for the model's turn. It might rewrite the real one."""
+        conversation = self.prompt.conversation
+        before = conversation.messages if conversation.opening is None else conversation.messages[:-1]
+        turn: Message = {"role": "assistant", "content": _SAID}
+        if with_calls:
+            calls = [_call_for(message) for message in self._unsent if message["role"] == "tool"]
+            turn = {"role": "assistant", "content": "", "tool_calls": calls}
+        options = {**conversation.options, "add_generation_prompt": True}
+        _, found, after = self._encoder.template.render([*before, turn, *self._unsent], options).rpartition(_SAID)
+        if not found and with_calls:  # It knows no calls, but may still write any role.
+            return self._after_turn(with_calls=False)
+        return after if found else ""
+
+    def _encode(self, text: str) -> list[int]:
+        """Markup within a message stays text, so that a tool's output can't end its own turn."""
+        tokenizer = self._encoder.tokenizer
+        ids: list[int] = []
+        for message in self._unsent:
+            content = message["content"].strip()
+            if content in text and any(token in content for token in _special_tokens(tokenizer)):
+                before, _, text = text.partition(content)
+                ids += tokenizer.encode(before, add_special_tokens=False)
+                ids += _copy_of(tokenizer).encode(content, add_special_tokens=False, split_special_tokens=True)
+        return ids + tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def _call_for(result: Message) -> Message:
+    function = {"name": result["name"], "arguments": {"x": _SAID}}
+    return {"id": result["tool_call_id"], "type": "function", "function": function}
+
+
+@functools.cache
+def _special_tokens(tokenizer: Tokenizer) -> list[str]:
+    return [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+
+
+@functools.cache
+def _copy_of(tokenizer: Tokenizer) -> Tokenizer:
+    """Splitting special tokens is a mode of the tokenizer, which the main thread may be using for prompts."""
+    return copy.deepcopy(tokenizer)

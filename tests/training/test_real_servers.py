@@ -1,0 +1,136 @@
+"""Runs against the real SGLang and vLLM."""
+
+import asyncio
+import json
+import math
+import os
+
+import pytest
+import torch
+import transformers
+from support.commands import ONE_RANK, Command, gain, history, wait_until
+from support.ranks import new_engine, on_ranks
+from support.real_servers import ENVIRONMENT, RealServer
+
+from megatron_rl.config.load import load_config
+from megatron_rl.models.tokenizer import load_tokenizer
+from megatron_rl.rollout import background
+from megatron_rl.rollout.samplers.servers import SERVERS, ServerOptions, ServerSampler
+from megatron_rl.sampling import SamplingRequest
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Like `tiny`'s, but with heads as wide as the servers need."""
+    folder = tmp_path_factory.mktemp("served") / "model"
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=8, bos_token_id=None, eos_token_id=7, **sizes)
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    load_tokenizer(load_config("tiny").config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def sglang(model):
+    with RealServer("sglang", model, model.parent) as server:
+        server.wait()
+        yield server
+
+
+def start(folder, model, server, options, *overrides, environment=ENVIRONMENT):
+    tiny = load_config("tiny").values
+    config = {key: value for key, value in tiny.items() if key.endswith(("parallel_size", "batch_size")) or "lr" in key}
+    config |= {"hf_model": str(model), "seq_length": 16, "make_vocab_size_divisible_by": 4, "save": "run"}
+    config["rl"] = tiny["rl"] | {"sampler": {server.kind: {"urls": [server.url]} | options}}
+    (folder / "run.yaml").write_text(json.dumps(config))
+    return Command(folder, "train", "run.yaml", *overrides, environment=environment)
+
+
+def assert_agree(lines):
+    assert max(abs(math.log(line["mean_ratio"])) for line in lines) < 1e-4
+    assert max(line["policy_drift_abs_p_q90"] for line in lines) < 1e-4
+
+
+def test_a_model_learns_through_sglang_by_broadcast_and_survives_its_restart(tmp_path, model, sglang):
+    command = start(tmp_path, model, sglang, {"weights": "broadcast"}, "train_iters=20")
+    wait_until(lambda: len(history(tmp_path / "run")) >= 8, command)
+    sglang.kill()
+    sglang.start()
+    output = command.wait(timeout=600)
+    assert "2 x PP 2" in output
+    assert "warning: " in output and "far apart" not in output
+    lines = history(tmp_path / "run")
+    assert gain(lines) > 0.3
+    assert_agree(lines)
+    assert not (tmp_path / "run" / "sampler_weights").exists()
+    stored = [output.encode(), *(path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())]
+    assert not any(ENVIRONMENT["SGLANG_ADMIN_API_KEY"].encode() in data for data in stored)
+
+
+def test_sglang_samples_ahead_of_training(tmp_path, model, sglang):
+    start(tmp_path, model, sglang, {}, *ONE_RANK, "train_iters=6", "rl.max_staleness=2").wait()
+    lines = history(tmp_path / "run")
+    assert max(line["rollout/staleness_max"] for line in lines) == 2
+    assert abs(lines[0]["rollout_correction/kl"]) < 1e-5 < lines[-1]["rollout_correction/k3_kl"]
+
+
+def test_a_wrong_key_and_a_short_context_are_named(tmp_path, model, sglang):
+    options = [*ONE_RANK, "train_iters=1"]
+    wrong = ENVIRONMENT | {"SGLANG_ADMIN_API_KEY": ""}
+    assert "Set SGLANG_ADMIN_API_KEY" in start(tmp_path, model, sglang, {}, *options, environment=wrong).wait(2)
+    assert "sequences of 1018 tokens" in start(tmp_path, model, sglang, {}, *options, "seq_length=1024").wait(2)
+
+
+def update_in_flight(model, url, weights, folder):
+    """The log-probs of one long completion: as drawn, and under the weights before and after an update."""
+    os.environ.update(ENVIRONMENT)
+    engine = new_engine(str(model), lr=0.01)
+    sampler = ServerSampler(SERVERS["sglang"], ServerOptions(urls=[url], weights=weights), folder, 1000)
+    sampler.update_weights(engine)
+    earlier = new_engine(str(model))
+    engine.forward_backward([{"tokens": [1, 2, 3, 4]}], "cross_entropy")
+    engine.optim_step()
+    # The model's end token would end the server's request, and the next would start on the new weights.
+    server = sampler.servers[0]
+    call = server.client.call
+
+    async def unending(path, body=None, **options):
+        if path == "/generate":
+            body["sampling_params"]["ignore_eos"] = True
+        return await call(path, body, **options)
+
+    server.client.call = unending
+    request = SamplingRequest(tokens=[1], max_new_tokens=900, stop_ids=(), seed=0)
+    answer = background.submit(sampler.ask([request]))
+    background.run(asyncio.sleep(0.3))
+    sampler.update_weights(engine)
+    with sampler.serving():
+        sampler.attend(answer)
+    (drawn,) = answer.result()
+    sample = {"tokens": [1, *drawn.tokens]}
+    return torch.tensor(drawn.logprobs), earlier.forward([sample])[0][1:], engine.forward([sample])[0][1:]
+
+
+@pytest.mark.parametrize("weights", ["disk", "broadcast"])
+def test_a_request_in_flight_goes_on_with_the_new_weights(tmp_path, model, sglang, weights):
+    drawn, before, after = on_ranks(1, update_in_flight, model, sglang.url, weights, tmp_path)[0]
+    old = int(((drawn - before).abs() < 1e-4).int().cumprod(0).sum())
+    assert 0 < old < len(drawn) == 900
+    torch.testing.assert_close(drawn[old:], after[old:], atol=1e-4, rtol=0)
+
+
+def test_vllm_takes_a_few_steps(tmp_path, model):
+    with RealServer("vllm", model, tmp_path) as server:
+        server.wait()
+        small = [
+            "global_batch_size=8",
+            "rl.group_size=8",
+            "rl.rewards={regex: {pattern: '^[0-3]'}, last_number: false}",
+        ]
+        start(tmp_path, model, server, {}, *ONE_RANK, "train_iters=3", *small).wait(timeout=600)
+    lines = history(tmp_path / "run")
+    assert len(lines) == 3 and lines[0]["grad_norm"] > 0
+    assert_agree(lines)
