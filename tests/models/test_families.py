@@ -1,13 +1,14 @@
 """Each family against transformers, and the forms in which its folders are published."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import oracle
+from support import ROOT, oracle
 from support.commands import Command, gain, train
 from support.oracle import FAMILIES, make_samples
 from support.parity import ALL_TERMS, EP2, RECOMPUTED, check
@@ -15,7 +16,11 @@ from support.ranks import layout, new_engine, on_ranks
 from support.trees import assert_shared, samples_of
 
 from megatron_rl import compat
+from megatron_rl.models import families
+from megatron_rl.models.abilities import abilities_of_shape
 from megatron_rl.models.architecture import find_twin, read_architecture
+from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.lora.plan import LoraOptions, plan_lora
 from megatron_rl.models.size import total_parameters
 
 slow = pytest.mark.slow
@@ -142,7 +147,8 @@ def test_an_online_run_learns_verifies_and_exports(models, tmp_path, name):
     config |= {"lr_decay_style": "constant"}
     rl = {"prompts": "generated:successors", "rewards": {"regex": {"pattern": "^1"}}, "max_new_tokens": 2}
     (tmp_path / "run.yaml").write_text(json.dumps(config | {"rl": rl | {"group_size": 32}}))
-    assert gain(train(tmp_path, config="run.yaml")) > 0.2
+    lines = train(tmp_path, config="run.yaml")
+    assert gain(lines) > 0.2 and max(line["policy_drift_abs_p_mean"] for line in lines) < 1e-5
     assert "All agree" in Command(tmp_path, "verify", "run.yaml", "tensor_model_parallel_size=2").wait()
     Command(tmp_path, "export", "run", "out").wait()
     before, after = (load_file(f"{folder}/model.safetensors") for folder in (models[name], tmp_path / "out"))
@@ -157,8 +163,28 @@ def test_the_real_gpt2_trains_and_exports(tmp_path):
     options += ["rl.rewards={regex: {pattern: e}}", "lr=1e-7"]
     assert max(line["policy_drift_abs_p_mean"] for line in train(tmp_path, *options, config="base")) < 1e-4
     Command(tmp_path, "export", "run", "out").wait()
-    tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode("The capital of France is Paris.")
-    found, wanted = (
-        oracle.logprobs(oracle.load(model), tokens) for model in (tmp_path / "out", "openai-community/gpt2")
-    )
+    tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("The capital is", return_tensors="pt")
+    folders = (tmp_path / "out", "openai-community/gpt2")
+    found, wanted = (oracle.load(folder)(**tokens).logits.log_softmax(2) for folder in folders)
     assert 0 < (found - wanted).abs().max() < 0.05
+
+
+def allows(target, architecture):
+    try:
+        return bool(plan_lora(LoraOptions(targets=[target]), Arguments(), architecture)[0].modules)
+    except InputError:
+        return False
+
+
+@pytest.mark.skipif(compat.fuses_linear_attention(), reason="the table is for a machine without those kernels")
+def test_the_manuals_table_is_true(models):
+    rows = re.findall(r"^\| `(\w+)` \|[^|]*\| ((?:yes|no) .*) \|$", (ROOT / "docs/models.md").read_text(), re.MULTILINE)
+    found = {}
+    for name, (kind, _) in oracle.ARCHITECTURES.items():
+        architecture = read_architecture(models[name])
+        able, names = abilities_of_shape(architecture.shape), architecture.twin.family.names
+        works = [not able.against_packing, *[not able.against_segments] * 2]
+        works += [allows(names[role].rpartition(".")[2], architecture) for role in ("o", "down")]
+        found[kind] = " | ".join("yes" if one else "no" for one in works)
+    assert dict(rows) == found
+    assert found.keys() == {family.model_type for family in families.FAMILIES.values()}

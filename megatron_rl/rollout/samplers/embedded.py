@@ -74,7 +74,7 @@ class EmbeddedSampler(LocalSampler):
                 break
             rows, active = [rows[place] for place in going], [active[place] for place in going]
             if rows != list(range(len(mask_BS))):
-                cache.batch_select_indices(self._tensor(rows))
+                cache.reorder_cache(self._tensor(rows))
             mask_BS = torch.nn.functional.pad(mask_BS[rows], (0, 1), value=1)
             logits_BV, cache = self._advance(drawn_B2[going, :1].long(), mask_BS, cache)
             rows = list(range(len(active)))
