@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from support.oracle import assert_tensors_match
 from support.pretrain_on_cpu import run_example
-from support.ranks import World
+from support.ranks import World, new_engine, on_ranks
 
 pytest.importorskip("megatron.training")
 pytest.importorskip("megatron.core", minversion="0.21")
@@ -135,6 +135,27 @@ def test_resuming_continues_in_the_file(world, flags, tmp_path):
     output = world.run(run_example, [*flags, "--train-iters", "3", "--load", str(tmp_path / "run")])[-1]
     assert not re.search(r"iteration +2/", output)
     assert check_iteration(tmp_path / "run", output, 3) < 0
+
+
+def through_an_engine(folder):
+    shape = {"num_layers": LAYERS, "hidden_size": 32, "num_attention_heads": HEADS, "max_position_embeddings": 32}
+    engine = new_engine(
+        None, **shape, normalization="RMSNorm", add_bias_linear=False, vocab_size=VOCAB, load=folder / "run"
+    )
+    engine.save_state(folder / "ours/iter_0000001")
+    (folder / "ours/latest_checkpointed_iteration.txt").write_text("1")
+
+
+def test_megatron_training_loads_our_checkpoint_of_its_own(world, flags, tmp_path):
+    world.run(run_example, flags)
+    on_ranks(1, through_an_engine, tmp_path)
+    again = ["--load", str(tmp_path / "ours"), "--save", str(tmp_path / "again"), "--finetune", "--lr", "0"]
+    world.run(run_example, flags + again + LAYOUTS["pp"].split())
+    before, after = (
+        {name: w[:VOCAB] if "word" in name else w for name, w in read_weights(tmp_path / run, 2).items()}
+        for run in ("run", "again")
+    )
+    torch.testing.assert_close(after, before, atol=0, rtol=0)
 
 
 def refusal(flags):

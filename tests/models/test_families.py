@@ -15,7 +15,7 @@ from support.parity import ALL_TERMS, EP2, RECOMPUTED, check
 from support.ranks import layout, new_engine, on_ranks
 from support.trees import assert_shared, samples_of
 
-from megatron_rl import compat
+from megatron_rl import InputError, compat
 from megatron_rl.models import families
 from megatron_rl.models.abilities import abilities_of_shape
 from megatron_rl.models.architecture import find_twin, read_architecture
