@@ -10,6 +10,9 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
+from megatron_rl.batch import TokenBatch
+from megatron_rl.data.formats import tokenized
+from megatron_rl.data.text import Encoder
 from megatron_rl.errors import InputError, require
 from megatron_rl.models import checkpoint, hugging_face, layout, state, tokenizer
 from megatron_rl.models.abilities import abilities_of
@@ -17,6 +20,7 @@ from megatron_rl.models.architecture import find_architecture
 from megatron_rl.models.arguments import as_arguments
 from megatron_rl.models.build import Provider, initialize
 from megatron_rl.models.builder import Builder
+from megatron_rl.models.critic import Critic, CriticOptions
 from megatron_rl.models.decoding.decoder import Decoder
 from megatron_rl.models.decoding.requests import as_fields, check_requests, requests_for, what_is_asked
 from megatron_rl.models.description import Description
@@ -25,18 +29,27 @@ from megatron_rl.models.lora.plan import LoraOptions, plan_lora
 from megatron_rl.models.lora.state import AdapterWeights, write_adapter
 from megatron_rl.models.moe import balance_experts
 from megatron_rl.models.optimizer import Optimizer
+from megatron_rl.models.replay import replay_routes
 from megatron_rl.models.shards import Shard, shards_of
-from megatron_rl.models.teachers import MovingAverage, TeacherOptions, build_teacher, fit_teacher
+from megatron_rl.models.teachers import (
+    MovingAverage,
+    NamedTeacher,
+    TeacherOptions,
+    build_teachers,
+    fit_teachers,
+    frozen_teachers,
+)
 from megatron_rl.models.weights import load_weights
 from megatron_rl.models.whole import WholeTensors
 from megatron_rl.objectives.objective import Objective, as_objective
 from megatron_rl.options import convert
+from megatron_rl.peers import peers_of
 from megatron_rl.samples import Sample
 from megatron_rl.sampling import Completion, SamplingRequest
 from megatron_rl.schedule.agreement import agreed
 from megatron_rl.schedule.planner import PassOptions
 from megatron_rl.schedule.runner import Runner
-from megatron_rl.tinker import as_samples, is_datum
+from megatron_rl.tinker import as_adam_params, as_samples, is_datum, lined_up
 
 CustomLoss = Callable[[list[Any], list[Tensor]], tuple[Tensor, Mapping[str, float]]]
 
@@ -54,6 +67,9 @@ class Engine:
         *,
         temperature: float = 1.0,
         teacher: Mapping[str, object] | None = None,
+        teachers: Mapping[str, object] | None = None,
+        critic: Mapping[str, object] | None = None,
+        router_replay: bool = False,
         packing: bool = True,
         share_prefixes: bool = True,
         max_tokens_per_micro_batch: int | None = None,
@@ -68,7 +84,9 @@ class Engine:
         self._arguments = a = layout.fitted(a, architecture.shape)
         self._lora, architecture = plan_lora(convert(LoraOptions | None, lora, "lora"), a, architecture)
         self._architecture = architecture
-        teacher_architecture, self.vocab_size = fit_teacher(a, architecture, teacher_options)
+        critic_options: CriticOptions | None = convert(CriticOptions | None, critic, "critic")
+        folders = frozen_teachers(teacher_options, convert(dict[str, NamedTeacher] | None, teachers, "teachers"))
+        taught_by, self.vocab_size = fit_teachers(a, architecture, folders)
         options = PassOptions(
             micro_batch_size=a.micro_batch_size,
             vocab_size=self.vocab_size,
@@ -82,11 +100,12 @@ class Engine:
         )
         initialize(a, architecture, packing=packing)
 
-        widest = max(found.shape.vocab_size for found in (architecture, teacher_architecture) if found)
+        widest = max(found.shape.vocab_size for found in (architecture, *taught_by.values()))
         builder = Builder(a, architecture, layout.padded_vocab_size(a, widest), model_provider)
         self._policy = builder.initial()
         self._abilities = abilities_of(self._policy, architecture.shape)
-        options = self._abilities.narrowed(options, teacher_architecture.shape if teacher_architecture else None)
+        for shape in [found.shape for found in taught_by.values()] or [None]:
+            options = self._abilities.narrowed(options, shape)
         if a.aux_loss_coeff and architecture.shape.num_experts:
             cause = self._abilities.against_packing or "packing: false"
             require(options.packing, f"moe_aux_loss_coeff: it needs packed rows, which {cause} rules out. Set it to 0.")
@@ -94,11 +113,21 @@ class Engine:
         if self._lora:
             require(not teacher_options or teacher_options.kind == "frozen", "lora: its teacher must be a frozen one.")
             adapters.adapt(self._policy, architecture, self._lora, a.seed)
+        if router_replay:
+            replay_routes(self._policy, packing=options.packing)
         self._optimizer = Optimizer(self._policy, a)
         reference = state.Reference(builder.initial, builder.blank, adapters.Base(self._policy) if self._lora else None)
         self._average = MovingAverage(builder, teacher_options)
-        teachers = build_teacher(teacher_options, teacher_architecture, builder, self._policy, reference, self._average)
-        self._runner = Runner(self._policy, options, teacher=teachers, reference=reference.model, scores_old=True)
+        frozen = {name: builder.teacher(taught_by[name], folder) for name, folder in folders.items()}
+        self._critic = Critic(critic_options, builder, self._policy) if critic_options else None
+        self._runner = Runner(
+            self._policy,
+            options,
+            teachers=build_teachers(teacher_options, frozen, self._policy, reference, self._average),
+            critic=self._critic.valuer if self._critic else None,
+            reference=reference.model,
+            scores_old=True,
+        )
         self._description = Description(a, architecture)
         self._sample_calls = itertools.count()
         own = [state.Weights(self._policy, architecture.shape.vocab_size, self._optimizer), state.Carried(a.load)]
@@ -110,6 +139,8 @@ class Engine:
             self._average,
             self._description,
         ]
+        if self._critic:
+            self._parts.append(self._critic)
 
     @property
     def data_parallel_rank(self) -> int:
@@ -170,36 +201,53 @@ class Engine:
 
     def forward(self, samples: Iterable[object], *, local: bool = False) -> list[Tensor]:
         """Each sample's log-probs, in order: one a token, and 0 where there is no loss."""
-        return self._runner.logprobs(samples, local=local)
+        return self._runner.logprobs(self._tokenized(samples, local), local=local)
 
     def complete(
         self, samples: Iterable[object], objective: object, *, on_policy: bool = False, local: bool = False
     ) -> list[Sample]:
-        """The samples with the reference's, the teacher's and the old log-probs that `objective` needs.
+        """The samples with the other models' log-probs, the old log-probs and the old values that `objective` needs.
 
         `forward_backward` does this itself. Call it first where one rollout serves several updates.
         """
-        batch = self._runner.read(samples, local=local)
+        batch = self._read(samples, local)
         self._runner.complete(batch, as_objective(objective), on_policy=on_policy)
         return batch.samples
 
     def evaluate(self, samples: Iterable[object], objective: object, *, local: bool = False) -> dict[str, float]:
         """The metrics that `forward_backward` would return, with no gradient."""
-        step = self._runner.step(self._runner.read(samples, local=local), as_objective(objective), forward_only=True)
+        step = self._runner.step(self._read(samples, local), as_objective(objective), forward_only=True)
         step.run()
         return step.metrics()
 
     def forward_backward(
-        self, samples: Iterable[object], objective: object = "ppo", *, on_policy: bool = False, local: bool = False
-    ) -> dict[str, float]:
+        self,
+        samples: Iterable[object],
+        objective: object = "ppo",
+        *,
+        on_policy: bool = False,
+        local: bool = False,
+        loss_fn: str | None = None,
+        loss_fn_config: Mapping[str, object] | None = None,
+        return_logprobs: bool = False,
+    ) -> dict[str, Any]:
         """Add the gradient of `objective` on this global batch to what `optim_step` will apply. Returns the metrics.
 
-        `on_policy` says that these weights drew the samples, so the old log-probs are this pass's own.
+        `on_policy` says that these weights drew the samples, so the old log-probs are this pass's own. `loss_fn` is
+        Tinker's spelling, which sums over tokens. With `return_logprobs`, the metrics hold the samples' `logprobs`.
         """
-        step = self._runner.step(self._runner.read(samples, local=local), as_objective(objective), on_policy=on_policy)
+        require(loss_fn is None or objective == "ppo", "loss_fn: an objective is given too. Keep one of the two.")
+        require(loss_fn or not loss_fn_config, "loss_fn_config: name its loss too, as in loss_fn='ppo'.")
+        if loss_fn is not None:
+            objective = Objective({loss_fn: loss_fn_config or {}}, aggregation="token-sum")
+        items = self._tokenized(samples, local)
+        batch = self._runner.read(items, local=local)
+        step = self._runner.step(batch, as_objective(objective), on_policy=on_policy, keeps_logprobs=return_logprobs)
         with self._optimizer.accumulating():
             step.run()
-        return step.metrics()
+        if step.logprobs is None:
+            return step.metrics()
+        return step.metrics() | {"logprobs": lined_up(items, step.logprobs())}
 
     def forward_backward_custom(
         self, samples: Iterable[object], loss_fn: CustomLoss, *, local: bool = False
@@ -210,7 +258,7 @@ class Engine:
             "local: a custom loss is one function of the whole batch, and may couple any two samples. Pass the whole "
             "batch on every rank, or write it as a Loss.",
         )
-        data = list(samples)
+        data = self._tokenized(samples, local)
         logprobs = [values.requires_grad_() for values in self.forward(data)]
         with torch.enable_grad():
             result = loss_fn(data, logprobs)
@@ -231,12 +279,21 @@ class Engine:
             self._optimizer.spoil_gradients()
         return {"loss": loss.item(), **metrics}
 
-    def optim_step(self, *, lr: float | None = None) -> dict[str, float]:
-        """Clip, update and clear the gradients. A non-finite gradient is `skipped` on every rank."""
-        metrics = self._optimizer.step(lr)
+    def optim_step(self, adam_params: object = None, *, lr: float | None = None) -> dict[str, float]:
+        """Clip, update and clear the gradients. A non-finite gradient is `skipped` on every rank.
+
+        Tinker's `adam_params` replace the policy's settings for this one step.
+        """
+        require(adam_params is None or lr is None, "lr: adam_params has a learning rate too. Keep one of the two.")
+        if self._critic and self._critic.is_warming_up:
+            return self._optimizer.discard() | self._critic.step()
+        if adam_params is None:
+            metrics = self._optimizer.step(lr)
+        else:
+            metrics = self._optimizer.step_with(as_adam_params(adam_params))
         if not metrics["skipped"]:
             self._average.follow(self._policy)
-        return metrics
+        return metrics | (self._critic.step() if self._critic else {})
 
     def save_state(self, path: str | Path, *, extra: Callable[[Path], None] | None = None) -> None:
         """Write weights, optimizer, schedule, reference and EMA teacher to a new folder, whole or not at all.
@@ -299,10 +356,31 @@ class Engine:
         The names are those of transformers' files, or with no Hugging Face twin those of Megatron's checkpoints.
         """
         require(self._optimizer.has_gradients, "gradients: there are none. Call forward_backward first.")
-        self._optimizer.gather_gradients()
-        scale = self._optimizer.megatron.get_loss_scale()
-        gradients = hugging_face.whole_gradients(self._shards, self._architecture)
+        found = self._gradients_of(self._optimizer)
+        if self._critic:
+            found["critic.value_head"] = self._critic.valuer.head.gradient().cpu()
+        if self._critic and self._critic.optimizer:
+            found |= {f"critic.{name}": tensor for name, tensor in self._gradients_of(self._critic.optimizer).items()}
+        return found
+
+    def _gradients_of(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        optimizer.gather_gradients()
+        scale = optimizer.megatron.get_loss_scale()
+        gradients = hugging_face.whole_gradients(
+            list(shards_of(optimizer.model, self._architecture)), self._architecture
+        )
         return {name: (tensor / scale).cpu() for name, tensor in gradients.everywhere()}
+
+    def _read(self, samples: Iterable[object], local: bool) -> TokenBatch:
+        return self._runner.read(self._tokenized(samples, local), local=local)
+
+    def _tokenized(self, samples: Iterable[object], local: bool) -> list[object]:
+        peers = peers_of(local=local)
+        return agreed(lambda: tokenized(samples, lambda: self._encoder, peers.place), lambda _: {}, peers)
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(tokenizer.load_tokenizer(self._arguments))
 
     @cached_property
     def _stop_ids(self) -> tuple[int, ...]:

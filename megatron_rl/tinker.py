@@ -1,15 +1,41 @@
-"""Tinker's `Datum`, whose fields are already shifted, as a sample."""
+"""Tinker's types: its `Datum`, whose fields are already shifted, as a sample; and its `AdamParams`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_rl.errors import require
+from megatron_rl.errors import brief, require
+from megatron_rl.options import at_least, build, fraction
 from megatron_rl.samples import Sample, as_numbers, as_sample
 
 _NAMES = {"logprobs": "sampling_logprobs", "target_tokens": "targets"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamParams:
+    """The settings of one optimizer step, with Tinker's defaults. A `grad_clip_norm` of 0 clips nothing."""
+
+    learning_rate: float = 1e-4
+    beta1: float = 0.9
+    beta2: float = 0.95
+    eps: float = 1e-12
+    weight_decay: float = 0.0
+    grad_clip_norm: float = 0.0
+
+    def __post_init__(self) -> None:
+        at_least(self, 0, "learning_rate", "eps", "weight_decay", "grad_clip_norm")
+        fraction(self, "beta1", "beta2")
+
+
+def as_adam_params(given: object) -> AdamParams:
+    """From Tinker's own object, or a mapping of its fields."""
+    if not isinstance(given, Mapping):
+        require(hasattr(given, "learning_rate"), f"adam_params: got {brief(given)}. Give AdamParams, or pass lr=...")
+        given = {name: getattr(given, name) for name in vars(AdamParams()) if hasattr(given, name)}
+    return build(AdamParams, given, "adam_params")
 
 
 def as_samples(data: Iterable[object], place: str = "") -> list[Sample]:
@@ -24,6 +50,11 @@ def as_samples(data: Iterable[object], place: str = "") -> list[Sample]:
 
 def is_datum(item: object) -> bool:
     return "loss_fn_inputs" in item if isinstance(item, Mapping) else hasattr(item, "loss_fn_inputs")
+
+
+def lined_up(items: Sequence[object], logprobs: Sequence[Tensor]) -> list[Tensor]:
+    """From one entry a token: a datum has one for each of its `target_tokens`."""
+    return [values[1:] if is_datum(item) else values for item, values in zip(items, logprobs, strict=True)]
 
 
 def _from_datum(datum: Any, where: str) -> Sample:

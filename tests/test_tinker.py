@@ -78,3 +78,49 @@ def test_a_datum_without_a_mask_trains_its_response_alone(models):
         samples.append(sample | {"reference_logprobs": oracle.logprobs(model, s["tokens"]).tolist()})
     wanted = oracle.expected(model, samples, {"ppo": {}, "kl": {}})
     oracle.assert_matches(on_ranks(1, with_objective, models["llama"], data), wanted)
+
+
+def in_tinkers_words(model, samples, adam):
+    engine = new_engine(model, context_parallel_size=2, lr=1.0)
+    config = {"clip_high_threshold": 1.1}
+    first = engine.forward_backward(samples, loss_fn="ppo", loss_fn_config=config, return_logprobs=True)
+    gradients = engine.gradients()
+    engine.optim_step(adam)
+    engine.forward_backward(samples, loss_fn="ppo", loss_fn_config=config)
+    engine.optim_step(adam)
+    return first, gradients, engine.forward(samples)
+
+
+def test_loss_fn_adam_params_and_the_logprobs_of_the_training_pass(models):
+    tinker = pytest.importorskip("tinker")
+    model, samples = oracle.load(models["llama"]), make_samples(models["llama"])
+    adam = tinker.AdamParams(learning_rate=0.01, beta1=0.5, beta2=0.6, eps=0.1)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01, betas=(0.5, 0.6), eps=0.1)
+
+    def logprobs():
+        return [oracle.logprobs(model, s["tokens"]).detach().float() * torch.tensor(s["loss_mask"]) for s in samples]
+
+    before, wanted = logprobs(), []
+    for _ in range(2):
+        wanted.append(oracle.expected(model, samples, {"ppo": {"clip_high_threshold": 1.1}}, "token-sum"))
+        optimizer.step()
+    for metrics, gradients, after in on_ranks(2, in_tinkers_words, models["llama"], samples, adam):
+        torch.testing.assert_close([metrics.pop("logprobs"), after], [before, logprobs()], rtol=1e-5, atol=1e-5)
+        oracle.assert_matches([(metrics, gradients)], wanted[0])
+
+
+def with_rows(model, rows):
+    engine = new_engine(model, tokenizer_type="NullTokenizer", vocab_size=oracle.VOCAB)
+    return [(s["tokens"].tolist(), s["loss_mask"].tolist()) for s in engine.complete(rows, "cross_entropy")]
+
+
+def test_rows_of_text_are_tokenized(models):
+    rows = [{"prompt": "1 2", "completion": " 3"}, {"tokens": [4, 5], "prompt": "6"}]
+    rows.append({"prompt": "7", "chosen": " 8", "rejected": " 9 9"})
+    end = oracle.VOCAB - 1
+    assert on_ranks(1, with_rows, models["llama"], rows)[0] == [
+        ([1, 2, 3, end], [0, 0, 1, 1]),
+        ([4, 5], [0, 1]),
+        ([7, 8, end], [0, 1, 1]),
+        ([7, 9, 9, end], [0, 1, 1, 1]),
+    ]

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from megatron_rl.batch import TokenBatch
+from megatron_rl.data.preferences import unpaired
 from megatron_rl.models.abilities import abilities_of_shape
 from megatron_rl.schedule.plan import Plan, plan_micro_batches
 from megatron_rl.schedule.prefixes import Prefixes, SharingPlanner
@@ -49,7 +50,7 @@ def _first_inputs(job: Job) -> list[np.ndarray]:
     count = min(job.config.global_batch_size, _MOST_SAMPLES)
     seed = job.config.seed if job.rl.shuffles else None
     if job.rl.prompts is None:
-        batch = TokenBatch(data.take(data.mixture.indices(0, count, seed)))
+        batch = TokenBatch([side for row in data.take(data.mixture.indices(0, count, seed)) for side in unpaired(row)])
         return batch.inputs(batch.lengths())
     inputs: list[np.ndarray] = []
     for prompt in data.take(data.mixture.indices(0, math.ceil(count / job.rl.group_size), seed)):

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, groupby, islice, zip_longest
 from typing import Any
 
@@ -11,6 +12,7 @@ from rich.text import Text
 
 from megatron_rl.data.formats import Format, Prompt, Read
 from megatron_rl.data.index import Files
+from megatron_rl.data.preferences import unpaired
 from megatron_rl.data.sources import open_sets
 from megatron_rl.data.tables import Row
 from megatron_rl.models.tokenizer import Tokenizer, find_tokenizer
@@ -30,7 +32,7 @@ def show(job: Job, count: int, as_json: bool) -> None:
         for start, stop in zip(files.set_starts, files.set_starts[1:], strict=False)
     ]
     tokenizer = None if as_json else find_tokenizer(job.config)
-    for row, read in islice(filter(None, chain.from_iterable(zip_longest(*sets))), count):
+    for row, read in _sides(islice(filter(None, chain.from_iterable(zip_longest(*sets))), count)):
         fields = _fields(read.item)
         if as_json:
             print(json.dumps(fields))
@@ -53,6 +55,14 @@ def _fitting(rows: Iterator[Row], rows_as: Format[Any], limit: int, errors: Cons
             yield row, read
         else:
             errors.print(Text(f"{row.where}: not shown, since it is too long for seq_length, {limit}."))
+
+
+def _sides(found: Iterator[tuple[Row, Read[Any]]]) -> Iterator[tuple[Row, Read[Any]]]:
+    """A preference is shown as its chosen sample, and then its rejected one."""
+    for row, read in found:
+        sides = unpaired(read.item) if isinstance(read.item, Sample) else [read.item]
+        for side, name in zip(sides, (", chosen", ", rejected") if len(sides) == 2 else ("",), strict=True):
+            yield replace(row, where=row.where + name), replace(read, item=side)
 
 
 def _fields(item: Prompt | Sample | None) -> dict[str, list[Any]]:

@@ -9,8 +9,9 @@ from megatron_rl.data.conversations import DataOptions, as_template_options
 from megatron_rl.data.sources import Sources, as_sources
 from megatron_rl.errors import InputError, noted_in, raise_all, require, suggest
 from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.critic import CriticOptions
 from megatron_rl.models.lora.plan import LoraOptions
-from megatron_rl.models.teachers import TeacherOptions
+from megatron_rl.models.teachers import NamedTeacher, TeacherOptions, frozen_teachers
 from megatron_rl.objectives.advantages import is_by_group
 from megatron_rl.objectives.aggregation import Aggregation
 from megatron_rl.objectives.inputs import Inputs, Role
@@ -83,7 +84,13 @@ class RLConfig(DataOptions):
     rollout_correction: dict[str, object] | None = None
     temperature: float = 1.0
     teacher: TeacherOptions | None = None
+    teachers: dict[str, NamedTeacher] | None = None
+    """Frozen teachers by name; a row's `teacher` column, or else its data source, names its own."""
     self_distillation: SelfDistillation | None = None
+    critic: CriticOptions | None = None
+    """A value model for the `gae` advantage, which learns by the `value` loss."""
+    router_replay: bool = False
+    """Whether an MoE model is trained through the experts that the sampler chose."""
 
     # Rollouts
     group_size: int = 8
@@ -135,7 +142,10 @@ class RLConfig(DataOptions):
         inputs = self.inputs
         online = self.prompts is not None
         own_function = self.rollout or self.episode
-        by_reward = inputs.estimator is not None and is_by_group(inputs.estimator)
+        by_group = inputs.estimator is not None and (is_by_group(inputs.estimator) or "group" in inputs.estimator_needs)
+        by_reward = by_group or "reward" in inputs.estimator_needs
+        total = self.objective.total()
+        frozen_teachers(self.teacher, self.teachers)
         unmet = sorted(inputs.from_samples - _FROM_ROLLOUTS)
         cut = (
             "samples would come from a cut distribution but be trained under the whole one, so the ratio would not "
@@ -158,14 +168,31 @@ class RLConfig(DataOptions):
             "lora: its teacher must be a frozen one. Name that in rl.teacher.hf_model.": (
                 self.lora and self.teacher and self.teacher.kind != "frozen"
             ),
+            "teachers: nothing uses them. Add the distill loss or the jsd advantage, or remove them.": (
+                self.teachers and not inputs.uses("teacher")
+            ),
+            "critic: nothing trains it. Add the value loss and set advantage to gae, or remove it.": (
+                self.critic and not total.reads_values
+            ),
+            "critic: the value loss and the gae advantage need one. Set it, as the ppo_critic recipe does.": (
+                not self.critic and (total.reads_values or (online and "old_values" in unmet and not own_function))
+            ),
+            "advantage: the value loss learns the returns that gae gives. Set it to gae.": (
+                online and "returns" in unmet and not own_function
+            ),
+            "group_size: dpo takes a group's samples two by two. Make it even.": (
+                online and total.couples and self.group_size % 2
+            ),
             "self_distillation: it needs rl.prompts, rl.teacher and the distill loss. Set them.": (
                 self.self_distillation and not (online and inputs.live_teacher)
             ),
             "group_size: one sample has no baseline, so every advantage would be 0. Use 2 or more.": (
-                online and by_reward and self.group_size < 2
+                online and by_group and self.group_size < 2
             ),
             "rewards: none is given. Name one, such as last_number, or your own as my_file.py:my_reward.": (
-                online and (by_reward or self.self_distillation) and not (self.reward_functions or own_function)
+                online
+                and (by_reward or total.couples or self.self_distillation)
+                and not (self.reward_functions or own_function)
             ),
             f"losses: they need {', '.join(unmet)}, which sampling doesn't give. Set {source}.": (
                 online and unmet and not own_function
@@ -232,7 +259,8 @@ class RLConfig(DataOptions):
     @property
     def models(self) -> list[Role]:
         """Those that the Engine can run."""
-        return ["policy", "reference", "teacher"] if self.teacher else ["policy", "reference"]
+        at_hand: dict[Role, object] = {"teacher": self.teacher or self.teachers, "critic": self.critic}
+        return ["policy", "reference", *(role for role, options in at_hand.items() if options)]
 
     @cached_property
     def inputs(self) -> Inputs:
@@ -322,6 +350,9 @@ class Config(Arguments):
     def engine_options(self) -> dict[str, Any]:
         own = (
             "lora",
+            "teachers",
+            "critic",
+            "router_replay",
             "temperature",
             "teacher",
             "packing",

@@ -1,6 +1,6 @@
 """The two things that rows become: prompts to sample from, and samples to train on."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
@@ -8,13 +8,15 @@ from typing import Generic, Protocol, TypeVar
 from megatron_rl.data.conversations import Conversation, DataOptions, prompt_of, sample_of
 from megatron_rl.data.messages import from_json
 from megatron_rl.data.notes import Note
+from megatron_rl.data.preferences import sides_of, unpaired
 from megatron_rl.data.tables import Row, column, key
 from megatron_rl.data.text import Encoder, Overlong, PromptText
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, require
 from megatron_rl.models.chat_template import Messages
 from megatron_rl.samples import FIELDS, Sample, as_sample
 
 T = TypeVar("T")
+_TEXT_COLUMNS = {"messages", "conversations", "prompt", "instruction", "chosen"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Prompt:
     @property
     def content(self) -> str | Messages:
         return self.conversation.content
+
+    @property
+    def teacher(self) -> object:
+        """The name of its teacher, where there are several."""
+        return column(self.columns, "teacher") or self.source
 
 
 @dataclass(frozen=True)
@@ -102,20 +109,32 @@ class PromptFormat:
 
 @dataclass(frozen=True)
 class SampleFormat:
-    """Rows as samples: token ids as they are, or text. Only text loads the tokenizer."""
+    """Rows as samples: token ids as they are, or text. Only text loads the tokenizer.
+
+    With `pairs`, a row of text is a preference: its sample is the chosen one, and holds the other as `rejected`.
+    """
 
     options: DataOptions
     encoder: Callable[[], Encoder]
+    pairs: bool = False
+    names_teachers: bool = False
 
     def read(self, rows: Sequence[Row]) -> list[Read[Sample]]:
         found: list[Read[Sample]] = []
         for row in rows:
             try:
                 with located(row.where):
-                    found.append(self._sample(row, is_first=not found))
+                    is_pair = self.pairs and column(row.cells, "tokens") is None
+                    found.append((self._pair if is_pair else self._sample)(row, is_first=not found))
             except Overlong as overlong:
                 found.append(Read(None, overlong.tokens))
         return found
+
+    def _pair(self, row: Row, is_first: bool) -> Read[Sample]:
+        chosen, rejected = (self._sample(side, is_first) for side in sides_of(row, self.options))
+        assert chosen.item is not None
+        length = max(chosen.length, rejected.length)
+        return Read(chosen.item.updated(rejected=rejected.item), length, chosen.notes | rejected.notes)
 
     def _sample(self, row: Row, is_first: bool) -> Read[Sample]:
         fields = {key(name) if key(name) in FIELDS else name: value for name, value in row.cells.items()}
@@ -126,6 +145,8 @@ class SampleFormat:
                 fields[name] = cells.split(",") if cells else None
         if row.source is not None and fields.get("group") is not None:
             fields["group"] = f"{row.source}/{fields['group']}"  # Each set numbers its groups from 0.
+        if self.names_teachers:
+            fields["teacher"] = column(row.cells, "teacher") or source_of(row)
         notes: set[Note] = set()
         if fields.get("tokens") is None:
             conversation, encoder = sample_of(row, self.options), self.encoder()
@@ -136,6 +157,18 @@ class SampleFormat:
             notes = conversation.notes
         sample = as_sample(fields, row.where)
         return Read(sample, sample.length, notes)
+
+
+def tokenized(items: Iterable[object], encoder: Callable[[], Encoder], place: str) -> list[object]:
+    """What the Engine is given, with rows of text as samples, and each preference as two. The rest is untouched."""
+    require(not isinstance(items, Mapping | str), "Expected a list of samples. Put a single sample in a list.")
+    found: list[object] = []
+    for index, item in enumerate(items):
+        if isinstance(item, Mapping) and item.get("tokens") is None and not _TEXT_COLUMNS.isdisjoint(item):
+            rows_as = SampleFormat(DataOptions(), encoder, pairs="chosen" in item)
+            item = rows_as.read([Row(item, f"sample {index}{place}")])[0].item
+        found += unpaired(item) if isinstance(item, Sample) else [item]
+    return found
 
 
 def source_of(row: Row) -> str | None:

@@ -17,9 +17,18 @@ def _additions(held_out: bool) -> Rows:
     ]
 
 
+def _preferences() -> Rows:
+    pairs = [(a, b) for a in range(1, 21) for b in range(1, 21)]
+    return [
+        {"prompt": f"What is {a} + {b}?", "chosen": f"{a + b}", "rejected": f"The answer to that is {a + b}."}
+        for a, b in pairs
+    ]
+
+
 _TASKS: dict[str, Callable[[], Rows]] = {
     "additions": lambda: _additions(held_out=False),
     "additions_held_out": lambda: _additions(held_out=True),
+    "brief_additions": _preferences,
     "successors": lambda: [{"prompt": str(n), "answer": str(n + 1), "completion": str(n + 1)} for n in range(4)],
 }
 

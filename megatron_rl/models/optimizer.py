@@ -18,6 +18,7 @@ from megatron_rl import compat
 from megatron_rl.errors import require
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.schedule.model import Model
+from megatron_rl.tinker import AdamParams
 
 _SAME_NAME = (
     "optimizer", "min_lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "sgd_momentum", "bf16", "fp16",
@@ -139,10 +140,11 @@ class Optimizer:
         self.scheduler.num_steps = updates
         self.has_gradients = False
 
-    def step(self, lr: float | None = None) -> dict[str, float]:
+    def step(self, lr: float | None = None, clip: float | None = None) -> dict[str, float]:
         require(self.has_gradients, "optim_step: there are no gradients. Call forward_backward first.")
         require(lr is not None or self.arguments.lr is not None, "lr: not set. Give it to the Engine or to optim_step.")
         require(lr is None or 0 <= lr < math.inf, f"lr: must be 0 or more, got {lr}.")
+        clip = self.arguments.clip_grad if clip is None else clip
         self.scheduler.step(0)
         if lr is not None:
             for group in self.megatron.param_groups:
@@ -153,15 +155,37 @@ class Optimizer:
         # The parts of Megatron's own step, since that would apply a non-finite bf16 or float32 gradient.
         norm = math.inf if self.megatron.prepare_grads() else float(self.megatron.get_grad_norm())
         if math.isfinite(norm):
-            if 0 < self.arguments.clip_grad < norm:
+            if 0 < clip < norm:
                 gradients = [p.grad for part in self.parts for p in part.get_parameters() if p.grad is not None]
-                torch._foreach_mul_(gradients, self.arguments.clip_grad / (norm + 1e-6))
+                torch._foreach_mul_(gradients, clip / (norm + 1e-6))
             self.megatron.step_with_ready_grads()
             self.scheduler.step(1)
             self.model.after_update()
         self.megatron.zero_grad()
         self.has_gradients = False
         return metrics | {"grad_norm": norm, "skipped": float(not math.isfinite(norm))}
+
+    def step_with(self, adam: AdamParams) -> dict[str, float]:
+        """One step under these settings alone."""
+        a = self.arguments
+        require(a.optimizer == "adam", f"adam_params: the optimizer is {a.optimizer}. Pass lr=... instead.")
+
+        def use(beta1: float, beta2: float, eps: float, weight_decay: float) -> None:
+            self.scheduler.start_wd = self.scheduler.end_wd = weight_decay
+            for group in self.megatron.param_groups:
+                group.update(betas=(beta1, beta2), eps=eps)
+
+        use(adam.beta1, adam.beta2, adam.eps, adam.weight_decay)
+        try:
+            return self.step(adam.learning_rate, adam.grad_clip_norm)
+        finally:
+            use(a.adam_beta1, a.adam_beta2, a.adam_eps, a.weight_decay)
+
+    def discard(self) -> dict[str, float]:
+        """Forget the gradients, with the metrics of a step that moved nothing."""
+        require(self.has_gradients, "optim_step: there are no gradients. Call forward_backward first.")
+        self.has_gradients = False
+        return {"lr": 0.0, "grad_norm": 0.0, "skipped": 0.0}
 
     def gather_gradients(self) -> None:
         """Make every `main_grad` whole. The distributed optimizer leaves each rank only its own part reduced."""

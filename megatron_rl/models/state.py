@@ -72,6 +72,7 @@ class OptimizerState(Stateful):
     """Moments, master weights and the count of updates. It is loaded after the weights."""
 
     optimizer: Optimizer
+    prefix: str = ""
 
     def manifest(self) -> Manifest:
         name = self.optimizer.arguments.optimizer
@@ -103,7 +104,9 @@ class OptimizerState(Stateful):
         return self._entries(kind, tensors)
 
     def _entries(self, kind: str, tensors: dict[Tensor, Tensor]) -> Entries:
-        return checkpoint.as_sole_replica(checkpoint.sharded(self.optimizer.model, f"optimizer.state.{kind}.", tensors))
+        return checkpoint.as_sole_replica(
+            checkpoint.sharded(self.optimizer.model, f"{self.prefix}optimizer.state.{kind}.", tensors)
+        )
 
     def check(self, directory: Path, manifest: Manifest) -> None:
         require(

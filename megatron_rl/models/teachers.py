@@ -1,5 +1,6 @@
 """Which teacher to distil from, whether it fits the student, and the moving average."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -16,7 +17,7 @@ from megatron_rl.models.state import Reference
 from megatron_rl.models.tokenizer import find_tokenizer, tokenizer_of
 from megatron_rl.options import fraction
 from megatron_rl.schedule.model import Model
-from megatron_rl.schedule.teacher import Teacher
+from megatron_rl.schedule.teacher import Teachers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,21 +37,49 @@ class TeacherOptions:
         require(not self.hf_model or self.kind == "frozen", f"hf_model: a teacher of kind {self.kind} takes none.")
 
 
-def fit_teacher(a: Arguments, student: Architecture, teacher: TeacherOptions | None) -> tuple[Architecture | None, int]:
-    """A frozen teacher's architecture, and the number of ids over which both models' distributions are taken."""
-    if teacher is None or teacher.hf_model is None:
-        return None, student.shape.vocab_size
-    architecture = read_architecture(teacher.hf_model, "teacher.hf_model")
+@dataclass(frozen=True, kw_only=True)
+class NamedTeacher:
+    """The keys under each name of `rl.teachers`."""
+
+    hf_model: str
+    """A frozen Hugging Face model with the student's tokenizer, of any depth and width."""
+
+
+def frozen_teachers(
+    teacher: TeacherOptions | None, teachers: Mapping[str, NamedTeacher] | None
+) -> dict[str | None, str]:
+    """Each one's `hf_model`, by name. One that teaches every sample has none."""
+    require(not (teacher and teachers), "teachers: `teacher` is set too. Keep one of the two.")
+    if teacher and teacher.hf_model:
+        return {None: teacher.hf_model}
+    return {str(name): options.hf_model for name, options in (teachers or {}).items()}
+
+
+def fit_teachers(
+    a: Arguments, student: Architecture, folders: Mapping[str | None, str]
+) -> tuple[dict[str | None, Architecture], int]:
+    """Their architectures, and the number of ids over which every model's distribution is taken."""
+    fitted = {name: _fit(a, student, folder, _key_of(name)) for name, folder in folders.items()}
+    vocab_size = min((size for _, size in fitted.values()), default=student.shape.vocab_size)
+    return {name: architecture for name, (architecture, _) in fitted.items()}, vocab_size
+
+
+def _key_of(name: str | None) -> str:
+    return "teacher.hf_model" if name is None else f"teachers.{name}.hf_model"
+
+
+def _fit(a: Arguments, student: Architecture, folder: str, where: str) -> tuple[Architecture, int]:
+    architecture = read_architecture(folder, where)
     layout.check_shards(a, architecture.shape, "the teacher")
     stages = a.pipeline_model_parallel_size * (layout.virtual_stages(a, student.shape) or 1)
     require(
         architecture.shape.num_layers >= stages,
-        f"teacher.hf_model: it has fewer layers than the {stages} pipeline stages.",
+        f"{where}: it has fewer layers than the {stages} pipeline stages.",
     )
-    ours, theirs = find_tokenizer(a), tokenizer_of(teacher.hf_model, "teacher.hf_model")
+    ours, theirs = find_tokenizer(a), tokenizer_of(folder, where)
     require(
         not (ours and theirs) or ours.get_vocab() == theirs.get_vocab(),
-        f"teacher.hf_model: {teacher.hf_model} has another tokenizer than the student, so their ids mean different "
+        f"{where}: {folder} has another tokenizer than the student, so their ids mean different "
         "things. Choose a teacher of the student's family.",
     )
     if architecture.shape.vocab_size == student.shape.vocab_size:
@@ -59,7 +88,7 @@ def fit_teacher(a: Arguments, student: Architecture, teacher: TeacherOptions | N
     narrowest = min(architecture.shape.vocab_size, student.shape.vocab_size)
     tokenizer = ours or theirs
     shared = len(tokenizer) if tokenizer else narrowest
-    require(shared <= narrowest, f"teacher.hf_model: it has {narrowest} embeddings for {shared} ids. Choose another.")
+    require(shared <= narrowest, f"{where}: it has {narrowest} embeddings for {shared} ids. Choose another.")
     return architecture, shared
 
 
@@ -96,18 +125,15 @@ class MovingAverage(Stateful):
             parameter.copy_(master)
 
 
-def build_teacher(
+def build_teachers(
     options: TeacherOptions | None,
-    architecture: Architecture | None,
-    builder: Builder,
+    frozen: Mapping[str | None, Model],
     student: Model,
     reference: Reference,
     average: MovingAverage,
-) -> Teacher | None:
-    if options is None:
-        return None
+) -> Teachers:
     if average.model is not None:
-        return [(1.0, average.model)]
-    if options.hf_model and architecture:
-        return [(1.0, builder.teacher(architecture, options.hf_model))]
-    return [(1 - options.tau, reference.model()), (options.tau, student)]
+        return {None: [(1.0, average.model)]}
+    if options is not None and options.kind == "trust_region":
+        return {None: [(1 - options.tau, reference.model()), (options.tau, student)]}
+    return {name: [(1.0, model)] for name, model in frozen.items()}

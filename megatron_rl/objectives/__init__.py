@@ -3,4 +3,5 @@
 Axis suffixes: N loss tokens, B sequences, T positions, G the samples of a group, K the top-k.
 """
 
-from megatron_rl.objectives import distill, flow, policy, regularizers  # noqa: F401  (they register their losses)
+# These register their losses and advantages.
+from megatron_rl.objectives import distill, flow, policy, preference, regularizers, returns, value  # noqa: F401

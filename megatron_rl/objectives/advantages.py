@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -16,7 +16,13 @@ from megatron_rl.registry import Registry, instantiate
 from megatron_rl.samples import Sample
 from megatron_rl.tinker import as_samples
 
-Estimate = tuple[Sequence[Tensor], dict[str, float]]  # for each sample one number, or one a token; and metrics
+
+@dataclass(frozen=True)
+class Estimate:
+    """What an estimator gives this rank's samples, and its metrics over the global batch."""
+
+    fields: dict[str, Sequence[Tensor]]  # for each sample one number, or one a token
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +30,7 @@ class Advantage:
     """Define `per_group`, or for anything else `needs` and `per_sample`. A subclass's fields are its options."""
 
     needs: ClassVar[Any] = ("reward", "group")
+    gives: ClassVar[tuple[str, ...]] = ("advantages",)
 
     def per_group(self, rewards_G: Tensor) -> Tensor:
         """The advantages of one group, from its rewards in float64."""
@@ -36,18 +43,19 @@ class Advantage:
     def among_peers(self, samples: Sequence[Sample], peers: Peers) -> Estimate:
         """`per_sample`, for this rank's part of the global batch."""
         if is_by_group(self):
-            return _of_groups(self, samples, peers).unbind(), {}
+            return Estimate({"advantages": _of_groups(self, samples, peers).unbind()})
         everyone, own = peers.join(samples)  # A user's `per_sample` may read anything of any sample.
         values, metrics = self.per_sample(everyone)
-        return values[own], metrics
+        return Estimate({"advantages": values[own]}, metrics)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LeanAdvantage(Advantage):
     """One that looks beyond a group, but needs only a few numbers of the other ranks' samples."""
 
-    def per_sample(self, samples: Sequence[Sample]) -> Estimate:
-        return self.among_peers(samples, ALONE)
+    def per_sample(self, samples: Sequence[Sample]) -> tuple[Sequence[Tensor], dict[str, float]]:
+        estimate = self.among_peers(samples, ALONE)
+        return estimate.fields["advantages"], estimate.metrics
 
 
 ADVANTAGES: Registry[type[Advantage]] = Registry("advantage")
@@ -122,6 +130,19 @@ class RLOO(Advantage):
         return _centered(rewards_G) * len(rewards_G) / (len(rewards_G) - 1)
 
 
+@register_advantage("pass_at_k")
+@dataclass(frozen=True, kw_only=True)
+class PassAtK(Advantage):
+    """For the group's best sample, what the best reward would lose without it. For the others, 0."""
+
+    normalize: bool = True
+
+    def per_group(self, rewards_G: Tensor) -> Tensor:
+        best, second = rewards_G.topk(2).values
+        advantages_G = torch.where(rewards_G == best, best - second, 0)
+        return advantages_G / (rewards_G.std() + 1e-6) if self.normalize else advantages_G
+
+
 @register_advantage("jsd")
 @dataclass(frozen=True, kw_only=True)
 class JSD(LeanAdvantage):
@@ -153,16 +174,19 @@ class JSD(LeanAdvantage):
     def among_peers(self, samples: Sequence[Sample], peers: Peers) -> Estimate:
         advantages, sums = [], []
         for sample in samples:
+            if not sample.live.any():
+                advantages.append(torch.zeros(sample.length, dtype=torch.float64))
+                continue
             pair_2N = torch.stack([sample.at_loss_tokens(name) for name in self.needs]).double() / self.temperature
             chunks = pair_2N.split(self.chunk_size or sample.length, dim=1)
             divergence_N = torch.cat([self._divergence(*chunk) for chunk in chunks])
             advantages.append(sample.spread(-self.kl_coef * divergence_N))
-            if len(divergence_N):
-                sums.append(float((divergence_N * sample.at_loss_tokens("loss_mask")).sum()))
+            sums.append(float((divergence_N * sample.at_loss_tokens("loss_mask")).sum()))
         sums, _ = peers.join(sums)
         sums_B = torch.tensor(sums or [0.0], dtype=torch.float64)
         mean, std = float(sums_B.mean()), float(sums_B.std()) if len(sums) > 1 else 0.0
-        return advantages, {"jsd/mean": mean, "jsd/std": std, "advantages/mean": -self.kl_coef * mean}
+        metrics = {"jsd/mean": mean, "jsd/std": std, "advantages/mean": -self.kl_coef * mean}
+        return Estimate({"advantages": advantages}, metrics)
 
 
 def as_advantage(spec: object, where: str = "advantage") -> Advantage:
@@ -188,9 +212,18 @@ def estimate_advantages(
     with peers.together():
         batch = as_samples(samples, peers.place)
         for sample in batch:
-            for name in estimator.needs:
-                require(
-                    name in sample, f"{sample.where}: no '{name}', which the advantage needs. Add it, or `advantages`."
-                )
-        values, metrics = estimator.among_peers(batch, peers)
-    return [s.updated(advantages=torch.as_tensor(v)) for s, v in zip(batch, values, strict=True)], metrics
+            _check_needs(sample, estimator)
+        estimate = estimator.among_peers(batch, peers)
+    for name, values in estimate.fields.items():
+        batch = [sample.updated(**{name: torch.as_tensor(own)}) for sample, own in zip(batch, values, strict=True)]
+    return batch, estimate.metrics
+
+
+def _check_needs(sample: Sample, estimator: Advantage) -> None:
+    for name in estimator.needs:
+        has_stand_in = name == "old_logprobs" and "sampling_logprobs" in sample
+        is_unread = isinstance(estimator, LeanAdvantage) and name not in Advantage.needs and not sample.live.any()
+        require(
+            name in sample or has_stand_in or is_unread,
+            f"{sample.where}: no '{name}', which the advantage needs. Add it, or `advantages`.",
+        )

@@ -13,10 +13,10 @@ from megatron_rl.objectives.tokens import Tokens
 from megatron_rl.objectives.weighted_sum import WeightedSum
 from megatron_rl.samples import BEHAVIOUR, Sample
 
-Role = Literal["policy", "reference", "teacher"]  # of a model that can run a pass
-Supplier = Literal["sample", "estimator", "policy", "reference", "teacher"]
+Role = Literal["policy", "reference", "teacher", "critic"]  # of a model that can run a pass
+Supplier = Literal["sample", "estimator", "policy", "reference", "teacher", "critic"]
 
-_SCORED_BY: dict[str, Role] = {"reference_logprobs": "reference", "teacher_logprobs": "teacher"}
+_SCORED_BY: dict[str, Role] = {"reference_logprobs": "reference", "teacher_logprobs": "teacher", "old_values": "critic"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ class Inputs:
         self.estimator = advantage if "advantages" in self.needs and "advantages" not in given else None
         self.estimator_needs: dict[str, Need] = {}
         if self.estimator is not None:
-            self.needs["advantages"] = Need(self.needs["advantages"].user, "estimator")
+            for name in self.needs.keys() & set(self.estimator.gives):
+                self.needs[name] = Need(self.needs[name].user, "estimator")
             self.estimator_needs = {name: self._need(name, "the advantage") for name in self.estimator.needs}
 
     def _need(self, name: str, user: str) -> Need:
@@ -108,7 +109,8 @@ class Inputs:
         return {name for name, need in (self.needs | self.estimator_needs).items() if need.supplier == "sample"}
 
     def uses(self, model: Role) -> bool:
-        return model in self.passes.values() or (model == "teacher" and self.live_teacher)
+        in_the_step = {"teacher": self.live_teacher, "critic": self._total.reads_values}
+        return model in self.passes.values() or in_the_step.get(model, False)
 
     def request(self, base: Request) -> Request:
         """`base`, with what the terms need of the head."""
@@ -123,7 +125,7 @@ class Inputs:
                 "which would replace it. Give the field another name, or leave it out of `needs`."
             )
         known = {**columns, **outputs}
-        if self.on_policy:
+        if self.on_policy and "logprobs" in outputs:
             known["old_logprobs"] = outputs["logprobs"].detach()
             known.setdefault("sampling_logprobs", known["old_logprobs"])
         return known
@@ -145,6 +147,8 @@ class Inputs:
             remedy = "Add the field, or change the losses."
             if name == "old_logprobs" and not need.stand_in:
                 remedy = "Fill them in from hooks.logprobs(samples), or set bypass_mode."
+            if name == "returns":
+                remedy = "Set the advantage to gae, which gives them."
             raise InputError(f"{sample.where}: no {wanted}, which {need.user} needs.{hint} {remedy}")
         for name in unmet(self.estimator_needs, sample):
             raise InputError(

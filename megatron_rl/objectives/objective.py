@@ -1,6 +1,7 @@
 """The public face of a weighted sum of losses, with its aggregation, advantage and rollout correction."""
 
 from collections.abc import Collection, Container, Mapping
+from dataclasses import replace
 
 import torch.distributed as dist
 from torch import Tensor
@@ -20,9 +21,17 @@ from megatron_rl.objectives.tokens import Tokens, whole
 from megatron_rl.objectives.weighted_sum import WeightedSum
 from megatron_rl.options import at_least, convert
 from megatron_rl.registry import instantiate
-from megatron_rl.samples import BEHAVIOUR, STORED_TOP_K
+from megatron_rl.samples import BEHAVIOUR, STORED_TOP_K, Sample
 
-_CONSTANTS = {*BEHAVIOUR, "reference_logprobs", "teacher_logprobs", "advantages", *STORED_TOP_K}
+_CONSTANTS = {
+    *BEHAVIOUR,
+    "reference_logprobs",
+    "teacher_logprobs",
+    "advantages",
+    "old_values",
+    "returns",
+    *STORED_TOP_K,
+}
 
 
 class Objective:
@@ -102,6 +111,12 @@ class Objective:
             rows_N = rows_N if weighed.kept_N is None else rows_N[weighed.kept_N]
             scores = score_rows(logits, teacher_logits, loss_mask.shape, rows_N, ids_to_score(columns), request)
             columns = inputs.with_outputs(columns, outputs_of(scores))
+        if total.couples:
+            require("reward" in fields, "reward is missing, and dpo needs one for each sequence. Pass reward=...")
+            rewards = fields["reward"].flatten().tolist()
+            samples = [Sample({"reward": reward, "group": 0}, "the batch") for reward in rewards]
+            weighed = total.coupled(replace(weighed, fields=columns), samples, columns["logprobs"].detach())
+            columns = weighed.fields
         loss, metrics = total.evaluate(Tokens(columns, weighed.sequence_N, len(loss_mask), whole), weighed.shares)
         return loss, reduce_metrics(metrics) | weighed.metrics
 

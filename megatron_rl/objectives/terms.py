@@ -1,6 +1,6 @@
 """A loss with all that it declares, so that no other module needs to know its class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -10,6 +10,8 @@ from torch import Tensor
 from megatron_rl.head.chunk import Request, Scores
 from megatron_rl.objectives.metrics import Metric
 from megatron_rl.objectives.tokens import Tokens
+from megatron_rl.peers import Peers
+from megatron_rl.samples import Sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,26 @@ class Teaching:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Sequences:
+    """What a term that couples samples sees beforehand: this rank's, with their log-probs under the present weights."""
+
+    samples: Sequence[Sample]
+    fields: Mapping[str, Tensor]
+    sequence_N: Tensor
+    logprobs_N: Tensor
+    peers: Peers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coupled:
+    """What that term has settled. With these `fields` it is a sum over tokens like any other."""
+
+    fields: dict[str, Tensor]
+    share_N: Tensor  # in place of the aggregation's
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Term:
     """One summand of an objective. `Loss` documents the declarations that users make."""
 
@@ -51,6 +73,8 @@ class Term:
     stepwise: bool = False  # rejection in bypass mode judges each token as a sequence of its own
     mask: str = "loss_mask"  # the field whose zeros leave this term and its denominator
     teaching: Teaching | None = None
+    reads_values: bool = False  # It reads a critic's `values`, and nothing of the policy.
+    couple: Callable[[Sequences], Coupled] | None = None
 
 
 def ids_to_score(fields: dict[str, Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """The sum of an objective's terms, in two stages: weigh the whole batch, then evaluate any part of it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -12,10 +12,10 @@ from megatron_rl.objectives.aggregation import Aggregation, sequence_factors
 from megatron_rl.objectives.correction import RolloutCorrection
 from megatron_rl.objectives.diagnostics import diagnostics
 from megatron_rl.objectives.metrics import Metric, reduce_metrics
-from megatron_rl.objectives.terms import Teaching, Term
+from megatron_rl.objectives.terms import Sequences, Teaching, Term
 from megatron_rl.objectives.tokens import Tokens, whole
 from megatron_rl.peers import ALONE, Peers
-from megatron_rl.samples import STORED_TOP_K
+from megatron_rl.samples import STORED_TOP_K, Sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,7 @@ class Weighed:
     """The loss tokens of a global batch that survived rejection, with all that is settled before a forward pass."""
 
     fields: dict[str, Tensor]
-    shares: dict[str, Tensor]  # by a term's mask: each token's weight over the global denominator
+    shares: dict[str, Tensor]  # by term: each token's weight over the global denominator
     sequence_N: Tensor
     kept_N: Tensor | None = None  # which of the tokens given survived, if any did not
     metrics: dict[str, float] = field(default_factory=dict)
@@ -42,6 +42,8 @@ class WeightedSum:
         require(self.terms, "losses: name at least one loss, such as ppo.")
         taught = [term for term in self.terms if term.teaching]
         require(len(taught) <= 1, "losses: an objective holds at most one distill term. Remove the others.")
+        coupling = [term for term in self.terms if term.couple]
+        require(len(coupling) <= 1, "losses: an objective holds at most one dpo term. Remove the others.")
         corrected = [term for term in self.terms if term.corrected]
         require(corrected or not self.correction, "rollout_correction: no loss here would be corrected. Remove it.")
         require(
@@ -54,6 +56,21 @@ class WeightedSum:
     @property
     def teaching(self) -> Teaching | None:
         return next((term.teaching for term in self.terms if term.teaching), None)
+
+    @property
+    def reads_values(self) -> bool:
+        return any(term.reads_values for term in self.terms)
+
+    @property
+    def couples(self) -> bool:
+        return any(term.couple for term in self.terms)
+
+    def apart(self) -> tuple["WeightedSum", "WeightedSum"]:
+        """The policy's terms, and those of a critic that is a model of its own."""
+        of_policy = [term for term in self.terms if not term.reads_values]
+        require(of_policy, "losses: add a loss for the policy. To train the critic alone, set its warmup_steps.")
+        of_critic = [term for term in self.terms if term.reads_values]
+        return replace(self, terms=of_policy), replace(self, terms=of_critic, correction=None)
 
     @property
     def bypass(self) -> RolloutCorrection | None:
@@ -96,7 +113,24 @@ class WeightedSum:
         for term in self.terms:
             if term.teaching:
                 fields |= _stored_teacher(fields, fields[term.mask], term.teaching.top_k)
+        shares = {term.name: shares[term.mask] for term in self.terms}
         return Weighed(fields=fields, shares=shares, sequence_N=sequence_N, kept_N=kept_N, metrics=metrics)
+
+    def coupled(self, weighed: Weighed, samples: Sequence[Sample], logprobs_N: Tensor, peers: Peers = ALONE) -> Weighed:
+        """With what a term that couples samples makes of their present log-probs."""
+        sequences = Sequences(
+            samples=samples, fields=weighed.fields, sequence_N=weighed.sequence_N, logprobs_N=logprobs_N, peers=peers
+        )
+        for term in self.terms:
+            if term.couple:
+                found = term.couple(sequences)
+                weighed = replace(
+                    weighed,
+                    fields=weighed.fields | found.fields,
+                    shares=weighed.shares | {term.name: found.share_N},
+                    metrics=weighed.metrics | found.metrics,
+                )
+        return weighed
 
     def moving_sequences(self, weighed: Weighed) -> set[int] | None:
         """The only sequences that can have a gradient, or None if all can."""
@@ -125,7 +159,7 @@ class WeightedSum:
                 isinstance(values_N, Tensor) and values_N.shape == tokens.loss_mask.shape,
                 f"losses.{term.name}: per_token must return one value a token, like tokens.logprobs. Don't reduce it.",
             )
-            share_N = shares[term.mask] * correction_N if term.corrected else shares[term.mask]
+            share_N = shares[term.name] * correction_N if term.corrected else shares[term.name]
             unweighted = (torch.where(share_N != 0, values_N, 0) * share_N).sum()
             summands.append(term.weight * unweighted)
             metrics[f"loss/{term.name}"] = Metric(summands[-1], "sum")
@@ -133,8 +167,11 @@ class WeightedSum:
             with torch.no_grad():
                 metrics |= term.metrics(tokens)
         total = torch.stack(summands).sum()
+        metrics = {"loss": Metric(total, "sum")} | metrics
+        if "logprobs" not in tokens:  # a critic's own pass
+            return total.to(precise(tokens.values.dtype)), metrics
         with torch.no_grad():
-            metrics = {"loss": Metric(total, "sum")} | metrics | diagnostics(tokens)
+            metrics |= diagnostics(tokens)
         return total.to(precise(tokens.logprobs.dtype)), metrics
 
 

@@ -13,6 +13,7 @@ from megatron_rl.schedule.model import Forward, Model
 from megatron_rl.schedule.planner import PassOptions
 from megatron_rl.schedule.runner import Runner
 from megatron_rl.schedule.step import Step
+from megatron_rl.schedule.teacher import Teachers
 
 
 class Hooks:
@@ -76,10 +77,13 @@ class Hooks:
         objective = as_objective(objective)
         if not forward_only:
             ranks.on_every_rank(lambda: setup.check_gradients(self._model, objective))
-        teachers = [] if teacher is None else [(1.0, Model(teacher))]
-        if teachers and self._options.share_prefixes:
-            ranks.on_every_rank(lambda: setup.check_sharing(teachers[0][1]))
-        runner = Runner(self._model, self._options, teacher=teachers)
+        teachers: Teachers = {}
+        if teacher is not None:
+            model = Model(teacher)
+            teachers = {None: [(1.0, model)]}
+            if self._options.share_prefixes:
+                ranks.on_every_rank(lambda: setup.check_sharing(model))
+        runner = Runner(self._model, self._options, teachers=teachers)
         return runner.step(
             runner.read(samples, local=local),
             objective,

@@ -20,8 +20,10 @@ from megatron_rl.objectives.tokens import Tokens
 from megatron_rl.objectives.weighted_sum import Weighed, WeightedSum
 from megatron_rl.ranks import to_device
 from megatron_rl.schedule.output_layer import Hidden, hidden_source, logits_source
+from megatron_rl.schedule.scores import ScoreTable
 from megatron_rl.schedule.step import Visit
-from megatron_rl.schedule.teacher import TeacherStates
+from megatron_rl.schedule.teacher import TeacherStates, taken
+from megatron_rl.schedule.values import ValueHead
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,10 +33,12 @@ class LossHook:
     total: WeightedSum
     inputs: Inputs
     weighed: Weighed
-    request: Request
+    request: Request | None  # None in a critic's own pass, which needs no logits
     tally: Tally
     teachers: Sequence[TeacherStates]
     one_pass: bool
+    value_head: ValueHead | None = None
+    logprobs: ScoreTable | None = None  # if they are to be kept
 
     def __call__(self, visit: Visit) -> Tensor:
         micro_batch = visit.micro_batch
@@ -43,6 +47,8 @@ class LossHook:
         slot_N = to_device(micro_batch.slot_N)
 
         def loss_of(chunk: slice, outputs: dict[str, Tensor], *, whole: bool) -> Tensor:
+            if self.logprobs is not None:
+                self.logprobs.put(micro_batch.loss_index_N[chunk], outputs["logprobs"].detach()[:, None])
             known = self.inputs.with_outputs({name: values[chunk] for name, values in fields.items()}, outputs)
             tokens = Tokens(known, slot_N[chunk], len(micro_batch.samples), _SumOverCP.apply if whole else None)
             loss, metrics = self.total.evaluate(tokens, {name: values[chunk] for name, values in shares.items()})
@@ -53,19 +59,26 @@ class LossHook:
             return loss_of(chunk, outputs_of(scores), whole=False)
 
         source = source_of(visit)
+        outputs = {}
         if source is None:
-            require(not self.request.top1, "distill needs a model that returns logits, not log-probs.")
+            require(
+                not (self.request and self.request.top1), "distill needs a model that returns logits, not log-probs."
+            )
             outputs = named_outputs(visit)
-        else:
-            teacher = [states.take(visit.number, micro_batch) for states in self.teachers]
-            head = Head(source, teacher, ids_to_score(fields), self.request)
-            if self.one_pass and source.weight is not None and not self.total.sequence_level:
+        elif self.request is not None:
+            head = Head(source, taken(self.teachers, visit.number, micro_batch), ids_to_score(fields), self.request)
+            # One pass differentiates by the head's scores alone, so values would get no gradient from it.
+            by_chunk = not self.total.sequence_level and self.value_head is None
+            if self.one_pass and source.weight is not None and by_chunk:
                 if torch.is_grad_enabled():
                     return one_pass(head, chunk_loss, visit.scaling.upstream())
                 return torch.stack([chunk_loss(c, head.score(c, head.logits(c))) for c in head.chunks]).sum()
             outputs = outputs_of(two_pass(head))
+        if source is not None and self.value_head is not None:
+            outputs["values"] = self.value_head(source, visit.scaling.upstream())
         # Backward must reach the model on every rank, even if this one's loss doesn't depend on it.
-        return loss_of(slice(None), outputs, whole=True) + outputs["logprobs"][:0].sum()
+        anchor = outputs["logprobs" if "logprobs" in outputs else "values"]
+        return loss_of(slice(None), outputs, whole=True) + anchor[:0].sum()
 
 
 def source_of(visit: Visit) -> Source | None:

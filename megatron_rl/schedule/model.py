@@ -31,6 +31,7 @@ class Model:
         self.chunks: list[MegatronModule] = list(chunks) if isinstance(chunks, list | tuple) else [chunks]
         self.config = get_model_config(self.chunks[0])
         self.balances_experts = False  # Then every token counts, whether it has another loss or not.
+        self.replays_routes = False
         self.forward = forward
         self.fused = fused
         self._stale = False

@@ -101,6 +101,7 @@ class Packed(PackedSeqParams):
 
     spans: tuple[int, ...] = ()
     balance: Balance | None = None
+    routes: object = None
 
 
 class MicroBatch:
@@ -116,6 +117,7 @@ class MicroBatch:
     loss_index_N: Tensor  # into the batch's loss tokens
     column_T: Tensor  # of a single row: see `Balance`
     slot_T: Tensor
+    position_T: Tensor  # within its sample
     repeats_positions = False  # whether several loss tokens may lie at one position
 
 
@@ -143,6 +145,7 @@ class SharedMicroBatch(MicroBatch):
         self.loss_index_N = loss_index_T[scored_T]
         self.column_T = segments.column_T[here_T]
         self.slot_T = segments.slot_T[here_T]
+        self.position_T = segments.position_T[here_T]
 
 
 class PlainMicroBatch(MicroBatch):
@@ -169,6 +172,7 @@ class PlainMicroBatch(MicroBatch):
         self.slot_N = slot_BS[self.row_N, self.column_N]
         self.column_T = real_BS[0].nonzero()[:, 0]
         self.slot_T = slot_BS[0, self.column_T]
+        self.position_T = position_BS[0, self.column_T]
 
         self.input_ids = to_device(batch.tokens_T[torch.where(real_BS, entry_BS, -1)])
         self.position_ids = to_device(position_BS)

@@ -1,5 +1,6 @@
 """From a batch to its micro-batches, under one model's layout: who gets which samples, and what they share."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ from megatron_rl.schedule.output_layer import unwrap
 from megatron_rl.schedule.packing import Cut, Padding
 from megatron_rl.schedule.plan import Plan, plan_micro_batches
 from megatron_rl.schedule.prefixes import Prefixes, SharingPlanner, keys_per_token
+from megatron_rl.schedule.routes import routed_inputs
 from megatron_rl.schedule.segments import segments_obstacle, teach_segments
 
 
@@ -47,6 +49,17 @@ class Dealt:
     plan: Plan
     shares: bool
 
+    @property
+    def count(self) -> int:
+        """Of each rank's micro-batches."""
+        return len(self.plan[0])
+
+
+def joined(parts: Sequence[Dealt]) -> Dealt:
+    """On each rank, the micro-batches of one part after those of another."""
+    by_rank = zip(*(part.plan for part in parts), strict=True)
+    return Dealt([list(itertools.chain(*own)) for own in by_rank], any(part.shares for part in parts))
+
 
 class Planner:
     """For the first `lengths` inputs of each sample. All ranks that hold the same samples work out the same."""
@@ -60,6 +73,8 @@ class Planner:
 
     @cached_property
     def _prefixes(self) -> Prefixes:
+        if self._model.replays_routes:
+            return Prefixes(list(map(routed_inputs, self._batch.samples, self._lengths)))
         return Prefixes(self._batch.inputs(self._lengths))
 
     def deal(self, indices: Iterable[int], count: int | None = None, *, may_share: bool = True) -> Dealt:
@@ -68,7 +83,7 @@ class Planner:
         with peers.together():
             dealt = self._deal(indices, count, may_share=may_share)
         # Peers need one number of micro-batches, and rows of one kind in case they need one shape.
-        counts, sharing = zip(*peers.gather((len(dealt.plan[0]), dealt.shares)), strict=True)
+        counts, sharing = zip(*peers.gather((dealt.count, dealt.shares)), strict=True)
         return Dealt([own + [[] for _ in range(max(counts) - len(own))] for own in dealt.plan], any(sharing))
 
     def _deal(self, indices: Iterable[int], count: int | None, *, may_share: bool) -> Dealt:

@@ -26,7 +26,7 @@ class Prefixes:
 
     def __init__(self, inputs: Sequence[np.ndarray]) -> None:
         self.lengths = [len(ids) for ids in inputs]
-        order = sorted(range(len(inputs)), key=lambda index: inputs[index].astype(np.int32).tobytes())
+        order = sorted(range(len(inputs)), key=lambda index: inputs[index].astype(np.int64).tobytes())
         self._place = {index: place for place, index in enumerate(order)}
         self._common = np.array([_common(inputs[a], inputs[b]) for a, b in itertools.pairwise(order)], dtype=np.int64)
 

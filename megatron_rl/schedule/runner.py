@@ -1,33 +1,38 @@
-"""Every pass over a global batch: training, and the scores of the policy, the reference and the teacher."""
+"""Every pass over a global batch: training, and the scores of the policy, the reference, teachers and the critic."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_rl.batch import TokenBatch
-from megatron_rl.errors import require
+from megatron_rl.errors import InputError, require
 from megatron_rl.head.chunk import Head, Request
 from megatron_rl.head.passes import two_pass
 from megatron_rl.objectives.advantages import estimate_advantages
 from megatron_rl.objectives.inputs import Inputs, Role, Supplier
 from megatron_rl.objectives.metrics import Tally
 from megatron_rl.objectives.objective import Objective
-from megatron_rl.objectives.weighted_sum import Weighed
+from megatron_rl.objectives.weighted_sum import Weighed, WeightedSum
 from megatron_rl.peers import peers_of
 from megatron_rl.ranks import to_device
 from megatron_rl.samples import check_ids
 from megatron_rl.schedule.agreement import agreed
 from megatron_rl.schedule.loss_hook import LossHook, named_outputs, source_of
 from megatron_rl.schedule.model import Model
-from megatron_rl.schedule.planner import Dealt, PassOptions, Planner
+from megatron_rl.schedule.packing import Cut
+from megatron_rl.schedule.planner import Dealt, PassOptions, Planner, joined
+from megatron_rl.schedule.routes import ROUTES, routed_inputs, with_checked_routes
 from megatron_rl.schedule.scores import ScoreTable
 from megatron_rl.schedule.segments import segments_obstacle
 from megatron_rl.schedule.step import Step, Visit
-from megatron_rl.schedule.teacher import Teacher, TeacherStates
-from megatron_rl.tinker import as_samples, is_datum
+from megatron_rl.schedule.teacher import Teachers, TeacherStates, taken, teacher_numbers
+from megatron_rl.schedule.values import Valuer
+from megatron_rl.tinker import as_samples, is_datum, lined_up
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,8 @@ class Runner:
 
     policy: Model
     options: PassOptions
-    teacher: Teacher | None = None
+    teachers: Teachers = field(default_factory=dict)
+    critic: Valuer | None = None
     reference: Callable[[], Model] | None = None  # called only once something needs it
     scores_old: bool = False  # whether the policy's present weights may be taken for the old ones
 
@@ -52,16 +58,23 @@ class Runner:
                     sample.length - 1 <= (self.options.most_positions or sample.length),
                     f"{sample.where}: it passes the model's {self.options.most_positions} positions. Shorten it.",
                 )
+            if self.policy.replays_routes:
+                samples = [with_checked_routes(sample, self.policy.config) for sample in samples]
             return TokenBatch(samples, peers)
 
-        batch = agreed(build, _what_models_read, peers)
+        batch = agreed(build, self._what_models_read, peers)
         if self.policy.forward is not None:
             batch.borrow_template()
         return batch
 
     def complete(self, batch: TokenBatch, objective: Objective, *, on_policy: bool = False) -> Inputs:
         """Fill in the log-probs that the objective needs and the samples lack, once the rest is known to be there."""
-        at_hand: dict[Role, object] = {"policy": self.scores_old, "reference": self.reference, "teacher": self.teacher}
+        at_hand: dict[Role, object] = {
+            "policy": self.scores_old,
+            "reference": self.reference,
+            "teacher": self.teachers,
+            "critic": self.critic,
+        }
         models = [role for role, model in at_hand.items() if model]
 
         def check() -> tuple[Inputs, dict[str, Tensor]]:
@@ -69,12 +82,15 @@ class Runner:
             for sample in batch.samples:
                 inputs.check(sample)
             kinds = batch.kinds()
-            return inputs, {name: torch.tensor([any(name not in kind for kind in kinds)]) for name in inputs.passes}
+            lacking = {name: torch.tensor([any(name not in kind for kind in kinds)]) for name in inputs.passes}
+            if inputs.live_teacher or lacking.get("teacher_logprobs"):
+                return inputs, lacking | {"teacher": torch.tensor(teacher_numbers(batch, self.teachers))}
+            return inputs, lacking
 
         inputs, lacking = agreed(check, lambda found: found[1], batch.peers)
         for name, role in inputs.passes.items():
             if lacking[name]:
-                batch.fill(name, batch.spread(self._logprobs_of(role, batch)))
+                batch.fill(name, batch.spread(self._scores_of(role, batch)))
         return inputs
 
     def step(
@@ -85,42 +101,80 @@ class Runner:
         on_policy: bool = False,
         forward_only: bool = False,
         num_microbatches: int | None = None,
+        keeps_logprobs: bool = False,
     ) -> Step:
-        """Run every pass that comes before the objective's own, and prepare that one."""
+        """Run every pass that comes before the policy's own, and prepare that one."""
+        total = objective.total()
+        self._check_step(given, total, forward_only=forward_only)
         inputs = self.complete(given, objective, on_policy=on_policy)
         weighed = agreed(lambda: _weigh(given, objective, inputs), lambda found: found.fields, given.peers)
         batch = given if weighed.kept_N is None else given.keeping(weighed.kept_N)
-        lengths = batch.lengths(whole=self.policy.balances_experts)
-        total = objective.total()
-        tally = Tally()
-        planner = self._planner(self.policy, batch, lengths)
-        counts = {"tokens/given": 0.0, "tokens/computed": 0.0}
+        if total.couples:
+            couple = partial(total.coupled, weighed, batch.samples, self._scores_of("policy", batch), batch.peers)
+            weighed = agreed(couple, lambda found: found.fields, batch.peers)
+        hook = LossHook(
+            total=total,
+            inputs=inputs,
+            weighed=weighed,
+            request=inputs.request(self._request()),
+            tally=Tally(),
+            teachers=[],
+            one_pass=self.options.one_pass,
+            value_head=self.critic.head if self.critic and total.reads_values else None,
+            logprobs=ScoreTable(len(batch.sequence_N), 0, batch.peers) if keeps_logprobs else None,
+        )
+        if self.critic and self.critic.model and total.reads_values:
+            of_policy, of_critic = total.apart()
+            with nullcontext() if forward_only else self.critic.accumulating():
+                critic_hook = replace(hook, total=of_critic, request=None, logprobs=None)
+                Step(
+                    self.critic.model, self._cut(self.critic.model, batch), critic_hook, forward_only=forward_only
+                ).run()
+            hook = replace(hook, total=of_policy, value_head=None)
+        return self._policy_step(batch, hook, num_microbatches, forward_only=forward_only)
 
-        def prepare(indices: Iterable[int], count: int | None, *, forward_only: bool) -> Step:
-            dealt = planner.deal(indices, count, may_share=not inputs.live_teacher or self._teacher_shares)
+    def _check_step(self, batch: TokenBatch, total: WeightedSum, *, forward_only: bool) -> None:
+        require(
+            self.critic or self.policy.forward or not total.reads_values,
+            "losses.value: it needs a critic. Give the Engine one; with the hooks, return `values` from `forward`.",
+        )
+        if self.policy.replays_routes and not forward_only:
+            lacking, _ = batch.peers.join([sample.where for sample in batch.scored if ROUTES not in sample][:1])
+            if lacking:
+                raise InputError(f"{lacking[0]}: no '{ROUTES}', which router_replay needs. Keep the sampler's.")
+
+    def _policy_step(self, batch: TokenBatch, hook: LossHook, count: int | None, *, forward_only: bool) -> Step:
+        lengths = batch.lengths(whole=self.policy.balances_experts)
+        planner = Planner(self.policy, self.options, batch, lengths)
+        counts = {"tokens/given": 0.0, "tokens/computed": 0.0}
+        table = hook.logprobs
+
+        def prepare(indices: Sequence[int], count: int | None, *, forward_only: bool) -> Step:
+            if hook.inputs.live_teacher:
+                dealt, teachers = self._teach(planner, batch, indices, count)
+            else:
+                dealt, teachers = planner.deal(indices, count), []
             cut = planner.cut(dealt)
-            hook = LossHook(
-                total=total,
-                inputs=inputs,
-                weighed=weighed,
-                request=inputs.request(self._request()),
-                tally=tally,
-                teachers=self._teach(batch, dealt) if inputs.live_teacher else [],
-                one_pass=self.options.one_pass,
-            )
             counts["tokens/given"] += cut.given
             counts["tokens/computed"] += cut.computed
-            metrics = weighed.metrics | counts
-            return Step(self.policy, cut, hook, forward_only=forward_only, tally=tally, metrics=metrics)
+            return Step(
+                self.policy,
+                cut,
+                replace(hook, teachers=teachers),
+                forward_only=forward_only,
+                tally=hook.tally,
+                metrics=hook.weighed.metrics | counts,
+                logprobs=None if table is None else lambda: batch.spread(table.shared()[0][:, 0]),
+            )
 
         may_skip = self.options.skip_zero_advantages and not forward_only and not self.policy.balances_experts
-        moving = total.moving_sequences(weighed) if may_skip else None
+        moving = hook.total.moving_sequences(hook.weighed) if may_skip else None
         if moving is None:
-            return prepare(range(len(batch)), num_microbatches, forward_only=forward_only)
+            return prepare(range(len(batch)), count, forward_only=forward_only)
         idle = [index for index, length in enumerate(lengths) if length and index not in moving]
         if batch.peers.any(idle):
             prepare(idle, None, forward_only=True).run()  # They still count in the metrics.
-        return prepare(sorted(moving), num_microbatches, forward_only=False)
+        return prepare(sorted(moving), count, forward_only=False)
 
     def logprobs(self, data: Iterable[object], *, local: bool = False) -> list[Tensor]:
         """The policy's, for each sample one a token; for a Tinker datum one for each of its `target_tokens`."""
@@ -129,8 +183,7 @@ class Runner:
         if any(map(is_datum, items)):  # A custom loss may read any of them, whatever the datum's weights.
             pairs = zip(items, batch.samples, strict=True)
             batch = batch.with_samples([sample.unmasked() if is_datum(item) else sample for item, sample in pairs])
-        logprobs = batch.spread(self._logprobs_of("policy", batch))
-        return [values[1:] if is_datum(item) else values for item, values in zip(items, logprobs, strict=True)]
+        return lined_up(items, batch.spread(self._scores_of("policy", batch)))
 
     def score(self, model: Model, batch: TokenBatch, *, top_k: int = 0) -> tuple[Tensor, Tensor]:
         """The log-probs [N, 1 + top_k] of each target and then of the best ids, and those ids."""
@@ -146,42 +199,67 @@ class Runner:
                 scores = two_pass(Head(source, [], to_device(batch.column("targets")[index_N, None]), request))
                 table.put(index_N, scores["logprobs"], scores["ids"])
 
-        planner = self._planner(model, batch)
-        Step(model, planner.cut(planner.deal(range(len(batch)))), record).run()
+        Step(model, self._cut(model, batch), record).run()
         return table.shared()
 
-    def _logprobs_of(self, role: Supplier, batch: TokenBatch) -> Tensor:
+    def _scores_of(self, role: Supplier, batch: TokenBatch) -> Tensor:
+        """For each loss token its log-prob, or the critic's value."""
         if role == "teacher":
             return self._teacher_logprobs(batch)
+        if role == "critic" and self.critic:
+            return self._values(self.critic, batch)
         model = self.reference() if role == "reference" and self.reference else self.policy
         return self.score(model, batch)[0][:, 0]
+
+    def _values(self, critic: Valuer, batch: TokenBatch) -> Tensor:
+        table = ScoreTable(len(batch.sequence_N), 0, batch.peers)
+
+        def record(visit: Visit) -> None:
+            source = source_of(visit)
+            assert source is not None
+            table.put(visit.micro_batch.loss_index_N, critic.head(source, visit.scaling.upstream())[:, None])
+
+        model = critic.model or self.policy
+        Step(model, self._cut(model, batch), record).run()
+        return table.shared()[0][:, 0]
 
     def _teacher_logprobs(self, batch: TokenBatch) -> Tensor:
         """From hidden states, since a teacher may be a mixture of several models' logits."""
         planner = self._planner(self.policy, batch)
-        dealt = planner.deal(range(len(batch)), may_share=self._teacher_shares)
-        teachers = self._teach(batch, dealt)
+        dealt, teachers = self._teach(planner, batch, range(len(batch)))
         cut = planner.cut(dealt)
         table = ScoreTable(len(batch.sequence_N), 0, batch.peers)
         if self.policy.is_last_stage:
             for number in range(len(cut)):
                 micro_batch = cut.micro_batch(number)
-                sources = [states.take(number, micro_batch) for states in teachers]
+                sources = taken(teachers, number, micro_batch)
                 targets_N1 = to_device(batch.column("targets")[micro_batch.loss_index_N, None])
                 scores = two_pass(Head(sources[0], sources if len(sources) > 1 else [], targets_N1, self._request()))
                 table.put(micro_batch.loss_index_N, scores.get("teacher_logprobs", scores["logprobs"]))
         return table.shared()[0][:, 0]
 
-    def _teach(self, batch: TokenBatch, dealt: Dealt) -> list[TeacherStates]:
-        """The forward pass of each of the teacher's models, in the student's micro-batches."""
+    def _teach(
+        self, planner: Planner, batch: TokenBatch, indices: Sequence[int], count: int | None = None
+    ) -> tuple[Dealt, list[TeacherStates]]:
+        """Deal the samples so that each micro-batch has one teacher, and run each teacher on its own micro-batches."""
+        numbers = teacher_numbers(batch, self.teachers)
+        present = sorted(set().union(*batch.peers.gather({numbers[index] for index in indices}))) or [0]
+        teachers = [list(self.teachers.values())[number] for number in present]
+        # A teacher reads the student's micro-batches, so those may share only if it can too.
+        may_share = not any(segments_obstacle(model.config) for teacher in teachers for _, model in teacher)
+        parts = [planner.deal([i for i in indices if numbers[i] == n], count, may_share=may_share) for n in present]
+        dealt = joined(parts)
+
         read = batch.as_teacher_reads()
-        teachers = []
-        for weight, model in self.teacher or []:
-            cut = self._planner(model, read).cut(dealt)
-            states = TeacherStates(weight, batch.sequence_N, cut.own)
-            Step(model, cut, states).run()
-            teachers.append(states)
-        return teachers
+        taught = []
+        first = 0
+        for teacher, part in zip(teachers, parts, strict=True):
+            for weight, model in teacher:
+                cut = self._planner(model, read).cut(replace(part, shares=dealt.shares))
+                taught.append(TeacherStates(weight, batch.sequence_N, cut.own, first))
+                Step(model, cut, taught[-1], replays=False).run()
+            first += part.count
+        return dealt, taught
 
     def _request(self) -> Request:
         return Request(
@@ -191,22 +269,24 @@ class Runner:
             chunk_size=self.options.chunk_size,
         )
 
-    def _planner(self, model: Model, batch: TokenBatch, lengths: list[int] | None = None) -> Planner:
-        return Planner(model, self.options, batch, lengths or batch.lengths())
+    def _planner(self, model: Model, batch: TokenBatch) -> Planner:
+        return Planner(model, self.options, batch, batch.lengths())
 
-    @property
-    def _teacher_shares(self) -> bool:
-        """A teacher reads the student's micro-batches, so those may share only if it can too."""
-        return not any(segments_obstacle(model.config) for _, model in self.teacher or [])
+    def _cut(self, model: Model, batch: TokenBatch) -> Cut:
+        planner = self._planner(model, batch)
+        return planner.cut(planner.deal(range(len(batch))))
 
-
-def _what_models_read(batch: TokenBatch) -> dict[str, Tensor]:
-    return {
-        "tokens": torch.cat([batch.starts_B, batch.tokens_T]),
-        "loss_mask": batch.loss_index_T >= 0,
-        "targets": batch.column("targets"),
-        "teacher_prompt_tokens": batch.as_teacher_reads().tokens_T,
-    }
+    def _what_models_read(self, batch: TokenBatch) -> dict[str, Tensor]:
+        read = {
+            "tokens": torch.cat([batch.starts_B, batch.tokens_T]),
+            "loss_mask": batch.loss_index_T >= 0,
+            "targets": batch.column("targets"),
+            "teacher_prompt_tokens": batch.as_teacher_reads().tokens_T,
+        }
+        if self.policy.replays_routes:
+            inputs = [torch.from_numpy(routed_inputs(sample, sample.length - 1)) for sample in batch.samples]
+            read[ROUTES] = torch.cat([batch.starts_B, *inputs])
+        return read
 
 
 def _weigh(batch: TokenBatch, objective: Objective, inputs: Inputs) -> Weighed:
@@ -214,7 +294,7 @@ def _weigh(batch: TokenBatch, objective: Objective, inputs: Inputs) -> Weighed:
     metrics: dict[str, float] = {}
     if inputs.estimator is not None and batch.peers.any(batch.samples):
         estimated, metrics = estimate_advantages(batch.samples, inputs.estimator, batch.peers)
-        batch.fill("advantages", [sample["advantages"] for sample in estimated])
+        batch.samples = estimated
     columns = batch.columns(inputs.columns(batch.kinds()))
     weighed = objective.total().weigh(columns, batch.sequence_N, len(batch), batch.peers)
     return replace(weighed, metrics=metrics | weighed.metrics)

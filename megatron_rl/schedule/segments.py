@@ -36,6 +36,7 @@ class Segmented(PackedSeqParams):
 
     context: Context | None = None
     balance: object = None
+    routes: object = None
 
 
 def segmented(context: Context) -> Segmented:

@@ -17,6 +17,7 @@ from megatron_rl.peers import Peers
 from megatron_rl.schedule.model import Model, Output
 from megatron_rl.schedule.output_layer import Hidden
 from megatron_rl.schedule.packing import Balance, Cut, MicroBatch
+from megatron_rl.schedule.routes import routes_of, with_changed_fraction
 from megatron_rl.schedule.scaling import HookResult, Scaling
 
 Forwarded = tuple[Tensor, Callable[[Tensor], HookResult]]  # a chunk's output, and the loss function for it
@@ -55,12 +56,15 @@ class Step:
         forward_only: bool = True,
         tally: Tally | None = None,
         metrics: Mapping[str, float] | None = None,
+        logprobs: Callable[[], list[Tensor]] | None = None,
+        replays: bool = True,
     ) -> None:
         self._model = model
         self._cut = cut
         self._finish = finish
         self._tally = tally or Tally()
         self._known_metrics = dict(metrics or {})
+        self._replays = replays and model.replays_routes
         self._visits = 0
         self._scaling = Scaling(
             config=model.config,
@@ -69,6 +73,7 @@ class Step:
             cp_size=parallel_state.get_context_parallel_world_size(),
             routed_tokens=cut.positions,
         )
+        self.logprobs = logprobs  # if they were asked for: collective, once the step has run
         self.forward_only = forward_only
         self.num_microbatches = len(cut)
         self.micro_batch_size, self.seq_length = cut.largest
@@ -96,7 +101,7 @@ class Step:
         for stage in reversed(ranks.gather(of_stage, parallel_state.get_pipeline_model_parallel_group())):
             for name, value in stage.items():
                 metrics[name] = metrics.get(name, 0.0) + value  # Only the routers' sums come from several stages.
-        return metrics | self._known_metrics
+        return with_changed_fraction(metrics) | self._known_metrics
 
     def _forward(self, number: int, chunk: MegatronModule) -> Forwarded:
         self._visits += 1
@@ -110,6 +115,8 @@ class Step:
                 upstream=self._scaling.upstream(),
                 tally=self._tally,
             )
+        if self._replays and micro_batch.packed_seq_params is not None:
+            micro_batch.packed_seq_params.routes = routes_of(micro_batch, self._model.config, self._tally)
         # The fused head writes to main_grad in forward, so an evaluation must not record gradients.
         recording = torch.is_grad_enabled() and not self.forward_only
         with torch.set_grad_enabled(recording):

@@ -1,6 +1,6 @@
 """A live teacher, carried as its final hidden states and its output weight shard, never as logits."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -8,7 +8,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_rl.errors import InputError
+from megatron_rl.batch import TokenBatch
+from megatron_rl.errors import InputError, brief, require, suggest
 from megatron_rl.head.source import Source
 from megatron_rl.ranks import to_device
 from megatron_rl.schedule.model import Model
@@ -17,16 +18,47 @@ from megatron_rl.schedule.packing import MicroBatch
 from megatron_rl.schedule.step import Visit
 
 Teacher = Sequence[tuple[float, Model]]  # Its logits are this weighted sum of several models'.
+Teachers = Mapping[str | None, Teacher]  # by name. One that teaches every sample has none.
+
+
+def teacher_named_by(sample: Mapping[str, object]) -> object:
+    return sample.get("teacher") or sample.get("data_source")
+
+
+def check_teacher(name: object, known: Collection[str | None]) -> None:
+    names = list(map(str, known))
+    require(name, f"it names no teacher. Give it a 'teacher' or a 'data_source': one of {', '.join(names)}.")
+    require(str(name) in names, f"there is no teacher {brief(name)}. {suggest(name, names)}")
+
+
+def teacher_numbers(batch: TokenBatch, teachers: Teachers) -> list[int]:
+    """Each sample's teacher. One that is not taught needs no name, and goes with the first."""
+    names = list(teachers)
+    numbers = [0] * len(batch)
+    if None in teachers or not teachers:
+        return numbers
+    for index, sample in enumerate(batch.samples):
+        name = teacher_named_by(sample)
+        if str(name) in names:
+            numbers[index] = names.index(str(name))
+        elif batch.counts[index] and not sample.ignores("teacher_logprobs"):
+            try:
+                check_teacher(name, names)
+            except InputError as error:
+                raise InputError(f"{sample.where}: {error}") from None
+    return numbers
 
 
 class TeacherStates:
     """Filled by the teacher's forward pass, which has the student's samples in the student's micro-batches.
 
     Behind a prompt of its own, a loss token lies on another CP rank for the teacher than for the student. So states
-    are filed by the token's index in the batch, and shared over CP.
+    are filed by the token's index in the batch, and shared over CP. `plan` may be a stretch of the student's, which
+    starts at the student's micro-batch `first`.
     """
 
-    def __init__(self, weight: float, sequence_N: Tensor, plan: list[list[int]]) -> None:
+    def __init__(self, weight: float, sequence_N: Tensor, plan: list[list[int]], first: int) -> None:
+        self.numbers = range(first, first + len(plan))
         self._weight = weight
         self._sequence_N = sequence_N
         self._plan = plan
@@ -47,7 +79,7 @@ class TeacherStates:
             dist.all_reduce(states_NH, group=parallel_state.get_context_parallel_group())
         # On the host until the student gets there: a whole step's states could fill the GPU.
         states_NH = states_NH.to("cpu", non_blocking=True)
-        self._stored[visit.number] = (index_N, replace(source, values=states_NH, main_grad=None))
+        self._stored[self.numbers[visit.number]] = (index_N, replace(source, values=states_NH, main_grad=None))
 
     def take(self, number: int, micro_batch: MicroBatch) -> Source:
         index_N, stored = self._stored.pop(number)
@@ -59,3 +91,8 @@ class TeacherStates:
             rows=to_device(torch.searchsorted(index_N, micro_batch.loss_index_N)),
             scale=stored.scale * self._weight,
         )
+
+
+def taken(teachers: Sequence[TeacherStates], number: int, micro_batch: MicroBatch) -> list[Source]:
+    """The parts of the logits of this micro-batch's teacher."""
+    return [states.take(number, micro_batch) for states in teachers if number in states.numbers]

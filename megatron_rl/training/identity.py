@@ -41,6 +41,9 @@ def identity_of(job: Job) -> Row:
     identity["rl.losses"] = {name: vars(loss) for name, loss in rl.objective.losses.items()}
     identity["rl.rewards"] = {reward.name: reward.weight for reward in rl.reward_functions}
     identity["rl.teacher"] = rl.teacher and asdict(rl.teacher)
+    identity["rl.teachers"] = rl.teachers and {name: asdict(teacher) for name, teacher in rl.teachers.items()}
+    identity["rl.critic"] = rl.critic and {"kind": rl.critic.kind, "warmup_steps": rl.critic.warmup_steps}
+    identity["rl.router_replay"] = rl.router_replay
     identity["rl.self_distillation"] = rl.self_distillation and asdict(rl.self_distillation)
     identity["rl.rollout"] = rl.rollout and short_name(rl.rollout)
     identity["rl.model_provider"] = rl.model_provider and short_name(rl.model_provider)

@@ -11,6 +11,7 @@ from megatron_rl.data.datasets import Dataset
 from megatron_rl.data.formats import Format, Prompt, PromptFormat, SampleFormat
 from megatron_rl.data.index import Index, make_index
 from megatron_rl.data.notes import CHANGES
+from megatron_rl.data.preferences import unpaired
 from megatron_rl.data.text import Encoder
 from megatron_rl.errors import require
 from megatron_rl.models import layout
@@ -21,11 +22,12 @@ from megatron_rl.models.checkpoint import find_checkpoint
 from megatron_rl.models.hub import weight_files
 from megatron_rl.models.lora.plan import plan_lora
 from megatron_rl.models.settings import transformer_config
-from megatron_rl.models.teachers import fit_teacher
+from megatron_rl.models.teachers import fit_teachers, frozen_teachers
 from megatron_rl.models.tokenizer import load_tokenizer
 from megatron_rl.objectives.advantages import by_group, is_by_group
 from megatron_rl.options import convert
 from megatron_rl.samples import Sample, check_ids
+from megatron_rl.schedule.teacher import check_teacher
 
 T = TypeVar("T")
 
@@ -52,7 +54,9 @@ class Job:
             self.lora, self.architecture = plan_lora(self.rl.lora, self.config, self.architecture)
             transformer_config(self.config, self.architecture, layout.split(self.config, shape), with_engine=False)
             own_spec(self.config)
-            self.teacher_architecture, self.vocab_size = fit_teacher(self.config, self.architecture, self.rl.teacher)
+            folders = frozen_teachers(self.rl.teacher, self.rl.teachers)
+            self.teacher_architectures, self.vocab_size = fit_teachers(self.config, self.architecture, folders)
+            self.teacher_architecture = self.teacher_architectures.get(None)
             self.seq_length: int = self.config.seq_length or self.architecture.shape.max_position_embeddings
             require(
                 self.seq_length <= (shape.most_positions or self.seq_length),
@@ -116,7 +120,8 @@ class Job:
     def format_of(self, key: str) -> Format[Any]:
         if key.endswith("prompts"):
             return PromptFormat(self.rl, self.encoder, self.rl.max_new_tokens)
-        return SampleFormat(self.rl, lambda: self.encoder)
+        pairs = self.rl.objective.total().couples
+        return SampleFormat(self.rl, lambda: self.encoder, pairs=pairs, names_teachers=bool(self.rl.teachers))
 
     def samples(self, key: str, *, to_train: bool = True) -> Dataset[Sample]:
         """A group may lie anywhere in its set, so its advantages are worked out here, over all of it."""
@@ -124,13 +129,16 @@ class Job:
         with_advantages = objective.inputs(rl.models, given={"advantages"})
 
         def inspect(sample: Sample) -> float | None:
-            check_ids(sample, self.vocab_size)
+            for side in unpaired(sample):
+                check_ids(side, self.vocab_size)
+            if rl.teachers and not sample.ignores("teacher_logprobs"):
+                check_teacher(sample.get("teacher"), rl.teachers)
             read = {"sampling_logprobs", "old_logprobs", "rollout_is_weights"}
             inputs = with_advantages if "advantages" in sample else rl.inputs
             if to_train:
                 inputs.check(sample)
                 read |= {*inputs.needs, *inputs.estimator_needs}
-            for name in sample.keys() & read:
+            for name in sample.keys() & read - {"reward"}:
                 _check_values(sample, name, rl.temperature)
             by_reward = to_train and inputs.estimator and is_by_group(inputs.estimator)
             return float(sample["reward"]) if by_reward and sample.keys() >= inputs.estimator_needs.keys() else None
@@ -151,6 +159,8 @@ class Job:
             )
             for reward in self.rl.reward_functions:
                 reward.check(prompt)
+            if self.rl.teachers and key == "prompts":
+                check_teacher(prompt.teacher, self.rl.teachers)
 
         return self._dataset(key, inspect, self.rl.overlong or "skip")
 

@@ -113,3 +113,63 @@ def test_a_live_teacher_supplies_the_jsd_advantage(models, name):
         assert metrics.pop("jsd/mean") == -metrics.pop("advantages/mean") != 0
         assert metrics.pop("jsd/std") > 0
     assert_matches(results, expected(models["llama"], worked_out, {"ppo": {}}))
+
+
+def with_two_teachers(model, samples, objectives, local, **options):
+    """Also the number of positions that each teacher has read, by its width."""
+    engine, results, read = new_engine(model, lr=0.0, **options), [], {}
+
+    def count(module, arguments):
+        if type(module).__name__ == "VocabParallelEmbedding" and not module.weight.requires_grad:
+            read.setdefault(module.embedding_dim, set()).update(arguments[0].flatten().tolist())
+
+    own = (samples[:1], samples[1:])[engine.data_parallel_rank] if local else samples
+    for objective in objectives:
+        with torch.nn.modules.module.register_module_forward_pre_hook(count):
+            results.append((engine.forward_backward(own, objective, local=local), engine.gradients()))
+        engine.optim_step()
+    return results, read
+
+
+@pytest.mark.parametrize(
+    ("shape", "local"),
+    [
+        (layout(pp=2, dp=2), True),
+        pytest.param(LAYOUTS["tp2-cp2"], False, marks=pytest.mark.slow),
+        pytest.param(layout(pp=2, dp=2, num_layers_per_virtual_pipeline_stage=1), False, marks=pytest.mark.slow),
+    ],
+)
+def test_two_teachers_each_on_its_own_samples(models, shape, local):
+    folders = {"deep": models["teacher"], "small": models["qwen2"]}
+    samples = with_teacher_prompts(make_samples(models["llama"]))
+    names = ["deep", "small", None, "small", "deep", "deep", "deep"]
+    marks = {"deep": 35, "small": 36, None: 0}  # The first token of a sample shows who has read it.
+    for index, name in enumerate(names):
+        sample = {key: value for key, value in samples[index].items() if key != "teacher_logprobs"}
+        for key in sample.keys() & {"tokens", "teacher_prompt_tokens"}:
+            sample[key] = [marks[name], *(token % 35 for token in sample[key][1:])]
+        samples[index] = sample | {"teacher" if index % 2 else "data_source": name}
+    all_losses = [{"distill": support, "gspo": {}} for support in SUPPORTS]
+    options = shape[1] | {"teachers": {name: {"hf_model": folder} for name, folder in folders.items()}}
+    objectives = [*all_losses, Objective("ppo", advantage={"jsd": {"lambda_coef": 0}})]
+    bare = [{key: value for key, value in sample.items() if key != "advantages"} for sample in samples]
+    teachers = {name: [(1, oracle.load(folder))] for name, folder in folders.items()}
+
+    def teacher_of(sample):
+        return teachers[sample.get("teacher") or sample["data_source"]]
+
+    results, read = zip(
+        *on_ranks(shape[0], with_two_teachers, models["llama"], samples, all_losses, local, **options), strict=True
+    )
+    for losses, found in zip(all_losses, zip(*results, strict=True), strict=True):
+        assert_matches(found, expected(models["llama"], samples, losses, teacher=teacher_of))
+    assert [set().union(*(own.get(width, ()) for own in read)) & {35, 36} for width in (48, 32)] == [{35}, {36}]
+
+    model, sums = oracle.load(models["llama"]), []
+    for sample in (sample for sample in bare if any(sample["loss_mask"])):
+        t = oracle.language_tokens(model, sample, 1.0, teacher_of(sample), oracle.VOCAB)
+        sums.append((t["sampling_logprobs"] - t["teacher_logprobs"]).sum().item())
+    for ((metrics, _),), _ in on_ranks(
+        shape[0], with_two_teachers, models["llama"], bare, objectives[-1:], local, **options
+    ):
+        assert metrics["jsd/mean"] == pytest.approx(sum(sums) / len(sums), rel=1e-5)

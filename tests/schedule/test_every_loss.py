@@ -18,7 +18,8 @@ from megatron_rl.objectives.loss import LOSSES
 
 LAYOUTS = {"tp2-cp2": layout(tp=2, cp=2, sequence_parallel=True), "pp2-dp2": layout(pp=2, dp=2)}
 VARIANTS = [("ppo", {"dual_clip": 1.1}), ("topr", {"level": "sequence"}), ("kl", {"estimator": "k1+"})]
-CASES = [(name, {"top_k": 5} if name == "distill" else {}) for name in loss_defaults()] + VARIANTS
+APART = ("dpo", "value")  # They need pairs and a critic, and have files of their own.
+CASES = [(name, {"top_k": 5} if name == "distill" else {}) for name in loss_defaults() if name not in APART] + VARIANTS
 
 
 @functools.lru_cache(maxsize=1)

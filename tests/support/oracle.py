@@ -216,6 +216,7 @@ def language_tokens(model, sample, temperature, teacher, vocab):
     outputs = {"distribution": distribution, "logprobs": distribution.gather(1, targets)[:, 0]}
     outputs["entropy"] = -(distribution.exp() * distribution).sum(1)
     if teacher:
+        teacher = teacher(sample) if callable(teacher) else teacher
         start = sample["loss_mask"].index(1)
         read = sample.get("teacher_prompt_tokens", tokens[:start]) + tokens[start:]
         mixed = (
@@ -317,7 +318,7 @@ def named(model, read=lambda parameter: parameter.grad):
 
 
 def expected(model, samples, losses, aggregation="token-mean", temperature=1.0, teacher=(), aux=0.0, vocab=VOCAB):
-    """(metrics, gradients). `teacher` holds pairs of a share and a model."""
+    """(metrics, gradients). `teacher` holds pairs of a share and a model, or gives them for a sample."""
     model = load(model) if isinstance(model, str) else model
     model.zero_grad()
     sequences = [language_tokens(model, s, temperature, teacher, vocab) for s in samples if any(s["loss_mask"][1:])]

@@ -1,0 +1,11 @@
+# DPO on rows of prompt, chosen and rejected. The generated ones prefer a bare number to a sentence.
+extends: base.yaml
+global_batch_size: 16
+lr: 1.0e-6
+rl:
+  prompts: null
+  rewards: null
+  samples: generated:brief_additions
+  shuffle: true
+  losses:
+    dpo: {beta: 0.1}

@@ -1,0 +1,122 @@
+"""The critic: a value head, on the policy or on a model of its own, with its optimizer and its part of a checkpoint."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from megatron_rl import ranks
+from megatron_rl.errors import require
+from megatron_rl.models import checkpoint, state
+from megatron_rl.models.builder import Builder
+from megatron_rl.models.checkpoint import Entries, Manifest, Stateful
+from megatron_rl.models.optimizer import Optimizer
+from megatron_rl.options import at_least
+from megatron_rl.schedule.model import Model
+from megatron_rl.schedule.values import ValueHead, Valuer
+
+_PREFIX = "critic."
+_HEAD_FILE = "value_head.pt"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CriticOptions:
+    """The keys under `rl.critic`."""
+
+    kind: Literal["model", "head"] = "model"
+    """`model` puts the value head on a copy of the starting policy, and `head` on the policy itself."""
+    lr: float = 1e-5
+    """The critic's own learning rate, which is constant."""
+    warmup_steps: int = 0
+    """For this many steps at the start, the critic learns and the policy stays as it is."""
+
+    def __post_init__(self) -> None:
+        at_least(self, 0, "lr", "warmup_steps")
+
+
+class Critic(Stateful):
+    """Its optimizer has the policy's settings, but for the learning rate."""
+
+    def __init__(self, options: CriticOptions, builder: Builder, policy: Model) -> None:
+        require(policy.fused, "critic: this model's own forward pass hides its final hidden states. Remove one.")
+        a = builder.arguments
+        self._options = options
+        self._clip = a.clip_grad
+        self._steps = 0
+        self._head = ValueHead(policy.config.hidden_size)
+        self._head_optimizer: torch.optim.Optimizer
+        if a.optimizer == "sgd":
+            self._head_optimizer = torch.optim.SGD([self._head.weight], momentum=a.sgd_momentum)
+        else:
+            betas = (a.adam_beta1, a.adam_beta2)
+            self._head_optimizer = torch.optim.Adam([self._head.weight], betas=betas, eps=a.adam_eps)
+        self.optimizer: Optimizer | None = None
+        self.valuer = Valuer(self._head)
+        self._parts: list[Stateful] = []
+        if options.kind == "model":
+            model = builder.initial()
+            self.optimizer = Optimizer(model, a)
+            self.valuer = Valuer(self._head, model, self.optimizer.accumulating)
+            self._parts = [state.OptimizerState(self.optimizer, prefix=_PREFIX), state.LossScaler(self.optimizer)]
+
+    @property
+    def is_warming_up(self) -> bool:
+        return self._steps < self._options.warmup_steps
+
+    def step(self) -> dict[str, float]:
+        """The head and the model are clipped apart. If either's gradient is not finite, neither moves."""
+        weight = self._head.weight
+        if not any(ranks.gather(weight.grad is not None)):
+            return {}
+        weight.grad = self._head.gradient()
+        head_norm = float(weight.grad.norm())
+        norm = head_norm
+        if self.optimizer is not None:
+            if not math.isfinite(head_norm):
+                self.optimizer.spoil_gradients()
+            norm = math.hypot(head_norm, self.optimizer.step(self._options.lr)["grad_norm"])
+        if math.isfinite(norm):
+            if 0 < self._clip < head_norm:
+                weight.grad *= self._clip / (head_norm + 1e-6)
+            self._head_optimizer.param_groups[0]["lr"] = self._options.lr
+            self._head_optimizer.step()
+            self._steps += 1
+        weight.grad = None
+        return {"critic/grad_norm": norm, "critic/skipped": float(not math.isfinite(norm))}
+
+    def manifest(self) -> Manifest:
+        own: Manifest = {"kind": self._options.kind, "steps": self._steps}
+        for part in self._parts:
+            own |= part.manifest()
+        return {"critic": own}
+
+    def entries(self) -> Entries:
+        entries = {} if self.optimizer is None else checkpoint.sharded(self.optimizer.model, _PREFIX)
+        for part in self._parts:
+            entries |= part.entries()
+        return entries
+
+    def write(self, directory: Path) -> None:
+        stored = {"weight": self._head.weight.detach(), "optimizer": self._head_optimizer.state_dict()["state"]}
+        torch.save(stored, directory / _HEAD_FILE)
+
+    def check(self, directory: Path, manifest: Manifest) -> None:
+        require(
+            manifest.get("critic", {}).get("kind") == self._options.kind,
+            f"critic: {directory} holds no critic of kind {self._options.kind}. Go on as that run was set up, or "
+            "`load` its weights alone.",
+        )
+
+    @torch.no_grad()
+    def load(self, directory: Path, manifest: Manifest) -> None:
+        if self.optimizer is not None:
+            checkpoint.load(directory, checkpoint.sharded(self.optimizer.model, _PREFIX), "load_state")
+        for part in self._parts:
+            part.load(directory, manifest["critic"])
+        stored = torch.load(directory / _HEAD_FILE, map_location="cpu", weights_only=True)
+        self._head.weight.copy_(stored["weight"])
+        self._head.weight.grad = None
+        self._head_optimizer.load_state_dict(self._head_optimizer.state_dict() | {"state": stored["optimizer"]})
+        self._steps = manifest["critic"]["steps"]

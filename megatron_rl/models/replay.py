@@ -1,0 +1,89 @@
+"""Router replay: each MoE router takes the experts that the sampler chose, through megatron-core's `RouterReplay`."""
+
+from collections.abc import Callable
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.transformer import MegatronModule
+from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
+from torch import Tensor
+
+from megatron_rl.errors import require
+from megatron_rl.peers import Peers
+from megatron_rl.schedule.model import Model
+from megatron_rl.schedule.routes import Routes
+
+
+def replay_routes(model: Model, *, packing: bool) -> None:
+    config = model.config
+    reruns_routers = config.recompute_granularity == "selective" and "moe" in (config.recompute_modules or ())
+    rules = {
+        "the model has no experts. Remove it.": not config.num_moe_experts,
+        "it needs packed rows, which bring each layer its routes. Leave packing on.": not packing,
+        "a router that is recomputed apart from its layer can't find its routes. Take moe out of recompute_modules, "
+        "or recompute whole layers.": reruns_routers,
+        "Megatron's fused router chooses by itself. Turn moe_router_fusion off.": config.moe_router_fusion,
+        "Megatron's sinkhorn router chooses by itself. Choose another moe_router_load_balancing_type.": (
+            config.moe_router_load_balancing_type == "sinkhorn"
+        ),
+    }
+    for message, broken in rules.items():
+        require(not broken, f"router_replay: {message}")
+    model.replays_routes = True
+    for layer in _moe_layers(model):
+        replay = layer.mlp.router.router_replay = _Replay(layer.layer_number - 1, config.sequence_parallel)
+        layer.register_forward_pre_hook(replay.before_layer, with_kwargs=True)
+
+
+def chosen_experts(core: MegatronModule) -> dict[int, Tensor]:
+    """By layer, the experts [positions on this TP rank, K] of a chunk's latest pass that replayed nothing."""
+    replays = [layer.mlp.router.router_replay for layer in core.decoder.layers if hasattr(layer.mlp, "router")]
+    return {replay.layer: replay.get_recorded_indices() for replay in replays}
+
+
+def _moe_layers(model: Model) -> list[MegatronModule]:
+    return [layer for core in model.cores() for layer in core.decoder.layers if hasattr(layer.mlp, "router")]
+
+
+class _Replay(RouterReplay):
+    """One router's. With routes it replays them, and without it records its own choice."""
+
+    def __init__(self, layer: int, sequence_parallel: bool) -> None:
+        super().__init__()
+        # That list goes by the order of construction, over all models of the process, and would keep this one alive.
+        RouterReplay.global_router_replay_instances.remove(self)
+        self.layer = layer
+        self._sequence_parallel = sequence_parallel
+        self._routes: Routes | None = None
+
+    def before_layer(self, layer: MegatronModule, args: object, kwargs: dict[str, object]) -> None:
+        self._routes = getattr(kwargs.get("packed_seq_params"), "routes", None)
+
+    def get_replay_topk(
+        self,
+        scores_SE: Tensor,
+        topk: int,
+        num_groups: int | None,
+        group_topk: int | None,
+        default_compute_topk: Callable[..., tuple[Tensor, Tensor]],
+    ) -> tuple[Tensor, Tensor]:
+        self.set_router_replay_action(RouterReplayAction.RECORD)
+        own = super().get_replay_topk(scores_SE, topk, num_groups, group_topk, default_compute_topk)
+        if self._routes is None:
+            return own
+        # Not `set_target_indices`, whose queue for recomputation assumes one order of micro-batches.
+        self.target_topk_idx = self._targets(self._routes, own[1])
+        self.set_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
+        return super().get_replay_topk(scores_SE, topk, num_groups, group_topk, default_compute_topk)
+
+    def _targets(self, routes: Routes, own_SK: Tensor) -> Tensor:
+        splitters = Peers(parallel_state.get_tensor_model_parallel_group() if self._sequence_parallel else None)
+        here = slice(splitters.rank * len(own_SK), (splitters.rank + 1) * len(own_SK))
+        given_SK = routes.experts_SLK[here, self.layer].long()
+        is_given_S = given_SK[:, 0] >= 0
+        if self.layer not in routes.reported:
+            routes.reported.add(self.layer)
+            replayed_S = routes.holders_S[here] * is_given_S
+            changed_S = replayed_S * (own_SK.sort().values != given_SK).any(1)
+            routes.report(*splitters.sum(torch.stack([changed_S.sum(), replayed_S.sum()])))
+        return torch.where(is_given_S[:, None], given_SK, own_SK)

@@ -1,0 +1,126 @@
+"""Advantages that follow a reward back through a sample's loss tokens, and are whitened over the global batch.
+
+Only loss tokens are steps, so the tokens of a tool's turn are neither discounted over nor valued.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron_rl.batch import TokenBatch
+from megatron_rl.objectives.advantages import Centered, Estimate, LeanAdvantage, register_advantage
+from megatron_rl.objectives.metrics import Metric, reduce_metrics
+from megatron_rl.options import at_least, fraction
+from megatron_rl.peers import Peers
+from megatron_rl.samples import Sample
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Discounted(LeanAdvantage):
+    gamma: float = 1.0
+    kl_coef: float = 0.0
+
+    def __post_init__(self) -> None:
+        fraction(self, "gamma")
+        at_least(self, 0, "kl_coef")
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return ("reward", "old_logprobs", "reference_logprobs") if self.kl_coef else ("reward",)
+
+    def token_rewards(self, batch: TokenBatch, rewards: Sequence[float]) -> tuple[Tensor, dict[str, float]]:
+        """Each sample's reward on its last loss token, less every token's log-ratio to the reference."""
+        counts_B = torch.tensor(batch.counts, dtype=torch.long)
+        rewards_N = torch.zeros(len(batch.sequence_N), dtype=torch.float64)
+        rewards_N[counts_B.cumsum(0)[counts_B > 0] - 1] = rewards_N.new_tensor(rewards)[counts_B > 0]
+        if not self.kl_coef:
+            return rewards_N, {}
+        kl_N = batch.column("old_logprobs").double() - batch.column("reference_logprobs")
+        return rewards_N - self.kl_coef * kl_N, reduce_metrics({"advantages/kl": Metric(kl_N)}, batch.peers)
+
+
+@register_advantage("reinforce_plus_plus")
+@dataclass(frozen=True, kw_only=True)
+class ReinforcePlusPlus(_Discounted):
+    """The discounted sum of the rewards still to come, whitened. It needs no groups."""
+
+    def rewards(self, samples: Sequence[Sample], peers: Peers) -> list[float]:
+        return [float(sample["reward"]) for sample in samples]
+
+    def among_peers(self, samples: Sequence[Sample], peers: Peers) -> Estimate:
+        batch = TokenBatch(samples, peers)
+        rewards_N, metrics = self.token_rewards(batch, self.rewards(samples, peers))
+        returns_N = _discounted(rewards_N, batch.counts, self.gamma)
+        return Estimate({"advantages": batch.spread(_whitened(returns_N, peers))}, metrics)
+
+
+@register_advantage("reinforce_plus_plus_baseline")
+@dataclass(frozen=True, kw_only=True)
+class ReinforcePlusPlusBaseline(ReinforcePlusPlus):
+    """The same, once the group's mean is taken from each reward."""
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return (*super().needs, "group")
+
+    def rewards(self, samples: Sequence[Sample], peers: Peers) -> list[float]:
+        return [float(value) for value in Centered().among_peers(samples, peers).fields["advantages"]]
+
+
+@register_advantage("gae")
+@dataclass(frozen=True, kw_only=True)
+class GAE(_Discounted):
+    """Generalised advantage estimation from a critic's values. It also gives the `returns` that the critic learns."""
+
+    lam: float = 1.0
+    whiten: bool = True
+    gives = ("advantages", "returns")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fraction(self, "lam")
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return (*super().needs, "old_values")
+
+    def among_peers(self, samples: Sequence[Sample], peers: Peers) -> Estimate:
+        batch = TokenBatch(samples, peers)
+        values_N = batch.column("old_values").double()
+        rewards_N, metrics = self.token_rewards(batch, [float(sample["reward"]) for sample in samples])
+        next_N = torch.zeros_like(values_N)
+        next_N[:-1] = torch.where(batch.sequence_N[1:] == batch.sequence_N[:-1], values_N[1:], 0)
+        advantages_N = _discounted(rewards_N + self.gamma * next_N - values_N, batch.counts, self.gamma * self.lam)
+        returns_N = advantages_N + values_N
+
+        mean, variance = _moments(returns_N, peers)
+        unexplained = _moments(advantages_N, peers)[1]
+        metrics["critic/return_mean"] = mean
+        metrics["critic/explained_variance"] = 1 - unexplained / variance if variance > 1e-12 else 0.0
+        if self.whiten:
+            advantages_N = _whitened(advantages_N, peers)
+        return Estimate({"advantages": batch.spread(advantages_N), "returns": batch.spread(returns_N)}, metrics)
+
+
+def _discounted(steps_N: Tensor, counts: Sequence[int], factor: float) -> Tensor:
+    """For each token, the sum over the rest of its sample, with one more `factor` for each step ahead."""
+    sums = [steps_N[:0]]
+    for steps in steps_N.split(list(counts)):
+        backwards = itertools.accumulate(steps.flip(0).tolist(), lambda later, step: step + factor * later)
+        sums.append(steps.new_tensor(list(backwards)).flip(0))
+    return torch.cat(sums)
+
+
+def _moments(values_N: Tensor, peers: Peers) -> tuple[float, float]:
+    """The mean and the sample variance over the global batch."""
+    counts, sums = zip(*peers.gather((len(values_N), float(values_N.sum()))), strict=True)
+    mean = sum(sums) / max(1, sum(counts))
+    return mean, sum(peers.gather(float((values_N - mean).square().sum()))) / max(1, sum(counts) - 1)
+
+
+def _whitened(values_N: Tensor, peers: Peers) -> Tensor:
+    mean, variance = _moments(values_N, peers)
+    return (values_N - mean) / (variance + 1e-8) ** 0.5

@@ -1,0 +1,97 @@
+"""Router replay against transformers with its routers forced."""
+
+import pytest
+import torch
+from support import oracle
+from support.parity import ALL_TERMS, MOE_LAYOUTS
+from support.ranks import new_engine, on_ranks
+from support.trees import assert_shared, samples_of
+
+from megatron_rl import InputError
+
+
+def with_routes(samples):
+    """Unlike the model's own. They follow the prefix, so that samples can share it, but for the last sample's."""
+    routed = []
+    for number, sample in enumerate(samples):
+        seeds = torch.tensor(sample["tokens"][:-1]).cumsum(0) + (number == len(samples) - 1)
+        routes = torch.stack([torch.rand(4, 4, generator=torch.Generator().manual_seed(int(s))) for s in seeds])
+        routes = routes.topk(2).indices
+        routes[1] = -1
+        routed.append(sample | {"routed_experts": routes})
+    return routed
+
+
+def forced(folder, samples):
+    """The model, which looks up each sequence's routes; and for each route it took, whether that was not its own."""
+    model, current, changed = oracle.load(folder), {}, {}
+    by_tokens = {tuple(sample["tokens"][:-1]): (n, sample["routed_experts"]) for n, sample in enumerate(samples)}
+    model.register_forward_pre_hook(lambda _, args: current.update(sample=by_tokens[tuple(args[0][0].tolist())]))
+    for number, layer in enumerate(model.model.layers):
+
+        def choose(router, args, output, number=number):
+            (logits, _, own), (index, routes) = output, current["sample"]
+            given = routes[:, number]
+            changed[index, number] = (own.sort().values != given.sort().values).any(1)[given[:, 0] >= 0]
+            experts = torch.where(given >= 0, given, own)
+            weights = logits.softmax(1).gather(1, experts)
+            return logits, weights / weights.sum(1, keepdim=True) if model.config.norm_topk_prob else weights, experts
+
+        layer.mlp.gate.register_forward_hook(choose)
+    return model, changed
+
+
+def one_step(model, samples, **options):
+    engine = new_engine(model, router_replay=True, micro_batch_size=5, **options)
+    own = samples[engine.data_parallel_rank :: engine.data_parallel_size]
+    return engine.forward_backward(own, ALL_TERMS, local=True), engine.gradients()
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "aux"),
+    [
+        ("moe", "ep2-pp2-recomputed", 0.0),
+        ("moe_unnormalized", "ep2-folded-into-tp2", 0.5),
+        pytest.param("moe", "ep2-cp2", 0.5, marks=pytest.mark.slow),
+    ],
+)
+def test_gradients_follow_the_given_routes(models, model, name, aux):
+    samples = with_routes(list({tuple(s["tokens"][:-1]): s for s in samples_of(models[model])}.values()))
+    reference, changed = forced(models[model], samples)
+    metrics, gradients = oracle.expected(reference, samples, ALL_TERMS, aux=aux)
+    metrics["router/changed_fraction"] = torch.cat(list(changed.values())).double().mean().item()
+    assert metrics["router/changed_fraction"] > 0.5
+    size, options = MOE_LAYOUTS[name]
+    results = on_ranks(size, one_step, models[model], samples, moe_aux_loss_coeff=aux, **options)
+    oracle.assert_matches(results, (metrics, gradients))
+    if "pp2" not in name:
+        assert_shared(results)
+
+
+def refusals(model, dense):
+    engine, messages = new_engine(model, router_replay=True), []
+    attempts = [
+        lambda: new_engine(dense, router_replay=True),
+        lambda: new_engine(model, router_replay=True, packing=False),
+    ]
+    for routes in (None, [[[0, 1]] * 3] * 2, [[[0, 1]] * 4, [[0, 4]] * 4], [[[1, 1]] * 4] * 2):
+        sample = {"tokens": [1, 2, 3], "routed_experts": routes}
+        attempts.append(lambda sample=sample: engine.forward_backward([sample], "cross_entropy"))
+    for attempt in attempts:
+        with pytest.raises(InputError) as caught:
+            attempt()
+        messages.append(str(caught.value))
+    return messages
+
+
+def test_refusals(models):
+    wanted = [
+        "no experts",
+        "packed rows",
+        "no 'routed_experts'",
+        "shape (2, 4, 2)",
+        "experts[1] must",
+        "experts[0] must",
+    ]
+    for message, part in zip(on_ranks(1, refusals, models["moe"], models["llama"])[0], wanted, strict=True):
+        assert part in message
