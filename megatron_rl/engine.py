@@ -39,7 +39,6 @@ from megatron_rl.models.teachers import (
     fit_teachers,
     frozen_teachers,
 )
-from megatron_rl.models.weights import load_weights
 from megatron_rl.models.whole import WholeTensors
 from megatron_rl.objectives.objective import Objective, as_objective
 from megatron_rl.options import convert
@@ -104,8 +103,7 @@ class Engine:
         builder = Builder(a, architecture, layout.padded_vocab_size(a, widest), model_provider)
         self._policy = builder.initial()
         self._abilities = abilities_of(self._policy, architecture.shape)
-        for shape in [found.shape for found in taught_by.values()] or [None]:
-            options = self._abilities.narrowed(options, shape)
+        options = self._abilities.narrowed(options, [found.shape for found in taught_by.values()])
         if a.aux_loss_coeff and architecture.shape.num_experts:
             cause = self._abilities.against_packing or "packing: false"
             require(options.packing, f"moe_aux_loss_coeff: it needs packed rows, which {cause} rules out. Set it to 0.")
@@ -179,6 +177,7 @@ class Engine:
             top_k=top_k,
             stop=(stop,) if isinstance(stop, str) else tuple(stop),
             stop_ids=self._stop_ids if stop_ids is None else tuple(stop_ids),
+            return_routes=self._policy.replays_routes,
         )
         place = (self._arguments.seed, self._optimizer.updates, next(self._sample_calls)) if seed is None else (seed,)
         requests = agreed(lambda: requests_for(prompts, like, num_samples, place), what_is_asked)
@@ -194,6 +193,10 @@ class Engine:
         """What `sample` is built on, for requests that differ. A replica has up to `batch_size` of them in flight."""
         obstacle = self._abilities.against_segments
         require(obstacle is None, f"sample: the sharded sampler can't decode with {obstacle}. Use another sampler.")
+        require(
+            self._policy.replays_routes or not any(request.return_routes for request in requests),
+            "return_routes: the routers note their choices only with router_replay=True. Give the Engine that.",
+        )
         require(batch_size >= 1, f"batch_size: must be at least 1, got {batch_size}.")
         check_requests(requests, self.vocab_size, self._runner.options.most_positions)
         decodes = tokenizer.load_tokenizer(self._arguments) if any(request.stop for request in requests) else None
@@ -340,15 +343,16 @@ class Engine:
             views[name].detach().copy_(tensor)
 
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Take every weight from whole tensors, named as `gradients` names them. Adam's moments stay."""
+        """Take every weight from whole tensors, named as `gradients` names them. Adam's moments stay.
+
+        A critic's may be given apart from the policy's.
+        """
+        if self._critic:
+            weights = self._critic.take_weights(weights)
+            if not weights:
+                return
         require(not self._lora, "set_weights: the base is frozen. Start from lora.adapter instead.")
-        twin = self._architecture.twin
-        plain = twin.family.plain(weights) if twin else weights
-        for name, (shape, _) in self._plain_tensors.specs.items():
-            require(name in plain and plain[name].shape == shape, f"set_weights: there is no {name} of shape {shape}.")
-        self._policy.wait_for_gather()
-        load_weights(self._shards, lambda name, _: plain[name])
-        self._optimizer.megatron.reload_model_params()
+        hugging_face.set_weights(self._optimizer, self._architecture, weights)
 
     def gradients(self) -> dict[str, Tensor]:
         """The unclipped gradient of every weight, whole. For checks on small models.
@@ -356,20 +360,8 @@ class Engine:
         The names are those of transformers' files, or with no Hugging Face twin those of Megatron's checkpoints.
         """
         require(self._optimizer.has_gradients, "gradients: there are none. Call forward_backward first.")
-        found = self._gradients_of(self._optimizer)
-        if self._critic:
-            found["critic.value_head"] = self._critic.valuer.head.gradient().cpu()
-        if self._critic and self._critic.optimizer:
-            found |= {f"critic.{name}": tensor for name, tensor in self._gradients_of(self._critic.optimizer).items()}
-        return found
-
-    def _gradients_of(self, optimizer: Optimizer) -> dict[str, Tensor]:
-        optimizer.gather_gradients()
-        scale = optimizer.megatron.get_loss_scale()
-        gradients = hugging_face.whole_gradients(
-            list(shards_of(optimizer.model, self._architecture)), self._architecture
-        )
-        return {name: (tensor / scale).cpu() for name, tensor in gradients.everywhere()}
+        found = hugging_face.gradients_of(self._optimizer, self._architecture)
+        return found | (self._critic.gradients() if self._critic else {})
 
     def _read(self, samples: Iterable[object], local: bool) -> TokenBatch:
         return self._runner.read(self._tokenized(samples, local), local=local)

@@ -1,8 +1,10 @@
 """What is asked of a sampler, and what it answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
+
+import numpy as np
 
 from megatron_rl.errors import require
 from megatron_rl.options import at_least
@@ -41,6 +43,7 @@ class SamplingRequest(Distribution):
     stop_ids: tuple[int, ...]
     seed: int  # below 2**31
     stop: tuple[str, ...] = ()
+    return_routes: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,3 +70,5 @@ class Completion:
     tokens: list[int]  # the sampled ids alone, through the first stop id or the token that completes a stop string
     logprobs: list[float]  # of those ids, in the whole distribution at the request's temperature
     truncated: bool  # it ran out of tokens before a stop
+    # With `return_routes`: for the prompt and these tokens but the last, each layer's experts.
+    routed_experts: np.ndarray | None = field(default=None, compare=False, repr=False)

@@ -48,8 +48,10 @@ def memory(job: Job, world: int, micro_batches: int) -> dict[str, float]:
     kind = rl.teacher.kind if rl.teacher else None
     has_reference = (rl.inputs.uses("reference") and not job.lora) or kind == "trust_region"
     frozen = (dense + experts) * (size * has_reference + (size + 4 * (size < 4)) * (kind == "ema"))
-    if job.teacher_architecture is not None:
-        frozen += size * sum(_held(c, job.teacher_architecture.shape, job.teacher_architecture.shape.num_layers / pp))
+    for teacher in job.teacher_architectures.values():
+        frozen += size * sum(_held(c, teacher.shape, teacher.shape.num_layers / pp))
+    state = ((8 if c.optimizer == "adam" else 4) + 4 * (size < 4)) * stateful
+    has_critic_model = rl.critic is not None and rl.critic.kind == "model"
 
     tokens = max(rl.max_tokens_per_micro_batch or c.micro_batch_size * job.seq_length, job.seq_length) / cp
     stream = shape.hidden_size / (tp if c.sequence_parallel else 1)
@@ -62,10 +64,11 @@ def memory(job: Job, world: int, micro_batches: int) -> dict[str, float]:
     parts = {
         "weights": size * (dense + experts),
         "gradients": 4 * (dense + experts) * trained,
-        "optimizer": ((8 if c.optimizer == "adam" else 4) + 4 * (size < 4)) * stateful * trained,
+        "optimizer": state * trained,
+        "critic": ((size + 4) * (dense + experts) + state) * has_critic_model,
         "reference and teacher": frozen,
         "activations": size * tokens * per_token,
-        "logits": min(_GIB, size * tokens * shape.vocab_size / tp) * (1 + bool(kind)),
+        "logits": min(_GIB, size * tokens * shape.vocab_size / tp) * (1 + bool(kind or rl.teachers)),
     }
     sampler, options = job.sampler if rl.prompts is not None else (None, rl.sampler_options[1])
     if sampler == "embedded":
@@ -83,8 +86,12 @@ def plan(job: Job, world: int) -> dict[str, str]:
     c, rl = job.config, job.rl
     pp, dp = c.pipeline_model_parallel_size, layout.data_parallel_size(c, world)
     virtual, budget = layout.virtual_stages(c, job.architecture.shape), rl.max_tokens_per_micro_batch
+    has_pairs = rl.samples is not None and rl.objective.total().couples
     micro_batches = math.ceil(
-        c.global_batch_size / dp / (max(1, budget // job.seq_length) if budget else c.micro_batch_size)
+        c.global_batch_size
+        * (2 if has_pairs else 1)
+        / dp
+        / (max(1, budget // job.seq_length) if budget else c.micro_batch_size)
     )
     micro_batches = math.ceil(micro_batches / pp) * pp if virtual else micro_batches
     parts = memory(job, world, micro_batches)
@@ -94,7 +101,8 @@ def plan(job: Job, world: int) -> dict[str, str]:
         "objective": f"{' + '.join(rl.objective.losses)}, {rl.aggregation}",
         "ranks": f"{world} = TP {c.tensor_model_parallel_size} x PP {pp} x CP {c.context_parallel_size} x DP {dp}"
         + (f", with EP {c.expert_model_parallel_size}" if c.expert_model_parallel_size > 1 else ""),
-        "steps": f"{c.train_iters} of {c.global_batch_size} samples, in up to {micro_batches} micro-batches a rank",
+        "steps": f"{c.train_iters} of {c.global_batch_size} {'pairs' if has_pairs else 'samples'}, "
+        f"in up to {micro_batches} micro-batches a rank",
         "pipeline bubble": f"{(pp - 1) / ((virtual or 1) * micro_batches + pp - 1):.0%} of a step's training pass",
         "memory a rank": f"up to about {sum(parts.values()) / _GIB:.1f} GiB: "
         + ", ".join(f"{name} {part / _GIB:.1f}" for name, part in parts.items()),
@@ -106,6 +114,17 @@ def plan(job: Job, world: int) -> dict[str, str]:
     if job.lora:
         lines["adapters"] = (
             f"{job.lora.parameters:,} parameters of rank {job.lora.rank}, on {len(job.lora.modules):,} layers"
+        )
+    if rl.critic:
+        where = "a model of its own" if rl.critic.kind == "model" else "the policy"
+        lines["critic"] = f"a value head on {where}, at lr {rl.critic.lr:g}, alone for {rl.critic.warmup_steps} steps"
+    if rl.teachers:
+        sizes = {name: total_parameters(teacher.shape) for name, teacher in job.teacher_architectures.items()}
+        lines["teachers"] = "; ".join(f"{name} with {size:,} parameters" for name, size in sizes.items())
+    if rl.router_replay:
+        shape = job.architecture.shape
+        lines["router replay"] = (
+            f"the routes take {2 * shape.num_layers * (shape.moe_router_topk or 0):,} bytes a token"
         )
     if speed := [name for name in job.loaded.unused if name in SPEED]:
         lines["speed flags"] = f"{', '.join(speed)}: these apply only where Transformer Engine is in use"

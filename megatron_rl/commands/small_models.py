@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import cast
 
 import torch
 import transformers
@@ -19,6 +20,7 @@ from megatron_rl.models.builder import Builder
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.hugging_face import write_tensors
 from megatron_rl.models.lora.plan import PREFIX, WEIGHTS, LoraPlan
+from megatron_rl.models.replay import as_routes, experts_in_transformers
 from megatron_rl.models.shards import shards_of
 
 VOCAB = 251  # A prime, so that every TP size pads it.
@@ -81,6 +83,14 @@ class Reference(ABC):
     def router_logits(self, tokens_S: Tensor) -> list[Tensor]: ...
 
     @abstractmethod
+    def routes(self, tokens_BT: Tensor) -> Tensor:
+        """The experts that it chooses, [rows, positions, layers, K]."""
+
+    @abstractmethod
+    def values(self, tokens_BT: Tensor, head: Tensor) -> Tensor:
+        """Under a value head, lined up like the logits."""
+
+    @abstractmethod
     def gradients(self, loss: Tensor) -> dict[str, Tensor]:
         """By the names of `Engine.gradients`."""
 
@@ -132,6 +142,17 @@ class InTransformers(Reference):
     def router_logits(self, tokens_S: Tensor) -> list[Tensor]:
         return list(self.module(tokens_S[None], output_router_logits=True, use_cache=False).router_logits)
 
+    def routes(self, tokens_BT: Tensor) -> Tensor:
+        with experts_in_transformers(self.module) as chosen:
+            self.logits(tokens_BT)
+        return as_routes(chosen, self.shape.num_layers, len(tokens_BT))
+
+    def values(self, tokens_BT: Tensor, head: Tensor) -> Tensor:
+        states_BTH = self.module.get_submodule(cast(str, self.module.base_model_prefix))(
+            tokens_BT, use_cache=False
+        ).last_hidden_state
+        return (states_BTH @ head[:-1] + head[-1]).roll(1, 1)
+
     def gradients(self, loss: Tensor) -> dict[str, Tensor]:
         names, parameters = zip(*self.module.named_parameters(), strict=True)
         found = dict(zip(names, torch.autograd.grad(loss, parameters, materialize_grads=True), strict=True))
@@ -179,7 +200,27 @@ class OnOneRank(Reference):
             self.logits(tokens_S[None])
         return found
 
+    def routes(self, tokens_BT: Tensor) -> Tensor:
+        chosen: dict[int, Tensor] = {}
+
+        def note(module: torch.nn.Module, arguments: object, output: tuple[Tensor, Tensor]) -> None:
+            if hasattr(module, "gating"):
+                taken_BTE = output[1].unflatten(0, (-1, len(tokens_BT))).transpose(0, 1)
+                chosen[cast(int, module.layer_number) - 1] = taken_BTE.flatten(0, 1).float().topk(count).indices
+
+        count = self.shape.moe_router_topk or 1
+        with torch.nn.modules.module.register_module_forward_hook(note):
+            self.logits(tokens_BT)
+        return as_routes(chosen, self.shape.num_layers, len(tokens_BT))
+
+    def values(self, tokens_BT: Tensor, head: Tensor) -> Tensor:
+        found = []
+        with self.module.get_submodule("decoder").register_forward_hook(lambda *seen: found.append(seen[-1])):
+            self.logits(tokens_BT)
+        return (found[0].transpose(0, 1).cpu() @ head[:-1] + head[-1]).roll(1, 1)
+
     def gradients(self, loss: Tensor) -> dict[str, Tensor]:
+        self.module.zero_grad()
         loss.backward()
         weights = [shard.weight for shard in self._shards]
         return self._whole([torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights])

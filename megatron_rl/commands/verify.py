@@ -23,7 +23,7 @@ from megatron_rl.training.job import Job
 from megatron_rl.training.terminal import say
 
 _REPLACED = {option.name for option in dataclasses.fields(ArchitectureArguments)} | {
-    "hf_model", "load", "teacher", "tokenizer_type", "tokenizer_model",
+    "hf_model", "load", "teacher", "teachers", "tokenizer_type", "tokenizer_model",
     "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers", "pipeline_model_parallel_layout",
     "num_virtual_stages_per_pipeline_rank", "account_for_embedding_in_pipeline_split",
     "account_for_loss_in_pipeline_split", "vocab_file",
@@ -60,7 +60,7 @@ def compare(job: Job, dtype: torch.dtype) -> tuple[dict[str, float], float]:
     layers = max(2, c.pipeline_model_parallel_size * (2 if layout.virtual_stages(c, job.architecture.shape) else 1))
     options = _engine_options(job, dtype)
     shape = small_shape(c, job.architecture.shape, layers=layers, dtype=dtype)
-    count = 2 * layout.data_parallel_size(c, dist.get_world_size()) + 5
+    count = 2 * layout.data_parallel_size(c, dist.get_world_size()) + 5 + job.rl.objective.total().couples
     with tempfile.TemporaryDirectory() as folder:  # Each rank writes its own, equal, copy.
         student: Reference
         if job.architecture.twin and not (c.has_own_spec or job.rl.model_provider):
@@ -72,22 +72,27 @@ def compare(job: Job, dtype: torch.dtype) -> tuple[dict[str, float], float]:
         else:
             student = OnOneRank(c, shape, options.get("model_provider"), dtype=dtype)
             options |= arguments_of(shape)
-        teacher = None
-        if job.rl.teacher:
-            teacher = _small_teacher(job, Path(folder, "teacher"), layers, dtype)
-            options["teacher"] = {"hf_model": str(Path(folder, "teacher"))}
+        teachers: list[Reference] = []
+        for name, architecture in _teachers_of(job).items():
+            path = Path(folder, f"teacher{len(teachers)}")
+            teachers.append(_small_teacher(job, architecture, path, layers, dtype, seed=1 + len(teachers)))
+            if name is None:
+                options["teacher"] = {"hf_model": str(path)}
+            else:
+                options.setdefault("teachers", {})[name] = {"hf_model": str(path)}
+        critic = _small_critic(job, student, Path(folder, "critic"), dtype)
         batch = unsharded.uneven_batch(job, student, count=count)
-        wanted_loss, wanted = unsharded.loss_and_gradients(job, student, teacher, batch)
+        wanted_loss, wanted = unsharded.loss_and_gradients(job, student, teachers, critic, batch)
         if isinstance(student, OnOneRank):
             student.close()
         engine = Engine(**options)
     if isinstance(student, OnOneRank):
         engine.set_weights(student.weights)
-    samples = [
-        {name: values[row, :length] for name, values in batch.items() if name != "lengths"}
-        for row, length in enumerate(batch["lengths"])
-    ]
-    loss, found = engine.forward_backward(samples, job.rl.objective)["loss"], engine.gradients()
+    if critic is not None:
+        own = student.weights if isinstance(student, OnOneRank) and critic.model else {}
+        engine.set_weights({f"critic.{name}": one for name, one in (own | {"value_head": critic.head}).items()})
+    loss = engine.forward_backward(unsharded.as_samples(job, batch), job.rl.objective)["loss"]
+    found = engine.gradients()
 
     errors = {"loss": abs(loss - wanted_loss) / max(abs(wanted_loss), 1.0)}
     floor = max(float(gradient.norm()) for gradient in wanted.values()) / 100 or 1.0
@@ -104,15 +109,33 @@ def _small_adapters(plan: LoraPlan, a: Arguments, student: InTransformers) -> Lo
     return small
 
 
-def _small_teacher(job: Job, folder: Path, layers: int, dtype: torch.dtype) -> Reference:
+def _small_critic(job: Job, student: Reference, folder: Path, dtype: torch.dtype) -> unsharded.SmallCritic | None:
+    """Its head is not 0, since that would leave the model below it without a gradient."""
+    if job.rl.critic is None:
+        return None
+    size = student.shape.hidden_size + 1
+    head = (torch.randn(size, generator=torch.Generator().manual_seed(0)) * size**-0.5).requires_grad_()
+    if job.rl.critic.kind == "head":
+        return unsharded.SmallCritic(head, None)
+    if job.lora and isinstance(student, InTransformers):  # It starts from the base, which has no adapters.
+        return unsharded.SmallCritic(head, InTransformers(student.twin, student.shape, folder, dtype=dtype, seed=0))
+    return unsharded.SmallCritic(head, student)
+
+
+def _teachers_of(job: Job) -> dict[str | None, Architecture]:
+    return job.teacher_architectures or ({None: job.architecture} if job.rl.teacher else {})
+
+
+def _small_teacher(
+    job: Job, architecture: Architecture, folder: Path, layers: int, dtype: torch.dtype, *, seed: int
+) -> Reference:
     """A frozen one, whatever the kind. For a student with no twin, a moving teacher becomes a Llama."""
-    architecture = job.teacher_architecture or job.architecture
     if architecture.twin is None:
         family = FAMILIES["llama"]
         twin = Twin(family, transformers.LlamaConfig())
         architecture = Architecture(family.shape(twin.config), twin)
     shape = small_shape(job.config, architecture.shape, layers=layers, dtype=dtype)
-    return InTransformers(architecture.twin_for("verify"), shape, folder, dtype=dtype, seed=1)
+    return InTransformers(architecture.twin_for("verify"), shape, folder, dtype=dtype, seed=seed)
 
 
 def _engine_options(job: Job, dtype: torch.dtype) -> dict[str, Any]:

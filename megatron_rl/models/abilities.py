@@ -1,5 +1,6 @@
 """Which of packing, shared prefixes and the sharded sampler a model's attention allows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from megatron_rl import compat, ranks
@@ -20,9 +21,9 @@ class Abilities:
     against_packing: str | None = None
     against_segments: str | None = None  # which both shared prefixes and the sharded sampler are made of
 
-    def narrowed(self, options: PassOptions, teacher: Shape | None) -> PassOptions:
+    def narrowed(self, options: PassOptions, teachers: Sequence[Shape]) -> PassOptions:
         """Both are only faster ways to the same result, so they are turned off where they can't serve."""
-        obstacle = self.against_packing or (teacher and abilities_of_shape(teacher).against_packing)
+        obstacle = next(filter(None, (one.against_packing for one in (self, *map(abilities_of_shape, teachers)))), None)
         require(
             not (obstacle and options.max_tokens_per_micro_batch),
             f"max_tokens_per_micro_batch: it needs packed rows, which {obstacle} rules out. Use micro_batch_size.",

@@ -1,23 +1,27 @@
 """The critic: a value head, on the policy or on a model of its own, with its optimizer and its part of a checkpoint."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from megatron_rl import ranks
 from megatron_rl.errors import require
 from megatron_rl.models import checkpoint, state
 from megatron_rl.models.builder import Builder
 from megatron_rl.models.checkpoint import Entries, Manifest, Stateful
+from megatron_rl.models.hugging_face import gradients_of, set_weights
 from megatron_rl.models.optimizer import Optimizer
 from megatron_rl.options import at_least
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.values import ValueHead, Valuer
 
 _PREFIX = "critic."
+_HEAD = "critic.value_head"
 _HEAD_FILE = "value_head.pt"
 
 
@@ -43,6 +47,7 @@ class Critic(Stateful):
         require(policy.fused, "critic: this model's own forward pass hides its final hidden states. Remove one.")
         a = builder.arguments
         self._options = options
+        self._architecture = builder.architecture
         self._clip = a.clip_grad
         self._steps = 0
         self._head = ValueHead(policy.config.hidden_size)
@@ -85,6 +90,28 @@ class Critic(Stateful):
             self._steps += 1
         weight.grad = None
         return {"critic/grad_norm": norm, "critic/skipped": float(not math.isfinite(norm))}
+
+    def gradients(self) -> dict[str, Tensor]:
+        found = {_HEAD: self._head.gradient().cpu()}
+        if self.optimizer is not None and self.optimizer.has_gradients:
+            found |= {_PREFIX + name: g for name, g in gradients_of(self.optimizer, self._architecture).items()}
+        return found
+
+    @torch.no_grad()
+    def take_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Those that are named as in `gradients`. Returns the others."""
+        if _HEAD in weights:
+            shape = self._head.weight.shape
+            require(weights[_HEAD].shape == shape, f"set_weights: {_HEAD} must have shape {tuple(shape)}.")
+            self._head.weight.copy_(weights[_HEAD])
+        own = {
+            key.removeprefix(_PREFIX): one for key, one in weights.items() if key.startswith(_PREFIX) and key != _HEAD
+        }
+        if own:
+            require(self.optimizer, f"set_weights: a critic of kind head has only {_HEAD}. Leave out the rest.")
+            assert self.optimizer is not None
+            set_weights(self.optimizer, self._architecture, own)
+        return {name: tensor for name, tensor in weights.items() if not name.startswith(_PREFIX)}
 
     def manifest(self) -> Manifest:
         own: Manifest = {"kind": self._options.kind, "steps": self._steps}

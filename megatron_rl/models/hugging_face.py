@@ -15,11 +15,13 @@ from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from megatron_rl import ranks
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, require
 from megatron_rl.files import Staged, require_unused
 from megatron_rl.models.architecture import Architecture, Twin
-from megatron_rl.models.shards import Shard
+from megatron_rl.models.optimizer import Optimizer
+from megatron_rl.models.shards import Shard, shards_of
 from megatron_rl.models.stored import Stored, tied_names
+from megatron_rl.models.weights import load_weights
 from megatron_rl.models.whole import WholeTensors
 
 _FILE_BYTES = 5 * 2**30
@@ -127,3 +129,21 @@ def blank_model(twin: Twin, dtype: torch.dtype, device: torch.device) -> transfo
         model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(twin.config), dtype=dtype)
     model.tie_weights()
     return model.eval()
+
+
+def gradients_of(optimizer: Optimizer, architecture: Architecture) -> dict[str, Tensor]:
+    """Those of its model, whole, unscaled and on every rank's host."""
+    optimizer.gather_gradients()
+    scale = optimizer.megatron.get_loss_scale()
+    gradients = whole_gradients(list(shards_of(optimizer.model, architecture)), architecture)
+    return {name: (tensor / scale).cpu() for name, tensor in gradients.everywhere()}
+
+
+def set_weights(optimizer: Optimizer, architecture: Architecture, weights: Mapping[str, Tensor]) -> None:
+    """All of its model's, from whole tensors that are named like its gradients."""
+    shards = list(shards_of(optimizer.model, architecture))
+    plain = architecture.twin.family.plain(weights) if architecture.twin else weights
+    for name, (shape, _) in WholeTensors(shards).specs.items():
+        require(name in plain and plain[name].shape == shape, f"set_weights: there is no {name} of shape {shape}.")
+    load_weights(shards, lambda name, _: plain[name])
+    optimizer.megatron.reload_model_params()

@@ -1,6 +1,9 @@
 """Router replay: each MoE router takes the experts that the sampler chose, through megatron-core's `RouterReplay`."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from megatron.core import parallel_state
@@ -39,6 +42,27 @@ def chosen_experts(core: MegatronModule) -> dict[int, Tensor]:
     """By layer, the experts [positions on this TP rank, K] of a chunk's latest pass that replayed nothing."""
     replays = [layer.mlp.router.router_replay for layer in core.decoder.layers if hasattr(layer.mlp, "router")]
     return {replay.layer: replay.get_recorded_indices() for replay in replays}
+
+
+@contextmanager
+def experts_in_transformers(model: torch.nn.Module) -> Iterator[dict[int, Tensor]]:
+    """By layer, the experts [rows x positions, K] of a transformers model's latest call."""
+    chosen: dict[int, Tensor] = {}
+    with ExitStack() as stack:
+        for name, module in model.named_modules():
+            if found := re.search(r"layers\.(\d+)\.\w+\.experts$", name):
+                stack.enter_context(module.register_forward_pre_hook(partial(_note, chosen, int(found[1]))))
+        yield chosen
+
+
+def _note(chosen: dict[int, Tensor], layer: int, experts: torch.nn.Module, arguments: tuple[Tensor, ...]) -> None:
+    chosen[layer] = arguments[1]
+
+
+def as_routes(chosen: Mapping[int, Tensor], layers: int, rows: int) -> Tensor:
+    """[rows, positions, layers, K] on the host, with -1 in the dense layers."""
+    dense = torch.full_like(next(iter(chosen.values())), -1)
+    return torch.stack([chosen.get(layer, dense) for layer in range(layers)], 1).unflatten(0, (rows, -1)).short().cpu()
 
 
 def _moe_layers(model: Model) -> list[MegatronModule]:

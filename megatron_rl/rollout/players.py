@@ -17,9 +17,11 @@ from megatron_rl.errors import InputError, brief, require
 from megatron_rl.models.decoding.requests import as_fields, check_requests, seed_of
 from megatron_rl.models.tokenizer import Tokenizer
 from megatron_rl.rollout.chat import Chat
+from megatron_rl.rollout.routing import DrawnRoutes
 from megatron_rl.rollout.samplers.interface import Sampler
 from megatron_rl.samples import Sample, as_sample
 from megatron_rl.sampling import Completion, Distribution, SamplingRequest
+from megatron_rl.schedule.routes import ROUTES
 
 Sampling = Callable[..., list[Completion]]
 RolloutFunction = Callable[[Sequence[Prompt], Sampling, Tokenizer], Sequence[Mapping[str, object]]]
@@ -66,6 +68,7 @@ class Player:
     vocab_size: int
     concurrency: int
     timeout_seconds: float | None
+    return_routes: bool = False
     version: int = field(default=-1, init=False)  # of the sampler's weights
 
     def play_together(
@@ -80,6 +83,7 @@ class Player:
         version = self.version
         calls = itertools.count()
         cut_short: set[int] = set()
+        routes = DrawnRoutes()
         faults = _SamplerFaults()
 
         def sample(contexts: Sequence[Sequence[int]], *, max_new_tokens: int | None = None) -> list[Completion]:
@@ -91,6 +95,7 @@ class Player:
                 drawn = iter(draw([request for request in requests if request]))
             completions = _Completions(next(drawn) if request else _no_room() for request in requests)
             for context, one in zip(contexts, completions, strict=True):
+                routes.note(context, one)
                 if one.truncated:
                     cut_short.add(hash((*map(int, context), *one.tokens)))
             return completions
@@ -113,7 +118,7 @@ class Player:
             one = as_sample(row, f"rl.rollout's sample of {prompt.where}")
             if "truncated" not in one:
                 one = one.updated(truncated=_ends_in(one, cut_short))
-            played.append(Played([self._fitted(one)], version))
+            played.append(Played([routes.added_to(self._fitted(one))], version))
         return played
 
     async def play_apart(self, function: EpisodeFunction, work: Assignment) -> list[Played]:
@@ -129,13 +134,16 @@ class Player:
     async def _play_one(self, function: EpisodeFunction, work: Assignment, prompt: Prompt, place: int) -> Played:
         calls = itertools.count()
         versions = []
+        routes = DrawnRoutes()
         faults = _SamplerFaults()
 
         async def ask(context: Sequence[int], max_new_tokens: int | None) -> Completion:
             request = self._request(work, context, max_new_tokens, next(calls), place)
             versions.append(self.version)
             with faults.noted():
-                return (await self.sampler.ask([request]))[0] if request else _no_room()
+                completion = (await self.sampler.ask([request]))[0] if request else _no_room()
+            routes.note(context, completion)
+            return completion
 
         async with self._slots:
             chat = Chat(prompt, self.encoder, self.stop_ids, ask)
@@ -159,7 +167,7 @@ class Player:
         )
         rows = [part.as_sample() if isinstance(part, Chat) else part for part in parts]
         samples = [self._fitted(as_sample(row, f"rl.episode's sample of {prompt.where}")) for row in rows]
-        return Played(samples, min(versions, default=self.version))
+        return Played([routes.added_to(sample) for sample in samples], min(versions, default=self.version))
 
     def _request(
         self, work: Assignment, context: Sequence[int], max_new_tokens: int | None, call: int, place: int
@@ -174,6 +182,7 @@ class Player:
             stop=self.stop,
             stop_ids=self.stop_ids,
             seed=seed_of(*work.seed, call, place),
+            return_routes=self.return_routes,
         )
         check_requests([request], self.vocab_size, None)  # An id outside the vocabulary would kill an SGLang server.
         return request
@@ -185,7 +194,8 @@ class Player:
         fields = {}
         for name, values in sample.items():
             is_list = isinstance(values, list) or (isinstance(values, Tensor) and values.ndim > 0)
-            if is_list and len(values) == sample.length and name != "teacher_prompt_tokens":
+            is_per_token = is_list and len(values) == sample.length and name != "teacher_prompt_tokens"
+            if is_per_token or name == ROUTES:
                 fields[name] = values[: self.seq_length]
         return sample.updated(**fields, truncated=True)
 

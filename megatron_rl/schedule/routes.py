@@ -30,6 +30,8 @@ def with_checked_routes(sample: Sample, config: TransformerConfig) -> Sample:
         routes_TLK = torch.as_tensor(sample[ROUTES]).cpu()
     except (TypeError, ValueError, RuntimeError):
         raise InputError(f"{sample.where}: {ROUTES} is no array. {remedy}") from None
+    if routes_TLK.shape[1:] == (config.num_layers * config.moe_router_topk,):  # as SGLang sends them
+        routes_TLK = routes_TLK.unflatten(1, wanted[1:])
     fits = routes_TLK.shape[1:] == wanted[1:] and len(routes_TLK) in (sample.length - 1, sample.length)
     require(
         fits and not routes_TLK.is_floating_point(),

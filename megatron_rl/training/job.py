@@ -27,6 +27,7 @@ from megatron_rl.models.tokenizer import load_tokenizer
 from megatron_rl.objectives.advantages import by_group, is_by_group
 from megatron_rl.options import convert
 from megatron_rl.samples import Sample, check_ids
+from megatron_rl.schedule.routes import ROUTES
 from megatron_rl.schedule.teacher import check_teacher
 
 T = TypeVar("T")
@@ -54,6 +55,10 @@ class Job:
             self.lora, self.architecture = plan_lora(self.rl.lora, self.config, self.architecture)
             transformer_config(self.config, self.architecture, layout.split(self.config, shape), with_engine=False)
             own_spec(self.config)
+            if self.rl.router_replay:
+                packs = self.rl.packing and not abilities_of_shape(shape).against_packing
+                require(shape.num_experts, "rl.router_replay: the model has no experts. Remove it.")
+                require(packs, "rl.router_replay: it needs packed rows, which bring each layer its routes. Remove it.")
             folders = frozen_teachers(self.rl.teacher, self.rl.teachers)
             self.teacher_architectures, self.vocab_size = fit_teachers(self.config, self.architecture, folders)
             self.teacher_architecture = self.teacher_architectures.get(None)
@@ -131,6 +136,8 @@ class Job:
         def inspect(sample: Sample) -> float | None:
             for side in unpaired(sample):
                 check_ids(side, self.vocab_size)
+            if rl.router_replay and key == "samples" and to_train:
+                require(ROUTES in sample, f"no '{ROUTES}', which rl.router_replay needs. Store the sampler's.")
             if rl.teachers and not sample.ignores("teacher_logprobs"):
                 check_teacher(sample.get("teacher"), rl.teachers)
             read = {"sampling_logprobs", "old_logprobs", "rollout_is_weights"}

@@ -30,6 +30,7 @@ def rollout_source(job: Job, replica: ranks.Replica, clock: Clock, weights_dir: 
         vocab_size=job.vocab_size,
         concurrency=rl.max_concurrent_episodes,
         timeout_seconds=rl.episode_timeout_seconds,
+        return_routes=rl.router_replay,
     )
     judge = Judge(
         rl.reward_functions,

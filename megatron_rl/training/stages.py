@@ -160,10 +160,16 @@ def _samples_of(job: Job, episodes: Sequence[Episode], group: Group, place: int)
             "row's own. Return one sample, or remove rl.self_distillation.",
         )
         judged = job.rl.self_distillation.teach(episodes, job.encoder, job.seq_length)
+    require(
+        not (job.rl.objective.total().couples and any(episode.earlier for episode in episodes)),
+        "rl.losses: dpo compares one sample of each episode, but an episode gave several. Return one.",
+    )
+    named = {"teacher": episodes[0].response.prompt.teacher} if job.rl.teachers else {}
     samples = []
     for member, skipped in enumerate(_skipped(group)):
         for sample in (*episodes[member].earlier, judged[member]):
             mask = sample["loss_mask"] * (not skipped)
+            sample = sample if "teacher" in sample else sample.updated(**named)
             samples.append(
                 sample.updated(group=place, episode=place * len(group) + member, skipped=skipped, loss_mask=mask)
             )
@@ -188,9 +194,9 @@ def _with_advantages(
     keys = [sample["episode"] for sample in samples] if is_by_group(advantage) else range(len(samples))
     counted = {key: sample for key, sample in zip(keys, samples, strict=True) if has_loss and not sample["skipped"]}
     estimated, metrics = compute_advantages(counted.values(), advantage, local=True)
-    found = {key: sample["advantages"] for key, sample in zip(counted, estimated, strict=True)}
-    zero = torch.tensor(0.0)
-    return [sample.updated(advantages=found.get(key, zero)) for key, sample in zip(keys, samples, strict=True)], metrics
+    found = {key: {name: one[name] for name in advantage.gives} for key, one in zip(counted, estimated, strict=True)}
+    zero = {"advantages": torch.tensor(0.0)}
+    return [sample.updated(**found.get(key, zero)) for key, sample in zip(keys, samples, strict=True)], metrics
 
 
 def _completions(job: Job, rollout: Rollout, replica: ranks.Replica) -> list[Row]:

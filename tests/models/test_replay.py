@@ -3,11 +3,13 @@
 import pytest
 import torch
 from support import oracle
-from support.parity import ALL_TERMS, MOE_LAYOUTS
-from support.ranks import new_engine, on_ranks
+from support.commands import train, write
+from support.parity import ALL_TERMS, MOE_LAYOUTS, VIRTUAL
+from support.ranks import layout, new_engine, on_ranks
 from support.trees import assert_shared, samples_of
 
-from megatron_rl import InputError
+from megatron_rl import InputError, SamplingRequest
+from megatron_rl.rollout.samplers.embedded import EmbeddedSampler
 
 
 def with_routes(samples):
@@ -66,6 +68,63 @@ def test_gradients_follow_the_given_routes(models, model, name, aux):
     oracle.assert_matches(results, (metrics, gradients))
     if "pp2" not in name:
         assert_shared(results)
+
+
+PROMPTS = [[4, 5, 6, 1], [8], [4, 5, 6, 7, 8], [7] * 6]
+REQUESTS = [
+    SamplingRequest(tokens=PROMPTS[n % 4], max_new_tokens=2 + n % 5, stop_ids=(0, 1, 2), seed=n, return_routes=True)
+    for n in range(11)
+]
+
+
+def from_both_samplers(model, **options):
+    engine = new_engine(model, router_replay=True, **options)
+    embedded = EmbeddedSampler(engine._architecture, torch.float32, engine.vocab_size, 5)
+    embedded.update_weights(engine)
+    samples = [sample | {"advantages": 1.0} for sample in engine.sample(PROMPTS, max_new_tokens=3, num_samples=2)]
+    return engine.decode(REQUESTS, batch_size=5), embedded.sample(REQUESTS), engine.forward_backward(samples)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        layout(tp=2, pp=2, sequence_parallel=True, **VIRTUAL),
+        pytest.param(MOE_LAYOUTS["ep2-pp2-recomputed"], marks=pytest.mark.slow),
+    ],
+)
+def test_the_samplers_give_the_experts_that_they_went_through(models, shape):
+    model = oracle.load(models["moe"])
+    for sharded, embedded, metrics in on_ranks(shape[0], from_both_samplers, models["moe"], **shape[1]):
+        for request, one in zip(REQUESTS * 2, sharded + embedded, strict=True):
+            logits = model(torch.tensor([request.tokens + one.tokens[:-1]]), output_router_logits=True).router_logits
+            wanted = torch.stack(logits, 1).topk(2).indices.sort().values
+            assert torch.tensor(one.routed_experts).sort().values.tolist() == wanted.tolist()
+        assert (metrics["router/changed_fraction"], metrics["mean_ratio"]) == (0, pytest.approx(1, abs=1e-5))
+
+
+EXPERTS = ["num_experts=4", "moe_ffn_hidden_size=16", "moe_router_topk=2", "rl.router_replay=true"]
+
+
+@pytest.mark.slow
+def test_a_run_replays_the_routes_of_every_turn_also_after_a_resume(tmp_path):
+    """A rollout's first update has the sampler's weights, and its second has moved away from them."""
+    agent = """
+        async def play(chat):
+            await chat.reply()
+            chat.add_user(" 3")
+            await chat.reply()
+    """
+    write(tmp_path, "agent.py", agent)
+    options = [
+        *EXPERTS,
+        "rl.episode=agent.py:play",
+        "rl.epochs_per_rollout=2",
+        "tensor_model_parallel_size=1",
+        "lr=0.02",
+    ]
+    train(tmp_path, *options, "train_iters=1")
+    lines = train(tmp_path, *options, "train_iters=4", "pipeline_model_parallel_size=1")
+    assert [line["router/changed_fraction"] > 0 for line in lines] == [False, True, False, True]
 
 
 def refusals(model, dense):

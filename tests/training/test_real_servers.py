@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -134,3 +135,22 @@ def test_vllm_takes_a_few_steps(tmp_path, model):
     lines = history(tmp_path / "run")
     assert len(lines) == 3 and lines[0]["grad_norm"] > 0
     assert_agree(lines)
+
+
+@pytest.mark.parametrize("kind", SERVERS)
+def test_a_servers_experts_are_those_of_the_model(tmp_path, kind):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"num_key_value_heads": 2, "head_dim": 32, "num_experts": 4, "num_experts_per_tok": 2}
+    config = transformers.Qwen3MoeConfig(vocab_size=8, eos_token_id=7, initializer_range=0.1, **sizes)
+    torch.manual_seed(0)
+    model = transformers.Qwen3MoeForCausalLM(config)
+    model.save_pretrained(tmp_path / "model")
+    load_tokenizer(load_config("tiny").config).save_pretrained(tmp_path / "model")
+    request = SamplingRequest(tokens=[1, 2, 3, 4], max_new_tokens=3, stop_ids=(), seed=0, return_routes=True)
+    with RealServer(kind, tmp_path / "model", tmp_path, "--enable-return-routed-experts") as server:
+        server.wait()
+        with mock.patch.dict(os.environ, ENVIRONMENT):
+            reply = background.run(SERVERS[kind](server.url, 300).generate(request))
+    logits = model(torch.tensor([request.tokens + reply.tokens[:-1]]), output_router_logits=True).router_logits
+    wanted = torch.stack(logits, 1).topk(2).indices.sort().values
+    assert torch.tensor(reply.routed_experts.astype("int64")).view_as(wanted).sort().values.equal(wanted)

@@ -47,6 +47,9 @@ class Row:
 
     input_ids: Tensor
     context: Advance
+    steps: list[tuple[int, int]]  # each sequence's number, and how many tokens it has drawn
+    prompts: list[tuple[int, ...]]  # by their row in the store
+    reading: Reading | None
 
 
 class Cohort:
@@ -83,7 +86,9 @@ class Cohort:
             reading=reading,
             width=width,
         )
-        return Row(to_device(F.pad(ids_S, (0, width - len(ids_S))))[None], context)
+        steps = [(one.number, len(one.tokens)) for one in self.running]
+        input_ids = to_device(F.pad(ids_S, (0, width - len(ids_S))))[None]
+        return Row(input_ids, context, steps, [group.prompt for group in self._groups], reading)
 
     def _admit(self) -> None:
         read = 0

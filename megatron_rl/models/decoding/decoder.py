@@ -14,6 +14,7 @@ from torch import Tensor
 from megatron_rl import ranks
 from megatron_rl.head.draw import draw
 from megatron_rl.models.decoding.cohort import Cohort, Group, Row
+from megatron_rl.models.decoding.route_log import RouteLog
 from megatron_rl.sampling import Completion, Decodes, SamplingRequest
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.output_layer import Hidden, run_chunk, unwrap
@@ -49,17 +50,20 @@ class Decoder:
         used = max(1, min(stages, len(queue)))
         largest = max((len(group.waiting) for group in queue), default=0)
         size = min(math.ceil(self._batch_size / used), math.ceil(len(queue) / used) * largest)
+        log = RouteLog(self._model.config, requests) if any(request.return_routes for request in requests) else None
         with self._model.evaluating():
             for core in self._model.cores():
                 teach_segments(core)
             cohorts = [Cohort(self._model, queue, size if n < used else 0, self._tokenizer) for n in range(stages)]
-            self._run(cohorts)
+            self._run(cohorts, log)
         finished = {number: one for cohort in cohorts for number, one in cohort.finished.items()}
+        if log is not None:
+            finished = log.added_to(finished)
         for others in ranks.gather(finished, sharing):
             finished |= others
         return [finished[number] for number in range(len(requests))]
 
-    def _run(self, cohorts: list[Cohort]) -> None:
+    def _run(self, cohorts: list[Cohort], log: RouteLog | None) -> None:
         stage, stages = self._pipeline.rank(), self._pipeline.size()
         depth = stages * len(self._model.chunks)
         unit = row_multiple(self._model.config)
@@ -79,6 +83,8 @@ class Decoder:
 
             mine = (tick - stage) % stages
             output = self._forward(rows[mine], levels[mine] // stages, received)
+            if log is not None and (row := rows[mine]) is not None:
+                log.note(row, unwrap(self._model.chunks[levels[mine] // stages]))
             coming = (mine + 1) % stages
             arriving = rows[coming] if levels[coming] < depth - 1 else None
             is_final = levels[mine] == depth - 1

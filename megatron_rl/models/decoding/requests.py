@@ -55,7 +55,8 @@ def check_requests(requests: Sequence[SamplingRequest], vocab_size: int, most_po
 
 def as_fields(prompt: Sequence[int], completion: Completion) -> dict[str, object]:
     """The sample in which the completion is trained. Its ids are the ids that were drawn."""
-    return {
+    routes = {} if completion.routed_experts is None else {"routed_experts": completion.routed_experts}
+    return routes | {
         "tokens": [*prompt, *completion.tokens],
         "loss_mask": [0] * len(prompt) + [1] * len(completion.tokens),
         "sampling_logprobs": [0.0] * len(prompt) + completion.logprobs,

@@ -1,6 +1,7 @@
 """The sampler that keeps a whole transformers model on each rank, beside its training shards."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from megatron_rl.engine import Engine
 from megatron_rl.head.draw import draw
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.hugging_face import blank_model
+from megatron_rl.models.replay import as_routes, experts_in_transformers
 from megatron_rl.rollout.samplers.interface import LocalSampler
 from megatron_rl.sampling import Completion, Decodes, SamplingRequest
 from megatron_rl.schedule.varlen import ATTENTION_BACKENDS
@@ -33,6 +35,7 @@ class EmbeddedSampler(LocalSampler):
         self._device = ranks.device()
         self._vocab_size = vocab_size
         self._batch_size = batch_size
+        self._layers = architecture.shape.num_layers
         self._tokenizer = tokenizer
         self._model = blank_model(architecture.twin_for("rl.sampler"), dtype, self._device)
 
@@ -51,8 +54,10 @@ class EmbeddedSampler(LocalSampler):
         width = max(map(len, prompts))
         ids_BS = self._tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts])
         mask_BS = self._tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-        logits_BV, cache = self._advance(ids_BS, mask_BS, None)
+        wants_routes = any(request.return_routes for request in requests)
+        logits_BV, cache, routes_BSLK = self._advance(ids_BS, mask_BS, None, wants_routes)
         rows = [prompts.index(tuple(request.tokens)) for request in requests]
+        routes = [[routes_BSLK[row, width - len(prompts[row]) :]] for row in rows]
 
         # Each request has its own random numbers, so its draw doesn't depend on its neighbours or its rank.
         generators = [np.random.default_rng(request.seed) for request in requests]
@@ -76,18 +81,32 @@ class EmbeddedSampler(LocalSampler):
             if rows != list(range(len(mask_BS))):
                 cache.reorder_cache(self._tensor(rows))
             mask_BS = torch.nn.functional.pad(mask_BS[rows], (0, 1), value=1)
-            logits_BV, cache = self._advance(drawn_B2[going, :1].long(), mask_BS, cache)
+            logits_BV, cache, routes_BSLK = self._advance(drawn_B2[going, :1].long(), mask_BS, cache, wants_routes)
+            for index, routes_SLK in zip(active, routes_BSLK, strict=True):
+                routes[index].append(routes_SLK)
             rows = list(range(len(active)))
         return [
-            Completion(tokens=drawn, logprobs=scores, truncated=not request.is_stopped(drawn, self._tokenizer))
-            for request, drawn, scores in zip(requests, tokens, logprobs, strict=True)
+            Completion(
+                tokens=drawn,
+                logprobs=scores,
+                truncated=not request.is_stopped(drawn, self._tokenizer),
+                routed_experts=np.concatenate(steps) if request.return_routes else None,
+            )
+            for request, drawn, scores, steps in zip(requests, tokens, logprobs, routes, strict=True)
         ]
 
-    def _advance(self, ids_BS: Tensor, mask_BS: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
+    def _advance(
+        self, ids_BS: Tensor, mask_BS: Tensor, cache: Cache | None, wants_routes: bool
+    ) -> tuple[Tensor, Cache, np.ndarray]:
         positions_BS = (mask_BS.cumsum(1) - 1).clamp(min=0)[:, -ids_BS.shape[1] :]
         options = {"past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
-        output = self._model(ids_BS, attention_mask=mask_BS, position_ids=positions_BS, **options)
-        return output.logits[:, -1, : self._vocab_size], output.past_key_values
+        with ExitStack() as stack:
+            chosen = stack.enter_context(experts_in_transformers(self._model)) if wants_routes else {}
+            output = self._model(ids_BS, attention_mask=mask_BS, position_ids=positions_BS, **options)
+        routes_BSLK = (
+            as_routes(chosen, self._layers, len(ids_BS)).numpy() if chosen else np.empty((*ids_BS.shape, 0, 0))
+        )
+        return output.logits[:, -1, : self._vocab_size], output.past_key_values, routes_BSLK
 
     def _tensor(self, values: Sequence[object], dtype: torch.dtype | None = None) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self._device)

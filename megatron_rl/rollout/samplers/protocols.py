@@ -1,12 +1,15 @@
 """What SGLang and vLLM are asked, each in its own words. Every method may raise `TransientError`."""
 
+import base64
 import contextlib
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from megatron_rl.errors import InputError, brief, require
@@ -26,6 +29,7 @@ class Generated:
     logprobs: list[float]
     finish_reason: str
     labels: set[str]  # of the weights that sampled the tokens
+    routed_experts: np.ndarray | None = None  # one entry for each token of the prompt and the answer, but the last
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,17 +113,24 @@ class SGLang(Server):
             "sampling_seed": request.seed,
         }
         asked = {"input_ids": request.tokens, "sampling_params": parameters, "return_logprob": True}
+        if request.return_routes:
+            asked["return_routed_experts"] = True
         body = await self.client.call("/generate", asked, key="SGLANG_API_KEY", retries_500=True)
         meta, tokens = body["meta_info"], body["output_ids"]
         _retry_if_aborted(self.url, meta["finish_reason"]["type"])
         if meta["finish_reason"].get("matched") == "NaN happened":  # It put an end token in the failed draw's place.
             raise not_finite(self.url)
+        routes = None
+        if request.return_routes:
+            flat = np.frombuffer(_routes_in(meta, self.url), dtype=np.int32)
+            routes = flat.reshape(len(request.tokens) + len(tokens) - 1, -1)
         spans = meta.get("weight_versions") or [{"version": meta["weight_version"]}]
         return Generated(
             tokens=tokens,
             logprobs=[entry[0] for entry in meta["output_token_logprobs"][: len(tokens)]],
             finish_reason=meta["finish_reason"]["type"],
             labels={span["version"] for span in spans},
+            routed_experts=routes,
         )
 
     async def facts(self) -> Facts:
@@ -202,6 +213,7 @@ class VLLM(Server):
             logprobs=[entry["logprob"] for entry in choice["logprobs"]["content"]],
             finish_reason=choice["finish_reason"],
             labels={span["version"] for span in choice["weight_versions"]},
+            routed_experts=np.load(io.BytesIO(_routes_in(choice, self.url))) if request.return_routes else None,
         )
 
     async def facts(self) -> Facts:
@@ -268,6 +280,14 @@ def not_finite(url: str) -> InputError:
         f"{url}: its model's output is NaN. If the policy's weights are, resume from an earlier checkpoint with a "
         "lower lr. If not, give the server the dtype that is trained."
     )
+
+
+def _routes_in(reply: Mapping[str, Any], url: str) -> bytes:
+    require(
+        reply.get("routed_experts"),
+        f"{url}: it returns no experts, which rl.router_replay needs. Start it with --enable-return-routed-experts.",
+    )
+    return base64.b64decode(reply["routed_experts"])
 
 
 def _distribution(request: SamplingRequest) -> dict[str, object]:

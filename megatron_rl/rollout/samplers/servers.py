@@ -175,13 +175,23 @@ class ServerSampler(Sampler):
         tokens: list[int] = []
         logprobs: list[float] = []
         rest = request
+        routes = None
+
+        def completion(*, truncated: bool) -> Completion:
+            seen = None if routes is None else routes[: len(request.tokens) + len(tokens) - 1]
+            return Completion(tokens=tokens, logprobs=logprobs, truncated=truncated, routed_experts=seen)
+
         while True:
             reply = await self._retrying(partial(self._draw, rest))
+            if reply.routed_experts is not None:
+                earlier, routes = routes, reply.routed_experts.astype("int16")
+                if earlier is not None:
+                    routes[: len(earlier)] = earlier
             for token, logprob in zip(reply.tokens, reply.logprobs, strict=True):
                 tokens.append(token)
                 logprobs.append(logprob)
                 if request.is_stopped(tokens, self._tokenizer):
-                    return Completion(tokens=tokens, logprobs=logprobs, truncated=False)
+                    return completion(truncated=False)
             if reply.finish_reason == "length" or len(tokens) == request.max_new_tokens:
                 break
             # SGLang stops at the model's own end tokens too. Go on, with a seed that won't repeat the same noise.
@@ -191,7 +201,7 @@ class ServerSampler(Sampler):
                 max_new_tokens=request.max_new_tokens - len(tokens),
                 seed=random.Random(rest.seed).getrandbits(31),
             )
-        return Completion(tokens=tokens, logprobs=logprobs, truncated=True)
+        return completion(truncated=True)
 
     async def _draw(self, request: SamplingRequest) -> Generated:
         server = await self._slots.get()
