@@ -142,10 +142,12 @@ class Engine:
 
     @property
     def data_parallel_rank(self) -> int:
+        """Ranks that have the same one pass the same samples with `local=True`."""
         return parallel_state.get_data_parallel_rank()
 
     @property
     def data_parallel_size(self) -> int:
+        """How many such parts a global batch has."""
         return parallel_state.get_data_parallel_world_size()
 
     def sample(

@@ -20,6 +20,7 @@ STORED_TOP_K = ("teacher_topk_ids", "teacher_topk_logprobs")
 _IDS = ("tokens", "targets", "teacher_prompt_tokens", "teacher_topk_ids")
 FIELDS = ("tokens", "teacher_prompt_tokens", "group", *_PER_TOKEN, *_PER_TOKEN_OR_SAMPLE, *_PER_SAMPLE, *STORED_TOP_K)
 BEHAVIOUR = ("old_logprobs", "sampling_logprobs")  # of the policy that a ratio is taken against
+ROUTES = "routed_experts"
 OPTIONAL_WEIGHTS = ("rollout_is_weights", "distill_mask")  # 1 where a sample has none
 
 _OTHER_MASKS = {"mask", "response_mask", "completion_mask", "action_mask", "assistant_masks", "labels", "weights"}

@@ -50,8 +50,7 @@ def memory(job: Job, world: int, micro_batches: int) -> dict[str, float]:
     frozen = (dense + experts) * (size * has_reference + (size + 4 * (size < 4)) * (kind == "ema"))
     for teacher in job.teacher_architectures.values():
         frozen += size * sum(_held(c, teacher.shape, teacher.shape.num_layers / pp))
-    state = ((8 if c.optimizer == "adam" else 4) + 4 * (size < 4)) * stateful
-    has_critic_model = rl.critic is not None and rl.critic.kind == "model"
+    states = ((8 if c.optimizer == "adam" else 4) + 4 * (size < 4)) * stateful
 
     tokens = max(rl.max_tokens_per_micro_batch or c.micro_batch_size * job.seq_length, job.seq_length) / cp
     stream = shape.hidden_size / (tp if c.sequence_parallel else 1)
@@ -64,8 +63,8 @@ def memory(job: Job, world: int, micro_batches: int) -> dict[str, float]:
     parts = {
         "weights": size * (dense + experts),
         "gradients": 4 * (dense + experts) * trained,
-        "optimizer": state * trained,
-        "critic": ((size + 4) * (dense + experts) + state) * has_critic_model,
+        "optimizer": states * trained,
+        "critic": (size + 4) * (dense + experts) + states if rl.critic and rl.critic.kind == "model" else 0,
         "reference and teacher": frozen,
         "activations": size * tokens * per_token,
         "logits": min(_GIB, size * tokens * shape.vocab_size / tp) * (1 + bool(kind or rl.teachers)),
@@ -108,24 +107,15 @@ def plan(job: Job, world: int) -> dict[str, str]:
         + ", ".join(f"{name} {part / _GIB:.1f}" for name, part in parts.items()),
     }
     if rl.prompts is not None:
-        updates = c.prompts_per_rollout * rl.group_size // c.global_batch_size * rl.epochs_per_rollout
-        lines["rollouts"] = f"{c.prompts_per_rollout} prompts x {rl.group_size} samples for {updates} update(s)"
+        lines["rollouts"] = (
+            f"{c.prompts_per_rollout} prompts x {rl.group_size} samples for {c.updates_per_rollout} update(s)"
+        )
         lines["rollouts"] += f", sampler {job.sampler[0]}"
-    if job.lora:
-        lines["adapters"] = (
-            f"{job.lora.parameters:,} parameters of rank {job.lora.rank}, on {len(job.lora.modules):,} layers"
-        )
-    if rl.critic:
-        where = "a model of its own" if rl.critic.kind == "model" else "the policy"
-        lines["critic"] = f"a value head on {where}, at lr {rl.critic.lr:g}, alone for {rl.critic.warmup_steps} steps"
-    if rl.teachers:
-        sizes = {name: total_parameters(teacher.shape) for name, teacher in job.teacher_architectures.items()}
-        lines["teachers"] = "; ".join(f"{name} with {size:,} parameters" for name, size in sizes.items())
-    if rl.router_replay:
-        shape = job.architecture.shape
-        lines["router replay"] = (
-            f"the routes take {2 * shape.num_layers * (shape.moe_router_topk or 0):,} bytes a token"
-        )
+        if weights := getattr(job.sampler[1], "weights", None):
+            lines["rollouts"] += f", weights by {weights}"
+        if rl.max_staleness:
+            lines["rollouts"] += f", up to {rl.max_staleness} ahead of training"
+    lines |= _companions(job)
     if speed := [name for name in job.loaded.unused if name in SPEED]:
         lines["speed flags"] = f"{', '.join(speed)}: these apply only where Transformer Engine is in use"
     if unused := [name for name in job.loaded.unused if name not in SPEED]:
@@ -134,6 +124,26 @@ def plan(job: Job, world: int) -> dict[str, str]:
         lines["schedule"] = (
             "the run ends within its warm-up. To reach lr, add: lr_warmup_iters=0 lr_warmup_fraction=null"
         )
+    return lines
+
+
+def _companions(job: Job) -> dict[str, str]:
+    rl, shape = job.rl, job.architecture.shape
+    lines = {}
+    if job.lora:
+        lora = job.lora
+        lines["adapters"] = f"{lora.parameters:,} parameters of rank {lora.rank}, on {len(lora.modules):,} layers"
+    if job.teacher_architectures:
+        lines["teachers"] = "\n".join(
+            f"{name or 'for every sample'}: {teacher.kind}, {total_parameters(teacher.shape):,} parameters"
+            for name, teacher in job.teacher_architectures.items()
+        )
+    if rl.critic:
+        base = "a model of its own" if rl.critic.kind == "model" else "the policy"
+        lines["critic"] = f"a value head on {base}, trained alone for the first {rl.critic.warmup_steps} steps"
+    if rl.router_replay:
+        per_token = 2 * shape.num_layers * (shape.moe_router_topk or 1)
+        lines["router replay"] = f"the routes take {per_token:,} bytes of host memory a token"
     return lines
 
 

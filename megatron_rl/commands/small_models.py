@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import cast
 
 import torch
 import transformers
@@ -20,7 +19,6 @@ from megatron_rl.models.builder import Builder
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.hugging_face import write_tensors
 from megatron_rl.models.lora.plan import PREFIX, WEIGHTS, LoraPlan
-from megatron_rl.models.replay import as_routes, experts_in_transformers
 from megatron_rl.models.shards import shards_of
 
 VOCAB = 251  # A prime, so that every TP size pads it.
@@ -74,6 +72,17 @@ class Reference(ABC):
 
     shape: Shape
     module: torch.nn.Module
+    output_layer: torch.nn.Module
+
+    def states(self, tokens_BT: Tensor) -> Tensor:
+        """The final hidden states, lined up as the logits are."""
+        return self._states(tokens_BT).roll(1, 1)
+
+    def _states(self, tokens_BT: Tensor) -> Tensor:
+        found = []
+        with self.output_layer.register_forward_pre_hook(lambda _, arguments: found.append(arguments[0])):
+            self.logits(tokens_BT)
+        return found[0]
 
     @abstractmethod
     def logits(self, tokens_BT: Tensor) -> Tensor:
@@ -81,14 +90,6 @@ class Reference(ABC):
 
     @abstractmethod
     def router_logits(self, tokens_S: Tensor) -> list[Tensor]: ...
-
-    @abstractmethod
-    def routes(self, tokens_BT: Tensor) -> Tensor:
-        """The experts that it chooses, [rows, positions, layers, K]."""
-
-    @abstractmethod
-    def values(self, tokens_BT: Tensor, head: Tensor) -> Tensor:
-        """Under a value head, lined up like the logits."""
 
     @abstractmethod
     def gradients(self, loss: Tensor) -> dict[str, Tensor]:
@@ -116,6 +117,7 @@ class InTransformers(Reference):
         config = self.twin.config
         self.shape = twin.family.shape(config)
         self.module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+        self.output_layer = self.module.get_submodule("lm_head")
         tensors = self.module.state_dict()
         self._randomise(tensors, dtype, seed)
         config.save_pretrained(folder)  # The model's own method would write on rank 0 alone.
@@ -142,17 +144,6 @@ class InTransformers(Reference):
     def router_logits(self, tokens_S: Tensor) -> list[Tensor]:
         return list(self.module(tokens_S[None], output_router_logits=True, use_cache=False).router_logits)
 
-    def routes(self, tokens_BT: Tensor) -> Tensor:
-        with experts_in_transformers(self.module) as chosen:
-            self.logits(tokens_BT)
-        return as_routes(chosen, self.shape.num_layers, len(tokens_BT))
-
-    def values(self, tokens_BT: Tensor, head: Tensor) -> Tensor:
-        states_BTH = self.module.get_submodule(cast(str, self.module.base_model_prefix))(
-            tokens_BT, use_cache=False
-        ).last_hidden_state
-        return (states_BTH @ head[:-1] + head[-1]).roll(1, 1)
-
     def gradients(self, loss: Tensor) -> dict[str, Tensor]:
         names, parameters = zip(*self.module.named_parameters(), strict=True)
         found = dict(zip(names, torch.autograd.grad(loss, parameters, materialize_grads=True), strict=True))
@@ -177,9 +168,13 @@ class OnOneRank(Reference):
         initialize(alone, Architecture(shape), packing=False)
         model = Builder(alone, Architecture(shape), layout.padded_vocab_size(alone, VOCAB), provider).blank()
         self.module = model.chunks[0]
+        self.output_layer = next(iter(model.cores())).output_layer
         self._shards = list(shards_of(model, Architecture(shape)))
         self._randomise({shard.pieces[0].name: shard.weight for shard in self._shards}, dtype, 0)
         self.weights = self._whole([shard.weight for shard in self._shards])
+
+    def states(self, tokens_BT: Tensor) -> Tensor:
+        return self._states(tokens_BT).transpose(0, 1).roll(1, 1).cpu()
 
     def close(self) -> None:
         parallel_state.destroy_model_parallel()
@@ -199,25 +194,6 @@ class OnOneRank(Reference):
         with torch.nn.modules.module.register_module_forward_pre_hook(note):
             self.logits(tokens_S[None])
         return found
-
-    def routes(self, tokens_BT: Tensor) -> Tensor:
-        chosen: dict[int, Tensor] = {}
-
-        def note(module: torch.nn.Module, arguments: object, output: tuple[Tensor, Tensor]) -> None:
-            if hasattr(module, "gating"):
-                taken_BTE = output[1].unflatten(0, (-1, len(tokens_BT))).transpose(0, 1)
-                chosen[cast(int, module.layer_number) - 1] = taken_BTE.flatten(0, 1).float().topk(count).indices
-
-        count = self.shape.moe_router_topk or 1
-        with torch.nn.modules.module.register_module_forward_hook(note):
-            self.logits(tokens_BT)
-        return as_routes(chosen, self.shape.num_layers, len(tokens_BT))
-
-    def values(self, tokens_BT: Tensor, head: Tensor) -> Tensor:
-        found = []
-        with self.module.get_submodule("decoder").register_forward_hook(lambda *seen: found.append(seen[-1])):
-            self.logits(tokens_BT)
-        return (found[0].transpose(0, 1).cpu() @ head[:-1] + head[-1]).roll(1, 1)
 
     def gradients(self, loss: Tensor) -> dict[str, Tensor]:
         self.module.zero_grad()

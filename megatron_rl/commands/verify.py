@@ -10,14 +10,15 @@ import torch.distributed as dist
 import transformers
 
 from megatron_rl import ranks
-from megatron_rl.commands import unsharded
 from megatron_rl.commands.small_models import InTransformers, OnOneRank, Reference, arguments_of, small_shape
+from megatron_rl.commands.unsharded import Unsharded
 from megatron_rl.engine import Engine
 from megatron_rl.models import layout
 from megatron_rl.models.architecture import Architecture, Twin
 from megatron_rl.models.arguments import ArchitectureArguments, Arguments
 from megatron_rl.models.block import SPEED
 from megatron_rl.models.families import FAMILIES
+from megatron_rl.models.families.family import Shape
 from megatron_rl.models.lora.plan import LoraOptions, LoraPlan, plan_lora
 from megatron_rl.training.job import Job
 from megatron_rl.training.terminal import say
@@ -58,47 +59,57 @@ def compare(job: Job, dtype: torch.dtype) -> tuple[dict[str, float], float]:
     c = job.config
     ranks.join_world(c.distributed_timeout_minutes)
     layers = max(2, c.pipeline_model_parallel_size * (2 if layout.virtual_stages(c, job.architecture.shape) else 1))
-    options = _engine_options(job, dtype)
     shape = small_shape(c, job.architecture.shape, layers=layers, dtype=dtype)
-    count = 2 * layout.data_parallel_size(c, dist.get_world_size()) + 5 + job.rl.objective.total().couples
+    count = 2 * layout.data_parallel_size(c, dist.get_world_size()) + (6 if job.rl.objective.total().couples else 5)
     with tempfile.TemporaryDirectory() as folder:  # Each rank writes its own, equal, copy.
-        student: Reference
-        if job.architecture.twin and not (c.has_own_spec or job.rl.model_provider):
-            student = InTransformers(job.architecture.twin, shape, Path(folder, "student"), dtype=dtype, seed=0)
-            options["hf_model"] = Path(folder, "student")
-            if job.lora:
-                student.adapt(_small_adapters(job.lora, c, student), Path(folder, "adapter"), dtype)
-                options["lora"] = {"adapter": str(Path(folder, "adapter"))}
-        else:
-            student = OnOneRank(c, shape, options.get("model_provider"), dtype=dtype)
-            options |= arguments_of(shape)
-        teachers: list[Reference] = []
-        for name, architecture in _teachers_of(job).items():
-            path = Path(folder, f"teacher{len(teachers)}")
-            teachers.append(_small_teacher(job, architecture, path, layers, dtype, seed=1 + len(teachers)))
-            if name is None:
-                options["teacher"] = {"hf_model": str(path)}
-            else:
-                options.setdefault("teachers", {})[name] = {"hf_model": str(path)}
-        critic = _small_critic(job, student, Path(folder, "critic"), dtype)
-        batch = unsharded.uneven_batch(job, student, count=count)
-        wanted_loss, wanted = unsharded.loss_and_gradients(job, student, teachers, critic, batch)
-        if isinstance(student, OnOneRank):
-            student.close()
+        models, described = _small_models(job, shape, Path(folder), dtype)
+        batch = models.uneven_batch(count)
+        samples = models.samples(batch)
+        wanted_loss, wanted = models.loss_and_gradients(batch)
+        if isinstance(models.policy, OnOneRank):
+            models.policy.close()
+        options = _engine_options(job, dtype)
+        options.update(described)
         engine = Engine(**options)
-    if isinstance(student, OnOneRank):
-        engine.set_weights(student.weights)
-    if critic is not None:
-        own = student.weights if isinstance(student, OnOneRank) and critic.model else {}
-        engine.set_weights({f"critic.{name}": one for name, one in (own | {"value_head": critic.head}).items()})
-    loss = engine.forward_backward(unsharded.as_samples(job, batch), job.rl.objective)["loss"]
-    found = engine.gradients()
-
+    whole = models.policy.weights if isinstance(models.policy, OnOneRank) else {}
+    if whole:
+        engine.set_weights(whole)
+    if job.rl.critic:
+        own = whole if job.rl.critic.kind == "model" else {}
+        engine.set_weights({f"critic.{name}": one for name, one in (own | {"value_head": models.value_head}).items()})
+    loss, found = engine.forward_backward(samples, job.rl.objective)["loss"], engine.gradients()
     errors = {"loss": abs(loss - wanted_loss) / max(abs(wanted_loss), 1.0)}
     floor = max(float(gradient.norm()) for gradient in wanted.values()) / 100 or 1.0
     for name, gradient in found.items():
         errors[name] = float((gradient - wanted[name]).norm()) / max(float(wanted[name].norm()), floor)
     return errors, _TOLERANCE[dtype]
+
+
+def _small_models(job: Job, shape: Shape, folder: Path, dtype: torch.dtype) -> tuple[Unsharded, dict[str, object]]:
+    """Also the Engine's keywords for the same models."""
+    c, rl, twin = job.config, job.rl, job.architecture.twin
+    policy: Reference
+    critic: Reference
+    described: dict[str, object]
+    if twin and not (c.has_own_spec or rl.model_provider):
+        critic = policy = InTransformers(twin, shape, folder / "policy", dtype=dtype, seed=0)
+        described = {"hf_model": folder / "policy"}
+        if job.lora:
+            policy.adapt(_small_adapters(job.lora, c, policy), folder / "adapter", dtype)
+            described["lora"] = {"adapter": str(folder / "adapter")}
+        if rl.critic and rl.critic.kind == "model":  # It starts as the base, without adapters.
+            critic = InTransformers(twin, shape, folder / "critic", dtype=dtype, seed=0)
+    else:
+        critic = policy = OnOneRank(c, shape, c.engine_options.get("model_provider"), dtype=dtype)
+        described = arguments_of(shape)
+
+    teachers, folders = {}, {}
+    architectures = job.teacher_architectures or ({None: job.architecture} if rl.teacher else {})
+    for seed, (name, architecture) in enumerate(architectures.items(), 1):
+        folders[name] = {"hf_model": str(folder / f"teacher-{seed}")}
+        teachers[name] = _small_teacher(c, architecture, folder / f"teacher-{seed}", shape.num_layers, dtype, seed)
+    described |= {"teachers": folders} if rl.teachers else {"teacher": folders.get(None)}
+    return Unsharded(job, policy, teachers, critic if rl.critic else None), described
 
 
 def _small_adapters(plan: LoraPlan, a: Arguments, student: InTransformers) -> LoraPlan:
@@ -109,32 +120,15 @@ def _small_adapters(plan: LoraPlan, a: Arguments, student: InTransformers) -> Lo
     return small
 
 
-def _small_critic(job: Job, student: Reference, folder: Path, dtype: torch.dtype) -> unsharded.SmallCritic | None:
-    """Its head is not 0, since that would leave the model below it without a gradient."""
-    if job.rl.critic is None:
-        return None
-    size = student.shape.hidden_size + 1
-    head = (torch.randn(size, generator=torch.Generator().manual_seed(0)) * size**-0.5).requires_grad_()
-    if job.rl.critic.kind == "head":
-        return unsharded.SmallCritic(head, None)
-    if job.lora and isinstance(student, InTransformers):  # It starts from the base, which has no adapters.
-        return unsharded.SmallCritic(head, InTransformers(student.twin, student.shape, folder, dtype=dtype, seed=0))
-    return unsharded.SmallCritic(head, student)
-
-
-def _teachers_of(job: Job) -> dict[str | None, Architecture]:
-    return job.teacher_architectures or ({None: job.architecture} if job.rl.teacher else {})
-
-
 def _small_teacher(
-    job: Job, architecture: Architecture, folder: Path, layers: int, dtype: torch.dtype, *, seed: int
+    a: Arguments, architecture: Architecture, folder: Path, layers: int, dtype: torch.dtype, seed: int
 ) -> Reference:
     """A frozen one, whatever the kind. For a student with no twin, a moving teacher becomes a Llama."""
     if architecture.twin is None:
         family = FAMILIES["llama"]
         twin = Twin(family, transformers.LlamaConfig())
         architecture = Architecture(family.shape(twin.config), twin)
-    shape = small_shape(job.config, architecture.shape, layers=layers, dtype=dtype)
+    shape = small_shape(a, architecture.shape, layers=layers, dtype=dtype)
     return InTransformers(architecture.twin_for("verify"), shape, folder, dtype=dtype, seed=seed)
 
 

@@ -32,7 +32,8 @@ _FROM_ROLLOUTS = {"sampling_logprobs", "old_logprobs", "reward", "group"}
 class CacheOptions:
     """The keys under `rl.sampler.sharded` and `rl.sampler.embedded`."""
 
-    batch_size: int = 64  # sequences in flight, in each replica of the model
+    batch_size: int = 64
+    """The sequences in flight, in each replica of the model."""
 
     def __post_init__(self) -> None:
         at_least(self, 1, "batch_size")
@@ -42,9 +43,12 @@ class CacheOptions:
 class EvalOptions:
     """The keys under `rl.eval`."""
 
-    temperature: float | None = None  # `rl.temperature` by default; 0 is greedy
+    temperature: float | None = None
+    """By default `rl.temperature`; 0 is greedy."""
     top_p: float = 1.0
+    """The probability mass that is kept."""
     top_k: int | None = None
+    """How many tokens are kept."""
     samples_per_prompt: int = 1
     """How many completions each held-out prompt gets, for mean@k and pass@k."""
     pass_threshold: float = 1.0
@@ -68,25 +72,41 @@ class RLConfig(DataOptions):
     """The keys under `rl`."""
 
     prompts: object = None
+    """The data of an online run: a file, folder, glob or list, named sets with weights, or `generated:NAME`."""
     samples: object = None
+    """The data of an offline run, in the same forms."""
     eval_prompts: object = None
+    """Held-out prompts, in the same forms. They are sampled and rewarded at each evaluation."""
     eval_samples: object = None
+    """Held-out samples, on which each evaluation reports the objective."""
     imports: list[str] = field(default_factory=list)
+    """Files or modules to import first, such as those that register a loss. They run as your own code."""
     model_provider: str | None = None
+    """A function that builds your own `GPTModel`, as my_file.py:name."""
     lora: LoraOptions | None = None
+    """Train adapters and freeze the rest; `true` takes the defaults."""
     ignore_flags: list[str] = field(default_factory=list)
+    """Flags after `--` that Megatron doesn't know, and that may be left out."""
 
     # The objective
     losses: object = "ppo"
+    """The objective's terms: a name, a list of names, or names with their options."""
     aggregation: Aggregation = "token-mean"
+    """How the tokens' losses become one number, over the global batch."""
     loss_scale_factor: float | None = None
+    """The denominator of `seq-mean-token-sum-norm`; in an online run, by default `max_new_tokens`."""
     advantage: object = "grpo"
+    """The estimator that turns rewards into advantages: a name, or a name with its options."""
     rollout_correction: dict[str, object] | None = None
+    """Importance weights and rejection, for a sampler whose log-probs differ from the trainer's."""
     temperature: float = 1.0
+    """Of the sampler, and of every log-prob."""
     teacher: TeacherOptions | None = None
+    """The one teacher of the `distill` loss or the `jsd` advantage."""
     teachers: dict[str, NamedTeacher] | None = None
     """Frozen teachers by name; a row's `teacher` column, or else its data source, names its own."""
     self_distillation: SelfDistillation | None = None
+    """Show the teacher a sibling's solution or the reward's feedback; `true` takes the defaults."""
     critic: CriticOptions | None = None
     """A value model for the `gae` advantage, which learns by the `value` loss."""
     router_replay: bool = False
@@ -94,19 +114,33 @@ class RLConfig(DataOptions):
 
     # Rollouts
     group_size: int = 8
+    """The episodes of each prompt."""
     prompts_per_rollout: int | None = None
+    """By default one update's. More give several updates a rollout."""
     epochs_per_rollout: int = 1
+    """The passes over each rollout."""
     refill_tries: int = 0
+    """How often groups of equal rewards are replaced by new prompts. Any still left are kept."""
     max_new_tokens: int = 256
+    """The longest response, or in an agent the longest turn."""
     top_p: float = 1.0
+    """It must stay 1, since training needs the whole distribution. `rl.eval` has its own."""
     top_k: int | None = None
+    """It must stay unset, for the same reason."""
     stop: list[str] | str | None = None
+    """Strings that end a response."""
     eval: EvalOptions = field(default_factory=EvalOptions)
+    """How held-out prompts are sampled and scored."""
     sampler: object = None
+    """`sharded`, `embedded`, `sglang` or `vllm`, with its options. By default `sharded` where that can decode."""
     rollout: str | None = None
+    """A function that plays all of a rank's prompts together, as my_file.py:name."""
     rewards: object = None
+    """A name or my_file.py:name, a list of those, or names with their options and `weight`."""
     on_reward_error: Literal["stop", "zero", "skip"] = "stop"
+    """Whether a reward that fails stops the run, counts as 0, or leaves its sample out."""
     reward_timeout_seconds: float = 60.0
+    """The time after which a call of a reward counts as failed."""
     reward_workers: int = 0
     """Threads on each rank for rewards that block; with 0 they are called one at a time, in order."""
     episode: str | None = None
@@ -124,11 +158,17 @@ class RLConfig(DataOptions):
 
     # Micro-batches and files
     packing: bool = True
+    """Lay each micro-batch out as one row, without padding, where the model allows it."""
     share_prefixes: bool = True
+    """Compute once what the samples of a micro-batch have in common at their start."""
     max_tokens_per_micro_batch: int | None = None
+    """A budget of computed tokens in place of `micro_batch_size`, before the CP slice."""
     chunk_size: int | None = None
+    """The tokens whose logits exist at once; by default as many as fill 1 GiB on a GPU."""
     keep_checkpoints: int | None = None
+    """How many of the newest checkpoints to keep; by default all."""
     save_completions: int = 32
+    """How many episodes of each rollout are saved for reading."""
 
     def __post_init__(self) -> None:
         at_least(self, 1, "group_size", "prompts_per_rollout", "epochs_per_rollout", "max_new_tokens")
@@ -296,18 +336,31 @@ class Config(Arguments):
     """A whole run: the Engine's arguments, Megatron's for the loop around it, and `rl`."""
 
     rl: RLConfig
+    """All that is new: see the next section."""
     global_batch_size: int
+    """The samples, episodes or preference pairs of one update. It need not divide over the ranks."""
     save: str
+    """The run's folder; a config that leaves it out gets runs/ and its own name."""
     seq_length: int | None = None
+    """The most tokens in a sample; by default the model's context."""
     save_interval: int | None = None
+    """The steps between checkpoints. The last step is always saved."""
     save_retain_interval: int | None = None
+    """Checkpoints at its multiples are kept. By itself, it keeps only those and the newest."""
     override_opt_param_scheduler: bool = False
+    """Let a resumed run have other settings of the optimizer and its schedule."""
     eval_interval: int | None = None
+    """The steps between evaluations. There is always one at the start and one at the end."""
     tensorboard_dir: str | None = None
+    """Where to write TensorBoard's files."""
     wandb_project: str | None = None
+    """The Weights & Biases project to log to."""
     wandb_exp_name: str | None = None
+    """The run's name there."""
     wandb_entity: str | None = None
+    """The user or team there."""
     wandb_save_dir: str | None = None
+    """Where its client keeps its files."""
     profile: bool = False
     """Profile the steps after `profile_step_start`, through `profile_step_end`."""
     profile_step_start: int = 10

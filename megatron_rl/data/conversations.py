@@ -23,14 +23,23 @@ class DataOptions:
     """The keys under `rl` that say how rows are read."""
 
     prompt_column: str = "prompt"
+    """The column of the prompt. Dots reach into nested columns."""
     answer_column: str = "answer"
+    """The column that the built-in rewards compare with."""
     completion_column: str = "completion"
+    """The column of a sample's completion."""
     messages_column: str = "messages"
+    """The column of a sample's whole conversation."""
     system_prompt: str | None = None
+    """The system message of rows that have none."""
     chat_template: bool = True
+    """Whether text becomes a user's message in the tokenizer's chat template, if it has one."""
     chat_template_kwargs: dict[str, object] | None = None
-    overlong: Literal["skip", "stop"] | None = None  # by default prompts are skipped, and samples stop the run
-    shuffle: bool | None = None  # by default prompts are shuffled, and samples are read in file order
+    """Variables for the chat template, such as `enable_thinking`."""
+    overlong: Literal["skip", "stop"] | None = None
+    """What a row that passes `seq_length` does. By default a prompt is skipped, and a sample stops the run."""
+    shuffle: bool | None = None
+    """By default prompts are shuffled each epoch, and samples are read in file order."""
 
 
 @dataclass(frozen=True)

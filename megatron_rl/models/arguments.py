@@ -22,29 +22,53 @@ class ArchitectureArguments:
     """Describes the model when there is no `hf_model`. With one, whatever is set here must agree with it."""
 
     num_layers: int | None = None
+    """The number of layers. With `hf_model`, this and the architecture's other keys must agree with it."""
     hidden_size: int | None = None
+    """The width of the residual stream."""
     ffn_hidden_size: int | None = None
+    """The width of a dense MLP; by default as Megatron derives it from `hidden_size`."""
     num_attention_heads: int | None = None
+    """The number of query heads."""
     group_query_attention: bool | None = None
+    """Whether query heads share keys and values, in `num_query_groups` groups."""
     num_query_groups: int | None = None
+    """The number of key and value heads."""
     kv_channels: int | None = None
+    """The width of a head; by default `hidden_size` over `num_attention_heads`."""
     vocab_size: int | None = None
+    """The number of real ids; by default the tokenizer's."""
     max_position_embeddings: int | None = None
+    """The model's context length."""
     normalization: str | None = None
+    """`LayerNorm` or `RMSNorm`."""
     norm_epsilon: float | None = None
+    """What the norms add to the variance."""
     swiglu: bool | None = None
+    """Whether the MLP is gated, with SiLU."""
     add_bias_linear: bool | None = None
+    """Whether all linear layers but the output layer have a bias."""
     add_qkv_bias: bool | None = None
+    """Whether queries, keys and values have a bias, even where the other layers have none."""
     qk_layernorm: bool | None = None
+    """Whether each head's queries and keys are normalised."""
     position_embedding_type: str | None = None
+    """`learned_absolute`, `rope`, `yarn` or `none`."""
     rotary_base: float | None = None
+    """RoPE's base, which transformers calls theta."""
     use_rope_scaling: bool | None = None
+    """Whether RoPE is scaled as in Llama 3.1."""
     rope_scaling_factor: float | None = None
+    """The factor of that scaling."""
     untie_embeddings_and_output_weights: bool | None = None
+    """Whether the output layer has weights of its own."""
     num_experts: int | None = None
+    """The number of routed experts in an MoE layer."""
     moe_ffn_hidden_size: int | None = None
+    """The width of one expert."""
     moe_router_topk: int | None = None
+    """How many experts each token goes through."""
     moe_router_pre_softmax: bool | None = None
+    """Whether the softmax is over all experts, and not only the chosen ones."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,75 +77,139 @@ class Arguments(ArchitectureArguments):
 
     # Weights and tokenizer
     hf_model: str | None = None
+    """A Hugging Face folder or hub name, with the architecture, weights and tokenizer. This key is ours."""
     load: str | None = None
+    """A Megatron checkpoint or a run's folder. Its weights alone are read, in preference to those of `hf_model`."""
     tokenizer_type: TokenizerType = "HuggingFaceTokenizer"
+    """`NullTokenizer` reads text as ids between spaces. All but it and GPT-2's are read by transformers."""
     tokenizer_model: str | None = None
+    """The tokenizer's folder, hub name or file; by default `hf_model`."""
     vocab_file: str | None = None
+    """The vocabulary of a `GPT2BPETokenizer`."""
     merge_file: str | None = None
+    """The merges of a `GPT2BPETokenizer`."""
     spec: list[str] | None = None
+    """A module and a name in it: a layer spec of your own, or a function that returns one."""
     transformer_config: dict[str, object] = field(default_factory=dict)
+    """Further fields of Megatron's `TransformerConfig`, which reach it as they are. This key is ours."""
     init_method_std: float = 0.02
+    """The spread of random weights, for a model with neither `hf_model` nor `load`."""
     make_vocab_size_divisible_by: int = 128
+    """The embedding is padded to a multiple of this times TP. The padding never enters a softmax."""
     seed: int = 1234
+    """Of random weights, adapters, the order of the data and sampling."""
 
     # Layout
     tensor_model_parallel_size: int = 1
+    """TP: the ranks that share each layer's matrices."""
     pipeline_model_parallel_size: int = 1
+    """PP: the number of pipeline stages."""
     context_parallel_size: int = 1
+    """CP: the ranks that share each sequence."""
     expert_model_parallel_size: int = 1
+    """EP: the ranks that share a layer's experts."""
     expert_tensor_parallel_size: int | None = None
+    """The ranks that share one expert's matrices; by default TP."""
     num_layers_per_virtual_pipeline_stage: int | None = None
+    """Interleaves the pipeline, in chunks of this many layers."""
     decoder_first_pipeline_num_layers: int | None = None
+    """The layers of the first stage, if it has another number than the rest."""
     decoder_last_pipeline_num_layers: int | None = None
+    """The layers of the last stage, likewise."""
     num_virtual_stages_per_pipeline_rank: int | None = None
+    """Interleaves the pipeline, with this many chunks on each rank."""
     pipeline_model_parallel_layout: str | None = None
+    """Each stage's layers, spelt out in Megatron's notation."""
     account_for_embedding_in_pipeline_split: bool = False
+    """Whether the embedding counts as a layer when the stages are evened out."""
     account_for_loss_in_pipeline_split: bool = False
+    """Whether the output layer counts as one."""
     sequence_parallel: bool = False
+    """Whether TP ranks also share the positions between the matrices. It is turned on where a model needs it."""
     micro_batch_size: int = 1
+    """The most samples in a micro-batch, unless `rl.max_tokens_per_micro_batch` is set."""
     distributed_timeout_minutes: int = 10
+    """How long a rank waits in a collective of training."""
 
     # How it computes
     transformer_impl: Literal["local", "transformer_engine"] | None = None
+    """By default Transformer Engine where it can run, and otherwise our layers in plain torch."""
     bf16: bool = False
+    """Train in bfloat16, with float32 gradients and master weights."""
     fp16: bool = False
+    """Train in float16, with a loss scale."""
     loss_scale: float | None = None
+    """A constant loss scale for fp16; by default it adapts."""
     initial_loss_scale: float = 2**32
+    """Where the adapting scale starts."""
     min_loss_scale: float = 1.0
+    """The lowest that it may fall to."""
     loss_scale_window: float = 1000
+    """The steps without overflow after which it doubles."""
     hysteresis: int = 2
+    """The overflows after which it halves."""
     calculate_per_token_loss: bool = False
+    """Changes how Megatron scales internally. The gradient stays the same."""
     recompute_granularity: Literal["full", "selective"] | None = None
+    """What backward computes again, to save memory: whole layers, or attention alone."""
     recompute_method: Literal["uniform", "block"] | None = None
+    """For `full`: every `recompute_num_layers` layers as a unit, or that many layers of each stage."""
     recompute_num_layers: int | None = None
+    """See `recompute_method`."""
     use_distributed_optimizer: bool = False
+    """Shard Adam's state over the DP ranks."""
     overlap_grad_reduce: bool = False
+    """Reduce gradients while backward runs."""
     overlap_param_gather: bool = False
-    gradient_accumulation_fusion: bool = True  # These two apply with Transformer Engine, where their kernels exist.
+    """With the distributed optimizer, gather the new weights while forward runs."""
+    gradient_accumulation_fusion: bool = True
+    """Add weight gradients in place. It applies with Transformer Engine and Apex."""
     moe_permute_fusion: bool = True
+    """Sort tokens by expert in one kernel. It applies with Transformer Engine."""
     moe_grouped_gemm: bool = False
+    """Run a rank's experts in one product. It applies with Transformer Engine."""
     moe_router_dtype: Literal["fp32", "fp64"] | None = None
+    """The precision of the router; by default the model's."""
     moe_router_load_balancing_type: Literal["aux_loss", "seq_aux_loss", "none"] = "aux_loss"
+    """Either loss is taken on each sample, and averaged over the global batch."""
     moe_aux_loss_coeff: float = 0.0
+    """The weight of that balancing loss."""
 
     # Optimizer
     optimizer: Literal["adam", "sgd"] = "adam"
+    """`adam` is AdamW."""
     lr: float | None = None
+    """The peak learning rate. A config must set it."""
     weight_decay: float = 0.01
+    """On matrices; biases and norms have none."""
     clip_grad: float = 1.0
+    """The largest norm of the whole gradient; 0 clips nothing."""
     adam_beta1: float = 0.9
+    """The decay of Adam's mean."""
     adam_beta2: float = 0.999
+    """The decay of Adam's variance."""
     adam_eps: float = 1e-8
+    """What Adam adds to its denominator."""
     sgd_momentum: float = 0.9
+    """SGD's momentum."""
     train_iters: int | None = None
+    """The number of updates. A config must set it."""
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = "linear"
+    """How the learning rate falls after the warm-up."""
     lr_decay_iters: int | None = None
+    """The step at which it reaches `min_lr`; by default `train_iters`."""
     lr_wsd_decay_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = "exponential"
+    """The form of WSD's final decay."""
     lr_wsd_decay_iters: int | None = None
+    """The length of WSD's final decay."""
     lr_warmup_iters: int = 0
+    """The steps over which the learning rate rises."""
     lr_warmup_fraction: float | None = None
+    """The same, as a share of the schedule."""
     lr_warmup_init: float = 0.0
+    """The learning rate that the warm-up starts from."""
     min_lr: float = 0.0
+    """The learning rate that the decay ends at."""
 
     def __post_init__(self) -> None:
         sizes = [name for name in vars(self) if name.endswith(("_size", "_layers", "_heads", "_groups", "_stage"))]

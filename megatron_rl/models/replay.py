@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.transformer import MegatronModule
+from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
 from torch import Tensor
 
@@ -17,12 +17,11 @@ from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.routes import Routes
 
 
-def replay_routes(model: Model, *, packing: bool) -> None:
-    config = model.config
+def check_replay(config: TransformerConfig, *, packing: bool) -> None:
     reruns_routers = config.recompute_granularity == "selective" and "moe" in (config.recompute_modules or ())
     rules = {
         "the model has no experts. Remove it.": not config.num_moe_experts,
-        "it needs packed rows, which bring each layer its routes. Leave packing on.": not packing,
+        "it needs packed rows. Leave packing on, with a model that can be packed.": not packing,
         "a router that is recomputed apart from its layer can't find its routes. Take moe out of recompute_modules, "
         "or recompute whole layers.": reruns_routers,
         "Megatron's fused router chooses by itself. Turn moe_router_fusion off.": config.moe_router_fusion,
@@ -32,9 +31,13 @@ def replay_routes(model: Model, *, packing: bool) -> None:
     }
     for message, broken in rules.items():
         require(not broken, f"router_replay: {message}")
+
+
+def replay_routes(model: Model, *, packing: bool) -> None:
+    check_replay(model.config, packing=packing)
     model.replays_routes = True
     for layer in _moe_layers(model):
-        replay = layer.mlp.router.router_replay = _Replay(layer.layer_number - 1, config.sequence_parallel)
+        replay = layer.mlp.router.router_replay = _Replay(layer.layer_number - 1, model.config.sequence_parallel)
         layer.register_forward_pre_hook(replay.before_layer, with_kwargs=True)
 
 

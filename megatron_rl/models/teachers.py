@@ -22,12 +22,14 @@ from megatron_rl.schedule.teacher import Teachers
 
 @dataclass(frozen=True, kw_only=True)
 class TeacherOptions:
-    """`frozen` is `hf_model`. `ema` follows the student at rate `tau`. `trust_region` has the logits
-    (1 - tau) x the student's start + tau x the student."""
+    """The keys under `rl.teacher`."""
 
     kind: Literal["frozen", "ema", "trust_region"] = "frozen"
+    """`frozen` is `hf_model`. `ema` follows the student. `trust_region` mixes its logits with its start's."""
     hf_model: str | None = None
+    """A frozen Hugging Face model with the student's tokenizer, of any depth and width."""
     tau: float = 0.05
+    """The student's share: of each update of the average, or of the mixed logits."""
 
     def __post_init__(self) -> None:
         fraction(self, "tau")

@@ -31,9 +31,11 @@ class Loss:
     """True if it bounds its ratio to the old policy, which the rollout correction's `bypass_mode` relies on."""
 
     def per_token(self, tokens: Tokens) -> Tensor:
+        """One value for each of these tokens, which may be any part of the batch."""
         raise NotImplementedError(f"{type(self).__name__} must define per_token(self, tokens).")
 
     def metrics(self, tokens: Tokens) -> dict[str, Metric]:
+        """Further numbers to report, each with its way of reducing over the global batch."""
         return {}
 
     def as_term(self, name: str) -> Term:

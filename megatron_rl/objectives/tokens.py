@@ -51,6 +51,7 @@ class Tokens:
 
     @cached_property
     def ratio(self) -> Tensor:
+        """The present probability over the old one."""
         return self.log_ratio.exp()
 
     def sequence_sum(self, values_N: Tensor) -> Tensor:
@@ -62,6 +63,7 @@ class Tokens:
         return self._complete(sums_B)[self._sequence_N]
 
     def sequence_mean(self, values_N: Tensor) -> Tensor:
+        """That sum over the sum of the sequence's mask."""
         return self.sequence_sum(values_N) / self.sequence_sum(torch.ones_like(self.loss_mask))
 
     def each_alone(self) -> "Tokens":

@@ -19,9 +19,8 @@ from megatron_rl.models.tokenizer import Tokenizer
 from megatron_rl.rollout.chat import Chat
 from megatron_rl.rollout.routing import DrawnRoutes
 from megatron_rl.rollout.samplers.interface import Sampler
-from megatron_rl.samples import Sample, as_sample
+from megatron_rl.samples import ROUTES, Sample, as_sample
 from megatron_rl.sampling import Completion, Distribution, SamplingRequest
-from megatron_rl.schedule.routes import ROUTES
 
 Sampling = Callable[..., list[Completion]]
 RolloutFunction = Callable[[Sequence[Prompt], Sampling, Tokenizer], Sequence[Mapping[str, object]]]

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from megatron_rl.samples import Sample
+from megatron_rl.samples import ROUTES, Sample
 from megatron_rl.sampling import Completion
-from megatron_rl.schedule.routes import ROUTES
 
 
 class DrawnRoutes:

@@ -18,9 +18,13 @@ class SelfDistillation:
     """Only the placeholders shown are filled. Any other braces, and those in what is filled in, stay text."""
 
     template: str = "{question}{solution}{feedback}\n\nNow answer the question yourself."
-    solution_template: str | None = "\n\nHere is a correct response:\n{solution}"  # null: never show one
+    """The teacher's prompt, with `{question}` and optionally `{solution}` and `{feedback}`."""
+    solution_template: str | None = "\n\nHere is a correct response:\n{solution}"
+    """How the best successful sibling is shown; null never shows one."""
     feedback_template: str | None = "\n\nFeedback on an earlier attempt:\n{feedback}"
+    """How the rewards' feedback is shown; null never shows it."""
     success_threshold: float = 1.0
+    """The reward from which a sibling counts as successful."""
 
     def __post_init__(self) -> None:
         require("{question}" in self.template, "template: it has no {question}. Add that.")

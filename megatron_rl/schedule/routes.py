@@ -13,10 +13,9 @@ from torch import Tensor
 from megatron_rl.errors import InputError, require
 from megatron_rl.objectives.metrics import Metric, Tally
 from megatron_rl.ranks import to_device
-from megatron_rl.samples import Sample
+from megatron_rl.samples import ROUTES, Sample
 from megatron_rl.schedule.packing import MicroBatch
 
-ROUTES = "routed_experts"
 _CHANGED, _REPLAYED = "router/changed", "router/replayed"
 
 

@@ -20,13 +20,13 @@ from megatron_rl.objectives.objective import Objective
 from megatron_rl.objectives.weighted_sum import Weighed, WeightedSum
 from megatron_rl.peers import peers_of
 from megatron_rl.ranks import to_device
-from megatron_rl.samples import check_ids
+from megatron_rl.samples import ROUTES, check_ids
 from megatron_rl.schedule.agreement import agreed
 from megatron_rl.schedule.loss_hook import LossHook, named_outputs, source_of
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.packing import Cut
 from megatron_rl.schedule.planner import Dealt, PassOptions, Planner, joined
-from megatron_rl.schedule.routes import ROUTES, routed_inputs, with_checked_routes
+from megatron_rl.schedule.routes import routed_inputs, with_checked_routes
 from megatron_rl.schedule.scores import ScoreTable
 from megatron_rl.schedule.segments import segments_obstacle
 from megatron_rl.schedule.step import Step, Visit
@@ -141,7 +141,7 @@ class Runner:
         if self.policy.replays_routes and not forward_only:
             lacking, _ = batch.peers.join([sample.where for sample in batch.scored if ROUTES not in sample][:1])
             if lacking:
-                raise InputError(f"{lacking[0]}: no '{ROUTES}', which router_replay needs. Keep the sampler's.")
+                raise InputError(f"{lacking[0]}: no '{ROUTES}', which router_replay needs. Copy its completion's.")
 
     def _policy_step(self, batch: TokenBatch, hook: LossHook, count: int | None, *, forward_only: bool) -> Step:
         lengths = batch.lengths(whole=self.policy.balances_experts)

@@ -12,7 +12,7 @@ from megatron_rl.objectives.objective import Objective
 from megatron_rl.rollout.episodes import Outcome, episode_metrics
 from megatron_rl.rollout.source import RolloutSource
 from megatron_rl.training.job import Job
-from megatron_rl.training.stages import pooled, share_of
+from megatron_rl.training.stages import pooled, share_of, with_teacher
 from megatron_rl.training.supply import EVALUATION_SEEDS
 
 
@@ -53,10 +53,10 @@ def _of_prompts(job: Job, engine: Engine, source: RolloutSource, step: int) -> t
         if name is not None and rows:
             scores = _scores(drawn.outcomes[rows.start : rows.stop], options.pass_threshold)
             metrics |= {f"{name}/{key}": value for key, value in scores.items() if "/source/" not in key}
-    if job.teacher_architecture is not None:
-        own = [
-            one for group in drawn.episodes.values() for episode in group for one in (*episode.earlier, episode.sample)
-        ]
+    if job.teacher_architectures:
+        episodes = [episode for group in drawn.episodes.values() for episode in group]
+        own = [with_teacher(job, one, episode) for episode in episodes for one in (*episode.earlier, episode.sample)]
+        own = [one for one in own if not job.rl.teachers or one["teacher"] in job.rl.teachers]
         samples = pooled(own, source.replica)
         exact = Objective({"distill": {"support": "full", "alpha": 1}})
         metrics["kl_to_teacher"] = engine.evaluate(samples, exact, local=True)["loss"]

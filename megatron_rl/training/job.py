@@ -3,6 +3,7 @@
 import importlib.util
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -21,13 +22,14 @@ from megatron_rl.models.build import own_spec
 from megatron_rl.models.checkpoint import find_checkpoint
 from megatron_rl.models.hub import weight_files
 from megatron_rl.models.lora.plan import plan_lora
+from megatron_rl.models.replay import check_replay
 from megatron_rl.models.settings import transformer_config
 from megatron_rl.models.teachers import fit_teachers, frozen_teachers
 from megatron_rl.models.tokenizer import load_tokenizer
 from megatron_rl.objectives.advantages import by_group, is_by_group
 from megatron_rl.options import convert
-from megatron_rl.samples import Sample, check_ids
-from megatron_rl.schedule.routes import ROUTES
+from megatron_rl.rollout.samplers.servers import SERVERS
+from megatron_rl.samples import ROUTES, Sample, check_ids
 from megatron_rl.schedule.teacher import check_teacher
 
 T = TypeVar("T")
@@ -53,12 +55,11 @@ class Job:
             self.config = layout.fitted(self.config, shape)
             layout.check_layout(self.config, shape)
             self.lora, self.architecture = plan_lora(self.rl.lora, self.config, self.architecture)
-            transformer_config(self.config, self.architecture, layout.split(self.config, shape), with_engine=False)
-            own_spec(self.config)
+            split = layout.split(self.config, shape)
+            megatrons = transformer_config(self.config, self.architecture, split, with_engine=False)
             if self.rl.router_replay:
-                packs = self.rl.packing and not abilities_of_shape(shape).against_packing
-                require(shape.num_experts, "rl.router_replay: the model has no experts. Remove it.")
-                require(packs, "rl.router_replay: it needs packed rows, which bring each layer its routes. Remove it.")
+                check_replay(megatrons, packing=self.rl.packing and not abilities_of_shape(shape).against_packing)
+            own_spec(self.config)
             folders = frozen_teachers(self.rl.teacher, self.rl.teachers)
             self.teacher_architectures, self.vocab_size = fit_teachers(self.config, self.architecture, folders)
             self.teacher_architecture = self.teacher_architectures.get(None)
@@ -100,6 +101,13 @@ class Job:
             name = "embedded"
         if name != "sharded":
             self.architecture.twin_for("rl.sampler")
+        if name in SERVERS:
+            has_servers_base = self.lora and self.config.hf_model and not self.config.load
+            require(
+                options.weights != "adapter" or has_servers_base,
+                f"rl.sampler.{name}.weights: an adapter needs rl.lora on hf_model's own weights. Set it to disk.",
+            )
+            options = replace(options, weights=options.weights or ("adapter" if has_servers_base else "disk"))
         return name, options
 
     @cached_property

@@ -58,4 +58,5 @@ def _sampler(job: Job, replica: ranks.Replica, weights_dir: Path) -> Sampler:
         return ShardedSampler(options.batch_size, replica)
     if kind == "embedded":
         return EmbeddedSampler(job.architecture, job.config.dtype, job.vocab_size, options.batch_size, tokenizer)
-    return ServerSampler(SERVERS[kind], options, Path(options.weights_dir or weights_dir), job.seq_length, tokenizer)
+    folder = Path(options.weights_dir or weights_dir)
+    return ServerSampler(SERVERS[kind], options, folder, job.seq_length, tokenizer, max_staleness=job.rl.max_staleness)

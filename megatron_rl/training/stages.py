@@ -16,7 +16,7 @@ from megatron_rl.engine import Engine
 from megatron_rl.errors import require
 from megatron_rl.objectives.advantages import Advantage, compute_advantages, is_by_group
 from megatron_rl.rollout.episodes import Episode, Outcome, episode_metrics, reward_by_source
-from megatron_rl.samples import FIELDS, Sample
+from megatron_rl.samples import FIELDS, ROUTES, Sample
 from megatron_rl.training.job import Job
 from megatron_rl.training.progress import Progress, Update
 from megatron_rl.training.supply import Supply
@@ -69,7 +69,7 @@ def pooled(samples: list[Sample], replica: ranks.Replica) -> list[Sample]:
         return samples
     packed = []
     for sample in samples:
-        arrays = {name: value.numpy() for name, value in sample.items() if name in FIELDS and torch.is_tensor(value)}
+        arrays = {name: sample[name].numpy() for name in (*FIELDS, ROUTES) if torch.is_tensor(sample.get(name))}
         packed.append(({name: value for name, value in sample.items() if name not in arrays}, arrays, sample.where))
     return [
         Sample(others | {name: torch.from_numpy(array) for name, array in arrays.items()}, where)
@@ -89,9 +89,9 @@ def draw(job: Job, supply: Supply, step: int) -> Rollout:
             more = supply.more(missing, after=len(groups))
             episodes |= {len(groups) + number: group for number, group in more.episodes.items()}
             groups += more.outcomes
-    trained = sorted(range(len(groups)), key=lambda n: bool(rl.refill_tries) and not _is_informative(groups[n]))[
-        :wanted
-    ]
+    trained = list(range(len(groups)))
+    if rl.refill_tries:
+        trained = sorted(trained, key=lambda number: not _is_informative(groups[number]))[:wanted]
 
     def own_samples() -> list[Sample]:
         places = [(place, number) for place, number in enumerate(trained) if number in episodes]
@@ -164,16 +164,22 @@ def _samples_of(job: Job, episodes: Sequence[Episode], group: Group, place: int)
         not (job.rl.objective.total().couples and any(episode.earlier for episode in episodes)),
         "rl.losses: dpo compares one sample of each episode, but an episode gave several. Return one.",
     )
-    named = {"teacher": episodes[0].response.prompt.teacher} if job.rl.teachers else {}
     samples = []
     for member, skipped in enumerate(_skipped(group)):
         for sample in (*episodes[member].earlier, judged[member]):
             mask = sample["loss_mask"] * (not skipped)
-            sample = sample if "teacher" in sample else sample.updated(**named)
+            sample = with_teacher(job, sample, episodes[member])
             samples.append(
                 sample.updated(group=place, episode=place * len(group) + member, skipped=skipped, loss_mask=mask)
             )
     return samples
+
+
+def with_teacher(job: Job, sample: Sample, episode: Episode) -> Sample:
+    """Of several teachers its row's, unless the user's function named another."""
+    return (
+        sample.updated(teacher=sample.get("teacher") or episode.response.prompt.teacher) if job.rl.teachers else sample
+    )
 
 
 def _skipped(group: Group) -> list[bool]:
@@ -195,8 +201,8 @@ def _with_advantages(
     counted = {key: sample for key, sample in zip(keys, samples, strict=True) if has_loss and not sample["skipped"]}
     estimated, metrics = compute_advantages(counted.values(), advantage, local=True)
     found = {key: {name: one[name] for name in advantage.gives} for key, one in zip(counted, estimated, strict=True)}
-    zero = {"advantages": torch.tensor(0.0)}
-    return [sample.updated(**found.get(key, zero)) for key, sample in zip(keys, samples, strict=True)], metrics
+    zeros = dict.fromkeys(advantage.gives, torch.tensor(0.0))
+    return [sample.updated(**found.get(key, zeros)) for key, sample in zip(keys, samples, strict=True)], metrics
 
 
 def _completions(job: Job, rollout: Rollout, replica: ranks.Replica) -> list[Row]:

@@ -291,7 +291,13 @@ def test_megatrons_defaults_are_ours(parser):
         "transformer_config",
     }
     differing = {name for name in FIELDS - from_the_model if getattr(Arguments, name) != defaults[name]}
-    assert differing == {"micro_batch_size", "tokenizer_type", "transformer_impl", "moe_grouped_gemm"}
+    assert differing == {
+        "micro_batch_size",
+        "tokenizer_type",
+        "transformer_impl",
+        "moe_grouped_gemm",
+        "moe_permute_fusion",
+    }
     load({name: defaults[name] for name in FIXED.keys() & defaults.keys() if not name.endswith("_dropout")})
     # Where a flag's default counts as not given, the model must get that very default.
     assert {name: block.value_of({}, name) for name in MODEL if defaults[name] is not None} == {

@@ -25,7 +25,7 @@ HEAD = torch.randn(33, generator=torch.Generator().manual_seed(0)) / 6
 def one_step(model, samples, kind, **options):
     """Each DP rank passes its own samples. The first has no old values, so the critic supplies them."""
     engine = new_engine(model, critic={"kind": kind}, micro_batch_size=6, **options)
-    engine._critic.valuer.head.weight.data.copy_(HEAD)
+    engine.set_weights({"critic.value_head": HEAD})
     own = samples[engine.data_parallel_rank :: engine.data_parallel_size]
     return engine.forward_backward(own, OBJECTIVE, local=True), engine.gradients()
 

@@ -45,5 +45,5 @@ def test_a_row_names_its_teacher_by_a_column_or_by_its_set(models, tmp_path, key
 
     assert run("by_set", "same")[0]["loss"] < 1e-6
     assert run("by_column", "same", teacher="other")[0]["loss"] > 1e-2
-    assert "other with " in Command(tmp_path, "check", "run.yaml", *options).wait()
+    assert "other: " in Command(tmp_path, "check", "run.yaml", *options).wait()
     assert "line 1: there is no teacher 'sane'. Did you mean 'same'?" in run("misspelt", "sane", code=2)

@@ -6,6 +6,7 @@ import math
 import os
 from unittest import mock
 
+import httpx
 import pytest
 import torch
 import transformers
@@ -22,16 +23,19 @@ from megatron_rl.sampling import SamplingRequest
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """Like `tiny`'s, but with heads as wide as the servers need."""
-    folder = tmp_path_factory.mktemp("served") / "model"
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=8, bos_token_id=None, eos_token_id=7, **sizes)
+def saved(folder, kind, **sizes):
+    """Like `tiny`'s model, but with heads as wide as the servers need."""
+    sizes |= {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    config = kind(vocab_size=8, bos_token_id=None, eos_token_id=7, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     load_tokenizer(load_config("tiny").config).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return saved(tmp_path_factory.mktemp("served") / "model", transformers.LlamaConfig)
 
 
 @pytest.fixture(scope="module")
@@ -123,15 +127,13 @@ def test_a_request_in_flight_goes_on_with_the_new_weights(tmp_path, model, sglan
     torch.testing.assert_close(drawn[old:], after[old:], atol=1e-4, rtol=0)
 
 
+FEW_SAMPLES = ["global_batch_size=8", "rl.group_size=8", "rl.rewards={regex: {pattern: '^[0-3]'}, last_number: false}"]
+
+
 def test_vllm_takes_a_few_steps(tmp_path, model):
     with RealServer("vllm", model, tmp_path) as server:
         server.wait()
-        small = [
-            "global_batch_size=8",
-            "rl.group_size=8",
-            "rl.rewards={regex: {pattern: '^[0-3]'}, last_number: false}",
-        ]
-        start(tmp_path, model, server, {}, *ONE_RANK, "train_iters=3", *small).wait(timeout=600)
+        start(tmp_path, model, server, {}, *ONE_RANK, "train_iters=3", *FEW_SAMPLES).wait(timeout=600)
     lines = history(tmp_path / "run")
     assert len(lines) == 3 and lines[0]["grad_norm"] > 0
     assert_agree(lines)
@@ -150,7 +152,53 @@ def test_a_servers_experts_are_those_of_the_model(tmp_path, kind):
     with RealServer(kind, tmp_path / "model", tmp_path, "--enable-return-routed-experts") as server:
         server.wait()
         with mock.patch.dict(os.environ, ENVIRONMENT):
-            reply = background.run(SERVERS[kind](server.url, 300).generate(request))
+            reply = background.run(SERVERS[kind](server.url, 300).generate(request, None))
     logits = model(torch.tensor([request.tokens + reply.tokens[:-1]]), output_router_logits=True).router_logits
     wanted = torch.stack(logits, 1).topk(2).indices.sort().values
     assert torch.tensor(reply.routed_experts.astype("int64")).view_as(wanted).sort().values.equal(wanted)
+
+
+def test_sglang_samples_from_the_adapter_alone_also_after_a_restart(tmp_path, model):
+    flags = ["--enable-lora", "--lora-backend", "torch_native", "--max-lora-rank", "8", "--lora-target-modules", "all"]
+    with RealServer("sglang", model, tmp_path, *flags) as server:
+        server.wait()
+        command = start(tmp_path, model, server, {}, "rl.lora.rank=8", "lr=0.02", "train_iters=12")
+        wait_until(lambda: len(history(tmp_path / "run")) >= 4, command)
+        server.kill()
+        server.start()
+        assert "weights by adapter" in command.wait(timeout=600)
+        held = httpx.get(f"{server.url}/v1/models", trust_env=False).json()["data"]
+    lines = history(tmp_path / "run")
+    assert gain(lines) > 0.1
+    assert_agree(lines)
+    assert len(held) == 2
+    sent = [path.name for path in (tmp_path / "run" / "sampler_weights").glob("*/*")]
+    assert sorted(sent) == ["adapter_config.json", "adapter_model.safetensors"]
+
+
+def test_a_server_without_adapters_is_told_how_to_start(tmp_path, model, sglang):
+    output = start(tmp_path, model, sglang, {}, *ONE_RANK, "rl.lora.rank=8").wait(2)
+    assert "Start it with --enable-lora" in output or "not the adapter's base. Restart it" in output
+
+
+def test_vllm_samples_from_the_adapter_alone(tmp_path, model):
+    with RealServer("vllm", model, tmp_path, "--enable-lora", "--max-lora-rank", "8") as server:
+        server.wait()
+        start(tmp_path, model, server, {}, *ONE_RANK, "rl.lora.rank=8", "train_iters=2", *FEW_SAMPLES).wait(timeout=600)
+    lines = history(tmp_path / "run")
+    assert lines[0]["grad_norm"] > 0
+    assert_agree(lines)
+
+
+@pytest.mark.parametrize("kind", ["sglang", "vllm"])
+def test_the_servers_routes_are_replayed(tmp_path, kind):
+    sizes = {"moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 2}
+    model = saved(tmp_path / "moe", transformers.Qwen3MoeConfig, norm_topk_prob=True, **sizes)
+    options = [*ONE_RANK, *FEW_SAMPLES, "rl.router_replay=true", "rl.epochs_per_rollout=2", "lr=0.02", "train_iters=3"]
+    with RealServer(kind, model, tmp_path, "--enable-return-routed-experts") as server:
+        server.wait()
+        start(tmp_path, model, server, {}, *options).wait(timeout=600)
+    fresh, later, after_update = history(tmp_path / "run")
+    assert fresh["router/changed_fraction"] == after_update["router/changed_fraction"] == 0
+    assert later["router/changed_fraction"] > 0
+    assert_agree([fresh, after_update])

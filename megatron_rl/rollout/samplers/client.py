@@ -40,6 +40,11 @@ class Client:
         self._idle: list[httpx.AsyncClient] = []
 
     async def call(self, path: str, body: object = None, *, key: str, retries_500: bool = False) -> Any:
+        """`send`, for a reply in JSON."""
+        content = await self.send(path, body, key=key, retries_500=retries_500)
+        return json.loads(content) if content else None
+
+    async def send(self, path: str, body: object = None, *, key: str, retries_500: bool = False) -> bytes:
         """GET, or with a `body` POST. `key` names the variable that holds the bearer token, if one is set."""
         secret = os.environ.get(key, "").strip()
         require(secret.isascii() and secret.isprintable(), f"{key}: it holds characters that no key has. Correct it.")
@@ -58,7 +63,7 @@ class Client:
             self._idle.append(connection)
         status = response.status_code
         if status == 200:
-            return json.loads(response.content) if response.content else None
+            return response.content
         text = response.text.replace(secret, "***") if secret else response.text
         problem = f"{self.url}{path}: HTTP {status}, {brief(text, 400)}."
         if status in (401, 403):

@@ -46,6 +46,7 @@ class Server(ABC):
 
     remedy: str
     context_remedy: str
+    adapter_remedy: str
     group_type: type[Group]
 
     def __init__(self, url: str, timeout_seconds: float) -> None:
@@ -53,7 +54,17 @@ class Server(ABC):
         self.client = Client(url, timeout_seconds, self.remedy)
 
     @abstractmethod
-    async def generate(self, request: SamplingRequest) -> Generated: ...
+    async def generate(self, request: SamplingRequest, adapter: str | None) -> Generated: ...
+
+    @abstractmethod
+    async def models(self) -> list[str]:
+        """The names of its model and its adapters."""
+
+    @abstractmethod
+    async def load_adapter(self, folder: Path, name: str) -> None: ...
+
+    @abstractmethod
+    async def unload_adapter(self, name: str) -> None: ...
 
     @abstractmethod
     async def facts(self) -> Facts: ...
@@ -97,9 +108,10 @@ class SGLang(Server):
 
     remedy = "Check that this is an SGLang 1.0.1 server for the same model, and see its log."
     context_remedy = "SGLang keeps 6 tokens to itself. Raise its --context-length and --max-total-tokens"
+    adapter_remedy = "Start it with --enable-lora, --max-lora-rank and --lora-target-modules"
     group_type = TorchGroup
 
-    async def generate(self, request: SamplingRequest) -> Generated:
+    async def generate(self, request: SamplingRequest, adapter: str | None) -> Generated:
         require(
             not 0 < request.temperature < 1e-6,
             f"temperature: at {request.temperature}, SGLang gives the log-probs of temperature 1. Use at least 1e-6.",
@@ -113,8 +125,7 @@ class SGLang(Server):
             "sampling_seed": request.seed,
         }
         asked = {"input_ids": request.tokens, "sampling_params": parameters, "return_logprob": True}
-        if request.return_routes:
-            asked["return_routed_experts"] = True
+        asked |= {"lora_path": adapter, "return_routed_experts": request.return_routes}
         body = await self.client.call("/generate", asked, key="SGLANG_API_KEY", retries_500=True)
         meta, tokens = body["meta_info"], body["output_ids"]
         _retry_if_aborted(self.url, meta["finish_reason"]["type"])
@@ -132,6 +143,15 @@ class SGLang(Server):
             labels={span["version"] for span in spans},
             routed_experts=routes,
         )
+
+    async def models(self) -> list[str]:
+        return [model["id"] for model in (await self.client.call("/v1/models", key="SGLANG_API_KEY"))["data"]]
+
+    async def load_adapter(self, folder: Path, name: str) -> None:
+        await self._order("/load_lora_adapter", lora_name=name, lora_path=str(folder))
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._order("/unload_lora_adapter", lora_name=name)
 
     async def facts(self) -> Facts:
         info = await self.client.call("/server_info", key="SGLANG_API_KEY")
@@ -189,9 +209,10 @@ class VLLM(Server):
         "environment that has pip, and see its log."
     )
     context_remedy = "Raise its --max-model-len"
+    adapter_remedy = "Start it with --enable-lora, --max-lora-rank and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
     group_type = VLLMGroup
 
-    async def generate(self, request: SamplingRequest) -> Generated:
+    async def generate(self, request: SamplingRequest, adapter: str | None) -> Generated:
         require(
             not 0 < request.temperature < 0.01,
             f"temperature: vLLM would silently raise {request.temperature} to 0.01. Use at least that.",
@@ -204,7 +225,7 @@ class VLLM(Server):
             "logprobs": 0,  # the sampled token's, and no alternatives
             "detokenize": False,
         }
-        asked = {"token_ids": request.tokens, "sampling_params": parameters}
+        asked = {"token_ids": request.tokens, "sampling_params": parameters, "model": adapter}
         body = await self.client.call("/inference/v1/generate", asked, key="VLLM_API_KEY", retries_500=True)
         (choice,) = body["choices"]
         _retry_if_aborted(self.url, choice["finish_reason"])
@@ -215,6 +236,17 @@ class VLLM(Server):
             labels={span["version"] for span in choice["weight_versions"]},
             routed_experts=np.load(io.BytesIO(_routes_in(choice, self.url))) if request.return_routes else None,
         )
+
+    async def models(self) -> list[str]:
+        return [model["id"] for model in (await self._call("/v1/models"))["data"]]
+
+    async def load_adapter(self, folder: Path, name: str) -> None:
+        await self.client.send(
+            "/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)}, key="VLLM_API_KEY"
+        )
+
+    async def unload_adapter(self, name: str) -> None:
+        await self.client.send("/v1/unload_lora_adapter", {"lora_name": name}, key="VLLM_API_KEY")
 
     async def facts(self) -> Facts:
         config = (await self._call("/server_info?config_format=json"))["vllm_config"]

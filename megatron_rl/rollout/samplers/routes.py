@@ -1,11 +1,13 @@
-"""The two ways in which weights reach the servers. The first rank alone tells the servers of them."""
+"""The ways in which weights reach the servers. The first rank alone tells the servers of them."""
 
 import asyncio
 import re
 import shutil
 import socket
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -15,11 +17,12 @@ from torch import Tensor
 
 from megatron_rl import ranks
 from megatron_rl.engine import Engine
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, require
 from megatron_rl.rollout import background
 from megatron_rl.rollout.samplers.client import RefusedError, Retrying, TransientError, notice
 from megatron_rl.rollout.samplers.groups import Group
-from megatron_rl.rollout.samplers.protocols import Server
+from megatron_rl.rollout.samplers.protocols import Generated, Server
+from megatron_rl.sampling import SamplingRequest
 
 T = TypeVar("T")
 
@@ -38,6 +41,13 @@ class Route(ABC):
     def send(self, policy: Engine, label: str) -> None:
         """Collective. Afterwards every server samples from the policy's weights, under this label."""
 
+    async def holds(self, server: Server, label: str) -> bool:
+        return await server.label() == label
+
+    async def generate(self, server: Server, request: SamplingRequest, label: str) -> Generated | None:
+        """From the weights under this label or newer ones, as the reply shows. None if the server lacks them."""
+        return await server.generate(request, None)
+
     async def of_each(self, work: Callable[[Server], Awaitable[T]]) -> list[T]:
         """With retries."""
 
@@ -51,17 +61,17 @@ class Route(ABC):
 class Disk(Route):
     """All ranks export to a folder that is named by the label, and the servers load it."""
 
-    def __init__(self, servers: Sequence[Server], retrying: Retrying, weights_dir: Path) -> None:
+    def __init__(self, servers: Sequence[Server], retrying: Retrying, weights_dir: Path, keep: int = 1) -> None:
         super().__init__(servers, retrying)
         self._weights_dir = weights_dir.expanduser().resolve()  # The servers have their own working directory.
-        self._written: str | None = None
+        self._written: deque[str] = deque(maxlen=keep)
 
     def send(self, policy: Engine, label: str) -> None:
         folder = self._weights_dir / label
-        if label != self._written:
+        if label not in self._written:
             ranks.on_first_rank(self._make_room)
-            policy.export(folder)
-            self._written = label
+            self._export(policy, folder)
+            self._written.append(label)
         ranks.on_first_rank(lambda: self._publish(folder))
 
     def _make_room(self) -> None:
@@ -70,23 +80,63 @@ class Disk(Route):
         except OSError as error:
             raise InputError(f"{self._weights_dir}: {error.strerror}. Set weights_dir to a writable folder.") from None
 
+    def _export(self, policy: Engine, folder: Path) -> None:
+        policy.export(folder)
+
     def _publish(self, folder: Path) -> None:
-        background.run(self.of_each(partial(_load, folder=folder)))
+        background.run(self.of_each(partial(self._load, folder=folder)))
         for path in self._weights_dir.iterdir():
-            if path != folder and re.fullmatch(LABEL_PREFIX + r"[0-9a-f]{32}(-\d+)?", path.name):
+            if self._is_old(path.name):
                 shutil.rmtree(path, ignore_errors=True)  # NFS refuses while a file is open; the next update tries again
 
+    def _is_old(self, name: str) -> bool:
+        return name not in self._written and bool(re.fullmatch(LABEL_PREFIX + r"[0-9a-f]{32}(-\d+)?", name))
 
-async def _load(server: Server, folder: Path) -> None:
-    if await server.label() != folder.name:
-        await server.pause()
+    async def _load(self, server: Server, folder: Path) -> None:
+        if not await self.holds(server, folder.name):
+            await server.pause()
+            try:
+                await server.load_folder(folder, folder.name)
+            except RefusedError as error:
+                raise InputError(
+                    f"{server.url} did not load {folder}. It must see weights_dir at that very path. {error}"
+                ) from None
+        await server.resume()
+
+
+class Adapter(Disk):
+    """The LoRA adapter alone, named by the label. A request ends on the adapter that it began with."""
+
+    async def holds(self, server: Server, label: str) -> bool:
+        return label in await server.models()
+
+    async def generate(self, server: Server, request: SamplingRequest, label: str) -> Generated | None:
         try:
-            await server.load_folder(folder, folder.name)
+            return replace(await server.generate(request, label), labels={label})
+        except RefusedError:
+            if await self.holds(server, label):
+                raise
+            return None
+
+    def _export(self, policy: Engine, folder: Path) -> None:
+        policy.export(folder, adapter=True)
+
+    async def _load(self, server: Server, folder: Path) -> None:
+        require(
+            LABEL_PREFIX not in await server.label(),
+            f"{server.url}: it holds the weights of an earlier run, and not the adapter's base. Restart it.",
+        )
+        names = await server.models()
+        try:
+            if folder.name not in names:
+                await server.load_adapter(folder, folder.name)
         except RefusedError as error:
             raise InputError(
-                f"{server.url} did not load {folder}. It must see weights_dir at that very path. {error}"
+                f"{server.url} did not load the adapter {folder}. {server.adapter_remedy}, or set the sampler's "
+                f"weights to disk, which sends them merged. It must see weights_dir at that very path. {error}"
             ) from None
-    await server.resume()
+        for name in filter(self._is_old, names):
+            await server.unload_adapter(name)
 
 
 class Broadcast(Route):

@@ -24,7 +24,7 @@ from megatron_rl.rollout import background
 from megatron_rl.rollout.samplers.client import Retrying, TransientError
 from megatron_rl.rollout.samplers.interface import Sampler
 from megatron_rl.rollout.samplers.protocols import VLLM, Generated, Server, SGLang, not_finite
-from megatron_rl.rollout.samplers.routes import LABEL_PREFIX, Broadcast, Disk, Route, all_of
+from megatron_rl.rollout.samplers.routes import LABEL_PREFIX, Adapter, Broadcast, Disk, Route, all_of
 from megatron_rl.sampling import Completion, Decodes, SamplingRequest
 
 T = TypeVar("T")
@@ -46,8 +46,8 @@ class ServerOptions:
     """The wait for one reply."""
     retries: int = 40
     """How often a request is repeated; the default's pauses add up to about 8 minutes, enough for a restart."""
-    weights: Literal["disk", "broadcast"] = "disk"
-    """Whether weights reach the servers through `weights_dir`, or by a broadcast from the first rank."""
+    weights: Literal["disk", "broadcast", "adapter"] | None = None
+    """All weights through `weights_dir` or by a broadcast, or an adapter alone. By default disk; adapter with LoRA."""
     weights_dir: str | None = None
     """A folder for this run alone, at the same path on the servers; by default sampler_weights in the run's folder."""
     broadcast_host: str | None = None
@@ -66,8 +66,8 @@ class ServerOptions:
             f"timeout_seconds: {self.timeout_seconds} is out of range. Set it above 0 and at most 1000000.",
         )
         require(self.weights_dir != "", "weights_dir: the path is empty. Name a folder, or remove the option.")
-        other = {"disk": "broadcast_host", "broadcast": "weights_dir"}[self.weights]
-        require(getattr(self, other) is None, f"{other}: weights go by {self.weights}, so it is not used. Remove it.")
+        way, other = ("broadcast", "weights_dir") if self.weights == "broadcast" else ("disk", "broadcast_host")
+        require(getattr(self, other) is None, f"{other}: weights go by {way}, so it is not used. Remove it.")
 
 
 class ServerSampler(Sampler):
@@ -84,16 +84,20 @@ class ServerSampler(Sampler):
         weights_dir: Path,
         seq_length: int,
         tokenizer: Decodes | None = None,
+        *,
+        max_staleness: int = 0,
     ) -> None:
         self.servers = [kind(url.rstrip("/"), options.timeout_seconds) for url in options.urls]
         self._seq_length = seq_length
         self._tokenizer = tokenizer
         self._retrying = Retrying(options.retries)
-        self._route: Route = (
-            Disk(self.servers, self._retrying, weights_dir)
-            if options.weights == "disk"
-            else Broadcast(self.servers, self._retrying, options.broadcast_host, options.timeout_seconds)
-        )
+        self._route: Route
+        if options.weights == "broadcast":
+            self._route = Broadcast(self.servers, self._retrying, options.broadcast_host, options.timeout_seconds)
+        elif options.weights == "adapter":
+            self._route = Adapter(self.servers, self._retrying, weights_dir, keep=max_staleness + 1)
+        else:
+            self._route = Disk(self.servers, self._retrying, weights_dir)
         self._policy: Engine | None = None
         self._stem = ""  # of our labels, which end in the number of their update
         self._updates = 0
@@ -152,8 +156,8 @@ class ServerSampler(Sampler):
     def _send_again(self) -> None:
         assert self._policy is not None
         label = f"{self._stem}{self._updates}"
-        held = ranks.on_first_rank(lambda: background.run(self._route.of_each(lambda server: server.label())))
-        if set(held) != {label}:  # or the reply was from before the last meeting
+        held = ranks.on_first_rank(lambda: background.run(self._route.of_each(partial(self._route.holds, label=label))))
+        if not all(held):  # or the reply was from before the last meeting
             self._route.send(self._policy, label)
         self._release()
 
@@ -209,10 +213,11 @@ class ServerSampler(Sampler):
             for _ in range(3):  # Finding stale weights and having them replaced uses up no retry.
                 oldest = self._updates
                 with server.client.reading():
-                    reply = await server.generate(request)
-                    _check_reply(server.url, reply, request)
-                    if reply.labels and all(self._update_of(label) >= oldest for label in reply.labels):
-                        return reply
+                    reply = await self._route.generate(server, request, f"{self._stem}{oldest}")
+                    if reply is not None:
+                        _check_reply(server.url, reply, request)
+                        if reply.labels and all(self._update_of(label) >= oldest for label in reply.labels):
+                            return reply
                 replaced: Future[None] = Future()
                 self._stale.append(replaced)
                 await asyncio.wrap_future(replaced)
