@@ -16,6 +16,14 @@ from megatron_rl.rollout.samplers.servers import ServerOptions
 NOTICE = "`python docs/generate.py` writes this page from the source."
 KINDS = {bool: "true or false", int: "integer", float: "number", str: "text", object: "see meaning"}
 SAMPLERS = {"rl.sampler.sharded.": CacheOptions, "rl.sampler.sglang.": ServerOptions}
+GIVEN_TO_USERS = {"Chat", "Tokens"}  # Users never construct these.
+INTERNAL = {
+    "Advantage": ["among_peers"],
+    "Loss": ["as_term"],
+    "Objective": ["total", "inputs"],
+    "SamplingRequest": ["is_stopped"],
+    "Tokens": ["each_alone"],
+}
 
 
 def tree_of(thing):
@@ -72,40 +80,52 @@ def config_reference():
     )
 
 
+def signature_of(name, node):
+    """On one line if it fits, and otherwise one argument a line."""
+    spec = node.args
+    defaults = dict(zip(spec.args[::-1], spec.defaults[::-1], strict=False))
+    defaults |= dict(zip(spec.kwonlyargs, spec.kw_defaults, strict=True))
+
+    def text_of(argument):
+        default = defaults.get(argument)
+        return ast.unparse(argument) + (f" = {ast.unparse(default)}" if default else "")
+
+    parts = [text_of(argument) for argument in spec.args if argument.arg != "self"]
+    if spec.vararg or spec.kwonlyargs:
+        parts.append("*" + (text_of(spec.vararg) if spec.vararg else ""))
+    parts += map(text_of, spec.kwonlyargs)
+    if spec.kwarg:
+        parts.append("**" + text_of(spec.kwarg))
+    start = f"async {name}" if isinstance(node, ast.AsyncFunctionDef) else name
+    returns = f" -> {ast.unparse(node.returns)}" if node.name != "__init__" else ""
+    line = f"{start}({', '.join(parts)}){returns}"
+    return line if len(line) <= 100 else f"{start}(\n" + "".join(f"    {part},\n" for part in parts) + f"){returns}"
+
+
 def entry(title, name, node, doc):
-    arguments = node.args
-    arguments.args = [argument for argument in arguments.args if argument.arg != "self"]
-    returns = f" -> {ast.unparse(node.returns)}" if node.returns and node.name != "__init__" else ""
-    signature = textwrap.fill(f"{name}({ast.unparse(arguments)}){returns}", 116, subsequent_indent="    ")
-    return f"{title}\n\n```text\n{signature}\n```\n\n{doc or ''}".rstrip()
+    return f"{title}\n\n```text\n{signature_of(name, node)}\n```\n\n{doc}"
 
 
 def api_of(name):
     thing = getattr(megatron_rl, name)
-    if not inspect.isclass(thing):
-        node = tree_of(thing)
-        return entry(f"## `{name}`", name, node, ast.get_docstring(node))
     node = tree_of(thing)
-    methods = {child.name: child for child in node.body if isinstance(child, ast.FunctionDef)}
-    parts = [f"## `{name}`\n\n{ast.get_docstring(node)}"]
-    if "__init__" in methods and name != "Tokens":  # Users never construct that one.
-        parts = [entry(f"## `{name}`", name, methods["__init__"], ast.get_docstring(node))]
-    if dataclasses.is_dataclass(thing):
-        parts.append("Fields: " + ", ".join(f"`{field.name}`" for field in dataclasses.fields(thing)) + ".")
+    title, doc = f"## `{name}`", ast.get_docstring(node)
+    if not inspect.isclass(thing):
+        return entry(title, name, node, doc)
+    methods = {child.name: child for child in node.body if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef)}
+    parts = [f"{title}\n\n{doc}"]
+    if "__init__" in methods and name not in GIVEN_TO_USERS:
+        parts = [entry(title, name, methods["__init__"], doc)]
+    fields = [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
+    if fields := fields or getattr(thing, "_fields", ()):
+        parts.append("Fields: " + ", ".join(f"`{field}`" for field in fields) + ".")
     for key, method in methods.items():
         if (key == "__call__" or not key.startswith("_")) and key not in INTERNAL.get(name, ()):
             title, doc = f"### `{name}.{key}`", ast.get_docstring(method)
+            assert doc, f"{name}.{key} is public, so it needs a docstring."
             is_property = any("property" in ast.unparse(mark) for mark in method.decorator_list)
-            parts.append(f"{title}\n\n{doc or ''}".rstrip() if is_property else entry(title, key, method, doc))
+            parts.append(f"{title}\n\n{doc}" if is_property else entry(title, key, method, doc))
     return "\n\n".join(parts)
-
-
-INTERNAL = {
-    "Loss": ["as_term"],
-    "Objective": ["total", "inputs"],
-    "SamplingRequest": ["is_stopped"],
-    "Tokens": ["each_alone"],
-}
 
 
 def api():

@@ -1,23 +1,33 @@
 """The manual's code runs, its configs and commands load, and its links and lists are whole."""
 
-import dataclasses
 import os
 import re
+import runpy
 import shlex
 
 import pytest
+import torch
+import transformers
 from support import ROOT
+from support.commands import ONE_RANK, train
 from support.ranks import on_ranks, use_layout
 
 import megatron_rl
 from megatron_rl import cli
 from megatron_rl.config.files import parse_yaml
 from megatron_rl.config.load import load_config
-from megatron_rl.config.schema import Config, RLConfig
+from megatron_rl.objectives.advantages import ADVANTAGES
+from megatron_rl.objectives.loss import LOSSES
 from megatron_rl.training.job import Job
+from megatron_rl.training.run_folder import read_lines
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+)")?\n((?s:.*?))^```', re.MULTILINE)
+
+
+def uses_own_loop(page, code):
+    return page.name == "hooks.md" or "Hooks(model" in code
 
 
 def run_blocks(blocks, folder, has_own_loop):
@@ -43,21 +53,31 @@ def run_blocks(blocks, folder, has_own_loop):
     return len(blocks)
 
 
+@pytest.fixture(scope="module")
+def small_model(tmp_path_factory):
+    """The manual's model with its real tokenizer and template, but one narrow layer."""
+    folder = tmp_path_factory.mktemp("manual")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+    config = transformers.AutoConfig.from_pretrained(MODEL, num_attention_heads=2, num_key_value_heads=2, **sizes)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch, models):
+def test_page(page, tmp_path, monkeypatch, small_model):
     text = page.read_text()
     blocks = BLOCK.findall(text)
     monkeypatch.chdir(tmp_path)
     for _, name, code in blocks:
         if name:
             (tmp_path / name).write_text(code)
-    small = [
-        c.replace("HuggingFaceTB/SmolLM2-135M-Instruct", models["llama"])
-        for k, n, c in blocks
-        if k == "python" and not n
-    ]
-    if small and page.name != "megatron-training.md":  # That page quotes its example, which has its own tests.
-        assert on_ranks(1, run_blocks, small, tmp_path, "Hooks(model" in "".join(small)) == [len(small)]
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    python = [code.replace(MODEL, small_model) for kind, name, code in blocks if kind == "python" and not name]
+    for has_own_loop in (False, True):
+        own = [code for code in python if uses_own_loop(page, code) == has_own_loop]
+        assert not own or on_ranks(1, run_blocks, own, tmp_path, has_own_loop) == [len(own)]
     for kind, name, code in blocks:
         if kind == "yaml":
             (tmp_path / "block.yaml").write_text(
@@ -75,19 +95,20 @@ def test_page(page, tmp_path, monkeypatch, models):
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_every_key_is_documented():
-    keys = {field.name for schema in (Config, RLConfig) for field in dataclasses.fields(schema)}
-    assert keys - set(re.findall(r"`(\w+)", (ROOT / "docs/configuration.md").read_text())) == set()
+@pytest.mark.parametrize("page", ["config-reference.md", "api.md"])
+def test_the_generated_pages_are_current(page):
+    text_of = runpy.run_path(str(ROOT / "docs/generate.py"))["PAGES"][page]
+    assert (ROOT / "docs" / page).read_text() == text_of(), "Run python docs/generate.py"
 
 
-def test_every_loss_is_documented():
-    ours = {
-        name for name, cls in megatron_rl.objectives.loss.LOSSES.items() if cls.__module__.startswith("megatron_rl")
-    }
+@pytest.mark.parametrize("registry", [LOSSES, ADVANTAGES], ids=["losses", "advantages"])
+def test_every_loss_and_advantage_is_documented(registry):
+    ours = {name for name, cls in registry.items() if cls.__module__.startswith("megatron_rl")}
     assert ours <= set(re.findall(r"`(\w+)`", (ROOT / "docs/objectives.md").read_text()))
 
 
-def test_every_public_name_stands_in_the_manual_as_code():
-    manual = "".join(page.read_text() for page in PAGES)
-    code = [block for _, _, block in BLOCK.findall(manual)] + re.findall(r"`([^`\n]+)`", BLOCK.sub("", manual))
-    assert set(megatron_rl.__all__) - set(re.findall(r"\w+", " ".join(code))) == set()
+def test_every_metric_of_a_run_is_documented(tmp_path):
+    train(tmp_path, *ONE_RANK, "train_iters=1", "rl.rollout_correction.rollout_is=token")
+    (line,) = read_lines(tmp_path / "run" / "metrics.jsonl")
+    names = {re.sub("ppo|last_number", "NAME", name) if name.startswith(("loss", "reward")) else name for name in line}
+    assert names - set(re.findall(r"`([\w/]+)`", (ROOT / "docs/monitoring.md").read_text())) == set()

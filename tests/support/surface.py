@@ -15,18 +15,19 @@ from megatron_rl.config.load import load_config
 # The members that the manual documents.
 MEMBERS = {
     "Advantage": "needs per_group per_sample",
-    "Completion": "tokens logprobs truncated",
+    "Chat": "reply add_user add_tool new as_sample",
+    "Completion": "tokens logprobs truncated routed_experts",
     "Engine": "forward forward_backward forward_backward_custom optim_step save_state load_state export copy_weights "
-    "gradients",
+    "gradients sample decode complete evaluate weight_buckets set_weights data_parallel_rank data_parallel_size",
     "Hooks": "step logprobs",
-    "Loss": "weight needs sequence_level scales_with_advantage per_token metrics",
+    "Loss": "weight needs sequence_level scales_with_advantage clips_ratio per_token metrics",
     "Metric": "values reduce weights q",
     "Objective": "__call__",
     "Projection": "hidden weight",
     "Tokens": "ratio log_ratio sequence_sum sequence_mean",
 }
 OPTIONAL = r"\[.*?\]"
-GIVEN_TO_USERS = {"Tokens"}  # Users never construct these.
+GIVEN_TO_USERS = {"Chat", "Tokens"}  # Users never construct these.
 SECTIONS = [
     "rl.teacher.kind=ema",
     "rl.losses=[ppo, distill]",
@@ -83,6 +84,8 @@ def option_lines(prefix, options):
 
 def config_lines():
     from megatron_rl.config.files import shipped_names
+    from megatron_rl.models.critic import CriticOptions
+    from megatron_rl.models.lora.plan import LoraOptions
     from megatron_rl.objectives.advantages import ADVANTAGES
     from megatron_rl.objectives.correction import RolloutCorrection
     from megatron_rl.rollout.rewards import REWARDS
@@ -90,10 +93,12 @@ def config_lines():
     config = load_config("tiny", SECTIONS).config
     yield from option_lines("", config)
     yield from option_lines("rl.", config.rl)
+    for name, options in (("lora", LoraOptions), ("critic", CriticOptions), ("eval", config.rl.eval)):
+        yield from option_lines(f"rl.{name}.", options)
     yield from option_lines("rl.teacher.", config.rl.teacher)
     yield from option_lines("rl.self_distillation.", config.rl.self_distillation)
     yield from option_lines("rl.rollout_correction.", RolloutCorrection)
-    for sampler in ("embedded", "{sglang: {urls: ['http://a']}}", "{vllm: {urls: ['http://a']}}"):
+    for sampler in ("sharded", "embedded", "{sglang: {urls: ['http://a']}}", "{vllm: {urls: ['http://a']}}"):
         name, options = load_config("tiny", [f"rl.sampler={sampler}"]).config.rl.sampler_options
         yield from option_lines(f"rl.sampler.{name}.", options)
     for name, defaults in megatron_rl.loss_defaults().items():
