@@ -60,7 +60,7 @@ def convert(kind: object, value: Any, where: str) -> Any:
         require(isinstance(value, Mapping), f"{where}: expected keys and values, got {brief(value)}.")
         return {key: convert(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return build(kind, {} if value is True else value, where)
+        return build(kind, value, where)
     if kind in (bool, int, float, str):
         converted = _scalar(kind, value)
         require(converted is not None, f"{where}: expected {_KINDS[kind]}, got {brief(value)}.")

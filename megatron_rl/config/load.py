@@ -194,7 +194,7 @@ def _refuse_misplaced(merged: Layer) -> None:
 def _fill_defaults(values: Layer, path: Path) -> None:
     rl = values["rl"]
     values["save"] = values.get("save") or f"runs/{path.stem}"
-    for section in ("self_distillation", "lora"):
+    for section in ("self_distillation", "lora", "critic"):
         if isinstance(rl.get(section), bool):
             rl[section] = {} if rl[section] else None
     if values.get("global_batch_size") is None and rl.get("prompts_per_rollout"):
