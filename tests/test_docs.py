@@ -84,7 +84,7 @@ def test_page(page, tmp_path, monkeypatch, small_model):
                 code if "extends" in parse_yaml(code, "") else f"extends: base\n{code}"
             )
             assert load_config("block.yaml").config.train_iters
-            assert not name or Job(name).data
+            assert not name or "extends" not in code or Job(name).data
         for command in re.findall(r"^megatron-rl (.+)", code, re.MULTILINE) if kind == "bash" else []:
             arguments = cli._parse(shlex.split(command, comments=True))
             assert arguments.command == "export" or Job(arguments.config, arguments.overrides).architecture

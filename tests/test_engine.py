@@ -5,7 +5,7 @@ import math
 import shutil
 
 import pytest
-from support.ranks import new_engine, on_ranks
+from support.ranks import holds_reference, new_engine, on_ranks
 
 from megatron_rl import InputError
 
@@ -32,7 +32,7 @@ def mistakes(model, damaged):
         with pytest.raises(InputError) as error:
             call()
         messages.append(str(error.value))
-    assert engine._parts[3].manifest() == {"reference": False}  # The missing input was named before any pass.
+    assert not holds_reference(engine)  # The missing input was named before any pass.
     return messages
 
 

@@ -106,7 +106,8 @@ def _activation(shape: Shape, with_engine: bool) -> dict[str, object]:
         "openai_gelu": partial(F.gelu, approximate="tanh") if shape["openai_gelu"] else None,
     }
     names = [name for name, function in chosen.items() if function]
-    require(len(names) <= 1, f"{' and '.join(names)}: a model has one activation. Keep one of them.")
+    if len(names) > 1:
+        raise InputError(f"{names[1]}: {names[0]} is set too, but a model has one activation. Keep one of them.")
     is_plain_swiglu = shape.swiglu and not (shape.add_bias_linear or shape["activation_func_clamp_value"])
     return {
         "activation_func": chosen[names[0]] if names else F.gelu,

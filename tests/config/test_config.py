@@ -89,7 +89,7 @@ def test_a_launch_script_is_extended_with_its_grpo_arguments(tmp_path):
         ("hidden_dropout: 0.1", "hidden_dropout: 0.1 is not supported"),
         ("fp4: e2m1", "--fp4-format sets it"),
         ("rl: {rollout_correction: {rollout_is_threshold: 0.5_2}}", "line 2: .* in quotes"),
-        ("squared_relu: true", "swiglu and squared_relu: a model has one activation"),
+        ("squared_relu: true", "squared_relu: swiglu is set too, but a model has one activation"),
         ("hf_model: /no/such/folder", "hf_model: the folder"),
         ("rl: {top_p: 0.9}", "rl.top_p: .* the ratio would not be 1"),
         ("rl: {top_k: 20}", "rl.top_k: .* the ratio would not be 1"),

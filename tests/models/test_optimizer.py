@@ -7,7 +7,7 @@ import torch
 from support import oracle
 from support.oracle import expected, make_samples
 from support.parity import ALL_TERMS, OVERLAPPED
-from support.ranks import layout, new_engine, on_ranks
+from support.ranks import holds_reference, layout, new_engine, on_ranks
 
 from megatron_rl import InputError, Objective, ranks
 
@@ -75,7 +75,7 @@ def with_a_bad_gradient(model, samples, **options):
     skipped = engine.optim_step()
     torch.testing.assert_close(engine.forward(samples), before, atol=0, rtol=0)
     engine.forward_backward(samples, "cross_entropy")
-    return skipped["skipped"], engine.optim_step()["skipped"], engine._parts[3].manifest()
+    return skipped["skipped"], engine.optim_step()["skipped"], holds_reference(engine)
 
 
 @pytest.mark.parametrize("options", [{}, {"bf16": True}, {"fp16": True, "initial_loss_scale": 8}], ids=str)
@@ -83,7 +83,7 @@ def test_a_non_finite_gradient_is_skipped_everywhere_and_no_reference_is_held(mo
     size, shape = layout(pp=2)
     assert (
         on_ranks(size, with_a_bad_gradient, models["llama"], make_samples(models["llama"]), **shape, **options)
-        == [(1, 0, {"reference": False})] * 2
+        == [(1, 0, False)] * 2
     )
 
 

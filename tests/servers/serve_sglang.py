@@ -62,6 +62,8 @@ def unpinned(make):
 
 
 torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+# So does the store of routed experts.
+torch.cuda.cudart = lambda: types.SimpleNamespace(cudaHostRegister=lambda *args: 0)
 
 if __name__ == "__main__":
     from sglang.launch_server import run_server

@@ -297,7 +297,7 @@ def named(model, read=lambda parameter: parameter.grad):
     for name, parameter in model.named_parameters():
         tensor = torch.zeros_like(parameter) if read(parameter) is None else read(parameter).detach()
         stem = name.rpartition(".")[0]
-        if model.config.model_type == "gpt_oss":
+        if type(model).__name__.startswith("GptOss"):
             tensors[name] = tensor
         elif name.endswith("experts.gate_up_proj"):
             for index, both in enumerate(tensor):

@@ -108,6 +108,9 @@ class World:
 
     def close(self):
         for process in self.processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(process.pid).children():  # megatron-core 0.16 starts one to save.
+                    child.kill()
             process.kill()
             process.join()
 
@@ -184,3 +187,7 @@ def recorded_collectives():
 
     with Recorder():
         yield calls
+
+
+def holds_reference(engine):
+    return any(part.manifest().get("reference") for part in engine._parts)

@@ -150,7 +150,7 @@ class SamplingServer:
         if path == "/server_info":
             config = {"model_config": {"logprobs_mode": self.logprobs_mode, "max_model_len": self.max_length}}
             config["parallel_config"] = {"world_size": 1, "data_parallel_size": 1}
-            return {"vllm_config": config | {"device_config": {"device_type": "cpu"}}}
+            return {"vllm_config": config | {"device_config": {"device": "cpu"}}}
         if path in ("/pause", "/resume", "/finish_weight_update"):
             return {"status": "ok"}
         if path == "/collective_rpc" and body["method"] == "reload_weights":

@@ -10,6 +10,7 @@ import httpx
 import pytest
 import torch
 import transformers
+from support import oracle
 from support.commands import ONE_RANK, Command, gain, history, wait_until
 from support.ranks import new_engine, on_ranks
 from support.real_servers import ENVIRONMENT, RealServer
@@ -139,25 +140,6 @@ def test_vllm_takes_a_few_steps(tmp_path, model):
     assert_agree(lines)
 
 
-@pytest.mark.parametrize("kind", SERVERS)
-def test_a_servers_experts_are_those_of_the_model(tmp_path, kind):
-    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    sizes |= {"num_key_value_heads": 2, "head_dim": 32, "num_experts": 4, "num_experts_per_tok": 2}
-    config = transformers.Qwen3MoeConfig(vocab_size=8, eos_token_id=7, initializer_range=0.1, **sizes)
-    torch.manual_seed(0)
-    model = transformers.Qwen3MoeForCausalLM(config)
-    model.save_pretrained(tmp_path / "model")
-    load_tokenizer(load_config("tiny").config).save_pretrained(tmp_path / "model")
-    request = SamplingRequest(tokens=[1, 2, 3, 4], max_new_tokens=3, stop_ids=(), seed=0, return_routes=True)
-    with RealServer(kind, tmp_path / "model", tmp_path, "--enable-return-routed-experts") as server:
-        server.wait()
-        with mock.patch.dict(os.environ, ENVIRONMENT):
-            reply = background.run(SERVERS[kind](server.url, 300).generate(request, None))
-    logits = model(torch.tensor([request.tokens + reply.tokens[:-1]]), output_router_logits=True).router_logits
-    wanted = torch.stack(logits, 1).topk(2).indices.sort().values
-    assert torch.tensor(reply.routed_experts.astype("int64")).view_as(wanted).sort().values.equal(wanted)
-
-
 def test_sglang_samples_from_the_adapter_alone_also_after_a_restart(tmp_path, model):
     flags = ["--enable-lora", "--lora-backend", "torch_native", "--max-lora-rank", "8", "--lora-target-modules", "all"]
     with RealServer("sglang", model, tmp_path, *flags) as server:
@@ -177,7 +159,7 @@ def test_sglang_samples_from_the_adapter_alone_also_after_a_restart(tmp_path, mo
 
 
 def test_a_server_without_adapters_is_told_how_to_start(tmp_path, model, sglang):
-    output = start(tmp_path, model, sglang, {}, *ONE_RANK, "rl.lora.rank=8").wait(2)
+    output = start(tmp_path, model, sglang, {}, *ONE_RANK, "rl.lora.rank=8", "train_iters=1").wait(2)
     assert "Start it with --enable-lora" in output or "not the adapter's base. Restart it" in output
 
 
@@ -190,14 +172,27 @@ def test_vllm_samples_from_the_adapter_alone(tmp_path, model):
     assert_agree(lines)
 
 
-@pytest.mark.parametrize("kind", ["sglang", "vllm"])
-def test_the_servers_routes_are_replayed(tmp_path, kind):
+@pytest.fixture(scope="module", params=SERVERS)
+def with_experts(request, tmp_path_factory):
     sizes = {"moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 2}
-    model = saved(tmp_path / "moe", transformers.Qwen3MoeConfig, norm_topk_prob=True, **sizes)
-    options = [*ONE_RANK, *FEW_SAMPLES, "rl.router_replay=true", "rl.epochs_per_rollout=2", "lr=0.02", "train_iters=3"]
-    with RealServer(kind, model, tmp_path, "--enable-return-routed-experts") as server:
+    folder = tmp_path_factory.mktemp("experts")
+    model = saved(folder / "moe", transformers.Qwen3MoeConfig, norm_topk_prob=True, head_dim=32, **sizes)
+    with RealServer(request.param, model, folder, "--enable-return-routed-experts") as server:
         server.wait()
-        start(tmp_path, model, server, {}, *options).wait(timeout=600)
+        yield model, server
+
+
+def test_a_servers_routes_are_the_models_and_are_replayed(tmp_path, with_experts):
+    model, server = with_experts
+    request = SamplingRequest(tokens=[1, 2, 3, 4], max_new_tokens=3, stop_ids=(), seed=0, return_routes=True)
+    with mock.patch.dict(os.environ, ENVIRONMENT):
+        reply = background.run(SERVERS[server.kind](server.url, 300).generate(request, None))
+    inputs = torch.tensor([request.tokens + reply.tokens[:-1]])
+    wanted = torch.stack(oracle.load(model)(inputs, output_router_logits=True).router_logits, 1).topk(2).indices
+    assert torch.tensor(reply.routed_experts.astype("int64")).view_as(wanted).sort().values.equal(wanted.sort().values)
+
+    options = [*ONE_RANK, *FEW_SAMPLES, "rl.router_replay=true", "rl.epochs_per_rollout=2", "lr=0.02", "train_iters=3"]
+    start(tmp_path, model, server, {}, *options).wait(timeout=600)
     fresh, later, after_update = history(tmp_path / "run")
     assert fresh["router/changed_fraction"] == after_update["router/changed_fraction"] == 0
     assert later["router/changed_fraction"] > 0

@@ -260,7 +260,7 @@ class VLLM(Server):
         return Facts(
             seq_length=config["model_config"]["max_model_len"],
             ranks=sizes["world_size"] * sizes["data_parallel_size"],
-            on_gpu=config["device_config"]["device_type"] != "cpu",
+            on_gpu=config["device_config"]["device"] != "cpu",
         )
 
     async def label(self) -> str:
