@@ -39,6 +39,8 @@ Entry: TypeAlias = ShardedTensor | ShardedTensorFactory  # Megatron's descriptio
 Entries = dict[str, Entry]
 Manifest = dict[str, Any]
 
+_EXTRA_STATE = "_extra_state"  # In a grouped GEMM, the number of the expert follows.
+
 
 class Stateful:
     """One part of a checkpoint. A part defines those of these methods that it needs."""
@@ -114,7 +116,7 @@ def sharded(
     given = {weight.data_ptr(): tensor for weight, tensor in (tensors or {}).items()}
     entries = {}
     for name, entry in _described(model, by_layer=by_layer):
-        if isinstance(entry, Entry) and not name.endswith("_extra_state"):
+        if isinstance(entry, Entry) and _EXTRA_STATE not in name:
             data = entry.data.detach() if tensors is None else given.get(entry.data.data_ptr())
             if data is not None:
                 options = {"dtype": data.dtype} if isinstance(entry, ShardedTensor) else {}
@@ -124,7 +126,7 @@ def sharded(
 
 def extra_states(model: Model) -> Entries:
     """We never read these, but Megatron's own loader insists on them."""
-    return {name: entry for name, entry in _described(model) if name.endswith("_extra_state")}
+    return {name: entry for name, entry in _described(model) if _EXTRA_STATE in name}
 
 
 def empty_objects(directory: Path, prefix: str) -> Entries:
@@ -219,7 +221,7 @@ def load_model(directory: Path, model: Model, vocab_size: int, where: str) -> No
     entries = sharded(model, by_layer=any(key.startswith("decoder.layers.0.") for key in stored))
     weights = {key for key in stored if key.startswith(("embedding.", "decoder.", "output_layer."))}
     used = {part.key for entry in entries.values() for part in parts(_under_stored_key(entry, stored))}
-    unused = sorted(key for key in weights.difference(*ranks.gather(used)) if "_extra_state" not in key)
+    unused = sorted(key for key in weights.difference(*ranks.gather(used)) if _EXTRA_STATE not in key)
     load(directory, entries, where)
     require(not unused, f"{where}: {directory} also holds {', '.join(unused[:3])}. Describe the model that it holds.")
     rows = stored["embedding.word_embeddings.weight"].global_shape[0]
