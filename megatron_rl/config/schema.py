@@ -328,7 +328,12 @@ class RLConfig(DataOptions):
         if name not in known:
             raise InputError(f"sampler: unknown sampler '{name}'. {suggest(name, known)}")
         schema: type = ServerOptions if name in SERVERS else CacheOptions
-        return name, build(schema, options, f"sampler.{name}")
+        built: Any = build(schema, options, f"sampler.{name}")
+        require(
+            name != "sglang" or built.weights != "sparse_disk",
+            "sampler.sglang.weights: only vLLM reads sparse_disk. Set it to broadcast or disk.",
+        )
+        return name, built
 
 
 @dataclass(frozen=True, kw_only=True)

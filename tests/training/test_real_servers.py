@@ -140,6 +140,21 @@ def test_vllm_takes_a_few_steps(tmp_path, model):
     assert_agree(lines)
 
 
+def test_vllm_follows_patches_through_a_resume_and_its_restart(tmp_path, model):
+    with RealServer("vllm", model, tmp_path, "--weight-transfer-config", '{"backend": "sparse_disk"}') as server:
+        server.wait()
+        options = [{"weights": "sparse_disk"}, "pipeline_model_parallel_size=1", *FEW_SAMPLES]
+        start(tmp_path, model, server, *options, "train_iters=2").wait(timeout=600)
+        command = start(tmp_path, model, server, *options, "train_iters=5")
+        wait_until(lambda: len(history(tmp_path / "run")) >= 3, command)
+        server.kill()
+        server.start()
+        command.wait(timeout=600)
+    lines = history(tmp_path / "run")
+    assert len(lines) == 5 and lines[0]["grad_norm"] > 0
+    assert_agree(lines)
+
+
 def test_sglang_samples_from_the_adapter_alone_also_after_a_restart(tmp_path, model):
     flags = ["--enable-lora", "--lora-backend", "torch_native", "--max-lora-rank", "8", "--lora-target-modules", "all"]
     with RealServer("sglang", model, tmp_path, *flags) as server:

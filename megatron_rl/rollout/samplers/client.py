@@ -58,10 +58,13 @@ class Client:
                 timeout=httpx.Timeout(self.timeout_seconds, connect=min(self.timeout_seconds, _CONNECT_SECONDS)),
             )
         except httpx.RequestError as error:
-            raise TransientError(f"{self.url}: no answer ({type(error).__name__}: {error}).") from None
-        finally:
             self._idle.append(connection)
+            raise TransientError(f"{self.url}: no answer ({type(error).__name__}: {error}).") from None
         status = response.status_code
+        if status == 500:  # uvicorn then drops the connection without saying so, which would fail the next request.
+            await connection.aclose()
+        else:
+            self._idle.append(connection)
         if status == 200:
             return response.content
         text = response.text.replace(secret, "***") if secret else response.text

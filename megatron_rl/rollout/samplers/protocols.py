@@ -281,6 +281,16 @@ class VLLM(Server):
             raise TransientError(f"{self.url}: it restarted while loading weights.")
         await self._call("/update_weight_version", {"new_version": label})
 
+    async def follow_patches(self, folder: Path) -> None:
+        """Its next `load_patches` starts from its own files, and replays all patches."""
+        await self.leave(None)
+        await self._call("/init_weight_transfer_engine", {"init_info": {"patch_dir": str(folder)}})
+
+    async def load_patches(self, newest: int, label: str) -> None:
+        await self.begin_buckets()
+        await self._call("/update_weights", {"update_info": {"version": newest}})
+        await self.end_buckets(label)
+
     async def join(self, group: Group, first_rank: int) -> None:
         await self._call("/init_weight_transfer_engine", {"init_info": group.invitation(first_rank)})
 

@@ -23,6 +23,7 @@ from megatron_rl.options import at_least
 from megatron_rl.rollout import background
 from megatron_rl.rollout.samplers.client import Retrying, TransientError
 from megatron_rl.rollout.samplers.interface import Sampler
+from megatron_rl.rollout.samplers.patches import Patches
 from megatron_rl.rollout.samplers.protocols import VLLM, Generated, Server, SGLang, not_finite
 from megatron_rl.rollout.samplers.routes import LABEL_PREFIX, Adapter, Broadcast, Disk, Route, all_of
 from megatron_rl.sampling import Completion, Decodes, SamplingRequest
@@ -46,8 +47,8 @@ class ServerOptions:
     """The wait for one reply."""
     retries: int = 40
     """How often a request is repeated; the default's pauses add up to about 8 minutes, enough for a restart."""
-    weights: Literal["disk", "broadcast", "adapter"] | None = None
-    """All weights through `weights_dir` or by a broadcast, or an adapter alone. By default disk; adapter with LoRA."""
+    weights: Literal["disk", "broadcast", "sparse_disk", "adapter"] | None = None
+    """How new weights reach the servers. By default `disk`, or with LoRA `adapter`. `sparse_disk` is for vLLM."""
     weights_dir: str | None = None
     """A folder for this run alone, at the same path on the servers; by default sampler_weights in the run's folder."""
     broadcast_host: str | None = None
@@ -94,6 +95,8 @@ class ServerSampler(Sampler):
         self._route: Route
         if options.weights == "broadcast":
             self._route = Broadcast(self.servers, self._retrying, options.broadcast_host, options.timeout_seconds)
+        elif options.weights == "sparse_disk":
+            self._route = Patches(self.servers, self._retrying, weights_dir)
         elif options.weights == "adapter":
             self._route = Adapter(self.servers, self._retrying, weights_dir, keep=max_staleness + 1)
         else:
