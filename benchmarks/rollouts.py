@@ -81,7 +81,7 @@ def overlap():
 def host_work(samples, folder):
     """All that the trainer does with a rollout, but the model's passes. CPU time, since the ranks may share cores."""
     sizes = ["seq_length=8192", "max_position_embeddings=8192", f"global_batch_size={samples}"]
-    job = Job("tiny", [*ONE_RANK, *sizes, f"rl.rollout={HERE}:ready_made"])
+    job = Job("tiny", [*ONE_RANK, *sizes, f"rl.rollout={HERE}:ready_made", "rl.rewards=exact_match"])
     engine = Engine(**job.config.engine_options)
     replica, progress = ranks.Replica.of(engine.data_parallel_rank), Progress(shuffles=True)
     source = rollout_source(job, replica, Clock(), folder)

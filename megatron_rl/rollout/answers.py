@@ -57,10 +57,10 @@ def _as_text(answer: object) -> str:
     return text
 
 
-def numbers(text: str) -> list[tuple[str, Fraction | None]]:
-    """Each number as written, and its value. A root, a power or a multiple of pi has none."""
-    found = (match for match in _NUMBER.finditer(_plain(text)) if match[0][0] not in "^_")
-    return [(match[0], _value(match)) for match in found]
+def numbers(text: str, *, last: int = 0) -> list[tuple[str, Fraction | None]]:
+    """Each number as written, or the `last` few, and its value. A root, a power or a multiple of pi has none."""
+    found = [match for match in _NUMBER.finditer(_plain(text)) if match[0][0] not in "^_"]
+    return [(match[0], _value(match)) for match in found[-last:]]
 
 
 def _plain(text: str) -> str:

@@ -35,7 +35,7 @@ def last_number(completion: str, answer: object) -> dict[str, float | str]:
         all(len(values) == 1 and values[0] is not None for values in wanted),
         f"the answer {brief(answer)} is not one number. Write it like 1234.5, or use another reward.",
     )
-    found = numbers(completion)
+    found = numbers(completion, last=1)
     if not found:
         return {"reward": 0.0, "feedback": "The response holds no number."}
     written, value = found[-1]
