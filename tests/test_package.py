@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 from support import ROOT
 from support.commands import history
 from transformers import AutoModelForCausalLM
@@ -16,6 +17,7 @@ def run(*command, **options):
     return done
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_tiny_outside_the_checkout(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     run(*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, ROOT)

@@ -8,10 +8,9 @@ import yaml
 from omegaconf import OmegaConf
 
 from megatron_rl.config.flags import parse_flags
+from megatron_rl.config.megatron_arguments import Layer
 from megatron_rl.data.text_files import read_text
 from megatron_rl.errors import InputError, require, suggest
-
-Layer = dict[str, Any]  # the keys and values of one file or override, or of several once merged
 
 MAX_BYTES = 2**20
 MAX_NESTING = 16

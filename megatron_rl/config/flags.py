@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from megatron_rl.config.megatron_arguments import KNOWN, SWITCHES, UNUSED, Unresolved, closest, lookup
+from megatron_rl.config.megatron_arguments import KNOWN, SWITCHES, UNUSED, Layer, Unresolved, closest, lookup
 from megatron_rl.errors import InputError, brief, require, warn
 
 __all__ = ["Unresolved", "parse_flags"]
@@ -64,7 +64,7 @@ class _Block:
     live: bool = True
 
 
-def parse_flags(text: str, where: str) -> dict[str, Any]:
+def parse_flags(text: str, where: str) -> Layer:
     """The arguments that the script `text` gives to Megatron, by name. `where` names the file in errors."""
     script = _Script(where)
     try:

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from megatron_rl.config.files import Layer, find_config, parse_override, read_layer
-from megatron_rl.config.megatron_arguments import RL_KEY, canonical, lookup, read_flags, translate
+from megatron_rl.config.files import find_config, parse_override, read_layer
+from megatron_rl.config.megatron_arguments import RL_KEY, Layer, canonical, lookup, read_flags, translate
 from megatron_rl.config.schema import DATA_KEYS, Config, RLConfig
 from megatron_rl.errors import InputError, noted_in, problems_of, raise_all, require
 from megatron_rl.models.block import SPEED

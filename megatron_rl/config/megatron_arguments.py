@@ -10,6 +10,8 @@ from typing import Any
 from megatron_rl.errors import InputError, brief, nearest, noted_in, raise_all, require
 from megatron_rl.options import convert
 
+Layer = dict[str, Any]  # the keys and values of one file or override, or of several once merged
+
 RL_KEY = "rl_from_megatron"
 
 
@@ -113,9 +115,9 @@ def closest(name: str, others: Collection[str] = ()) -> str | None:
     return None
 
 
-def read_flags(words: Sequence[str]) -> dict[str, Any]:
+def read_flags(words: Sequence[str]) -> Layer:
     """Flags as a shell has passed them. The last of a name wins. An unknown one is kept, to be named with the rest."""
-    layer: dict[str, Any] = {}
+    layer: Layer = {}
     starts = [index for index, word in enumerate(words) if word.startswith("--")]
     problems = [
         f"'{word}' stands before any flag. Put key=value before `--`." for word in words[: min(starts, default=None)]
@@ -138,9 +140,9 @@ def read_flags(words: Sequence[str]) -> dict[str, Any]:
     return layer
 
 
-def canonical(layer: Mapping[Any, Any]) -> dict[str, Any]:
+def canonical(layer: Mapping[Any, Any]) -> Layer:
     """Give each top-level key of one file or override its one name, so that later layers override earlier ones."""
-    result: dict[str, Any] = {}
+    result: Layer = {}
     spelt: dict[str, str] = {}
     for key, value in _flatten(layer):
         name, opposite = lookup(key)
@@ -175,14 +177,14 @@ def canonical(layer: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def translate(
-    merged: Mapping[str, Any], supported: Collection[str], problems: list[str], speed: Container[str] = ()
-) -> tuple[dict[str, Any], list[str]]:
+    merged: Layer, supported: Collection[str], problems: list[str], speed: Container[str] = ()
+) -> tuple[Layer, list[str]]:
     """Split the merged top level into the supported keys and the names of unused arguments. All else is a problem."""
     given = dict(merged)
     if given.get("padded_vocab_size") and not (given.get("vocab_size") or given.get("hf_model")):
         given["vocab_size"] = given.pop("padded_vocab_size")
-    kept: dict[str, Any] = {}
-    further: dict[str, Any] = {}
+    kept: Layer = {}
+    further: Layer = {}
     unused = []
     for key in sorted(given, key=lambda key: (key not in _OTHER_MODELS, key in KNOWN and key not in FIXED)):
         value = given[key]
@@ -216,7 +218,7 @@ def translate(
     return kept, sorted(unused)
 
 
-def _unknown_flag(flag: UnknownFlag, given: Mapping[str, Any]) -> str:
+def _unknown_flag(flag: UnknownFlag, given: Layer) -> str:
     match = closest(lookup(flag.text)[0])
     guess = f" Did you mean --{match.replace('_', '-')}?" if match else ""
     names = ",".join(value.text[2:] for value in given.values() if isinstance(value, UnknownFlag))
@@ -231,7 +233,7 @@ def _neutral(key: str, table: Mapping[str, str]) -> list[str]:
     return (table[key] or ("false" if key in SWITCHES else "null")).split("|")
 
 
-def _of_the_model(key: str, value: object, given: Mapping[str, Any]) -> dict[str, object]:
+def _of_the_model(key: str, value: object, given: Layer) -> dict[str, object]:
     if key == "yarn_correction_range_round_to_int":  # Unlike other switches, it is on by default.
         return {key: value}
     if _is_neutral(key, value, MODEL):
@@ -254,8 +256,8 @@ def _flatten(layer: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
             yield str(key), value
 
 
-def _rl_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    rl: dict[str, Any] = {}
+def _rl_options(arguments: Layer) -> Layer:
+    rl: Layer = {}
     for key, (kind, path) in _RL.items():
         if arguments.get(key) is None or isinstance(arguments[key], Unresolved):
             continue
@@ -283,7 +285,7 @@ def _has(options: Any, path: str) -> bool:
     return isinstance(options, Mapping) and name in options and (not rest or _has(options[name], rest))
 
 
-def _require_resolved(key: str, value: Any) -> None:
+def _require_resolved(key: str, value: object) -> None:
     if isinstance(value, Unresolved):
         raise InputError(
             f"{key}: only a shell could work out `{value.text}` ({value.file}, line {value.line}), and the script is "
@@ -291,7 +293,7 @@ def _require_resolved(key: str, value: Any) -> None:
         )
 
 
-def _require_neutral(key: str, value: Any, given: Mapping[str, Any]) -> None:
+def _require_neutral(key: str, value: object, given: Layer) -> None:
     is_weight_decay = key in ("start_weight_decay", "end_weight_decay") and _same(value, str(given.get("weight_decay")))
     if is_weight_decay or _is_neutral(key, value, FIXED):
         return

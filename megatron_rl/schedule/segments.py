@@ -4,7 +4,7 @@ Axis suffixes: S the positions on this CP rank, T all tokens of all samples, a s
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -172,7 +172,13 @@ def teach_segments(core: MegatronModule) -> None:
 
 
 def _attend(
-    own_way: Any, layer: MegatronModule, query: Tensor, key: Tensor, value: Tensor, *args: object, **kwargs: object
+    own_way: Callable[..., Tensor],
+    layer: MegatronModule,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *args: object,
+    **kwargs: object,
 ) -> Tensor:
     row = kwargs.get("packed_seq_params")
     if not isinstance(row, Segmented) or row.context is None:

@@ -123,6 +123,7 @@ def test_the_first_trained_token_follows_the_prompt_that_sampling_uses():
 
 
 @pytest.mark.parametrize("kind", ["one turn", "two turns", "tool"])
+@pytest.mark.slow
 def test_masks_agree_with_trls_training_templates(kind):
     messages, compared = CONVERSATIONS[kind][0], 0
     messages = [message | {"content": message["content"] or ""} for message in messages]

@@ -102,6 +102,7 @@ def after_loading(job, folder):
     return engine_of(job, load=folder).forward([{"tokens": [1, 2, 3, 4]}])[0]
 
 
+@pytest.mark.slow
 def test_megatrons_default_block_trains_from_its_own_script_and_goes_back(tmp_path):
     before, mtp = on_ranks(1, with_plain_megatron, tmp_path / "pretrained", True, mtp_num_layers=1)[0]
     job = job_of(tmp_path, "")

@@ -113,6 +113,7 @@ def test_training_from_the_seed_and_both_exports(models, tmp_path, shape):
     assert drawn["sampling_logprobs"][2:] == pytest.approx(wanted, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_learns_resumes_under_another_layout_and_exports(tmp_path):
     options = ["rl.lora={rank: 4, targets: [v_proj, down_proj, lm_head]}", "rl.losses.kl.weight=1e-3", "lr=2e-2"]
     whole = train(tmp_path, *ONE_RANK, *options, "train_iters=16", save="whole")

@@ -48,7 +48,12 @@ def sample_after_a_large_step(model, samples, **options):
     return drawn, scored, others
 
 
-@pytest.mark.parametrize("case", CASES)
+SLOW = ("ep2-tp2", "ep2-pp2-recomputed", "ep2-cp2")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in CASES]
+)
 def test_both_draw_the_same_tokens_from_fresh_weights(models, case):
     name, (size, options) = CASES[case]
     for drawn, scored, others in on_ranks(

@@ -57,6 +57,7 @@ def one_rank(tmp_path_factory):
     return expected
 
 
+@pytest.mark.slow
 def test_ranks_spawned_as_on_gpus_are_quiet_and_match_one_rank(tmp_path, one_rank):
     output = Command(tmp_path, *TRAIN, "save=run", "--nproc", 2, environment=ON_CPU, spawn=True).wait()
     assert_trained_on_two_ranks(tmp_path / "run", output, one_rank)
@@ -69,6 +70,7 @@ def test_scripts_pass_shellcheck():
     assert result.returncode == 0, result.stdout
 
 
+@pytest.mark.slow
 def test_two_nodes_form_one_world_and_match_one_rank(tmp_path, one_rank):
     folder = tmp_path / "a b; $(echo c) $$d $local_rank *"  # Neither a shell nor torchrun may expand it.
     shared = {"NNODES": "2", "NPROC_PER_NODE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

@@ -28,6 +28,7 @@ def test_tiny_learns_and_its_export_answers(tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["grpo", "dapo", "gspo", "cispo", "dppo", "topr"])
+@pytest.mark.slow
 def test_each_recipe_raises_the_reward_on_the_tiny_task(tmp_path, recipe):
     own = {
         key: value
