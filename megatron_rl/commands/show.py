@@ -65,7 +65,7 @@ def _sides(found: Iterator[tuple[Row, Read[Any]]]) -> Iterator[tuple[Row, Read[A
             yield replace(row, where=row.where + name), replace(read, item=side)
 
 
-def _fields(item: Prompt | Sample | None) -> dict[str, list[int]]:
+def _fields(item: Prompt | Sample | None) -> dict[str, list[float]]:
     assert item is not None
     if isinstance(item, Prompt):
         return {"tokens": item.tokens}
