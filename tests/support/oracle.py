@@ -306,7 +306,7 @@ def named(model, read=lambda parameter: parameter.grad):
             tensors |= {f"{stem}.{index}.down_proj.weight": one for index, one in enumerate(tensor)}
         else:
             tensors[name] = tensor
-    if model.config.model_type == "mixtral":
+    if type(model).__name__.startswith("Mixtral"):
         for ours, stored in {
             ".mlp.": ".block_sparse_moe.",
             "gate_proj": "w1",
