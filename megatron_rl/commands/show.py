@@ -33,11 +33,10 @@ def show(job: Job, count: int, as_json: bool) -> None:
     ]
     tokenizer = None if as_json else find_tokenizer(job.config)
     for row, read in _sides(islice(filter(None, chain.from_iterable(zip_longest(*sets))), count)):
-        fields = _fields(read.item)
+        tokens, mask = _tokens_and_mask(read.item)
         if as_json:
-            print(json.dumps(fields))
+            print(json.dumps({"tokens": tokens} if mask is None else {"tokens": tokens, "loss_mask": mask}))
             continue
-        tokens, mask = fields["tokens"], fields.get("loss_mask")
         loss = f", {sum(map(bool, mask))} with a loss, shown ⟦like this⟧" if mask else ""
         console.print(Text(_printable(f"{row.where}: {len(tokens)} tokens{loss}"), "bold"))
         console.print(_text(tokens, mask or [0] * len(tokens), tokenizer))
@@ -65,12 +64,12 @@ def _sides(found: Iterator[tuple[Row, Read[Any]]]) -> Iterator[tuple[Row, Read[A
             yield replace(row, where=row.where + name), replace(read, item=side)
 
 
-def _fields(item: Prompt | Sample | None) -> dict[str, list[float]]:
+def _tokens_and_mask(item: Prompt | Sample | None) -> tuple[list[int], list[float] | None]:
     assert item is not None
     if isinstance(item, Prompt):
-        return {"tokens": item.tokens}
+        return item.tokens, None
     mask = [int(weight) if weight.is_integer() else weight for weight in item["loss_mask"].double().tolist()]
-    return {"tokens": item["tokens"].tolist(), "loss_mask": mask}
+    return item["tokens"].tolist(), mask
 
 
 def _text(tokens: list[int], mask: list[float], tokenizer: Tokenizer | None) -> Text:
