@@ -80,7 +80,8 @@ def wait_on_cpu(timeout_minutes: float) -> None:
     """From now on, ranks wait for each other's host work over gloo, where NCCL's watchdog can't end the job."""
     global _patient
     if dist.get_world_size() > 1:
-        _patient = dist.new_group(backend="gloo", timeout=timedelta(minutes=timeout_minutes))
+        group = dist.new_group(backend="gloo", timeout=timedelta(minutes=timeout_minutes))
+        _patient = cast(dist.ProcessGroup, group)  # Every rank is a member.
 
 
 def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
@@ -136,7 +137,8 @@ class Replica:
         teams = [[rank for rank, found in enumerate(numbers) if found == one] for one in range(max(numbers) + 1)]
         group = None
         if len(teams) > 1 and len(teams[number]) > 1:
-            group, _ = dist.new_subgroups_by_enumeration(teams, backend="gloo")
+            own, _ = dist.new_subgroups_by_enumeration(teams, backend="gloo")
+            group = cast(dist.ProcessGroup, own)  # Every rank is in a team.
         return cls(number, len(teams), teams[number].index(dist.get_rank()), len(teams[number]), group)
 
     def gather(self, value: T) -> list[T]:

@@ -6,6 +6,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from datetime import timedelta
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -68,7 +69,7 @@ class TorchGroup(Group):
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         sent = [tensor.contiguous() if self._on_gpu else tensor.cpu().contiguous() for tensor in tensors]
         for work in [dist.broadcast(tensor, 0, self._group, async_op=True) for tensor in sent]:
-            work.wait()
+            cast(dist.Work, work).wait()
 
     def close(self) -> None:
         if self._group is not None and self._on_gpu:
