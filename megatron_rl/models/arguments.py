@@ -88,6 +88,10 @@ class Arguments(ArchitectureArguments):
     """The vocabulary of a `GPT2BPETokenizer`."""
     merge_file: str | None = None
     """The merges of a `GPT2BPETokenizer`."""
+    null_tokenizer_eod_id: int | None = None
+    """The id that ends a text under `NullTokenizer`; by default the last of `vocab_size`."""
+    trust_remote_code: bool = False
+    """Whether the Python files that come with a tokenizer may be run."""
     spec: list[str] | None = None
     """A module and a name in it: a layer spec of your own, or a function that returns one."""
     transformer_config: dict[str, object] = field(default_factory=dict)
