@@ -1,6 +1,7 @@
 """Arguments in, exit code out: 0 for success, 2 for a mistake in the input, 1 for anything else."""
 
 import argparse
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -26,6 +27,16 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _gibibytes(text: str) -> float:
+    try:
+        size = float(text)
+    except ValueError:
+        size = math.nan
+    if not 0 < size < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number of GiB above 0, such as 80; got '{text}'")
+    return size
+
+
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="megatron-rl", description="RL and distillation for Megatron.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -36,6 +47,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         if name == "score":
             command.add_argument("out", type=Path, help="the JSONL file to write")
         command.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as rl.temperature=0.7")
+        if name == "check":
+            fits = "say whether the run fits GPUs of this size (default: this machine's GPUs)"
+            command.add_argument("--gpu-memory", type=_gibibytes, metavar="GIB", help=fits)
         if name == "eval":
             command.add_argument("--checkpoint", type=Path, help="a run's folder, or one iter_N in it")
             command.add_argument("--json", action="store_true", help="print every metric, as a line of eval.jsonl")
