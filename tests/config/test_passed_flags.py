@@ -55,3 +55,8 @@ def test_a_real_shell_and_torchrun_pass_them_through(tmp_path):
     environment = os.environ | {"PYTHON": sys.executable, "NPROC_PER_NODE": "2", "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(["bash", "run.sh"], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert "CP 2" in done.stdout and len(history(tmp_path / "run")) == 1, done.stderr
+
+
+def test_the_tokenizers_flags_reach_their_keys():
+    loaded = load_config("tiny", ["--", "--trust-remote-code", "--null-tokenizer-eod-id", "3"])
+    assert (loaded.config.trust_remote_code, loaded.config.null_tokenizer_eod_id, loaded.unused) == (True, 3, [])
