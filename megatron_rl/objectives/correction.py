@@ -24,6 +24,7 @@ class RolloutCorrection:
     rollout_is: Literal["token", "sequence"] | None = None
     rollout_is_threshold: str = "2.0"
     rollout_is_batch_normalize: bool = False
+    rollout_is_all_losses: bool = False
     rollout_rs: str | None = None
     rollout_rs_threshold: str | None = None
     bypass_mode: bool = False

@@ -30,6 +30,12 @@ class Loss:
     clips_ratio: ClassVar[Any] = False
     """True if it bounds its ratio to the old policy, which the rollout correction's `bypass_mode` relies on."""
 
+    ratio_against_sampler: ClassVar[Any] = None
+    """True if its ratio is against the sampler, so that the rollout correction's weights would count that gap twice.
+
+    By default, that is so if it needs `sampling_logprobs` and not `old_logprobs`.
+    """
+
     def per_token(self, tokens: Tokens) -> Tensor:
         """One value for each of these tokens, which may be any part of the batch."""
         raise NotImplementedError(f"{type(self).__name__} must define per_token(self, tokens).")
@@ -40,6 +46,9 @@ class Loss:
 
     def as_term(self, name: str) -> Term:
         require(not isinstance(self.needs, str), f"losses.{name}: `needs` must be a tuple: ({self.needs!r},).")
+        against_sampler = self.ratio_against_sampler
+        if against_sampler is None:
+            against_sampler = "sampling_logprobs" in self.needs and "old_logprobs" not in self.needs
         return Term(
             name=name,
             weight=self.weight,
@@ -49,6 +58,7 @@ class Loss:
             sequence_level=self.sequence_level,
             scales_with_advantage=self.scales_with_advantage,
             clips_ratio=self.clips_ratio,
+            ratio_against_sampler=against_sampler,
             corrected="advantages" in self.needs,
         )
 

@@ -146,6 +146,7 @@ class DRO(_AgainstSampler):
 
     beta: float = 0.05
     scales_with_advantage = False
+    ratio_against_sampler = False  # It has no ratio at all.
 
     def __post_init__(self) -> None:
         at_least(self, 0, "beta")

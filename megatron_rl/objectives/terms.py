@@ -69,6 +69,7 @@ class Term:
     sequence_level: bool
     scales_with_advantage: bool
     clips_ratio: bool
+    ratio_against_sampler: bool
     corrected: bool  # rollout weights and rejection apply to it
     stepwise: bool = False  # rejection in bypass mode judges each token as a sequence of its own
     mask: str = "loss_mask"  # the field whose zeros leave this term and its denominator

@@ -62,6 +62,11 @@ class WeightedSum:
         return any(term.reads_values for term in self.terms)
 
     @property
+    def takes_importance_weights(self) -> bool:
+        """Whether some term leaves the gap between the sampler and the trainer for importance weights to correct."""
+        return any(term.corrected and not term.ratio_against_sampler for term in self.terms)
+
+    @property
     def couples(self) -> bool:
         return any(term.couple for term in self.terms)
 
@@ -93,7 +98,10 @@ class WeightedSum:
             metrics |= reduce_metrics(gap, peers)
             if self.correction.rollout_is:
                 weights_N, size = self.correction.weigh(tokens, peers)
-                fields["rollout_is_weights"] = weights_N * fields.get("rollout_is_weights", 1)
+                given_N = fields.get("rollout_is_weights", torch.ones_like(weights_N))
+                fields["rollout_is_weights"] = weights_N * given_N
+                if not self.correction.rollout_is_all_losses and any(t.ratio_against_sampler for t in self.terms):
+                    fields["given_is_weights"] = given_N
                 metrics |= size
             fields = {name: values[kept_N] for name, values in fields.items()}
             sequence_N = sequence_N[kept_N]
@@ -159,7 +167,11 @@ class WeightedSum:
                 isinstance(values_N, Tensor) and values_N.shape == tokens.loss_mask.shape,
                 f"losses.{term.name}: per_token must return one value a token, like tokens.logprobs. Don't reduce it.",
             )
-            share_N = shares[term.name] * correction_N if term.corrected else shares[term.name]
+            share_N = shares[term.name]
+            if term.corrected and term.ratio_against_sampler and "given_is_weights" in tokens:
+                share_N = share_N * tokens.given_is_weights.detach()  # Its own ratio does the rest.
+            elif term.corrected:
+                share_N = share_N * correction_N
             unweighted = (torch.where(share_N != 0, values_N, 0) * share_N).sum()
             summands.append(term.weight * unweighted)
             metrics[f"loss/{term.name}"] = Metric(summands[-1], "sum")
