@@ -19,6 +19,14 @@ Span = tuple[int, int]  # of characters
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 THINK, END_THINK = "<think>", "</think>"
+REASONING_TAGS = {
+    THINK: END_THINK,
+    "<thinking>": "</thinking>",
+    "[THINK]": "[/THINK]",
+    "<seed:think>": "</seed:think>",
+    "◁think▷": "◁/think▷",
+    "<|channel>thought": "<channel|>",
+}
 
 _FIRST, _SECOND = "probe1probe", "probe2probe"
 _QUESTION = {"role": "user", "content": "Hi"}

@@ -41,7 +41,9 @@ class Chat:
         self._tokens = list(prompt.tokens)
         self._mask = [0] * len(prompt.tokens)
         self._logprobs = [0.0] * len(prompt.tokens)
+        self._turns: Messages = []  # the messages that the ids hold after the prompt
         self._unsent: Messages = []
+        self._turn_ids: list[int] = []  # of the model's latest turn, which may take several replies
         self._last: Reply | None = None
         self._is_waiting = False
 
@@ -50,7 +52,8 @@ class Chat:
         require(
             not self._is_waiting, "chat.reply: this chat is already waiting for a reply. Use chat.new for a second."
         )
-        added = self._bridge() if self._unsent else []
+        sent = list(self._unsent)
+        added = self._bridge() if sent else []
         self._is_waiting = True
         try:
             drawn = await self._ask(self._tokens + added, max_new_tokens)
@@ -60,9 +63,8 @@ class Chat:
             self._tokens += added + drawn.tokens
             self._mask += [0] * len(added) + [1] * len(drawn.tokens)
             self._logprobs += [0.0] * len(added) + drawn.logprobs
-            self._unsent = []
-        said = drawn.tokens[:-1] if drawn.tokens and drawn.tokens[-1] in self._stop_ids else drawn.tokens
-        self._last = Reply(self._encoder.tokenizer.decode(said), drawn.tokens, drawn.truncated)
+            self._record_turn(sent, drawn.tokens)
+        self._last = Reply(self._decode(drawn.tokens), drawn.tokens, drawn.truncated)
         return self._last
 
     def add_user(self, text: str) -> None:
@@ -87,7 +89,22 @@ class Chat:
             "sampling_logprobs": list(self._logprobs),
             "truncated": self._last is not None and self._last.truncated,
             "reward": self.reward,
+            "transcript": copy.deepcopy({"prompt": self.prompt.conversation.messages, "completion": self._turns}),
         }
+
+    def _record_turn(self, sent: Messages, drawn: list[int]) -> None:
+        """Keep the messages that went before a reply, and the reply itself, beside their ids."""
+        del self._unsent[: len(sent)]  # Others may have been added during the wait.
+        if sent or not self._turns:
+            self._turns += [{name: value for name, value in one.items() if name != "tool_call_id"} for one in sent]
+            self._turns.append({"role": "assistant"})
+            self._turn_ids = []
+        self._turn_ids += drawn
+        self._turns[-1]["content"] = self._decode(self._turn_ids)
+
+    def _decode(self, ids: list[int]) -> str:
+        """Decode the model's text, without its end token."""
+        return self._encoder.tokenizer.decode(ids[:-1] if ids and ids[-1] in self._stop_ids else ids)
 
     def _add(self, message: Message) -> None:
         require(self._last, "chat: the model has not spoken yet. Await chat.reply() first, or start with chat.new.")
