@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -103,6 +104,24 @@ def at_least(options: object, minimum: float, *names: str, strictly: bool = Fals
         value = getattr(options, name)
         if value is not None and not (value > minimum if strictly else value >= minimum):
             raise InputError(f"{name}: must be {'above' if strictly else 'at least'} {minimum}, got {value}.")
+
+
+def at_most(options: object, maximum: int, *names: str) -> None:
+    """Check an upper bound on those of the named fields that are set."""
+    for name in names:
+        value = getattr(options, name)
+        if value is not None and value > maximum:
+            raise InputError(f"{name}: must be at most {maximum:,}, got {value}. Lower it.")
+
+
+def require_local(path: object, where: str) -> None:
+    """Refuse an address such as s3://bucket/run, which would be taken for a local folder named `s3:`."""
+    # One slash is enough, since `Path` collapses the two.
+    if isinstance(path, str | PurePath) and re.match(r"\s*[A-Za-z][A-Za-z0-9+.-]*:/", str(path)):
+        raise InputError(
+            f"{where}: {brief(str(path))} is an address, but only local paths work. Mount that storage, or use a "
+            "local folder and copy the files."
+        )
 
 
 def fraction(options: object, *names: str) -> None:

@@ -97,8 +97,9 @@ class RLConfig(DataOptions):
     """The denominator of `seq-mean-token-sum-norm`; in an online run, by default `max_new_tokens`."""
     advantage: object = "grpo"
     """The estimator that turns rewards into advantages: a name, or a name with its options."""
-    rollout_correction: dict[str, object] | None = None
-    """Importance weights and rejection, for a sampler whose log-probs differ from the trainer's."""
+    rollout_correction: dict[str, object] | bool | None = None
+    """Importance weights and rejection, for a sampler whose log-probs differ from the trainer's. By default
+    `rollout_is: token` with `max_staleness`, or with servers in half precision; `false` turns that off."""
     temperature: float = 1.0
     """Of the sampler, and of every log-prob."""
     teacher: TeacherOptions | None = None
@@ -261,7 +262,7 @@ class RLConfig(DataOptions):
             not self.model_provider or callable(import_object(self.model_provider, "model_provider")),
             "model_provider: name a function.",
         )
-        assert self.sources and self.sampler_options and self.reward_functions is not None  # Reading them checks them.
+        _ = self.sources, self.sampler_options, self.reward_functions  # Reading them checks them.
 
     @cached_property
     def sources(self) -> dict[str, Sources]:
@@ -292,8 +293,10 @@ class RLConfig(DataOptions):
             advantage=self.advantage,
         )
         correction = self.rollout_correction
-        if correction is None and self.max_staleness and any(term.corrected for term in objective().total().terms):
-            correction = {"rollout_is": "token"}
+        if correction is None and self.max_staleness and objective().total().takes_importance_weights:
+            correction = True
+        if isinstance(correction, bool):
+            correction = {"rollout_is": "token"} if correction else None
         return objective(rollout_correction=correction)
 
     @property

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from megatron_rl.config.load import Loaded, load_config
+from megatron_rl.config.schema import Config
 from megatron_rl.data.datasets import Dataset
 from megatron_rl.data.formats import Format, Prompt, PromptFormat, SampleFormat
 from megatron_rl.data.index import Index, make_index
@@ -52,7 +53,8 @@ class Job:
                 self.config, reads_weights=reads_weights, has_provider=self.rl.model_provider is not None
             )
             shape = self.architecture.shape
-            self.config = layout.fitted(self.config, shape)
+            self.config = _with_default_correction(layout.fitted(self.config, shape))
+            self.rl = self.config.rl
             layout.check_layout(self.config, shape)
             self.lora, self.architecture = plan_lora(self.rl.lora, self.config, self.architecture)
             split = layout.split(self.config, shape)
@@ -185,6 +187,18 @@ class Job:
             sources = self.rl.sources[key]
             self._indexes[key] = make_index(sources, rows_as, inspect, limit=self.seq_length, overlong=overlong)
         return Dataset(self._indexes[key], rows_as)
+
+
+def _with_default_correction(config: Config) -> Config:
+    """Turn importance weights on for servers in half precision, whose kernels round unlike the trainer's."""
+    rl = config.rl
+    uses_servers = rl.prompts is not None and rl.sampler_options[0] in SERVERS
+    is_half = config.bf16 or config.fp16
+    if rl.rollout_correction is not None or rl.max_staleness or not (uses_servers and is_half):
+        return config
+    if not rl.objective.total().takes_importance_weights:
+        return config
+    return replace(config, rl=replace(rl, rollout_correction={"rollout_is": "token"}))
 
 
 def _check_values(sample: Sample, name: str, temperature: float) -> None:

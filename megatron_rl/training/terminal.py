@@ -17,11 +17,18 @@ _COLUMNS = {
     "step_seconds": "{:6.2f} s",
 }
 _HELD_OUT = {"eval/loss": "held-out loss {:.4g}", "eval/kl_to_teacher": "held-out KL to the teacher {:.4f}"}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Escape the control characters that a terminal would obey. Tabs and line breaks stay."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def say(message: str) -> None:
+    """Print on the first rank. The message may hold text from data, rewards or servers."""
     if ranks.is_first():
-        print(message, flush=True)
+        print(printable(message), flush=True)
 
 
 def step_line(step: int, last: int, metrics: Metrics, *, with_loss: bool, width: int | None) -> str:
