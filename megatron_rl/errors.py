@@ -18,6 +18,10 @@ class InputErrors(InputError):
         self.problems = problems
 
 
+class MissingHereError(InputError):
+    """This machine lacks a file, a package or access that another machine may have. `check` only notes these."""
+
+
 class SetupWarning(UserWarning):
     """Something that is probably a mistake, but may be meant. The command line shows it, and no other warning."""
 

@@ -1,20 +1,22 @@
 """Which model to build: read from a Hugging Face folder, or made from Megatron's arguments."""
 
 import contextlib
-import json
+import copy
 from dataclasses import dataclass, fields, replace
-from typing import Literal
+from typing import Any, Literal
 
 import transformers
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from megatron_rl.errors import InputError, brief, raise_all, require, warn
 from megatron_rl.models import block
 from megatron_rl.models.arguments import ArchitectureArguments, Arguments
+from megatron_rl.models.config_keys import unknown_settings
 from megatron_rl.models.families import FAMILIES
 from megatron_rl.models.families.family import Family, Shape
-from megatron_rl.models.hub import hub_file
+from megatron_rl.models.hub import hub_file, read_json
 from megatron_rl.models.stored import has_its_own_head
 from megatron_rl.models.tokenizer import as_ids, load_tokenizer
 from megatron_rl.options import convert
@@ -22,6 +24,9 @@ from megatron_rl.options import convert
 _NO_TOKENS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
 # A pretraining config may name a shorter context, and the tokenizer's size in place of the embedding's.
 _FREE = ("max_position_embeddings", "group_query_attention", "vocab_size")
+_USE_MEGATRON = (
+    "If you have it as a Megatron checkpoint, describe it with Megatron's arguments and name that in `load`."
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Twin:
 
     family: Family
     config: transformers.PreTrainedConfig
+    has_vision_model: bool = False  # in its folder, beside the text model that `config` describes
 
 
 @dataclass(frozen=True)
@@ -63,30 +69,53 @@ class Architecture:
         return ROPE_INIT_FUNCTIONS[kind](self.twin.config)
 
 
-def read_architecture(model: str, where: str = "hf_model", *, reads_weights: bool = True) -> Architecture:
+def read_architecture(
+    model: str, where: str = "hf_model", *, reads_weights: bool = True, checks_keys: bool = True
+) -> Architecture:
+    """Translate a folder's config.json. Without `reads_weights`, no weights are downloaded to check a tied head."""
     path = hub_file(model, "config.json", where)
-    if path is None:
-        raise InputError(f"{where}: {model} has no config.json. Give a Hugging Face model's folder or hub name.")
+    if path is None and hub_file(model, "adapter_config.json", where):
+        raise InputError(f"{where}: {model} is a PEFT adapter. Name its base here, and the adapter in lora.adapter.")
+    require(path, f"{where}: {model} has no config.json. Give a Hugging Face model's folder or hub name.")
+    stored = read_json(model, "config.json", where)
+    kind = stored.get("model_type")
+    require(kind, f"{where}: {model} is no Hugging Face model. If it is a run's folder, export it, or use `load`.")
+    family = FAMILIES.get(str(kind))
+    if family is None:
+        raise InputError(
+            f"{where}: {model} is of type '{kind}'. The supported types are {', '.join(FAMILIES)}. "
+            + _advice_for_other_type(stored)
+        )
     try:
-        stored = json.loads(path.read_text(encoding="utf-8"))
-        kind = stored.get("model_type")
-        config = FAMILIES[kind].read_config(stored) if kind in FAMILIES else None
+        config = family.read_config(copy.deepcopy(stored))
     except Exception as error:
         raise InputError(f"{where}: cannot read {path}: {error}. Download or export the model again.") from None
-    remedy = "Describe it with Megatron's arguments, and name its Megatron checkpoint in `load`."
-    require(kind, f"{where}: {model} is no Hugging Face model. If it is a run's folder, export it, or use `load`.")
-    require(config, f"{where}: {model} is of type '{kind}'. The supported types are {', '.join(FAMILIES)}. {remedy}")
-    assert config is not None
-    family = FAMILIES[kind]
     for feature, used in family.unsupported(config).items():
-        require(not used, f"{where}: {model} uses {feature}, which is not supported. {remedy}")
-    if reads_weights and config.tie_word_embeddings and has_its_own_head(model, family):
+        require(not used, f"{where}: {model} uses {feature}, which is not supported. {_USE_MEGATRON}")
+    if checks_keys and (unknown := list(unknown_settings(stored, family, config))):
+        raise InputError(
+            f"{where}: the config.json of {model} has settings that the {family.model_type} model here would ignore: "
+            f"{'; '.join(unknown)}. If they don't change what the model computes, remove them in a local copy."
+        )
+    if config.tie_word_embeddings and has_its_own_head(model, family, download=reads_weights):
         warn(
             f"{where}: {model} sets tie_word_embeddings, but its lm_head differs from its embedding. They are kept "
             "untied, as transformers does. Set tie_word_embeddings to false in its config.json."
         )
         config.tie_word_embeddings = False
-    return Architecture(family.shape(config), Twin(family, config))
+    return Architecture(family.shape(config), Twin(family, config, has_vision_model="text_config" in stored))
+
+
+def _advice_for_other_type(stored: dict[str, Any]) -> str:
+    if stored.keys() & {"text_config", "vision_config", "audio_config"}:
+        return (
+            "This one has a vision or audio model, which can't be trained here. If its text model is of one of those "
+            "types, save that alone with transformers. Otherwise choose another model."
+        )
+    is_decoder = str(stored["model_type"]) in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "auto_map" in stored
+    if stored.get("is_encoder_decoder") or not is_decoder:
+        return "Choose a decoder-only language model of one of those types."
+    return f"Choose one of those, or add a family as docs/models.md describes. {_USE_MEGATRON}"
 
 
 def find_architecture(a: Arguments, *, reads_weights: bool = True, has_provider: bool = False) -> Architecture:

@@ -94,6 +94,11 @@ def _adjust(model: GPTModel, architecture: Architecture) -> None:
         for name, module in model.named_modules():
             if name.endswith(("q_layernorm", "kv_layernorm", "_up_proj")):
                 module.eps = epsilon
+    for name, parameter in model.named_parameters():
+        # Gated DeltaNet's decay is the exponential of an exponential of A_log. Qwen3.5 stores both of these in float32.
+        if name.endswith((".A_log", ".out_norm.weight")) and model.config.params_dtype != torch.float32:
+            parameter.data = parameter.data.float()
+            vars(parameter)["keep_in_fp32"] = True  # Float16Module then leaves it alone.
     if model.config.add_bias_linear:
         compat.mend_expert_biases(model)
     for parameter in model.parameters():

@@ -51,6 +51,15 @@ class Builder:
 
 def _read_folder(model: Model, architecture: Architecture, folder: str, where: str) -> None:
     family = architecture.twin_for(where).family
-    ranks.on_every_rank(
-        lambda: weights.load_weights(shards_of(model, architecture), Stored(folder, family, where).plain)
-    )
+
+    def read() -> None:
+        stored = Stored(folder, family, where)
+        stored.check()
+        weights.load_weights(shards_of(model, architecture), stored.plain)
+
+    ranks.on_every_rank(read)
+
+
+def check_weights(folder: str, architecture: Architecture, where: str, *, download: bool) -> None:
+    """Refuse weight files that can't be loaded. Without `download`, check only what is on this machine."""
+    Stored(folder, architecture.twin_for(where).family, where, download=download).check()

@@ -2,30 +2,34 @@
 
 import json
 import re
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.dynamic_module_utils import get_relative_imports
 
+from megatron_rl import ranks
+from megatron_rl.errors import InputError, warn
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.chat_template import ChatTemplate
 from megatron_rl.models.checkpoint import Manifest, Stateful
-from megatron_rl.models.hub import hub_file
+from megatron_rl.models.hub import file_names, hub_file, read_json
 from megatron_rl.models.tokenizer import Tokenizer, as_ids, find_tokenizer
 
-_TOKENIZER_FILE = re.compile(
-    r"(token|vocab|merges|special_tokens|added_tokens|chat_template|additional_chat_templates|tekken).*"
-    r"|.*\.(model|tiktoken)"
+# People publish exports and checkpoints, so only what a loader needs is copied, with the license.
+_MODEL_FILE = re.compile(
+    r"(config|generation_config|processor_config|preprocessor_config|video_preprocessor_config)\.json"
+    r"|((?i:licen[cs]e|notice)|LICEN[CS]E-[A-Z]+|MODEL_LICENSE|USE_POLICY|USAGE_POLICY)(\.md|\.txt)?"
 )
-_OTHER_FILE = re.compile(r".*\.(json|md|py|txt|jinja)|LICEN[CS]E.*|NOTICE.*")
-# These describe the old weights, or would have a loader put others over the new ones.
-_STALE_FILE = re.compile(r".*\.index\.json|adapter_config\.json|trainer_state\.json")
-_MAX_OTHER_BYTES = 2**24
+_TOKENIZER_FILE = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template|tekken)\.json"
+    r"|(vocab|merges)\.txt|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
+    r"|(tokenizer|tiktoken|spiece|sentencepiece\.bpe)\.model(\.v\d+)?|[^/]+\.tiktoken"
+)
 
 
 @dataclass
@@ -34,6 +38,31 @@ class Description(Stateful):
 
     arguments: Arguments
     architecture: Architecture
+    _files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)  # on the first rank
+
+    def __post_init__(self) -> None:
+        """Read the source's files now, so that no save depends on the hub or on a folder. Every rank must call this."""
+        if self.architecture.twin is not None:
+            ranks.on_first_rank(self._read_sources)
+
+    def _read_sources(self) -> None:
+        a = self.arguments
+        if a.hf_model:
+            self._files = _read_files(a.hf_model, "hf_model", _MODEL_FILE)
+        if self._tokenizer_folder:
+            try:
+                where = "tokenizer_model" if a.tokenizer_model else "hf_model"
+                self._files |= _read_files(self._tokenizer_folder, where, _TOKENIZER_FILE)
+            except InputError as error:  # A run on token ids needs no tokenizer.
+                warn(f"Checkpoints and exports will have no tokenizer. {error}")
+
+    @property
+    def _tokenizer_folder(self) -> str | None:
+        """The folder or hub name with the tokenizer's files, if the tokenizer comes from one."""
+        source = self.arguments.tokenizer_model or self.arguments.hf_model
+        if not source or self.arguments.tokenizer_type == "NullTokenizer" or Path(source).is_file():
+            return None
+        return source
 
     def write(self, directory: Path) -> None:
         if self.architecture.twin is not None:
@@ -47,16 +76,11 @@ class Description(Stateful):
 
     def write_in(self, directory: Path) -> None:
         a, config = self.arguments, self.architecture.twin_for("export").config
-        tokenizer = find_tokenizer(a)  # First, since that brings a hub model's files here.
-        directory.mkdir(parents=True, exist_ok=True)
-        if a.hf_model:
-            _copy(a.hf_model, directory, _is_models_file)
-        else:
+        tokenizer = _loadable_tokenizer(a)
+        _write_files(directory, self._files)
+        if not a.hf_model:
             config.save_pretrained(directory)
-        source = a.tokenizer_model or a.hf_model
-        if tokenizer is not None and source and a.tokenizer_type != "NullTokenizer" and not Path(source).is_file():
-            _copy(source, directory, _is_tokenizers_file)
-        elif tokenizer is not None:
+        if tokenizer is not None and not self._tokenizer_folder:
             tokenizer.save_pretrained(directory)
         with _edited(directory / "config.json") as stored:
             for name in stored.keys() & {"dtype", "torch_dtype"} or ["dtype"]:
@@ -69,6 +93,13 @@ class Description(Stateful):
             if tokenizer is not None and config.eos_token_id is None:
                 stored["eos_token_id"] = tokenizer.eos_token_id
         complete(directory, self.architecture, tokenizer)
+
+
+def copy_description(source: Path, directory: Path, architecture: Architecture) -> None:
+    """Copy a checkpoint's description into an export. An older checkpoint's may hold too much, or be incomplete."""
+    for pattern in (_MODEL_FILE, _TOKENIZER_FILE):
+        _write_files(directory, _read_files(str(source), str(source), pattern))
+    complete(directory, architecture, _loadable_tokenizer(Arguments(hf_model=str(source))))
 
 
 def complete(directory: Path, architecture: Architecture, tokenizer: Tokenizer | None) -> None:
@@ -108,21 +139,35 @@ def _edited(path: Path) -> Iterator[dict[str, Any]]:
         path.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def _is_tokenizers_file(path: Path) -> bool:
-    return bool(_TOKENIZER_FILE.fullmatch(path.name)) and bool(path.suffix or path.name.endswith("templates"))
+def _read_files(model: str, where: str, pattern: re.Pattern[str]) -> dict[str, bytes]:
+    """Read a model's files whose names match, with the code that their `auto_map` names and what that imports."""
+    # These two are asked for by name, since the list may be only that of the cache.
+    names = {*file_names(model, where), "generation_config.json", "tokenizer_config.json"}
+    waiting = sorted(filter(pattern.fullmatch, names))
+    files: dict[str, bytes] = {}
+    while waiting:
+        name = waiting.pop()
+        if name in files or name not in names or (path := hub_file(model, name, where)) is None:
+            continue
+        files[name] = path.read_bytes()
+        if name.endswith("config.json"):
+            # An entry is "module.Class" or a list of those, and an older tokenizer's map is such a list itself.
+            classes = json.dumps(read_json(model, name, where).get("auto_map"))
+            waiting += [f"{module}.py" for module in re.findall(r'"([\w-]+)\.\w+"', classes)]
+        elif name.endswith(".py"):
+            waiting += [f"{module}.py" for module in get_relative_imports(path)]
+    return files
 
 
-def _is_models_file(path: Path) -> bool:
-    is_wanted = _OTHER_FILE.fullmatch(path.name) and not (_STALE_FILE.fullmatch(path.name) or _is_tokenizers_file(path))
-    return bool(is_wanted) and path.is_file() and path.stat().st_size <= _MAX_OTHER_BYTES
+def _write_files(directory: Path, files: dict[str, bytes]) -> None:
+    for name, content in files.items():
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_bytes(content)
 
 
-def _copy(model: str, directory: Path, is_wanted: Callable[[Path], bool]) -> None:
-    """Contents alone, since the hub's files are links, and a shared folder's may be read-only."""
-    found = (hub_file(model, name, "hf_model") for name in ("config.json", "tokenizer_config.json", "tokenizer.json"))
-    source = next(path.parent for path in found if path)
-    for path in filter(is_wanted, source.glob("[!.]*")):
-        for file in path.glob("*.jinja") if path.is_dir() else [path]:
-            target = directory / file.relative_to(source)
-            target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, target)
+def _loadable_tokenizer(arguments: Arguments) -> Tokenizer | None:
+    """Load the tokenizer if that is possible. One that needs its own code is copied all the same."""
+    try:
+        return find_tokenizer(arguments)
+    except InputError:
+        return None

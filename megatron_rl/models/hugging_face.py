@@ -1,9 +1,9 @@
 """A sharded model -> a Hugging Face folder, or a transformers model in memory."""
 
-import contextlib
 import copy
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import safetensors
@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from megatron_rl import ranks
-from megatron_rl.errors import InputError, require
+from megatron_rl.errors import InputError, require, warn
 from megatron_rl.files import Staged, require_unused
 from megatron_rl.models.architecture import Architecture, Twin
 from megatron_rl.models.optimizer import Optimizer
@@ -33,21 +33,37 @@ class Export:
 
     def __init__(self, shards: Sequence[Shard], architecture: Architecture, source: str | None) -> None:
         twin = architecture.twin_for("export")
-        self._stored = None
+        self._has_vision_model = twin.has_vision_model
+        self._stored, problem = None, None
         if source is not None:
-            with contextlib.suppress(InputError):  # With `load`, hf_model need hold no weights.
+            try:
                 self._stored = Stored(source, twin.family)
-        if not all(ranks.gather(self._stored is not None)):
+                self._stored.check()
+            except InputError as error:  # With `load`, hf_model need hold no weights.
+                problem = str(error)
+        self._source_problem = next(filter(None, ranks.gather(problem)), None)
+        if self._source_problem:
             self._stored = None
         layout = self._stored.shapes if self._stored else file_layout(twin)
+        shards = [self._in_stored_precision(shard) for shard in shards]
         self.tensors = WholeTensors(shards, layout=layout, views=twin.family.views)
         self._kept: list[str] = []
         if self._stored:
             stale_head = self._stored.homes.get(tied_names(twin.family)[1])  # a copy of a tied embedding
             self._kept = sorted(layout.keys() - self.tensors.specs.keys() - {stale_head})
 
+    def _in_stored_precision(self, shard: Shard) -> Shard:
+        """Give a weight that a 16-bit run keeps in float32 its source's type, which vLLM's sparse updates expect."""
+        if self._stored and getattr(shard.weight, "keep_in_fp32", False) and shard.whole_dtype is None:
+            return replace(shard, whole_dtype=self._stored.plain(shard.pieces[0].name).dtype)
+        return shard
+
     def write(self, directory: Path, describe: Callable[[Path], object]) -> None:
         """Collective. Every rank that sees the folder writes files of its own, and the folder is whole or absent."""
+        if self._source_problem and self._has_vision_model:
+            raise ranks.SharedError(f"The export needs its vision model from hf_model. {self._source_problem}")
+        if self._source_problem and ranks.is_first():
+            warn(f"The export lacks any tensors that are not trained, such as MTP layers. {self._source_problem}")
         staging = Staged(directory)
 
         def begin() -> None:
@@ -128,6 +144,9 @@ def blank_model(twin: Twin, dtype: torch.dtype, device: torch.device) -> transfo
     with no_init_weights(), device:
         model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(twin.config), dtype=dtype)
     model.tie_weights()
+    for name, parameter in model.named_parameters():
+        if name.endswith(("linear_attn.A_log", "linear_attn.norm.weight")):  # as the trained model holds them
+            parameter.data = parameter.data.float()
     return model.eval()
 
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 from torch import Tensor
 
@@ -83,13 +84,16 @@ class Shard:
     pieces: list[Piece]
     is_main: bool  # Of the ranks that hold the same, one speaks for all.
     updates: Mapping[str, Callable[[Piece], Tensor]] = field(default_factory=dict)  # an adapter's, by tensor
+    whole_dtype: torch.dtype | None = None  # of the whole tensor, if that is not the weight's
 
     def values(self, piece: Piece) -> Tensor:
         """As they stand in the whole tensor."""
         values = piece.of_shard(self.weight.detach())
         if piece.name in self.updates:
-            return (values + self.updates[piece.name](piece)).to(values.dtype)
-        return values + piece.less if piece.less else values
+            values = values.float() + self.updates[piece.name](piece)
+        elif piece.less:
+            values = values.float() + piece.less
+        return values.to(self.whole_dtype or self.weight.dtype)
 
 
 @dataclass(frozen=True)

@@ -58,27 +58,28 @@ def frozen_teachers(
 
 
 def fit_teachers(
-    a: Arguments, student: Architecture, folders: Mapping[str | None, str]
+    a: Arguments, student: Architecture, folders: Mapping[str | None, str], *, reads_weights: bool = True
 ) -> tuple[dict[str | None, Architecture], int]:
     """Their architectures, and the number of ids over which every model's distribution is taken."""
-    fitted = {name: _fit(a, student, folder, _key_of(name)) for name, folder in folders.items()}
+    fitted = {name: _fit(a, student, folder, teacher_key(name), reads_weights) for name, folder in folders.items()}
     vocab_size = min((size for _, size in fitted.values()), default=student.shape.vocab_size)
     return {name: architecture for name, (architecture, _) in fitted.items()}, vocab_size
 
 
-def _key_of(name: str | None) -> str:
+def teacher_key(name: str | None) -> str:
+    """Return the config key that names a frozen teacher's model."""
     return "teacher.hf_model" if name is None else f"teachers.{name}.hf_model"
 
 
-def _fit(a: Arguments, student: Architecture, folder: str, where: str) -> tuple[Architecture, int]:
-    architecture = read_architecture(folder, where)
+def _fit(a: Arguments, student: Architecture, folder: str, where: str, reads_weights: bool) -> tuple[Architecture, int]:
+    architecture = read_architecture(folder, where, reads_weights=reads_weights)
     layout.check_shards(a, architecture.shape, "the teacher")
     stages = a.pipeline_model_parallel_size * (layout.virtual_stages(a, student.shape) or 1)
     require(
         architecture.shape.num_layers >= stages,
         f"{where}: it has fewer layers than the {stages} pipeline stages.",
     )
-    ours, theirs = find_tokenizer(a), tokenizer_of(folder, where)
+    ours, theirs = find_tokenizer(a), tokenizer_of(folder, where, a.trust_remote_code)
     require(
         not (ours and theirs) or ours.get_vocab() == theirs.get_vocab(),
         f"{where}: {folder} has another tokenizer than the student, so their ids mean different "

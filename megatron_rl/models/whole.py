@@ -88,7 +88,8 @@ class WholeTensors:
         return torch.empty(shape, dtype=dtype, device=ranks.device())
 
     def _dtype(self, piece: Piece) -> torch.dtype:
-        return torch.float32 if self._of_gradients else self._mine[piece].weight.dtype
+        shard = self._mine[piece]
+        return torch.float32 if self._of_gradients else shard.whole_dtype or shard.weight.dtype
 
     def _values(self, piece: Piece) -> Tensor:
         shard = self._mine[piece]

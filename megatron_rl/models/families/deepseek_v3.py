@@ -14,6 +14,15 @@ EXPERT_NAMES = {
     "expert": "mlp.experts.{}",
     "shared_expert": "mlp.shared_experts",
 }
+EXPERT_KEYS = {
+    "n_routed_experts", "num_local_experts", "n_shared_experts", "num_experts_per_tok", "moe_intermediate_size",
+    "first_k_dense_replace", "n_group", "topk_group", "norm_topk_prob", "routed_scaling_factor",
+}  # fmt: skip
+FIXED_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+_LATENT_KEYS = {
+    "q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim",
+    "rope_interleave",
+}  # fmt: skip
 _LATENT_NORM_EPSILON = 1e-6  # whatever rms_norm_eps says
 
 
@@ -60,6 +69,8 @@ class DeepSeekV3(Llama):
 
     model_type = "deepseek_v3"
     other_types = ("kimi_k2",)
+    config_keys = Llama.config_keys | EXPERT_KEYS | _LATENT_KEYS
+    fixed_config: ClassVar[Mapping[str, object]] = FIXED_ROUTING
     names: ClassVar[Mapping[str, str]] = {
         **Llama.names,
         **EXPERT_NAMES,
@@ -84,7 +95,7 @@ class DeepSeekV3(Llama):
             qk_head_dim=config.qk_nope_head_dim,
             qk_pos_emb_head_dim=config.qk_rope_head_dim,
             v_head_dim=config.v_head_dim,
-            rotary_scaling_factor=rope.get("factor", 1.0),
+            rotary_scaling_factor=rope.get("factor") or 1.0,
             original_max_position_embeddings=rope.get("original_max_position_embeddings", 4096),
             beta_fast=rope.get("beta_fast") or 32,
             beta_slow=rope.get("beta_slow") or 1,
@@ -98,6 +109,8 @@ class DeepSeekV3(Llama):
         own = {
             "a RoPE other than DeepSeek's": rope["rope_type"] not in ("default", "yarn") or is_unusual,
             "rope_interleave: false": not config.rope_interleave,
+            "YaRN with truncate: false": not rope.get("truncate", True),  # Megatron's latent attention always does.
+            "YaRN without a factor": rope["rope_type"] == "yarn" and rope.get("factor") is None,
         }
         return super().unsupported(config) | unsupported_routing(config) | own
 

@@ -90,6 +90,10 @@ class Family(ABC):
     names: ClassVar[Mapping[str, str]]
     """The names of the plain tensors' modules, by role. Within a layer, they follow that of `layer`."""
     stores_plain_tensors: ClassVar[bool] = True  # If not, the files hold what transformers holds in memory.
+    config_keys: ClassVar[frozenset[str]]
+    """The keys of config.json that `shape` follows or `unsupported` checks. Unknown ones are refused."""
+    fixed_config: ClassVar[Mapping[str, object]] = {}
+    """Keys that published configs have and transformers ignores, each with the one value that fits this model."""
 
     @abstractmethod
     def shape(self, config: PreTrainedConfig) -> Shape: ...
@@ -103,8 +107,10 @@ class Family(ABC):
         """The inverse of `shape`, as keywords of the config. What the family can't express, it leaves out."""
 
     def read_config(self, stored: dict[str, Any]) -> PreTrainedConfig:
-        """From config.json."""
-        return CONFIG_MAPPING[self.model_type].from_dict(stored | {"model_type": self.model_type})
+        """Make transformers' config from the values in config.json."""
+        # attn_implementation and experts_implementation may name a hub repository, whose code transformers would run.
+        values = {key: value for key, value in stored.items() if "_implementation" not in key}
+        return CONFIG_MAPPING[self.model_type].from_dict(values | {"model_type": self.model_type})
 
     def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """The plain tensors within one tensor of a weight file or of a transformers model."""

@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 
 from megatron_rl.models.families import deepseek_v3
 from megatron_rl.models.families.family import Shape
+from megatron_rl.models.families.llama import Llama
 from megatron_rl.models.families.qwen3 import Qwen3
 
 
@@ -15,6 +16,8 @@ class Glm4Moe(Qwen3):
 
     model_type = "glm4_moe"
     has_partial_rope = True
+    config_keys = Llama.config_keys | deepseek_v3.EXPERT_KEYS | {"use_qk_norm"}
+    fixed_config: ClassVar[Mapping[str, object]] = deepseek_v3.FIXED_ROUTING
     names: ClassVar[Mapping[str, str]] = {**Qwen3.names, **deepseek_v3.EXPERT_NAMES}
 
     def shape(self, config: PreTrainedConfig) -> Shape:

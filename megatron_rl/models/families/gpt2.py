@@ -15,6 +15,12 @@ class GPT2(Family):
 
     model_type = "gpt2"
     stores_plain_tensors = False
+    config_keys = frozenset({
+        "vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "n_inner", "activation_function",
+        "layer_norm_epsilon", "scale_attn_weights", "scale_attn_by_inverse_layer_idx", "add_cross_attention",
+        "tie_word_embeddings", "max_position_embeddings", "hidden_size", "num_hidden_layers", "num_attention_heads",
+    })  # fmt: skip
+    fixed_config: ClassVar[Mapping[str, object]] = {"n_special": 0, "predict_special_tokens": True}
     names: ClassVar[Mapping[str, str]] = {
         "embedding": "wte",
         "positions": "wpe",

@@ -16,6 +16,11 @@ class GptOss(Llama):
 
     model_type = "gpt_oss"
     stores_plain_tensors = False
+    layer_types = ("full_attention", "sliding_attention")
+    config_keys = Llama.config_keys | {
+        "sliding_window", "num_local_experts", "num_experts", "num_experts_per_tok", "swiglu_limit", "swiglu_alpha",
+        "experts_per_token", "initial_context_length",  # These two repeat other keys, in the names of OpenAI's code.
+    }  # fmt: skip
     names: ClassVar[Mapping[str, str]] = {
         **Llama.names,
         "sinks": "self_attn.sinks",

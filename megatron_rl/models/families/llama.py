@@ -15,6 +15,14 @@ class Llama(Family):
 
     model_type = "llama"
     has_partial_rope = False
+    layer_types: ClassVar[tuple[str, ...]] = ("full_attention",)
+    config_keys = frozenset({
+        "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
+        "num_key_value_heads", "head_dim", "hidden_act", "max_position_embeddings", "rms_norm_eps",
+        "tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window", "layer_types", "rope_parameters",
+        "rope_scaling", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings",
+    })  # fmt: skip
+    fixed_config: ClassVar[Mapping[str, object]] = {"rope_interleaved": False, "use_mrope": False}
     names: ClassVar[Mapping[str, str]] = {
         "embedding": "model.embed_tokens",
         "final_norm": "model.norm",
@@ -56,10 +64,12 @@ class Llama(Family):
         shape = self.shape(config)
         is_partial = rope.get("partial_rotary_factor", 1.0) != 1.0
         has_biases = getattr(config, "attention_bias", False) or getattr(config, "mlp_bias", False)
+        other_layers = sorted(set(getattr(config, "layer_types", None) or ()) - set(self.layer_types))
         return {
             f"the activation {config.hidden_act}": config.hidden_act != "silu",
             "attention_bias or mlp_bias": has_biases and not (shape.add_qkv_bias or shape.add_bias_linear),
             "sliding-window attention": getattr(config, "use_sliding_window", False),
+            f"layers of type {', '.join(other_layers)}": other_layers,
             f"RoPE of type {rope['rope_type']}": rope["rope_type"] not in ("default", "linear", "llama3", "yarn"),
             "partial RoPE": is_partial and (not self.has_partial_rope or rope["rope_type"] == "yarn"),
         }

@@ -10,6 +10,8 @@ class Mistral(Llama):
     """Llama's block, perhaps with a sliding window in every layer."""
 
     model_type = "mistral"
+    layer_types = ("full_attention", "sliding_attention")
+    config_keys = Llama.config_keys | {"sliding_window"}
 
     def shape(self, config: PreTrainedConfig) -> Shape:
         shape = super().shape(config)
@@ -17,8 +19,8 @@ class Mistral(Llama):
         return shape.plus(window_size=[config.sliding_window - 1, 0]) if config.sliding_window else shape
 
     def unsupported(self, config: PreTrainedConfig) -> dict[str, object]:
-        mixes_windows = len(set(getattr(config, "layer_types", None) or ())) > 1
-        return super().unsupported(config) | {"a window in some layers alone": mixes_windows}
+        lacks_window = config.sliding_window and "full_attention" in (getattr(config, "layer_types", None) or ())
+        return super().unsupported(config) | {"a window in some layers alone": lacks_window}
 
     def options(self, shape: Shape) -> dict[str, object]:
         return super().options(shape) | {"sliding_window": shape["window_size"] and shape["window_size"][0] + 1}

@@ -14,6 +14,7 @@ class Mixtral(Mistral):
     """Mistral's block, with routed experts in every layer."""
 
     model_type = "mixtral"
+    config_keys = Mistral.config_keys | {"num_local_experts", "num_experts", "num_experts_per_tok"}
     names: ClassVar[Mapping[str, str]] = {
         **Mistral.names,
         "router": "block_sparse_moe.gate",

@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.families.llama import Llama
+from megatron_rl.models.families.qwen2 import Qwen2
 
 EXPERT_NAMES = {
     "router": "mlp.gate",
@@ -14,6 +15,8 @@ EXPERT_NAMES = {
     "shared_expert": "mlp.shared_expert",
     "shared_expert_gate": "mlp.shared_expert_gate.weight",
 }
+EXPERT_KEYS = {"num_experts", "num_local_experts", "num_experts_per_tok", "moe_intermediate_size"}
+ROUTING_KEYS = {"norm_topk_prob", "mlp_only_layers", "decoder_sparse_step"}
 
 
 def with_qwens_experts(shape: Shape, config: PreTrainedConfig) -> Shape:
@@ -45,6 +48,7 @@ class Qwen2Moe(Llama):
     """Qwen2's block, with routed experts and a gated shared one."""
 
     model_type = "qwen2_moe"
+    config_keys = Qwen2.config_keys | EXPERT_KEYS | ROUTING_KEYS | {"shared_expert_intermediate_size", "qkv_bias"}
     names: ClassVar[Mapping[str, str]] = {**Llama.names, **EXPERT_NAMES}
 
     def shape(self, config: PreTrainedConfig) -> Shape:

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from megatron_rl.models.families.family import Shape
+from megatron_rl.models.families.llama import Llama
 from megatron_rl.models.families.qwen3 import Qwen3
 
 _LINEAR = (
@@ -21,6 +22,13 @@ class Qwen35(Qwen3):
     model_type = "qwen3_5_text"
     other_types: ClassVar[tuple[str, ...]] = ("qwen3_5",)
     has_partial_rope = True
+    layer_types = ("full_attention", "linear_attention")
+    config_keys = Llama.config_keys | {*_LINEAR, "text_config", "full_attention_interval"}
+    fixed_config: ClassVar[Mapping[str, object]] = {
+        "attn_output_gate": True,
+        "output_gate_type": "swish",
+        "mlp_only_layers": [],
+    }
     names: ClassVar[Mapping[str, str]] = {
         **Qwen3.names,
         "linear_qkv": "linear_attn.in_proj_qkv",

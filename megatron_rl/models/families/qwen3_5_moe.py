@@ -6,7 +6,7 @@ from typing import ClassVar
 from transformers import PreTrainedConfig
 
 from megatron_rl.models.families.family import Shape
-from megatron_rl.models.families.qwen2_moe import EXPERT_NAMES, with_qwens_experts
+from megatron_rl.models.families.qwen2_moe import EXPERT_KEYS, EXPERT_NAMES, with_qwens_experts
 from megatron_rl.models.families.qwen3_5 import Qwen35
 
 
@@ -15,6 +15,12 @@ class Qwen35Moe(Qwen35):
 
     model_type = "qwen3_5_moe_text"
     other_types = ("qwen3_5_moe",)
+    config_keys = Qwen35.config_keys | EXPERT_KEYS | {"shared_expert_intermediate_size"}
+    fixed_config: ClassVar[Mapping[str, object]] = {
+        **Qwen35.fixed_config,
+        "norm_topk_prob": True,
+        "decoder_sparse_step": 1,
+    }
     names: ClassVar[Mapping[str, str]] = {**Qwen35.names, **EXPERT_NAMES}
 
     def shape(self, config: PreTrainedConfig) -> Shape:

@@ -6,7 +6,12 @@ from typing import ClassVar
 from transformers import PreTrainedConfig
 
 from megatron_rl.models.families.family import Shape
-from megatron_rl.models.families.qwen2_moe import options_of_qwens_experts, with_qwens_experts
+from megatron_rl.models.families.qwen2_moe import (
+    EXPERT_KEYS,
+    ROUTING_KEYS,
+    options_of_qwens_experts,
+    with_qwens_experts,
+)
 from megatron_rl.models.families.qwen3 import Qwen3
 
 
@@ -14,6 +19,8 @@ class Qwen3Moe(Qwen3):
     """Qwen3's block, with routed experts."""
 
     model_type = "qwen3_moe"
+    config_keys = Qwen3.config_keys | EXPERT_KEYS | ROUTING_KEYS
+    fixed_config: ClassVar[Mapping[str, object]] = {**Qwen3.fixed_config, "shared_expert_intermediate_size": 0}
     names: ClassVar[Mapping[str, str]] = {**Qwen3.names, "router": "mlp.gate", "expert": "mlp.experts.{}"}
 
     def shape(self, config: PreTrainedConfig) -> Shape:
