@@ -26,6 +26,9 @@ fi
 address_of() {
     scontrol show node "$1" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p'
 }
+random_key() {
+    od -An -N16 -tx1 /dev/urandom | tr -d ' \n'
+}
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 MASTER_ADDR=$(address_of "${nodes[0]}")
 export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))} # Jobs may share a node.
@@ -43,19 +46,20 @@ fi
 
 # serve NODE ADDRESS PORT GPUS: one server, started again if it dies. The trainers wait for it and resend its weights.
 serve() {
-    local command flags
+    local command flags variables=(CUDA_VISIBLE_DEVICES="$4")
     read -ra flags <<<"${SERVER_FLAGS:-}"
     if [[ $kind == sglang ]]; then
         command=(-m sglang.launch_server --model-path "$SERVER_MODEL" --tp-size "$width")
     else
         command=(-m vllm.entrypoints.cli.main serve "$SERVER_MODEL" --tensor-parallel-size "$width")
-        command+=(--logprobs-mode processed_logprobs)
+        command+=(--logprobs-mode processed_logprobs --middleware vllm_auth.RequireKey)
+        variables+=(VLLM_SERVER_DEV_MODE=1 PYTHONPATH="$launch_dir${PYTHONPATH:+:$PYTHONPATH}")
     fi
     trap 'kill "$!"; exit' TERM
     for _ in {1..5}; do
         srun "${options[@]}" --overlap --cpu-bind=none --nodes=1 --ntasks=1 --ntasks-per-node=1 --nodelist="$1" \
             --cpus-per-task=$((${SLURM_CPUS_PER_TASK:-1} * width)) \
-            env CUDA_VISIBLE_DEVICES="$4" VLLM_SERVER_DEV_MODE=1 "${SERVER_PYTHON:-python}" "${command[@]}" \
+            env "${variables[@]}" "${SERVER_PYTHON:-python}" "${command[@]}" \
             --host "$2" --port "$3" "${flags[@]}" >>"server-$SLURM_JOB_ID-$1-$3.out" 2>&1 &
         wait "$!" || true
     done
@@ -71,7 +75,17 @@ if [[ -n ${SERVER_NODES:-} ]]; then
     if ! [[ $width =~ ^[1-9][0-9]*$ ]] || ((gpus == 0 || gpus % width)); then
         fail "SERVER_GPUS is '$width'. Give sbatch an --ntasks-per-node that is a multiple of it."
     fi
-    export SGLANG_ADMIN_API_KEY=${SGLANG_ADMIN_API_KEY:-$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')}
+    # Keys travel in the environment, since other users can read a command line.
+    if [[ $kind == sglang ]]; then
+        export SGLANG_ADMIN_API_KEY=${SGLANG_ADMIN_API_KEY:-$(random_key)}
+    else
+        export VLLM_API_KEY=${VLLM_API_KEY:-$(random_key)}
+        # Slurm runs a copy of this script, so ask it where the original is.
+        script=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=\([^ ]*\).*/\1/p')
+        launch_dir=$(realpath -m "${LAUNCH_DIR:-$(dirname "${script:-$0}")}")
+        [[ -f $launch_dir/vllm_auth.py ]] ||
+            fail "$launch_dir has no vllm_auth.py, which guards vLLM's weights. Set LAUNCH_DIR to the folder that has."
+    fi
     trainers=$((${#nodes[@]} - SERVER_NODES)) urls=() servers=()
     trap 'kill "${servers[@]}" 2>/dev/null || true' EXIT
     for node in "${nodes[@]:trainers}"; do

@@ -1,5 +1,10 @@
 """A config's sampler, its rollout or episode function and its rewards, put together."""
 
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from megatron_rl import ranks
@@ -15,8 +20,43 @@ from megatron_rl.rollout.source import RolloutSource
 from megatron_rl.training.job import Job
 
 
+def match_nccl_to_servers(job: Job) -> None:
+    """Turn off NCCL's cuMem allocator for a broadcast to SGLang, as SGLang does. Call it before the ranks start.
+
+    The two ends of a group must agree on this, and NCCL reads it once in a process.
+    """
+    name, options = job.rl.sampler_options
+    if name == "sglang" and options.weights == "broadcast":
+        os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
+
+
 def rollout_source(job: Job, replica: ranks.Replica, clock: Clock, weights_dir: Path) -> RolloutSource | None:
-    """None if the run has no prompts. `weights_dir` is for servers whose options name none."""
+    """Build a training run's source, or None if it has no prompts. `weights_dir` is the default for servers."""
+    return _source(job, replica, clock, _given_weights_dir(job) or weights_dir)
+
+
+@contextmanager
+def evaluation_source(job: Job, replica: ranks.Replica) -> Iterator[RolloutSource | None]:
+    """Build a source that can work beside a training run of the same config. Every rank must enter this.
+
+    Its servers' weights go through a folder of its own, which is removed at the end.
+    """
+    run = Path(job.config.save).expanduser().resolve()
+    name = ranks.on_first_rank(lambda: f".{run.name}-eval-weights-{uuid.uuid4().hex[:8]}")
+    folder = (_given_weights_dir(job) or run.parent) / name
+    try:
+        yield _source(job, replica, Clock(), folder)
+    finally:
+        if ranks.is_first():
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _given_weights_dir(job: Job) -> Path | None:
+    name, options = job.rl.sampler_options
+    return Path(options.weights_dir).expanduser() if name in SERVERS and options.weights_dir else None
+
+
+def _source(job: Job, replica: ranks.Replica, clock: Clock, weights_dir: Path) -> RolloutSource | None:
     rl = job.rl
     if rl.prompts is None and rl.eval_prompts is None:
         return None
@@ -58,5 +98,6 @@ def _sampler(job: Job, replica: ranks.Replica, weights_dir: Path) -> Sampler:
         return ShardedSampler(options.batch_size, replica)
     if kind == "embedded":
         return EmbeddedSampler(job.architecture, job.config.dtype, job.vocab_size, options.batch_size, tokenizer)
-    folder = Path(options.weights_dir or weights_dir)
-    return ServerSampler(SERVERS[kind], options, folder, job.seq_length, tokenizer, max_staleness=job.rl.max_staleness)
+    return ServerSampler(
+        SERVERS[kind], options, weights_dir, job.seq_length, tokenizer, max_staleness=job.rl.max_staleness
+    )

@@ -41,6 +41,8 @@ class SamplingServer:
         self.restart_after = None  # a path: restart once, right after answering it
         self.logprobs_mode = "processed_logprobs"
         self.max_length = 4096
+        self.info = {}  # further entries of SGLang's /server_info
+        self.asked = []  # the sampling parameters of each request
         self.keys = {}  # path -> the bearer token that it asks for
         self.lost_tensor = None  # the name of one that a reload leaves as it was
         # Counters: "requests" and "dropped" (of sampling), "loads", "flushes", "restarts".
@@ -122,7 +124,7 @@ class SamplingServer:
         if path in ("/pause_generation", "/continue_generation"):
             return {"status": "ok"}
         if path == "/server_info":
-            return {"max_req_input_len": self.max_length - 6, "tp_size": 1, "device": "cpu"}
+            return {"max_req_input_len": self.max_length - 6, "tp_size": 1, "device": "cpu"} | self.info
         if path == "/model_info":
             return {"weight_version": self.version}
         if path == "/update_weights_from_disk":
@@ -188,6 +190,7 @@ class SamplingServer:
         self.counts["flushes"] += 1
 
     def _sample(self, prompt, given, limit, stops, seed):
+        self.asked.append(given)
         if any(given.get(name) != value for name, value in NEUTRAL.items()):
             raise BadRequestError("this server takes only explicit, neutral filters and penalties")
         if not 0 < len(prompt) < self.max_length or max(prompt) >= self._model.config.vocab_size:

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import io
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -39,6 +40,8 @@ class Facts:
     seq_length: int  # the longest sequence that it can sample
     ranks: int  # that each need the weights
     on_gpu: bool
+    has_tokenizer: bool  # Without one it can't stop at a string.
+    broadcast_problem: str | None = None  # why it can't take weights by broadcast, with the remedy
 
 
 class Server(ABC):
@@ -48,10 +51,16 @@ class Server(ABC):
     context_remedy: str
     adapter_remedy: str
     group_type: type[Group]
+    max_stop_strings: int
 
     def __init__(self, url: str, timeout_seconds: float) -> None:
         self.url = url
         self.client = Client(url, timeout_seconds, self.remedy)
+        self.has_tokenizer = True
+
+    def _stop_strings(self, request: SamplingRequest) -> list[str]:
+        """Choose the stop strings that the server takes. That only saves time: the sampler cuts at all of them."""
+        return list(request.stop[: self.max_stop_strings]) if self.has_tokenizer else []
 
     @abstractmethod
     async def generate(self, request: SamplingRequest, adapter: str | None) -> Generated: ...
@@ -110,6 +119,7 @@ class SGLang(Server):
     context_remedy = "SGLang keeps 6 tokens to itself. Raise its --context-length and --max-total-tokens"
     adapter_remedy = "Start it with --enable-lora, --max-lora-rank and --lora-target-modules"
     group_type = TorchGroup
+    max_stop_strings = 32
 
     async def generate(self, request: SamplingRequest, adapter: str | None) -> Generated:
         require(
@@ -120,6 +130,7 @@ class SGLang(Server):
             "max_new_tokens": request.max_new_tokens,
             "min_new_tokens": 0,
             "stop_token_ids": request.stop_ids,
+            "stop": self._stop_strings(request),
             "ignore_eos": False,  # true would switch off stop_token_ids as well
             "no_stop_trim": True,
             "sampling_seed": request.seed,
@@ -155,7 +166,18 @@ class SGLang(Server):
 
     async def facts(self) -> Facts:
         info = await self.client.call("/server_info", key="SGLANG_API_KEY")
-        return Facts(seq_length=info["max_req_input_len"], ranks=info["tp_size"], on_gpu=info["device"] != "cpu")
+        problem = None
+        if info.get("dp_size", 1) > 1 or info.get("pp_size", 1) > 1:
+            problem = "SGLang takes a broadcast only with --dp-size 1 and --pp-size 1. Start one server a replica"
+        elif info.get("enable_symm_mem") and os.environ.get("NCCL_CUMEM_ENABLE") != "1":
+            problem = "--enable-symm-mem gives it NCCL_CUMEM_ENABLE=1, and both ends must agree. Set that for all ranks"
+        return Facts(
+            seq_length=info["max_req_input_len"],
+            ranks=info["tp_size"],
+            on_gpu=info["device"] != "cpu",
+            has_tokenizer=not info.get("skip_tokenizer_init"),
+            broadcast_problem=problem,
+        )
 
     async def label(self) -> str:
         return (await self.client.call("/model_info", key="SGLANG_API_KEY"))["weight_version"]
@@ -211,19 +233,24 @@ class VLLM(Server):
     context_remedy = "Raise its --max-model-len"
     adapter_remedy = "Start it with --enable-lora, --max-lora-rank and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
     group_type = VLLMGroup
+    max_stop_strings = 4
 
     async def generate(self, request: SamplingRequest, adapter: str | None) -> Generated:
         require(
             not 0 < request.temperature < 0.01,
             f"temperature: vLLM would silently raise {request.temperature} to 0.01. Use at least that.",
         )
+        stop = self._stop_strings(request)
         parameters = _distribution(request) | {
             "max_tokens": request.max_new_tokens,
             "stop_token_ids": request.stop_ids,
-            "ignore_eos": True,  # leaves stop_token_ids as the only stops
+            "ignore_eos": True,  # leaves stop_token_ids as the only ids that stop
             "seed": request.seed,
             "logprobs": 0,  # the sampled token's, and no alternatives
-            "detokenize": False,
+            "stop": stop,
+            "detokenize": bool(stop),
+            "skip_special_tokens": False,  # A stop string may hold one.
+            "spaces_between_special_tokens": False,
         }
         asked = {"token_ids": request.tokens, "sampling_params": parameters, "model": adapter}
         body = await self.client.call("/inference/v1/generate", asked, key="VLLM_API_KEY", retries_500=True)
@@ -261,6 +288,7 @@ class VLLM(Server):
             seq_length=config["model_config"]["max_model_len"],
             ranks=sizes["world_size"] * sizes["data_parallel_size"],
             on_gpu=config["device_config"]["device"] != "cpu",
+            has_tokenizer=not config["model_config"].get("skip_tokenizer_init"),
         )
 
     async def label(self) -> str:

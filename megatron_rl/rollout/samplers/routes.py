@@ -4,6 +4,7 @@ import asyncio
 import re
 import shutil
 import socket
+import warnings
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from megatron_rl import ranks
 from megatron_rl.engine import Engine
-from megatron_rl.errors import InputError, require
+from megatron_rl.errors import InputError, SetupWarning, require
 from megatron_rl.rollout import background
 from megatron_rl.rollout.samplers.client import RefusedError, Retrying, TransientError, notice
 from megatron_rl.rollout.samplers.groups import Group
@@ -81,7 +82,9 @@ class Disk(Route):
             raise InputError(f"{self._weights_dir}: {error.strerror}. Set weights_dir to a writable folder.") from None
 
     def _export(self, policy: Engine, folder: Path) -> None:
-        policy.export(folder)
+        # An export's warnings are for users: servers sample without MTP layers, and the correction covers rounding.
+        with warnings.catch_warnings(action="ignore", category=SetupWarning):
+            policy.export(folder)
 
     def _publish(self, folder: Path) -> None:
         background.run(self.of_each(partial(self._load, folder=folder)))

@@ -18,13 +18,13 @@ import torch.distributed as dist
 
 from megatron_rl import ranks
 from megatron_rl.engine import Engine
-from megatron_rl.errors import brief, require
+from megatron_rl.errors import InputError, brief, require
 from megatron_rl.options import at_least
 from megatron_rl.rollout import background
 from megatron_rl.rollout.samplers.client import Retrying, TransientError
 from megatron_rl.rollout.samplers.interface import Sampler
 from megatron_rl.rollout.samplers.patches import Patches
-from megatron_rl.rollout.samplers.protocols import VLLM, Generated, Server, SGLang, not_finite
+from megatron_rl.rollout.samplers.protocols import VLLM, Facts, Generated, Server, SGLang, not_finite
 from megatron_rl.rollout.samplers.routes import LABEL_PREFIX, Adapter, Broadcast, Disk, Route, all_of
 from megatron_rl.sampling import Completion, Decodes, SamplingRequest
 
@@ -116,7 +116,9 @@ class ServerSampler(Sampler):
     def update_weights(self, policy: Engine) -> None:
         """Requests in flight go on with the new weights."""
         if not self._stem:
-            ranks.on_first_rank(lambda: background.run(self._route.of_each(self._check)))
+            found = ranks.on_first_rank(lambda: background.run(self._route.of_each(self._check)))
+            for server, facts in zip(self.servers, found, strict=True):
+                server.has_tokenizer = facts.has_tokenizer
             # Random, not counted: a server or a folder left by a killed run must not pass for ours.
             self._stem = ranks.on_first_rank(lambda: f"{LABEL_PREFIX}{uuid.uuid4().hex}-")
         self._policy = policy
@@ -170,13 +172,18 @@ class ServerSampler(Sampler):
             if waiting.set_running_or_notify_cancel():
                 waiting.set_result(None)
 
-    async def _check(self, server: Server) -> None:
-        longest = (await server.facts()).seq_length
+    async def _check(self, server: Server) -> Facts:
+        """Refuse a server that was started in a way that this run can't use."""
+        facts = await server.facts()
+        longest = facts.seq_length
         require(
             longest >= self._seq_length,
             f"{server.url}: it takes sequences of {longest} tokens, but seq_length is {self._seq_length}. "
             f"{server.context_remedy}, or lower seq_length.",
         )
+        if facts.broadcast_problem and isinstance(self._route, Broadcast):
+            raise InputError(f"{server.url}: {facts.broadcast_problem}, or set the sampler's weights to disk.")
+        return facts
 
     async def _complete(self, request: SamplingRequest) -> Completion:
         tokens: list[int] = []
