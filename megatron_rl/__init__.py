@@ -1,6 +1,9 @@
-"""RL and distillation for Megatron. The names in `__all__` are public and will be kept; all else is internal."""
+"""RL and distillation for Megatron. The names in `__all__` are public; all else is internal."""
 
 import importlib
+import importlib.util
+import sys
+import types
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -22,7 +25,7 @@ if TYPE_CHECKING:
     from megatron_rl.schedule.hooks import Hooks
     from megatron_rl.schedule.step import forward_step
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Advantage", "Chat", "Completion", "Engine", "Hooks", "InputError", "Loss", "Metric", "Objective", "Projection",
@@ -51,6 +54,13 @@ _HOMES = {
     "schedule.step": "forward_step",
     "commands.verify": "verify",
 }
+
+if importlib.util.find_spec("triton") is None:
+    # A CPU-only torch comes without Triton. megatron-core 0.21 imports it all the same, for GPU kernels in this module.
+    _kernels = types.ModuleType("megatron.core.transformer.moe.ops.paged_stash")
+    for _name in ("GLOBAL_BLOCK_SIZE", "GLOBAL_MAX_BLOCKS", "paged_stash_copy_kernel", "paged_stash_pop_kernel"):
+        setattr(_kernels, _name, None)
+    sys.modules[_kernels.__name__] = _kernels
 
 
 def __getattr__(name: str) -> object:

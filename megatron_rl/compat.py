@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_PRODUCT_ENTRIES = 2**26  # in a temporary float32 product, which so takes 256 MiB
+
 
 def megatron_minor() -> int:
     return importlib.import_module("megatron.core.package_info").MINOR
@@ -57,6 +59,10 @@ def has_transformer_engine() -> bool:
     return importlib.util.find_spec("transformer_engine") is not None and torch.cuda.is_available()
 
 
+def has_bf16_gpu() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+
+
 def fused_attention_takes(dtype: torch.dtype) -> bool:
     return dtype in (torch.bfloat16, torch.float16)
 
@@ -72,29 +78,70 @@ def fuses_permutation() -> bool:
     )
 
 
-def fuses_gradient_accumulation() -> bool:
-    """Megatron's output layer insists on Apex's kernel, even though only Transformer Engine's layers will use one."""
-    return vars(importlib.import_module("megatron.core.tensor_parallel.layers"))["_grad_accum_fusion_available"]
+@contextlib.contextmanager
+def building_without_apex() -> Iterator[list[torch.nn.Module]]:
+    """Let a model with `gradient_accumulation_fusion` be built without Apex. Append the model to the yielded list.
+
+    Transformer Engine's layers have a kernel of their own for it. Megatron's plain linear layers, of which the output
+    layer is one, need Apex's, so they are left unfused.
+    """
+    layers: Any = importlib.import_module("megatron.core.tensor_parallel.layers")
+    has_apex = vars(layers)["_grad_accum_fusion_available"]
+    models: list[torch.nn.Module] = []
+    vars(layers)["_grad_accum_fusion_available"] = True
+    try:
+        yield models
+    finally:
+        vars(layers)["_grad_accum_fusion_available"] = has_apex
+    for model in models:
+        for module in model.modules():
+            if not has_apex and isinstance(module, layers.ColumnParallelLinear | layers.RowParallelLinear):
+                module.gradient_accumulation_fusion = False
 
 
-def widens_products(like: Tensor) -> bool:
-    """Whether a product of half-precision matrices can come out in float32. That came with torch 2.8, on CUDA."""
-    return like.is_cuda and "dtype_out" in torch.ops.aten.addmm.overloads()
+def mend_host_copies(optimizer: Any) -> None:
+    """Make an offloaded optimizer reload all of its host copies. 0.16 leaves those of float32 weights stale."""
+
+    def reload() -> None:
+        for weight, copy in optimizer.param_to_inner_param.items():
+            copy.data.copy_(weight)
+
+    optimizer.update_fp32_param_by_new_param = reload
 
 
 def float_product(left: Tensor, right: Tensor) -> Tensor:
-    """A batched product, in float32."""
-    if left.dtype != torch.float32 and widens_products(left):
+    """Multiply two batches of matrices, with the result in float32."""
+    if left.is_cuda and left.dtype != torch.float32:
         return torch.bmm(left, right, out_dtype=torch.float32)
     return torch.bmm(left.float(), right.float())
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> None:
     """total = beta x total + alpha x left @ right, in the precision of `total`."""
-    if total.dtype == torch.float32 and left.dtype != total.dtype and widens_products(total):
+    if not (total.is_cuda and total.dtype == torch.float32 and left.dtype != torch.float32):
+        total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=beta, alpha=alpha)
+    elif _addmm_takes_float32_total(total.device):
         torch.addmm(total, left, right, beta=beta, alpha=alpha, out_dtype=torch.float32, out=total)
     else:
-        total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=beta, alpha=alpha)
+        rows = max(1, _PRODUCT_ENTRIES // max(1, total.shape[1]))
+        for part, left_part in zip(total.split(rows), left.split(rows), strict=True):
+            if beta == 0:
+                part.zero_()  # It may hold NaNs, which a factor of 0 would keep.
+            elif beta != 1:
+                part.mul_(beta)
+            part.add_(torch.mm(left_part, right, out_dtype=torch.float32), alpha=alpha)
+
+
+@functools.cache
+def _addmm_takes_float32_total(device: torch.device) -> bool:
+    """torch 2.8 and 2.9 refuse it beside half-precision factors. Containers' versions don't tell, so try it."""
+    total = torch.zeros(8, 8, dtype=torch.float32, device=device)
+    factor = total.half()
+    try:
+        torch.addmm(total, factor, factor, out_dtype=torch.float32, out=total)
+    except RuntimeError:
+        return False
+    return True
 
 
 @functools.cache

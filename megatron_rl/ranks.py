@@ -1,7 +1,10 @@
 """Joining the world of ranks, and steps that end the same way on all of them."""
 
 import os
-from collections.abc import Callable, Mapping
+import socket
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -22,7 +25,13 @@ _LAUNCHERS = (
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
 )
 
-_patient: dist.ProcessGroup | None = None  # all ranks, once `wait_on_cpu` has been called
+# The number of ranks on this machine, as torchrun, Open MPI and MPICH give it.
+_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+_LOOPBACK = "127.0.0.1"
+
+# For a group, the gloo group of the same ranks, which carries its Python objects.
+_host_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]" = weakref.WeakKeyDictionary()
+_host_timeout = timedelta(minutes=240)
 
 
 class SharedError(InputError):
@@ -56,10 +65,32 @@ def join_world(timeout_minutes: float = 10) -> None:
             "every node, or use the scripts in launch/.",
         )
         os.environ.setdefault("MASTER_PORT", "29500")
+    if _is_one_machine(size):
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
+        if size > 1 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":  # Otherwise torchrun has the store.
+            options["store"] = _loopback_store(rank, size, options["timeout"])
     if torch.cuda.is_available():
         # A launcher may show each rank its own GPU alone.
         torch.cuda.set_device(local_rank if torch.cuda.device_count() > 1 else 0)
     dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", **options)
+
+
+def _is_one_machine(size: int) -> bool:
+    if size == 1 or os.environ.get("MASTER_ADDR") in (_LOOPBACK, "localhost"):
+        return True
+    if "RANK" not in os.environ and "OMPI_COMM_WORLD_RANK" not in os.environ and "SLURM_STEP_NUM_TASKS" in os.environ:
+        return os.environ.get("SLURM_STEP_NUM_NODES") == "1"
+    return any(os.environ.get(name) == str(size) for name in _LOCAL_SIZES)
+
+
+def _loopback_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """Open the ranks' store on loopback. Left to itself, torch listens on every interface, with no key."""
+    port = int(os.environ["MASTER_PORT"])
+    if rank:
+        return dist.TCPStore(_LOOPBACK, port, size, timeout=timeout)
+    listener = socket.create_server((_LOOPBACK, port))
+    return dist.TCPStore(_LOOPBACK, port, size, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
 
 
 def device() -> torch.device:
@@ -77,19 +108,41 @@ def is_first() -> bool:
 
 
 def wait_on_cpu(timeout_minutes: float) -> None:
-    """From now on, ranks wait for each other's host work over gloo, where NCCL's watchdog can't end the job."""
-    global _patient
-    if dist.get_world_size() > 1:
-        group = dist.new_group(backend="gloo", timeout=timedelta(minutes=timeout_minutes))
-        _patient = cast(dist.ProcessGroup, group)  # Every rank is a member.
+    """Set how long a rank waits for the others' host work, such as rewards. Every rank must call it."""
+    global _host_timeout
+    _host_timeout = timedelta(minutes=timeout_minutes)
+    _host_groups.clear()
+    _add_host_group(cast(dist.ProcessGroup, dist.group.WORLD))
+
+
+def add_host_groups(groups: Iterable[dist.ProcessGroup]) -> None:
+    """Let `gather` use gloo for the world and for these groups. Every rank must call it, with groups of the same kinds.
+
+    Over NCCL, each object would make the host wait for the GPU, and the watchdog would end a rank that waits long.
+    """
+    if device().type == "cuda":
+        for group in (cast(dist.ProcessGroup, dist.group.WORLD), *groups):
+            _add_host_group(group)
+
+
+def _add_host_group(group: dist.ProcessGroup) -> None:
+    if group.size() == 1 or group in _host_groups:
+        return
+    if group is dist.group.WORLD:
+        teams = [tuple(range(group.size()))]
+    else:
+        teams = sorted(set(gather(tuple(dist.get_process_group_ranks(group)))))
+    own, _ = dist.new_subgroups_by_enumeration([list(team) for team in teams], _host_timeout, backend="gloo")
+    _host_groups[group] = cast(dist.ProcessGroup, own)  # Every rank is in a team.
 
 
 def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
-    group = group or _patient
+    """Return the value of each rank of the group, by default the world. All of them must call it."""
     if not dist.is_initialized() or dist.get_world_size(group) == 1:
         return [value]
-    values = [value] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group=group)
+    group = group or cast(dist.ProcessGroup, dist.group.WORLD)
+    values = [value] * group.size()
+    dist.all_gather_object(values, value, group=_host_groups.get(group, group))
     return values
 
 
@@ -137,7 +190,7 @@ class Replica:
         teams = [[rank for rank, found in enumerate(numbers) if found == one] for one in range(max(numbers) + 1)]
         group = None
         if len(teams) > 1 and len(teams[number]) > 1:
-            own, _ = dist.new_subgroups_by_enumeration(teams, backend="gloo")
+            own, _ = dist.new_subgroups_by_enumeration(teams, _host_timeout, backend="gloo")
             group = cast(dist.ProcessGroup, own)  # Every rank is in a team.
         return cls(number, len(teams), teams[number].index(dist.get_rank()), len(teams[number]), group)
 

@@ -9,8 +9,7 @@ from megatron_rl.commands.saving import expected_saving
 from megatron_rl.config.files import SHIPPED
 from megatron_rl.config.schema import Config
 from megatron_rl.data.datasets import Dataset
-from megatron_rl.data.notes import CHANGES
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, brief
 from megatron_rl.models import layout
 from megatron_rl.models.block import SPEED
 from megatron_rl.models.families.family import Shape
@@ -115,15 +114,35 @@ def plan(job: Job, world: int) -> dict[str, str]:
             lines["rollouts"] += f", weights by {weights}"
         if rl.max_staleness:
             lines["rollouts"] += f", up to {rl.max_staleness} ahead of training"
-    lines |= _companions(job)
+    lines |= _settings(job) | _companions(job)
     if speed := [name for name in job.loaded.unused if name in SPEED]:
         lines["speed flags"] = f"{', '.join(speed)}: these apply only where Transformer Engine is in use"
     if unused := [name for name in job.loaded.unused if name not in SPEED]:
         lines["unused arguments"] = ", ".join(unused)
+    return lines
+
+
+def _settings(job: Job) -> dict[str, str]:
+    """Describe the settings that a config most easily inherits without meaning to."""
+    c, rl = job.config, job.rl
+    rate = f"{c.lr:g}, "
+    if c.warmup_iters:
+        rate += f"warm-up over {c.warmup_iters:g} steps, then "
+    rate += c.lr_decay_style
+    if c.lr_decay_style != "constant":
+        rate += f" decay to {c.min_lr:g} at step {c.decay_iters}"
     if c.train_iters and c.warmup_iters >= c.train_iters:
-        lines["schedule"] = (
-            "the run ends within its warm-up. To reach lr, add: lr_warmup_iters=0 lr_warmup_fraction=null"
-        )
+        rate += "\nthe run ends within its warm-up. To reach lr, add: lr_warmup_iters=0 lr_warmup_fraction=null"
+    lines = {
+        "system prompt": brief(rl.system_prompt, 200) if rl.system_prompt else "none",
+        "lengths": f"up to {job.seq_length} tokens a sample",
+        "learning rate": rate,
+    }
+    if rl.prompts is not None or rl.eval_prompts is not None:
+        lines["lengths"] += f", of which up to {rl.max_new_tokens} are new"
+        lines["rewards"] = " + ".join(reward.name for reward in rl.reward_functions) or "none"
+    if rl.eval_prompts is not None and rl.prompts is None:
+        lines["evaluation"] = f"sampler {job.sampler[0]}"
     return lines
 
 
@@ -153,7 +172,6 @@ def data_lines(job: Job) -> dict[str, str]:
         lines["order"] = "the samples are shuffled each epoch, with each group together"
     warnings = [
         f"{count:,} of the {key.replace('_', ' ')}, first {where}: {note.value}."
-        + (" Earlier releases gave such rows other tokens." if note in CHANGES else "")
         for key, data in job.data.items()
         for note, (count, where) in sorted(data.index.findings.notes.items(), key=lambda item: item[0].name)
     ]

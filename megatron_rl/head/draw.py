@@ -31,12 +31,15 @@ def draw(
     logits_NW = logits_NW.float() / per_row([one.temperature or 1.0 for one in distributions]).float()
     logits_NW -= _reduced(logits_NW.amax(1, keepdim=True), group, dist.ReduceOp.MAX)
     whole_NW = kept_NW = logits_NW.exp()
-    top_ks = [1 if one.temperature == 0 else one.top_k or torch.inf for one in distributions]
+    if any(one.temperature == 0 for one in distributions):
+        is_greedy_N1 = per_row([one.temperature for one in distributions]) == 0
+        kept_NW = whole_NW.masked_fill(is_greedy_N1 & (logits_NW < 0), 0)  # The best logit is now 0.
+    top_ks = [one.top_k if one.top_k and one.temperature else torch.inf for one in distributions]
     if min(top_ks) < torch.inf:
         kept_NW = kept_NW * _among_best(logits_NW, torch.ones_like(kept_NW), per_row(top_ks), group)
-    if any(one.top_p < 1 for one in distributions):
+    top_ps = [one.top_p if one.top_p < 1 and one.temperature else torch.inf for one in distributions]
+    if min(top_ps) < torch.inf:
         total_N1 = _reduced(kept_NW.sum(1, keepdim=True, dtype=torch.float64), group)
-        top_ps = [one.top_p if one.top_p < 1 else torch.inf for one in distributions]
         kept_NW = kept_NW * _among_best(logits_NW, kept_NW, per_row(top_ps) * total_N1, group)
 
     # Down from the rank to a block of its ids to the id, so that little is summed in float64.

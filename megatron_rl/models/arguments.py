@@ -94,6 +94,8 @@ class Arguments(ArchitectureArguments):
     """Whether the Python files that come with a tokenizer may be run."""
     spec: list[str] | None = None
     """A module and a name in it: a layer spec of your own, or a function that returns one."""
+    bias_gelu_fusion: bool = True
+    """Whether a GELU after a bias has the tanh form, as in Megatron's fused kernel. `hf_model` brings its own."""
     transformer_config: dict[str, object] = field(default_factory=dict)
     """Further fields of Megatron's `TransformerConfig`, which reach it as they are. This key is ours."""
     init_method_std: float = 0.02
@@ -138,8 +140,8 @@ class Arguments(ArchitectureArguments):
     # How it computes
     transformer_impl: Literal["local", "transformer_engine"] | None = None
     """By default Transformer Engine where it can run, and otherwise our layers in plain torch."""
-    bf16: bool = False
-    """Train in bfloat16, with float32 gradients and master weights."""
+    bf16: bool | None = None
+    """Train in bfloat16, with float32 gradients and master weights. By default on a GPU that has it, unless `fp16`."""
     fp16: bool = False
     """Train in float16, with a loss scale."""
     loss_scale: float | None = None
@@ -162,12 +164,14 @@ class Arguments(ArchitectureArguments):
     """See `recompute_method`."""
     use_distributed_optimizer: bool = False
     """Shard Adam's state over the DP ranks."""
+    optimizer_cpu_offload: bool = False
+    """Keep Adam's state and the master weights in host memory, and update them there. It shards the optimizer too."""
     overlap_grad_reduce: bool = False
     """Reduce gradients while backward runs."""
     overlap_param_gather: bool = False
     """With the distributed optimizer, gather the new weights while forward runs."""
     gradient_accumulation_fusion: bool = True
-    """Add weight gradients in place. It applies with Transformer Engine and Apex."""
+    """Add weight gradients in place. It applies with Transformer Engine."""
     moe_permute_fusion: bool = True
     """Sort tokens by expert in one kernel. It applies with Transformer Engine."""
     moe_grouped_gemm: bool = False
@@ -231,6 +235,9 @@ class Arguments(ArchitectureArguments):
             ),
             "use_distributed_optimizer: Megatron shards Adam alone. Set optimizer to adam, or this to false.": (
                 self.use_distributed_optimizer and self.optimizer != "adam"
+            ),
+            "optimizer_cpu_offload: Megatron offloads Adam alone. Set optimizer to adam, or this to false.": (
+                self.optimizer_cpu_offload and self.optimizer != "adam"
             ),
             "recompute_granularity: full needs recompute_method and recompute_num_layers, such as uniform and 1.": (
                 self.recompute_granularity == "full" and not (self.recompute_method and self.recompute_num_layers)

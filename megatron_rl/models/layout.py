@@ -33,7 +33,11 @@ def data_parallel_size(a: Arguments, world_size: int) -> int:
 
 
 def fitted(a: A, shape: Shape) -> A:
-    """With the settings that this model needs under this layout. None of them changes a result."""
+    """Fill in the default precision, and the settings that this model needs under this layout."""
+    if a.bf16 is None:
+        a = replace(a, bf16=not a.fp16 and compat.has_bf16_gpu())
+    if a.optimizer_cpu_offload:
+        a = replace(a, use_distributed_optimizer=True)  # Megatron offloads only that one.
     if shape.num_experts or shape["multi_latent_attention"]:
         a = replace(a, sequence_parallel=True)  # Without it, Megatron refuses MoE, and gets MLA's gradient wrong.
     if shape.num_experts and shape.add_bias_linear and a.expert_tensor_parallel_size is None:

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import USING_PYTORCH_OPTIMIZER, MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
@@ -17,11 +16,12 @@ from torch import Tensor
 from megatron_rl import compat
 from megatron_rl.errors import require
 from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.gradients import GradientBuffers
 from megatron_rl.schedule.model import Model
 from megatron_rl.tinker import AdamParams
 
 _SAME_NAME = (
-    "optimizer", "min_lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "sgd_momentum", "bf16", "fp16",
+    "optimizer", "min_lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "sgd_momentum", "fp16",
     "loss_scale", "initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis",
     "use_distributed_optimizer", "overlap_param_gather", "clip_grad",
 )  # fmt: skip
@@ -62,12 +62,20 @@ class Optimizer:
             for number, chunk in enumerate(model.chunks)
         ]
         options = {name: getattr(a, name) for name in _SAME_NAME}
+        self._offloads = a.optimizer_cpu_offload and torch.cuda.is_available()
+        if self._offloads:  # The second key moves the master weights into the optimizer, and so to the host too.
+            options |= {"optimizer_cpu_offload": True, "use_precision_aware_optimizer": True}
+            options |= {"optimizer_offload_fraction": 1.0}
         self.megatron = get_megatron_optimizer(
-            OptimizerConfig(lr=a.lr or 0.0, params_dtype=a.dtype, **options), self.model.chunks
+            OptimizerConfig(lr=a.lr or 0.0, bf16=bool(a.bf16), params_dtype=a.dtype, **options), self.model.chunks
         )
         chained = getattr(self.megatron, "chained_optimizers", [self.megatron])
         self.parts = [part for part in chained if not part.is_stub_optimizer]
+        self._torch_optimizers: list[torch.optim.Optimizer] = []
         for part in self.parts:
+            if self._offloads:
+                compat.mend_host_copies(part.optimizer)
+            self._torch_optimizers += part.optimizer.sub_optimizers if self._offloads else [part.optimizer]
             if type(part.optimizer) is torch.optim.AdamW:  # One sweep over the state, where the default takes eight.
                 for group in part.optimizer.param_groups:
                     group["fused"] = True
@@ -87,58 +95,52 @@ class Optimizer:
             lr_wsd_decay_style=a.lr_wsd_decay_style,
         )
         config.grad_scale_func = self.megatron.scale_loss if a.fp16 else None
-        config.finalize_model_grads_func = finalize_model_grads
-        if a.overlap_grad_reduce:
-            config.no_sync_func = (
-                [chunk.no_sync for chunk in self.model.chunks]
-                if len(model.chunks) > 1
-                else self.model.chunks[0].no_sync
-            )
-        self.has_gradients = False
+        self._gradients = GradientBuffers(model, overlaps=a.overlap_grad_reduce)
 
     @property
     def updates(self) -> int:
         return self.scheduler.num_steps
 
     @property
-    def _buffers(self) -> list[Any]:
-        return [buffer for chunk in self.model.chunks for buffer in chunk.buffers + chunk.expert_parallel_buffers]
+    def has_gradients(self) -> bool:
+        return self._gradients.passes > 0
 
-    @contextmanager
-    def accumulating(self) -> Iterator[None]:
-        """Around a backward pass. Earlier passes' gradients wait aside: reducing them again would scale them."""
-        earlier = [buffer.grad_data.clone() for buffer in self._buffers] if self.has_gradients else []
-        for chunk in self.model.chunks:
-            chunk.zero_grad_buffer()
-        try:
-            yield
-        except BaseException:
-            for chunk in self.model.chunks:
-                chunk.zero_grad_buffer()
-            raise
-        else:
-            self.has_gradients = True
-            self.model.after_backward()
-        finally:
-            for buffer, gradients in zip(self._buffers, earlier, strict=False):
-                buffer.grad_data += gradients
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Return the context for a backward pass, whose gradients add to those since the last step."""
+        return self._gradients.accumulating()
 
     def spoil_gradients(self) -> None:
         """Make the next step a skipped one, as a non-finite gradient from backward would."""
-        for buffer in self._buffers:
-            buffer.grad_data.fill_(math.nan)
+        self._gradients.spoil()
+
+    def state_of(self, master: Tensor) -> dict[str, Tensor]:
+        """Return the moments of a weight that `masters` yields, as a dict that may be changed."""
+        return self._optimizer_of[master].state[master]
+
+    def clear_state(self) -> None:
+        for optimizer in self._torch_optimizers:
+            optimizer.state.clear()
+
+    @cached_property
+    def _optimizer_of(self) -> dict[Tensor, torch.optim.Optimizer]:
+        return {
+            master: optimizer
+            for optimizer in self._torch_optimizers
+            for group in optimizer.param_groups
+            for master in group["params"]
+        }
 
     def resume_at(self, updates: int) -> None:
-        """Once the moments are loaded."""
-        for part in self.parts:
-            if isinstance(part.optimizer, torch.optim.Adam | torch.optim.AdamW):
-                for master, state in part.optimizer.state.items():
+        """Set the count of updates, once the moments are loaded."""
+        for optimizer in self._torch_optimizers:
+            if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
+                for master, state in optimizer.state.items():
                     state["step"] = torch.tensor(float(updates), device=master.device)
             else:  # The fused optimizers of Transformer Engine and Apex count by group.
-                for group in part.optimizer.param_groups:
+                for group in optimizer.param_groups:
                     group["step"] = updates
         self.scheduler.num_steps = updates
-        self.has_gradients = False
+        self._gradients.forget()
 
     def step(self, lr: float | None = None, clip: float | None = None) -> dict[str, float]:
         require(self.has_gradients, "optim_step: there are no gradients. Call forward_backward first.")
@@ -152,18 +154,25 @@ class Optimizer:
         metrics = {"lr": float(self.megatron.param_groups[0]["lr"])}
         if self.arguments.fp16:
             metrics["loss_scale"] = float(self.megatron.get_loss_scale())
+        self._gradients.reduce()
         # The parts of Megatron's own step, since that would apply a non-finite bf16 or float32 gradient.
         norm = math.inf if self.megatron.prepare_grads() else float(self.megatron.get_grad_norm())
         if math.isfinite(norm):
             if 0 < clip < norm:
-                gradients = [p.grad for part in self.parts for p in part.get_parameters() if p.grad is not None]
-                torch._foreach_mul_(gradients, clip / (norm + 1e-6))
+                self._scale_gradients(clip / (norm + 1e-6))
             self.megatron.step_with_ready_grads()
             self.scheduler.step(1)
             self.model.after_update()
         self.megatron.zero_grad()
-        self.has_gradients = False
+        self._gradients.forget()
         return metrics | {"grad_norm": norm, "skipped": float(not math.isfinite(norm))}
+
+    def _scale_gradients(self, factor: float) -> None:
+        name = "decoupled_grad" if self._offloads else "grad"
+        found = [getattr(parameter, name, None) for part in self.parts for parameter in part.get_parameters()]
+        gradients = [gradient for gradient in found if gradient is not None]
+        if gradients:  # A pipeline stage may have no adapter.
+            torch._foreach_mul_(gradients, factor)
 
     def step_with(self, adam: AdamParams) -> dict[str, float]:
         """One step under these settings alone."""
@@ -184,14 +193,15 @@ class Optimizer:
     def discard(self) -> dict[str, float]:
         """Forget the gradients, with the metrics of a step that moved nothing."""
         require(self.has_gradients, "optim_step: there are no gradients. Call forward_backward first.")
-        self.has_gradients = False
+        self._gradients.forget()
         return {"lr": 0.0, "grad_norm": 0.0, "skipped": 0.0}
 
     def gather_gradients(self) -> None:
         """Make every `main_grad` whole. The distributed optimizer leaves each rank only its own part reduced."""
+        self._gradients.reduce()
         if not self.arguments.use_distributed_optimizer:
             return
-        for buffer in self._buffers:
+        for buffer in self._gradients.buffers:
             group = buffer.data_parallel_group
             for bucket in buffer.buckets:
                 own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
@@ -204,11 +214,10 @@ class Optimizer:
             if self.arguments.use_distributed_optimizer:
                 for parameter, (group, order) in part.model_param_group_index_map.items():
                     span = part._get_model_param_range_map(parameter)["param"]  # noqa: SLF001
-                    owners[parameter] = (
-                        part,
-                        part.optimizer.param_groups[group]["params"][order],
-                        slice(span.start, span.end),
-                    )
+                    master = part.optimizer.param_groups[group]["params"][order]
+                    if self._offloads:
+                        master = part.optimizer.param_to_inner_param[master]
+                    owners[parameter] = (part, master, slice(span.start, span.end))
         masters = {master: part for part in self.parts for master in part.get_parameters()}
         for parameter in self.keepers:
             if self.arguments.use_distributed_optimizer:
@@ -226,7 +235,7 @@ class Optimizer:
     def keepers(self) -> dict[Tensor, Keeper]:
         """For each trained parameter, the replica that has the least to do so far."""
         keepers = {}
-        for buffer in self._buffers:
+        for buffer in self._gradients.buffers:
             group = buffer.data_parallel_group
             loads = [0] * group.size()
             for parameter in buffer.param_index_map:

@@ -19,7 +19,7 @@ from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.families.family import Shape
 
 _SAME_NAME = (
-    "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size", "bf16", "fp16",
+    "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size", "fp16",
     "calculate_per_token_loss", "recompute_granularity", "moe_router_dtype",
 )  # fmt: skip
 _SHAPE = (
@@ -39,13 +39,13 @@ def transformer_config(
     options |= _pipeline(a, split) | _activation(shape, with_engine) | _experts(a, shape, with_engine)
     if a.recompute_granularity == "full":
         options |= {"recompute_method": a.recompute_method, "recompute_num_layers": a.recompute_num_layers}
-    fuses_accumulation = a.gradient_accumulation_fusion and with_engine and compat.fuses_gradient_accumulation()
     options |= {
         "sequence_parallel": a.sequence_parallel and a.tensor_model_parallel_size > 1,
         "transformer_impl": "transformer_engine" if with_engine else "local",
+        "bf16": bool(a.bf16),
         "params_dtype": a.dtype,
         "layernorm_epsilon": shape.norm_epsilon,
-        "gradient_accumulation_fusion": fuses_accumulation,
+        "gradient_accumulation_fusion": a.gradient_accumulation_fusion and with_engine,
         "moe_token_dispatcher_type": "alltoall",  # allgather refuses variable lengths, even in a dense model.
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,

@@ -88,6 +88,7 @@ class Model:
         self._ran_since_backward = True
         with ExitStack() as stack:
             for chunk in self.chunks:
+                unwrap(chunk).set_is_first_microbatch()  # Or fp8 layers would keep their copy of the old weights.
                 stack.callback(chunk.train, was_training)
                 stack.enter_context(_without_mtp(unwrap(chunk.eval())))
             yield

@@ -122,14 +122,12 @@ class MicroBatch:
 
 
 class SharedMicroBatch(MicroBatch):
-    """One row, in which a prefix that several samples have stands once."""
+    """One row of segments. Each sample reuses the first `reused` tokens of the sample before it."""
 
-    repeats_positions = True
-
-    def __init__(self, batch: TokenBatch, tree: Tree, prefixes: Prefixes, width: int) -> None:
+    def __init__(self, batch: TokenBatch, tree: Tree, lengths: list[int], reused: Sequence[int], width: int) -> None:
         cp_group = parallel_state.get_context_parallel_group()
-        lengths = [prefixes.lengths[index] for index in tree]
-        segments = Segments(lengths, prefixes.reused(tree), width, cp_group.rank(), cp_group.size())
+        segments = Segments(lengths, reused, width, cp_group.rank(), cp_group.size())
+        self.repeats_positions = any(reused)
         entry_T = batch.starts_B[list(tree)][segments.slot_T] + segments.position_T
         loss_index_T = batch.loss_index_T[entry_T + 1]
         here_T = segments.column_T >= 0
@@ -208,8 +206,8 @@ class _Load:
 class Cut:
     """A batch in the micro-batches of a plan: the size of every rank's, and the content of this rank's.
 
-    With `prefixes`, the samples of a micro-batch share what they can. One that has nothing to share is packed as usual,
-    if the model `packs`. Building one gathers the sizes from the batch's peers.
+    With `prefixes`, the samples of a micro-batch share what they can. One that has nothing to share is laid out as
+    Megatron does if `packs`, and otherwise as segments too. Building one gathers the sizes from the batch's peers.
     """
 
     def __init__(
@@ -261,9 +259,12 @@ class Cut:
 
     def micro_batch(self, number: int) -> MicroBatch:
         indices, size = self.own[number], self._sizes[number]
-        if self._prefixes is not None and (self._saved(indices) or not self._packs):
-            return SharedMicroBatch(self._batch, self._prefixes.ordered(indices), self._prefixes, size[1])
-        return PlainMicroBatch(self._batch, indices, [self._lengths[index] for index in indices], self._padding, size)
+        if self._packs and not self._saved(indices):
+            lengths = [self._lengths[index] for index in indices]
+            return PlainMicroBatch(self._batch, indices, lengths, self._padding, size)
+        tree = tuple(indices) if self._prefixes is None else self._prefixes.ordered(indices)
+        reused = [0] * len(tree) if self._prefixes is None else self._prefixes.reused(tree)
+        return SharedMicroBatch(self._batch, tree, [self._lengths[index] for index in tree], reused, size[1])
 
 
 def _packed(spans: list[int]) -> Packed:

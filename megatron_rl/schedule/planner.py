@@ -16,7 +16,7 @@ from megatron_rl.schedule.packing import Cut, Padding
 from megatron_rl.schedule.plan import Plan, plan_micro_batches
 from megatron_rl.schedule.prefixes import Prefixes, SharingPlanner, keys_per_token
 from megatron_rl.schedule.routes import routed_inputs
-from megatron_rl.schedule.segments import segments_obstacle, teach_segments
+from megatron_rl.schedule.segments import prefers_segments, segments_obstacle, teach_segments
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,12 +109,17 @@ class Planner:
         return Dealt(shared or plain, shares=shared is not None)
 
     def cut(self, dealt: Dealt) -> Cut:
-        if not dealt.shares:
-            return Cut(self._batch, self._lengths, dealt.plan, self._padding(packing=self._options.packing))
-        for chunk in self._model.chunks:
-            teach_segments(unwrap(chunk))
-        padding = self._padding(packing=True)
-        return Cut(self._batch, self._lengths, dealt.plan, padding, self._prefixes, packs=self._options.packing)
+        """Lay out the plan's micro-batches. Every rank must call it."""
+        packing = self._options.packing
+        cores = [unwrap(chunk) for chunk in self._model.chunks]
+        always_segments = self._model.forward is None and prefers_segments(cores, packing=packing)
+        if not dealt.shares and not always_segments:
+            return Cut(self._batch, self._lengths, dealt.plan, self._padding(packing=packing))
+        for core in cores:
+            teach_segments(core)
+        prefixes = self._prefixes if dealt.shares else None
+        packs = packing and not always_segments
+        return Cut(self._batch, self._lengths, dealt.plan, self._padding(packing=True), prefixes, packs=packs)
 
     def _padding(self, *, packing: bool) -> Padding:
         return Padding(self._model.config, packing=packing, longest=self._model.setting("max_sequence_length"))

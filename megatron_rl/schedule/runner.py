@@ -22,6 +22,7 @@ from megatron_rl.peers import peers_of
 from megatron_rl.ranks import to_device
 from megatron_rl.samples import ROUTES, check_ids
 from megatron_rl.schedule.agreement import agreed
+from megatron_rl.schedule.host_groups import ensure_host_groups
 from megatron_rl.schedule.loss_hook import LossHook, named_outputs, source_of
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.packing import Cut
@@ -48,6 +49,7 @@ class Runner:
 
     def read(self, data: Iterable[object], *, local: bool = False) -> TokenBatch:
         """Validate the samples, and make sure that every rank has the same; with `local`, those of one DP rank."""
+        ensure_host_groups()
         peers = peers_of(local=local)
 
         def build() -> TokenBatch:

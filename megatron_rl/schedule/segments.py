@@ -16,6 +16,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 
+from megatron_rl import ranks
 from megatron_rl.ranks import to_device
 from megatron_rl.schedule import varlen
 
@@ -85,7 +86,8 @@ class Segments:
                     keys.append(path[: len(path) - max(0, end - last)])
         self._cp_size = cp_size
         self._lengths = varlen.Lengths(queries, [len(path) for path in keys])
-        self._key_index = to_device(gathered[torch.cat([paths[0], *keys])])
+        is_in_order = cp_size == 1 and not any(reused)  # Each sample's keys then lie where its queries do.
+        self._key_index = None if is_in_order else to_device(gathered[torch.cat([paths[0], *keys])])
 
     def lay_out(self, values_T: Tensor) -> Tensor:
         """Values on which the samples that share a token agree, at this rank's positions. Padding is 0."""
@@ -94,19 +96,26 @@ class Segments:
         return values_S[:-1]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, form: varlen.Form) -> Tensor:
-        pairs = torch.cat([key, value], 2)
+        real = sum(self._lengths.queries)  # Padding comes last.
+        if real and self._key_index is None:
+            output = varlen.attend(query[:real], key[:real], value[:real], self._lengths, form)
+        else:
+            output = self._attend_to_gathered(query[:real], torch.cat([key, value], 2), form)
+        return F.pad(output, (0, 0, 0, 0, 0, len(query) - real)) if real < len(query) else output
+
+    def _attend_to_gathered(self, query: Tensor, pairs: Tensor, form: varlen.Form) -> Tensor:
+        widths = [query.shape[2], pairs.shape[2] - query.shape[2]]
         if self._cp_size > 1:
             group = parallel_state.get_context_parallel_group()
             pairs = tensor_parallel.gather_from_sequence_parallel_region(pairs, group=group)
-        real = sum(self._lengths.queries)  # Padding comes last.
-        if not real:  # Backward must still reach the all-gather.
-            return query.new_zeros(*query.shape[:2], value.shape[2]) + pairs[:0].sum() + query[:0].sum()
+        if not len(query):  # Backward must still reach the all-gather.
+            return query.new_zeros(*query.shape[:2], widths[1]) + pairs[:0].sum() + query.sum()
+        assert self._key_index is not None
         repeated = select_rows(pairs, self._key_index)
         saving = _SavedAsIndex(repeated, pairs, self._key_index)
         with torch.autograd.graph.saved_tensors_hooks(saving.pack, saving.unpack):
-            keys, values = repeated.split([key.shape[2], value.shape[2]], 2)
-            output = varlen.attend(query[:real], keys, values, self._lengths, form)
-        return F.pad(output, (0, 0, 0, 0, 0, len(query) - real)) if real < len(query) else output
+            keys, values = repeated.split(widths, 2)
+            return varlen.attend(query, keys, values, self._lengths, form)
 
 
 class _SavedAsIndex:
@@ -159,6 +168,31 @@ def segments_obstacle(config: TransformerConfig) -> str | None:
         "qk_clip": getattr(config, "qk_clip", False),
     }
     return next((name for name, is_set in obstacles.items() if is_set), None)
+
+
+def prefers_segments(cores: Sequence[MegatronModule], *, packing: bool) -> bool:
+    """Say whether a model on a GPU should get a row of segments even where its samples share nothing.
+
+    All ranks of a pipeline must call it, since their stages must lay a row out alike.
+    """
+    config = cores[0].config
+    if ranks.device().type != "cuda" or segments_obstacle(config):
+        return False
+    parts = {type(core) for core in cores}
+    for core in cores:
+        for layer in getattr(getattr(core, "decoder", None), "layers", ()):
+            attention = getattr(layer, "self_attention", None)
+            parts |= {type(attention), type(getattr(attention, "core_attention", None))}
+    own = {f"{part.__module__}.{part.__name__}" for part in parts}
+    names = own.union(*ranks.gather(own, parallel_state.get_pipeline_model_parallel_group()))
+    if not all(name.startswith(("megatron.", "megatron_rl.")) for name in names):
+        return False
+    if any(name.endswith(".TEDotProductAttention") for name in names):
+        # Transformer Engine's ring attention has neither windows nor sinks.
+        is_plain = config.window_size is None and config.softmax_type == "vanilla"
+        return config.context_parallel_size > 1 and not is_plain
+    # Megatron's unfused RoPE for packed rows makes the host wait in every layer.
+    return packing and "megatron_rl.models.layers.Attention" in names
 
 
 def teach_segments(core: MegatronModule) -> None:

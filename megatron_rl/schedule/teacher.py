@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 from megatron_rl.batch import TokenBatch
@@ -77,16 +78,23 @@ class TeacherStates:
         states_NH[to_device(torch.searchsorted(index_N, visit.micro_batch.loss_index_N))] = source.values[source.rows]
         if len(index_N) and parallel_state.get_context_parallel_world_size() > 1:
             dist.all_reduce(states_NH, group=parallel_state.get_context_parallel_group())
-        # On the host until the student gets there: a whole step's states could fill the GPU.
-        states_NH = states_NH.to("cpu", non_blocking=True)
+        # On the host until the student gets there: a whole step's states could fill the GPU. TP ranks all have the
+        # same states, so each keeps one slice.
+        group = parallel_state.get_tensor_model_parallel_group()
+        slices = F.pad(states_NH, (0, 0, 0, -len(states_NH) % group.size())).tensor_split(group.size())
+        states_NH = slices[group.rank()].to("cpu", non_blocking=True, copy=True)
         self._stored[self.numbers[visit.number]] = (index_N, replace(source, values=states_NH, main_grad=None))
 
     def take(self, number: int, micro_batch: MicroBatch) -> Source:
+        """Bring one micro-batch's states back to the device. All TP ranks must call it."""
         index_N, stored = self._stored.pop(number)
         assert stored.weight is not None
+        states_NH = to_device(stored.values)
+        if len(index_N):
+            states_NH = tensor_parallel.gather_from_sequence_parallel_region(states_NH)
         return replace(
             stored,
-            values=to_device(stored.values),
+            values=states_NH,
             weight=stored.weight.detach(),
             rows=to_device(torch.searchsorted(index_N, micro_batch.loss_index_N)),
             scale=stored.scale * self._weight,

@@ -165,11 +165,13 @@ def test_two_teachers_each_on_its_own_samples(models, shape, local):
         assert_matches(found, expected(models["llama"], samples, losses, teacher=teacher_of))
     assert [set().union(*(own.get(width, ()) for own in read)) & {35, 36} for width in (48, 32)] == [{35}, {36}]
 
-    model, sums = oracle.load(models["llama"]), []
+    model, sums, sizes = oracle.load(models["llama"]), [], []
     for sample in (sample for sample in bare if any(sample["loss_mask"])):
         t = oracle.language_tokens(model, sample, 1.0, teacher_of(sample), oracle.VOCAB)
         sums.append((t["sampling_logprobs"] - t["teacher_logprobs"]).sum().item())
+        sizes.append((t["sampling_logprobs"] - t["teacher_logprobs"]).abs().sum().item())
     for ((metrics, _),), _ in on_ranks(
         shape[0], with_two_teachers, models["llama"], bare, objectives[-1:], local, **options
     ):
-        assert metrics["jsd/mean"] == pytest.approx(sum(sums) / len(sums), rel=1e-5)
+        # The terms nearly cancel, so their size sets the bound.
+        assert metrics["jsd/mean"] == pytest.approx(sum(sums) / len(sums), abs=1e-5 * sum(sizes) / len(sizes))

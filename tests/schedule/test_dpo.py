@@ -55,8 +55,10 @@ def test_against_the_formula(models, name, local):
     size, options = LAYOUTS[name]
     for metrics, gradients in on_ranks(size, one_step, models["llama"], as_samples(reference), local, **options):
         oracle.assert_tensors_match(gradients, oracle.named(model))
-        found = [metrics[key] for key in ("loss", "dpo/margin", "dpo/accuracy")]
-        assert found == pytest.approx([loss.item(), margins.mean().item(), (margins > 0).sum().item() / 3], rel=1e-5)
+        found = [metrics["loss"], metrics["dpo/accuracy"]]
+        assert found == pytest.approx([loss.item(), (margins > 0).sum().item() / 3], rel=1e-5)
+        # Margins of either sign may cancel, so their size sets the bound.
+        assert metrics["dpo/margin"] == pytest.approx(margins.mean().item(), abs=1e-5 * margins.abs().mean().item())
         assert local or metrics["tokens/given"] - metrics["tokens/computed"] >= 20 + 31
 
 

@@ -147,6 +147,8 @@ def use_layout(options):
     global _layout
     from megatron.core import parallel_state
 
+    from megatron_rl import ranks
+
     layout = {name: value for name, value in options.items() if "parallel_size" in name or "virtual" in name}
     layout = {name: value for name, value in layout.items() if value != 1 or "expert_t" in name or "virtual" in name}
     if layout != _layout:
@@ -155,6 +157,7 @@ def use_layout(options):
         for group in list(dist.distributed_c10d._world.pg_map):
             if group is not dist.group.WORLD:
                 dist.destroy_process_group(group)
+        ranks._host_groups.clear()
         gc.collect()
         _layout = layout
 
@@ -163,7 +166,8 @@ def new_engine(model, **options):
     from megatron_rl import Engine
 
     use_layout(options)
-    return Engine(model, **{"micro_batch_size": 2, "make_vocab_size_divisible_by": 4, **options})
+    # Float32 on a GPU too, where bf16 is the default.
+    return Engine(model, **{"micro_batch_size": 2, "make_vocab_size_divisible_by": 4, "bf16": False, **options})
 
 
 def layout(tp=1, pp=1, cp=1, dp=1, **options):

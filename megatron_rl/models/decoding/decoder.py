@@ -16,6 +16,7 @@ from megatron_rl.head.draw import draw
 from megatron_rl.models.decoding.cohort import Cohort, Group, Row
 from megatron_rl.models.decoding.route_log import RouteLog
 from megatron_rl.sampling import Completion, Decodes, SamplingRequest
+from megatron_rl.schedule.host_groups import ensure_host_groups
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.output_layer import Hidden, run_chunk, unwrap
 from megatron_rl.schedule.packing import experts_span_replicas, row_multiple
@@ -43,6 +44,7 @@ class Decoder:
     @torch.no_grad()
     def sample(self, requests: Sequence[SamplingRequest], *, local: bool = False) -> list[Completion]:
         """Collective: every rank gives the same requests, or with `local` its DP rank's, and gets their completions."""
+        ensure_host_groups()  # One replica may end long before another.
         sharing = parallel_state.get_context_parallel_group() if local else self._replicas
         queue = deque(_deal(requests, sharing.size())[sharing.rank()])
         # A group stays in one cohort, so with few groups some cohorts stay empty.
