@@ -72,7 +72,7 @@ def build_model(
     for stage in range(stages) if stages else [None]:
         arguments = gpt_arguments(architecture.shape) | {
             "config": config,
-            "transformer_layer_spec": _layer_spec(a, config, stage),
+            "transformer_layer_spec": layer_spec(a, config, stage),
             "vocab_size": padded_vocab_size,
             "pre_process": parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
             "post_process": parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
@@ -112,7 +112,8 @@ def own_spec(a: Arguments) -> object:
     return import_object(":".join(a.spec or []), "spec") if a.has_own_spec else None
 
 
-def _layer_spec(a: Arguments, config: TransformerConfig, stage: int | None) -> object:
+def layer_spec(a: Arguments, config: TransformerConfig, stage: int | None) -> object:
+    """Choose the spec of one virtual stage's layers: the user's own, ours in plain torch, or Transformer Engine's."""
     if (spec := own_spec(a)) is not None:
         return _call(spec, {"config": config, "vp_stage": stage}) if inspect.isfunction(spec) else spec
     if config.transformer_impl == "local":
