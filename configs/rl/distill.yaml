@@ -5,4 +5,6 @@ rl:
   losses:
     distill: {support: student_top_k, top_k: 100, alpha: 1.0}
   group_size: 1
-  eval_prompts: generated:additions_held_out
+toy_task:
+  rl:
+    eval_prompts: generated:additions_held_out

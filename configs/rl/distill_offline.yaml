@@ -2,6 +2,8 @@
 #   megatron-rl score distill runs/scored.jsonl rl.samples=generated:additions
 extends: base.yaml
 rl:
-  samples: runs/scored.jsonl
   losses:
     distill: {support: teacher_top_k, top_k: 100, alpha: 0.0}
+toy_task:
+  rl:
+    samples: runs/scored.jsonl

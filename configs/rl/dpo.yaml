@@ -3,9 +3,10 @@ extends: base.yaml
 global_batch_size: 16
 lr: 1.0e-6
 rl:
-  prompts: null
-  rewards: null
-  samples: generated:brief_additions
   shuffle: true
   losses:
     dpo: {beta: 0.1}
+toy_task:
+  rl:
+    samples: generated:brief_additions
+    rewards: null

@@ -28,6 +28,10 @@ def shipped_names() -> list[str]:
     return sorted(path.stem for path in (SHIPPED / "rl").glob("*.yaml"))
 
 
+def is_shipped(file: Path) -> bool:
+    return file.resolve().is_relative_to(SHIPPED)
+
+
 def find_config(name: str, beside: Path = Path()) -> Path:
     """A path from `beside`, or a shipped config by its name or its path under configs/."""
     for path in (

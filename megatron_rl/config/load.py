@@ -1,14 +1,27 @@
 """A config and what it extends, with overrides -> a `Config`, and errors that name the file at fault."""
 
 import copy
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from megatron_rl.config.files import find_config, parse_override, read_layer
-from megatron_rl.config.megatron_arguments import RL_KEY, Layer, canonical, lookup, read_flags, translate
+from megatron_rl.config.files import SHIPPED, find_config, is_shipped, parse_override, read_layer
+from megatron_rl.config.megatron_arguments import (
+    IN_SAMPLES,
+    REPLACED_BY,
+    RL_KEY,
+    Layer,
+    canonical,
+    lookup,
+    read_flags,
+    translate,
+)
+from megatron_rl.config.origins import Origins
 from megatron_rl.config.schema import DATA_KEYS, Config, RLConfig
+from megatron_rl.config.unread import refuse_unread, set_but_unread
+from megatron_rl.data import generated
 from megatron_rl.errors import InputError, noted_in, problems_of, raise_all, require
 from megatron_rl.models.block import SPEED
 from megatron_rl.options import build, convert
@@ -17,13 +30,6 @@ from megatron_rl.registry import named
 MAX_EXTENDS_DEPTH = 16
 _COMMAND_LINE = "command line"
 _FLAGS = "the flags after --"
-_ENGINES_OWN = (
-    "teacher",
-    "lora",
-    "packing",
-    "model_provider",
-    "max_tokens_per_micro_batch",
-)  # its names for keys under `rl`
 
 # Each is a choice, so a later file replaces it whole: merging `cispo` into `ppo` would silently sum the two.
 _CHOICES = {("rl", name) for name in ("losses", "advantage", "rewards", "sampler", "teacher", *DATA_KEYS)}
@@ -31,80 +37,62 @@ _EITHER = {"prompts": "samples", "samples": "prompts"}
 
 
 @dataclass(frozen=True)
+class Kept:
+    """What a run that has begun keeps, where today's shipped recipe or a default says otherwise."""
+
+    file: str  # where the run recorded it
+    recipe: Layer  # It takes the place of all the shipped files that the config extends.
+    defaults: Mapping[tuple[str, ...], object]  # by the path of each key
+    is_lenient: bool = True  # It began under a release that ignored settings which are refused now.
+
+
+@dataclass(frozen=True)
 class Loaded:
     config: Config
     values: Layer  # as given, once merged
     unused: list[str]
-    origins: "Origins"
+    origins: Origins
 
 
-class Origins:
-    """The file that last set each dotted key."""
-
-    def __init__(self, default: str) -> None:
-        self._default, self._files = default, dict[str, str]()
-
-    def note(self, path: Sequence[str], value: object, origin: str) -> None:
-        self._files[".".join(path)] = origin
-        for key, item in value.items() if isinstance(value, dict) else []:
-            self.note([*path, str(key)], item, origin)
-
-    def of(self, key: str) -> str | None:
-        while key and key not in self._files:
-            key = key.rpartition(".")[0]
-        return self._files.get(key) if key not in ("", "rl") else None
-
-    @contextmanager
-    def blame(self) -> Iterator[None]:
-        """Put the file before a message that starts with a key."""
-        problems = []
-        try:
-            yield
-        except InputError as error:
-            problems = [self._located(problem) for problem in problems_of(error)]
-        raise_all(problems)
-
-    def _located(self, message: str) -> str:
-        key = message.partition(":")[0]
-        if key.partition(".")[0] in _ENGINES_OWN and key.replace(".", "").isidentifier():
-            key, message = f"rl.{key}", f"rl.{message}"
-        origin = self.of(key) or (self._default if key.partition(".")[0] in {f.name for f in fields(Config)} else None)
-        return f"{origin}: {message}" if origin else message
-
-
-def load_config(name: str, overrides: Sequence[str] = ()) -> Loaded:
+def load_config(name: str, overrides: Sequence[str] = (), kept: Kept | None = None) -> Loaded:
     """Megatron's flags may follow a `--` among the overrides. Every key of the config's wins over them."""
-    overrides, flags = split_overrides(overrides)
     path = find_config(name)
-    merged: Layer = {"rl": {}}
-    origins = Origins(str(path))
-    with _in(_FLAGS):
-        _apply(merged, canonical(read_flags(flags)), _FLAGS, origins)
-    for file, layer in _layers(path, []):
-        with _in(str(file)):
-            layer = canonical(layer)
-            layer["rl"] = convert(dict[str, object] | None, layer.get("rl"), "rl") or {}
-        _apply(merged, layer, str(file), origins)
-    for override in overrides:
-        keys, value = parse_override(override)
-        require(keys[0] != "extends", f"{_COMMAND_LINE}: extends belongs in a config file. Put it there.")
-        if len(keys) > 2 and tuple(keys[:2]) in _CHOICES:
-            keys, value = keys[:2], _edited(_current_choice(merged, keys[1]), keys[2:], value)
-        layer = _edited(None, keys, value)
-        with _in(_COMMAND_LINE):
-            require(isinstance(layer.get("rl", {}), dict), "rl: expected keys and values, such as rl.temperature=0.7.")
-            _apply(merged, canonical(layer), _COMMAND_LINE, origins)
+    merged, origins = _merge_all(path, overrides, kept)
+    is_lenient = kept is not None and kept.is_lenient
     with origins.blame():
         _refuse_misplaced(merged)
-        ignored = _drop_ignored(merged, origins)
+        ignored = _drop_ignored(merged, origins, is_lenient=is_lenient)
         problems: list[str] = []
         values, unused = translate(merged, [field.name for field in fields(Config)], problems, SPEED)
         values["rl"] = values.pop(RL_KEY, {}) | values["rl"]
         _fill_defaults(values, path)
+        _convert_samples_to_steps(values, origins)
         with noted_in(problems):
             config = build(Config, values)
+            unused += set_but_unread(config)
+            if not is_lenient:
+                refuse_unread(config, origins)
+                _refuse_endless_warmup(config, origins)
         raise_all(problems)
     return Loaded(config, values, sorted(unused + ignored), origins)
+
+
+def save_folder(name: str, overrides: Sequence[str]) -> Path:
+    """Find the run's folder, even for a config that is valid only with what that run has kept."""
+    path = find_config(name)
+    merged, _ = _merge_all(path, overrides, None)
+    return Path(str(_save_of(merged, path))).expanduser()
+
+
+def shipped_recipe(name: str, overrides: Sequence[str] = ()) -> tuple[str | None, Layer]:
+    """Name the shipped file that a config is or extends, and merge it with the files that it extends in turn."""
+    recipe: str | None = None
+    merged: Layer = {"rl": {}}
+    for file, layer in _applicable_layers(find_config(name), overrides):
+        if is_shipped(file):
+            recipe = file.resolve().relative_to(SHIPPED).as_posix()
+            _apply(merged, layer, str(file), Origins(name))
+    return recipe, merged
 
 
 def split_overrides(words: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -114,15 +102,101 @@ def split_overrides(words: Sequence[str]) -> tuple[list[str], list[str]]:
     return words[:end], words[end + 1 :]
 
 
-def _drop_ignored(merged: Layer, origins: Origins) -> list[str]:
+def _merge_all(path: Path, overrides: Sequence[str], kept: Kept | None) -> tuple[Layer, Origins]:
+    layers = _applicable_layers(path, overrides)
+    shipped = [file for file, _ in layers if is_shipped(file)]
+    if kept and shipped:
+        layers = [(shipped[-1], kept.recipe), *((file, layer) for file, layer in layers if file not in shipped)]
+    merged, origins = _merge_layers(path, layers, overrides)
+    if kept:
+        for key_path, value in kept.defaults.items():
+            _set(merged, list(key_path), value, kept.file, origins)
+    return merged, origins
+
+
+def _applicable_layers(path: Path, overrides: Sequence[str]) -> list[tuple[Path, Layer]]:
+    """Read the config's files, weakest first. Each one's `toy_task` follows it, unless the run has data of its own."""
+    plain, with_toy_tasks = [], []
+    for file, layer in _layers(path, []):
+        with _in(str(file)):
+            toy_task = convert(dict[str, object] | None, layer.pop("toy_task", None), "toy_task") or {}
+            plain.append((file, _canonical_file(layer)))
+            with_toy_tasks += [plain[-1], (file, _canonical_file(toy_task))]
+    rl = _merge_layers(path, plain, overrides)[0]["rl"]
+    data = rl.get("prompts") or rl.get("samples")
+    has_own_data = data is not None and not str(data).startswith(generated.PREFIX)
+    return plain if has_own_data else with_toy_tasks
+
+
+def _canonical_file(layer: Layer) -> Layer:
+    layer = canonical(layer)
+    layer["rl"] = convert(dict[str, object] | None, layer.get("rl"), "rl") or {}
+    return layer
+
+
+def _merge_layers(path: Path, layers: Sequence[tuple[Path, Layer]], words: Sequence[str]) -> tuple[Layer, Origins]:
+    """Merge the flags after `--`, then the files, then the overrides."""
+    overrides, flags = split_overrides(words)
+    merged: Layer = {"rl": {}}
+    origins = Origins(str(path))
+    with _in(_FLAGS):
+        _apply(merged, canonical(read_flags(flags)), _FLAGS, origins)
+    origins.pretraining_layers.add(_FLAGS)
+    for file, layer in layers:
+        _apply(merged, layer, str(file), origins)
+        if not merged["rl"] and file != path:
+            origins.pretraining_layers.add(str(file))
+    for override in overrides:
+        keys, value = parse_override(override)
+        require(keys[0] != "extends", f"{_COMMAND_LINE}: extends belongs in a config file. Put it there.")
+        _set(merged, keys, value, _COMMAND_LINE, origins)
+    return merged, origins
+
+
+def _set(merged: Layer, keys: list[str], value: object, origin: str, origins: Origins) -> None:
+    if len(keys) > 2 and tuple(keys[:2]) in _CHOICES:
+        keys, value = keys[:2], _edited(_current_choice(merged, keys[1]), keys[2:], value)
+    layer = _edited(None, keys, value)
+    with _in(origin):
+        require(isinstance(layer.get("rl", {}), dict), "rl: expected keys and values, such as rl.temperature=0.7.")
+        _apply(merged, canonical(layer), origin, origins)
+
+
+def _drop_ignored(merged: Layer, origins: Origins, *, is_lenient: bool) -> list[str]:
+    """Remove the flags in `rl.ignore_flags`, and the arguments that a later layer has replaced. Return their names."""
     flags = convert(list[str], merged["rl"].get("ignore_flags") or [], "rl.ignore_flags")
-    names = [lookup(flag)[0] for flag in flags]
-    if origins.of("lr") != _FLAGS:
-        names += ["decoupled_lr", "decoupled_min_lr"]  # They are pretraining's, like the `lr` that has been replaced.
-    ignored = [name for name in dict.fromkeys(names) if name in merged and origins.of(name) == _FLAGS]
-    for name in ignored:
-        del merged[name]
-    return ignored
+    names = [name for name, _ in map(lookup, flags) if origins.of(name) == _FLAGS]
+    for name, successors in REPLACED_BY.items():
+        if is_lenient or (origins.is_from_pretraining(name) and origins.is_weaker(name, successors)):
+            names.append(name)
+    names += [name for name, in_steps in IN_SAMPLES.items() if origins.is_weaker(name, in_steps)]
+    return [name for name in dict.fromkeys(names) if merged.pop(name, None) is not None]
+
+
+def _convert_samples_to_steps(values: Layer, origins: Origins) -> None:
+    """Turn Megatron's lengths in samples into steps of this run's global batch."""
+    for name, in_steps in IN_SAMPLES.items():
+        samples = convert(int | None, values.pop(name, None), name)
+        batch_size = convert(int | None, values.get("global_batch_size"), "global_batch_size")
+        if not samples or batch_size is None or batch_size < 1:  # Building the config reports a bad batch size.
+            continue
+        require(samples > 0, f"{name}: must be at least 0, got {samples}.")
+        for other in in_steps:
+            given = convert(float | None, values.pop(other, None), other)
+            require(not given or origins.is_weaker(other, [name]), f"{name}: {other} is set too. Keep one of the two.")
+        # As in Megatron, no step goes beyond train_samples, and a phase lasts until its samples have been seen.
+        values[in_steps[0]] = samples // batch_size if name == "train_samples" else math.ceil(samples / batch_size)
+        origins.note([in_steps[0]], None, origins.of(name) or _FLAGS)
+
+
+def _refuse_endless_warmup(config: Config, origins: Origins) -> None:
+    """Refuse a pretraining warm-up under which the run would never reach a tenth of `lr`."""
+    key = "lr_warmup_iters" if config.lr_warmup_iters else "lr_warmup_fraction"
+    if origins.is_from_pretraining(key) and config.warmup_iters > 10 * (config.train_iters or 0):
+        raise InputError(
+            f"{key}: pretraining's warm-up of {config.warmup_iters:g} steps would keep all {config.train_iters} steps "
+            f"below a tenth of lr. Add this to the command, before any `--`: {key}=0"
+        )
 
 
 @contextmanager
@@ -152,8 +226,8 @@ def _layers(path: Path, chain: list[Path]) -> Iterator[tuple[Path, Layer]]:
 
 def _apply(merged: Layer, layer: Layer, origin: str, origins: Origins) -> None:
     for given, other in _EITHER.items():
-        if layer.get("rl", {}).get(given) is not None:
-            merged["rl"].pop(other, None)
+        if layer.get("rl", {}).get(given) is not None and merged["rl"].pop(other, None) is not None:
+            origins.note(["rl", other], None, origin)
     _merge(merged, layer, ())
     origins.note([], layer, origin)
 
@@ -191,9 +265,13 @@ def _refuse_misplaced(merged: Layer) -> None:
         raise InputError(f"rl.{key}: this is one of Megatron's arguments. Move it to the top level.")
 
 
+def _save_of(values: Layer, path: Path) -> object:
+    return values.get("save") or f"runs/{path.stem}"
+
+
 def _fill_defaults(values: Layer, path: Path) -> None:
     rl = values["rl"]
-    values["save"] = values.get("save") or f"runs/{path.stem}"
+    values["save"] = _save_of(values, path)
     for section in ("self_distillation", "lora", "critic"):
         if isinstance(rl.get(section), bool):
             rl[section] = {} if rl[section] else None

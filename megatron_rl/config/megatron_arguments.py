@@ -53,6 +53,27 @@ _WORDS = {word for name in (*KNOWN, *_SPELLINGS) for word in name.split("_")}
 # With one of these, all else that is wrong is beside the point.
 _OTHER_MODELS = ("hybrid_layer_pattern", "hybrid_override_pattern", "is_hybrid_model", "use_legacy_models")
 
+# Lengths in samples, with the keys that say the same otherwise. The first of those is in steps.
+IN_SAMPLES = {
+    "train_samples": ("train_iters",),
+    "lr_warmup_samples": ("lr_warmup_iters", "lr_warmup_fraction"),
+    "lr_decay_samples": ("lr_decay_iters",),
+    "lr_wsd_decay_samples": ("lr_wsd_decay_iters",),
+}
+# Refused arguments that belong to a setting of pretraining's. They go with it, where the RL config replaces it.
+REPLACED_BY = {
+    "decoupled_lr": ("lr",),
+    "decoupled_min_lr": ("lr",),
+    "moe_router_bias_update_rate": ("lr",),
+    "rampup_batch_size": ("global_batch_size",),
+    "step_batch_size_schedule": ("global_batch_size",),
+    "iterations_to_skip": ("rl.prompts", "rl.samples"),
+    "train_full_dataset": ("rl.prompts", "rl.samples"),
+    "mtp_loss_scaling_factor": ("rl.prompts", "rl.samples"),
+    "rl_generation_lag": ("rl.max_staleness",),
+    "rl_max_inflight_requests": ("rl.max_staleness",),
+    "rl_partial_rollouts": ("rl.max_staleness",),
+}
 _SECTIONS = ("language_model", "model_parallel")
 _SHORTHANDS = {
     "recompute_activations": ("recompute_granularity", "selective"),
@@ -77,6 +98,14 @@ _REASONS = {
     "use_checkpoint_args": "here the config or `hf_model` describes the model",
     "decoupled_lr": "all weights share `lr`",
     "decoupled_min_lr": "all weights share `min_lr`",
+    "moe_router_bias_update_rate": "the experts' biases stay fixed, since no gradient asks to move them",
+    "mtp_loss_scaling_factor": "MTP layers are carried along, but not trained",
+    "rampup_batch_size": "every step has `global_batch_size` samples",
+    "step_batch_size_schedule": "every step has `global_batch_size` samples",
+    "iterations_to_skip": "every step is trained",
+    "exit_signal": "a run saves and exits on SIGTERM, SIGINT and SIGUSR1 alone",
+    "metadata_path": "the tokenizer and its chat template come from `tokenizer_model` alone",
+    "tokenizer_sentencepiece_ignore_extra_whitespaces": "text is split as the tokenizer's own file says",
 }
 _RENAMED = {
     "yaml_cfg": "extends",
@@ -86,6 +115,10 @@ _RENAMED = {
     "model_parallel_size": "tensor_model_parallel_size",
     "warmup": "lr_warmup_fraction",
     "checkpoint_activations": "recompute_granularity",
+    "train_full_dataset": "train_iters",
+    "rl_generation_lag": "rl.max_staleness",
+    "rl_max_inflight_requests": "rl.max_staleness",
+    "rl_partial_rollouts": "rl.max_staleness",
 }
 
 
@@ -193,7 +226,7 @@ def translate(
                 kept[key] = _rl_options(given)  # Afresh, since a later layer's zero weight removes an earlier term.
             elif isinstance(value, UnknownFlag):
                 raise InputError(_unknown_flag(value, given))
-            elif key in supported:
+            elif key in supported or key in IN_SAMPLES:
                 _require_resolved(key, value)
                 kept[key] = value
             elif key in _RL:
@@ -207,6 +240,7 @@ def translate(
                 _require_neutral(key, value, given)
             elif key in UNUSED:
                 if value is not None:
+                    _require_no_effect(key, value, given)
                     unused.append(key)
                     further |= {key: value} if key in speed and not isinstance(value, Unresolved) else {}
             else:
@@ -226,7 +260,7 @@ def _unknown_flag(flag: UnknownFlag, given: Layer) -> str:
 
 
 def _is_neutral(key: str, value: object, table: Mapping[str, str]) -> bool:
-    return value is None or any(_same(value, text) for text in _neutral(key, table))
+    return value in (None, []) or any(_same(value, text) for text in _neutral(key, table))
 
 
 def _neutral(key: str, table: Mapping[str, str]) -> list[str]:
@@ -291,6 +325,20 @@ def _require_resolved(key: str, value: object) -> None:
             f"{key}: only a shell could work out `{value.text}` ({value.file}, line {value.line}), and the script is "
             f"never run. Set {key} in the config that extends it; or let the script pass its flags after `--`."
         )
+
+
+def _require_no_effect(key: str, value: object, given: Layer) -> None:
+    """Refuse an argument that is unused beside most others, where it would change this model."""
+    if given.get("hf_model"):
+        return
+    if key == "gated_linear_unit" and value is True and not (given.get("swiglu") or given.get("quick_geglu")):
+        raise InputError(f"{key}: only swiglu and quick_geglu are gated here. Set one of them, or set this to false.")
+    positions = given.get("position_embedding_type") or "learned_absolute"
+    if key == "add_position_embedding" and value is False and positions == "learned_absolute":
+        raise InputError(f"{key}: it is deprecated, and would be ignored. Set position_embedding_type to rope or none.")
+    spread = str(given.get("init_method_std", 0.02))
+    if key == "embedding_init_method_std" and not given.get("load") and not _same(value, spread):
+        raise InputError(f"{key}: all random weights share init_method_std. Remove it, or name weights in `load`.")
 
 
 def _require_neutral(key: str, value: object, given: Layer) -> None:

@@ -16,7 +16,7 @@ from megatron_rl.objectives.advantages import is_by_group
 from megatron_rl.objectives.aggregation import Aggregation
 from megatron_rl.objectives.inputs import Inputs, Role
 from megatron_rl.objectives.objective import Objective
-from megatron_rl.options import at_least, build
+from megatron_rl.options import at_least, at_most, build, fraction, require_local
 from megatron_rl.registry import import_module, import_object, named
 from megatron_rl.rollout.players import EpisodeFunction, RolloutFunction
 from megatron_rl.rollout.rewards import Reward, as_rewards
@@ -25,7 +25,11 @@ from megatron_rl.rollout.self_distillation import SelfDistillation
 from megatron_rl.sampling import Distribution
 
 DATA_KEYS = ("prompts", "eval_prompts", "samples", "eval_samples")
+_PATH_KEYS = (
+    "save", "load", "hf_model", "tokenizer_model", "vocab_file", "merge_file", "tensorboard_dir", "wandb_save_dir",
+)  # fmt: skip
 _FROM_ROLLOUTS = {"sampling_logprobs", "old_logprobs", "reward", "group"}
+MAX_BATCH = 2**20  # samples in one update, rollout or group, all of which the hosts hold at once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +61,7 @@ class EvalOptions:
     def __post_init__(self) -> None:
         self.distribution(1.0)
         at_least(self, 1, "samples_per_prompt")
+        at_most(self, 2**16, "samples_per_prompt")
         require(
             self.temperature != 0 or self.samples_per_prompt == 1,
             "samples_per_prompt: at temperature 0 all of them would be the same. Set it to 1, or raise that.",
@@ -141,9 +146,9 @@ class RLConfig(DataOptions):
     on_reward_error: Literal["stop", "zero", "skip"] = "stop"
     """Whether a reward that fails stops the run, counts as 0, or leaves its sample out."""
     reward_timeout_seconds: float = 60.0
-    """The time after which a call of a reward counts as failed."""
+    """The time after which a call of a reward counts as failed, and its process is replaced."""
     reward_workers: int = 0
-    """Threads on each rank for rewards that block; with 0 they are called one at a time, in order."""
+    """Processes on each rank for rewards that block. With 0 or 1 they are called one at a time, in order."""
     episode: str | None = None
     """An async function that plays one episode through a `Chat`, as my_file.py:name."""
     max_concurrent_episodes: int = 256
@@ -154,6 +159,8 @@ class RLConfig(DataOptions):
     """The time after which a call of `episode` counts as failed, its waits for the sampler included."""
     max_staleness: int = 0
     """How many rollouts sampling may run ahead of training; above 0, importance weights correct for it by default."""
+    max_sampler_gap: float = 0.05
+    """The run stops if the sampler's and the trainer's probabilities of fresh tokens differ by more, on average."""
     wait_timeout_minutes: float = 240.0
     """How long a rank waits for the others' sampling, rewards and servers."""
 
@@ -168,8 +175,12 @@ class RLConfig(DataOptions):
     """The tokens whose logits exist at once; by default as many as fill 1 GiB on a GPU."""
     keep_checkpoints: int | None = None
     """How many of the newest checkpoints to keep; by default all."""
+    autosave_minutes: float | None = 20.0
+    """The most work that a kill may lose: a checkpoint is saved before that much has passed. `null` saves none."""
     save_completions: int = 32
     """How many episodes of each rollout are saved for reading."""
+    wandb_completions: bool = False
+    """Upload text to Weights & Biases too: those episodes with their prompts, the whole config and the output."""
 
     def __post_init__(self) -> None:
         at_least(self, 1, "group_size", "prompts_per_rollout", "epochs_per_rollout", "max_new_tokens")
@@ -178,6 +189,13 @@ class RLConfig(DataOptions):
         at_least(self, 1, "max_concurrent_episodes")
         at_least(self, 0, "episode_timeout_seconds", "wait_timeout_minutes", strictly=True)
         at_least(self, 0, "temperature", "reward_timeout_seconds", strictly=True)
+        at_least(self, 0, "autosave_minutes")
+        fraction(self, "max_sampler_gap")
+        at_most(self, MAX_BATCH, "group_size", "prompts_per_rollout")
+        at_most(self, 1000, "epochs_per_rollout", "refill_tries", "reward_workers")
+        at_most(self, 100, "max_staleness")
+        at_most(self, 10**6, "wait_timeout_minutes")
+        at_most(self, 10**9, "reward_timeout_seconds", "episode_timeout_seconds")
         for location in self.imports:
             import_module(location, "imports")
         inputs = self.inputs
@@ -263,6 +281,18 @@ class RLConfig(DataOptions):
             "model_provider: name a function.",
         )
         _ = self.sources, self.sampler_options, self.reward_functions  # Reading them checks them.
+        self._require_local_paths()
+
+    def _require_local_paths(self) -> None:
+        for key, sources in self.sources.items():
+            for source in sources.values():
+                for path in source.path:
+                    require_local(path, key)
+        for name, folder in frozen_teachers(self.teacher, self.teachers).items():
+            require_local(folder, "teacher.hf_model" if name is None else f"teachers.{name}.hf_model")
+        require_local(self.lora and self.lora.adapter, "lora.adapter")
+        sampler, options = self.sampler_options
+        require_local(getattr(options, "weights_dir", None), f"sampler.{sampler}.weights_dir")
 
     @cached_property
     def sources(self) -> dict[str, Sources]:
@@ -295,9 +325,9 @@ class RLConfig(DataOptions):
         correction = self.rollout_correction
         if correction is None and self.max_staleness and objective().total().takes_importance_weights:
             correction = True
-        if isinstance(correction, bool):
-            correction = {"rollout_is": "token"} if correction else None
-        return objective(rollout_correction=correction)
+        if correction is True:
+            correction = {"rollout_is": "token"}
+        return objective(rollout_correction=correction or None)
 
     @property
     def models(self) -> list[Role]:
@@ -350,19 +380,23 @@ class Config(Arguments):
     save: str
     """The run's folder; a config that leaves it out gets runs/ and its own name."""
     seq_length: int | None = None
-    """The most tokens in a sample; by default the model's context."""
+    """The most tokens in a sample; by default the model's context, which it may not exceed."""
     save_interval: int | None = None
-    """The steps between checkpoints. The last step is always saved."""
+    """The steps between checkpoints. The last step is always saved, and `rl.autosave_minutes` adds others."""
     save_retain_interval: int | None = None
     """Checkpoints at its multiples are kept. By itself, it keeps only those and the newest."""
+    exit_duration_in_mins: float | None = None
+    """Save and exit after the step in which this much time has passed since the command began."""
+    exit_interval: int | None = None
+    """Save and exit after each step that is a multiple of this."""
     override_opt_param_scheduler: bool = False
     """Let a resumed run have other settings of the optimizer and its schedule."""
     eval_interval: int | None = None
     """The steps between evaluations. There is always one at the start and one at the end."""
     tensorboard_dir: str | None = None
-    """Where to write TensorBoard's files."""
+    """Where to write TensorBoard's files. In a folder that is pretraining's or another run's, they get a subfolder."""
     wandb_project: str | None = None
-    """The Weights & Biases project to log to."""
+    """The Weights & Biases project to log numbers to. `rl.wandb_completions` adds text."""
     wandb_exp_name: str | None = None
     """The run's name there."""
     wandb_entity: str | None = None
@@ -388,11 +422,22 @@ class Config(Arguments):
         raise_all(problems)
         at_least(self, 2, "seq_length")
         at_least(self, 1, "save_interval", "save_retain_interval", "eval_interval")
+        at_least(self, 0, "exit_duration_in_mins", "exit_interval")
+        at_most(self, MAX_BATCH, "global_batch_size")
+        at_most(self, 10_000, "num_layers", "num_experts", "context_parallel_size")
+        at_most(self, 10**6, "distributed_timeout_minutes", "make_vocab_size_divisible_by")
+        at_most(self, 2**62, "seed")
+        for key in _PATH_KEYS:
+            require_local(getattr(self, key), key)
         require(
             not self.profile or 0 <= self.profile_step_start < self.profile_step_end,
             "profile_step_end: it must come after profile_step_start. Raise it.",
         )
         size = self.prompts_per_rollout * self.rl.group_size
+        require(
+            self.rl.prompts is None or size <= MAX_BATCH,
+            f"rl.prompts_per_rollout: a rollout may have {MAX_BATCH:,} samples, and this one has {size:,}. Lower it.",
+        )
         require(
             self.rl.prompts is None or (size and size % self.global_batch_size == 0),
             f"global_batch_size: {self.global_batch_size} must divide a rollout's samples, in groups of "

@@ -2,12 +2,13 @@
 
 import importlib.util
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from megatron_rl.config.load import Loaded, load_config
+from megatron_rl.config.load import Kept, Loaded, load_config
 from megatron_rl.config.schema import Config
 from megatron_rl.data.datasets import Dataset
 from megatron_rl.data.formats import Format, Prompt, PromptFormat, SampleFormat
@@ -18,7 +19,7 @@ from megatron_rl.data.text import Encoder
 from megatron_rl.errors import require
 from megatron_rl.models import layout
 from megatron_rl.models.abilities import abilities_of_shape
-from megatron_rl.models.architecture import find_architecture
+from megatron_rl.models.architecture import Architecture, find_architecture
 from megatron_rl.models.build import own_spec
 from megatron_rl.models.checkpoint import find_checkpoint
 from megatron_rl.models.hub import weight_files
@@ -39,10 +40,14 @@ T = TypeVar("T")
 class Job:
     """All that a command knows before it builds a model."""
 
-    def __init__(self, name: str, overrides: Sequence[str] = (), *, reads_weights: bool = True) -> None:
+    def __init__(
+        self, name: str, overrides: Sequence[str] = (), *, reads_weights: bool = True, kept: Kept | None = None
+    ) -> None:
+        self.started = time.monotonic()
         self.name = name
         self.overrides = tuple(overrides)
-        self.loaded: Loaded = load_config(name, overrides)
+        self.kept = kept
+        self.loaded: Loaded = load_config(name, overrides, kept)
         self.config = self.loaded.config
         self.rl = self.config.rl
         self._indexes: dict[str, Index] = {}
@@ -70,14 +75,22 @@ class Job:
                 self.seq_length <= (shape.most_positions or self.seq_length),
                 f"seq_length: the model has only {shape.most_positions} positions. Lower it.",
             )
+            context = None if kept and kept.is_lenient else _context_length(self.config, self.architecture)
             require(
-                self.rl.prompts is None or self.rl.max_new_tokens < self.seq_length,
+                self.seq_length <= (context or self.seq_length),
+                f"seq_length: {self.seq_length} is beyond the model's context of {context} positions. Lower it, or to "
+                "train on positions that the model has never seen, raise max_position_embeddings too.",
+            )
+            require(
+                self.rl.sources.keys().isdisjoint({"prompts", "eval_prompts"})
+                or self.rl.max_new_tokens < self.seq_length,
                 f"rl.max_new_tokens: {self.rl.max_new_tokens} leaves a prompt no room in seq_length, "
                 f"{self.seq_length}. Lower it.",
             )
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Job, (self.name, self.overrides), {"_indexes": self._indexes}  # A spawned rank checks no row again.
+        state = {"_indexes": self._indexes, "started": self.started}  # A spawned rank checks no row again.
+        return partial(Job, kept=self.kept), (self.name, self.overrides), state
 
     def check_machine(self) -> None:
         """What only the machine that trains needs to have."""
@@ -179,7 +192,7 @@ class Job:
             if self.rl.teachers and key == "prompts":
                 check_teacher(prompt.teacher, self.rl.teachers)
 
-        return self._dataset(key, inspect, self.rl.overlong or "skip")
+        return self._dataset(key, inspect, self.rl.overlong or ("skip" if key == "prompts" else "stop"))
 
     def _dataset(self, key: str, inspect: Callable[[T], float | None], overlong: str) -> Dataset[T]:
         rows_as = self.format_of(key)
@@ -187,6 +200,17 @@ class Job:
             sources = self.rl.sources[key]
             self._indexes[key] = make_index(sources, rows_as, inspect, limit=self.seq_length, overlong=overlong)
         return Dataset(self._indexes[key], rows_as)
+
+
+def _context_length(config: Config, architecture: Architecture) -> int | None:
+    """Find the most positions that the model's folder or the config allows, if either says."""
+    if config.hf_model is None:
+        return config.max_position_embeddings
+    stated = architecture.shape.max_position_embeddings
+    # A folder that scales RoPE, as Qwen's do for YaRN, may still state the length from before the scaling.
+    rope = getattr(architecture.twin and architecture.twin.config, "rope_parameters", None) or {}
+    scaled = int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", stated))
+    return max(stated, scaled, config.max_position_embeddings or 0)
 
 
 def _with_default_correction(config: Config) -> Config:

@@ -5,10 +5,10 @@ from functools import partial
 
 from megatron_rl import ranks
 from megatron_rl.engine import Engine
-from megatron_rl.errors import InputError
 from megatron_rl.rollout.clock import Clock
 from megatron_rl.training import stages
 from megatron_rl.training.costs import Profiler, step_costs
+from megatron_rl.training.diagnosis import GAP, check_sampler_gap, sampler_gap
 from megatron_rl.training.evaluation import evaluate
 from megatron_rl.training.job import Job
 from megatron_rl.training.launch import StopRequest
@@ -16,6 +16,7 @@ from megatron_rl.training.progress import Progress, Update
 from megatron_rl.training.report import Report
 from megatron_rl.training.run_folder import RunFolder
 from megatron_rl.training.sampling import rollout_source
+from megatron_rl.training.saving import Saver, SaveTimer
 from megatron_rl.training.supply import Supply
 from megatron_rl.training.terminal import say
 
@@ -45,16 +46,22 @@ class Trainer:
                 progress.pending = stages.cut(job, rollout, self.replica)
         update = progress.pending.pop(0)
         with self.clock.phase("training"):
-            metrics = engine.forward_backward(update.samples, job.rl.objective, on_policy=update.on_policy, local=True)
+            metrics = self._forward_backward(update)
+            if update.on_policy:
+                ranks.on_first_rank(lambda: check_sampler_gap(metrics | update.metrics, job.rl))
             metrics |= engine.optim_step()
         return update, metrics | update.metrics
 
-    def save(self, folder: RunFolder, step: int, progress: Progress) -> None:
-        with folder.writing(folder.checkpoint(step)):
-            ranks.together(lambda: progress.write_share(folder.scratch, self.replica))
-            extra = partial(progress.write, scratch=folder.scratch, replica=self.replica)
-            self.engine.save_state(folder.checkpoint(step), extra=extra)
-            ranks.on_first_rank(partial(folder.saved, step))
+    def _forward_backward(self, update: Update) -> dict[str, float]:
+        """Compute the gradient. After a rollout, the metrics hold the sampler's gap under any loss."""
+        rl = self.job.rl
+        lacks_gap = update.on_policy and "advantages" not in rl.inputs.needs  # Policy gradients report it themselves.
+        metrics = self.engine.forward_backward(
+            update.samples, rl.objective, on_policy=update.on_policy, local=True, return_logprobs=lacks_gap
+        )
+        if lacks_gap:
+            metrics[GAP] = sampler_gap(update.samples, metrics.pop("logprobs"), self.replica)
+        return metrics
 
 
 def train(job: Job) -> None:
@@ -79,42 +86,44 @@ def train(job: Job) -> None:
     last = config.train_iters or 0
     evaluates = bool(job.data.keys() & {"eval_prompts", "eval_samples"})
 
+    def is_evaluated(step: int) -> bool:
+        return evaluates and (step in (0, last) or _is_due(step, config.eval_interval))
+
     with Report(job, folder, start) as report, Profiler(config, folder.path) as profiler:
-        if evaluates and not start:
-            report.evaluation(0, evaluate(job, engine, source, replica, 0))
-        unsaved: tuple[int, Progress] | None = None
+        saver = Saver(engine, folder, replica)
+        timer = SaveTimer(job.rl.autosave_minutes, config.exit_duration_in_mins, job.started)
+
+        def run_evaluation(step: int) -> None:
+            with saver.saving_on_failure(), timer.evaluating():
+                report.evaluation(step, evaluate(job, engine, source, replica, step))
+
+        # A run that stopped at this step may not have evaluated it.
+        if is_evaluated(start) and not report.has_evaluated(start):
+            run_evaluation(start)
         for step in range(start + 1, last + 1):
-            try:
+            with saver.saving_on_failure():
                 profiler.before(step)
                 clock.reset()
                 update, metrics = trainer.take_step(step)
-                unsaved = step, progress.copy()
+                saver.note(step, progress)
                 report.step(step, metrics | step_costs(job, update, metrics, clock, replica), update)
-                stopping = stop.on_any_rank()
-                if evaluates and not stopping and (step == last or _is_due(step, config.eval_interval)):
-                    report.evaluation(step, evaluate(job, engine, source, replica, step))
-            except ranks.SharedError as error:
-                if unsaved is None:
-                    raise
-                _save_after(error, trainer, folder, *unsaved)
-                raise InputError(
-                    f"{error}\nStep {unsaved[0]} is saved, and the same command goes on from it."
-                ) from None
-            if stopping or step == last or _is_due(step, config.save_interval):
-                trainer.save(folder, step, progress)
-                unsaved = None
+            stopping = stop.on_any_rank()
+            # The first rank's clock decides for all.
+            is_overdue, is_out_of_time = ranks.on_first_rank(partial(timer.after_step, is_evaluated(step)))
+            stopping = stopping or is_out_of_time or (step < last and _is_due(step, config.exit_interval))
+            is_kept = stopping or step == last or _is_due(step, config.save_interval)
+            evaluating = is_evaluated(step) and not stopping
+            if evaluating and not is_overdue:
+                run_evaluation(step)
+            if is_kept or is_overdue:
+                saver.save(is_autosave=not is_kept and not _is_due(step, config.save_retain_interval))
+                timer.saved()
+            if evaluating and is_overdue:  # An evaluation may take long, and must not put a due checkpoint off.
+                run_evaluation(step)
             if stopping:
                 break
     say(f"Saved step {step} in {folder.path}." + (" Run the same command to go on." if step < last else ""))
 
 
-def _save_after(cause: InputError, trainer: Trainer, folder: RunFolder, step: int, progress: Progress) -> None:
-    """A failed reward or server leaves the weights as the last step did."""
-    try:
-        trainer.save(folder, step, progress)
-    except InputError as error:
-        raise InputError(f"{cause}\nSaving failed too: {error}") from None
-
-
 def _is_due(step: int, interval: int | None) -> bool:
-    return interval is not None and step % interval == 0
+    return bool(interval and step % interval == 0)

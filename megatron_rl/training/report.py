@@ -31,7 +31,7 @@ class Report(contextlib.ExitStack):
         if not ranks.is_first():
             return
         self._dashboards = open_dashboards(job, folder.path, start, self)
-        self._diagnosis = Diagnosis(job.rl, read_lines(folder.path / METRICS))
+        self._diagnosis = Diagnosis(job.config, read_lines(folder.path / METRICS))
         self._console = Console(soft_wrap=True)
         columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
         self._bar = Progress(*columns, console=self._console, transient=True, speed_estimate_period=3600)
@@ -47,6 +47,11 @@ class Report(contextlib.ExitStack):
         ranks.on_first_rank(lambda: self._record(EVALUATIONS, "eval", step, evaluation.metrics, evaluation.completions))
         for line in evaluation_lines(evaluation.metrics):
             say(f"step {step}  {line}")
+
+    def has_evaluated(self, step: int) -> bool:
+        """Tell whether the log holds an evaluation of this step. Every rank must call it."""
+        log = self._folder.path / EVALUATIONS
+        return ranks.on_first_rank(lambda: any(line["step"] == step for line in read_lines(log)))
 
     def _step(self, step: int, metrics: dict[str, float], update: Update) -> None:
         self._record(METRICS, "step", step, metrics, update.completions)

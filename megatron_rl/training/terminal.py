@@ -16,7 +16,11 @@ _COLUMNS = {
     "grad_norm": "grad {:8.2e}",
     "step_seconds": "{:6.2f} s",
 }
-_HELD_OUT = {"eval/loss": "held-out loss {:.4g}", "eval/kl_to_teacher": "held-out KL to the teacher {:.4f}"}
+_HELD_OUT = {
+    "eval/loss": "held-out loss {:.4g}",
+    "eval/kl_to_teacher": "held-out KL to the teacher {:.4f}",
+    "eval/overlong_rows": "held-out rows left out, since they don't fit seq_length: {:.0f}",
+}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

@@ -150,11 +150,15 @@ def test_what_is_plainly_wrong_is_said_once(tmp_path, options, warnings):
     assert [output.count(f"warning: {warning}: ") for warning in warnings] == [1] * len(warnings), output
 
 
-def test_a_server_that_lost_a_tensor_is_noticed(tmp_path):
+@pytest.mark.parametrize("losses", ["ppo", "dpo"])  # The second takes no advantages, and so reports no drift itself.
+def test_a_server_with_other_weights_stops_the_run_before_any_update(tmp_path, losses):
     train(tmp_path, *ONE_RANK, "train_iters=1", "lr=0.3", save="other")
     Command(tmp_path, "export", "other", "model").wait()
     with SamplingServer("sglang", tmp_path / "model") as server:
         server.lost_tensor = "lm_head.weight"
-        options = [f"rl.sampler.sglang.urls=['{server.url}']", "train_iters=2", "global_batch_size=16"]
-        output = Command(tmp_path, "train", "tiny", *ONE_RANK, *options).wait()
-    assert output.count("warning: sampler and trainer are far apart") == 1
+        options = [*ONE_RANK, f"rl.sampler.sglang.urls=['{server.url}']", f"rl.losses={losses}", "train_iters=2"]
+        output = train(tmp_path, *options, "--nproc", 2, code=2)
+        assert output.count("error: sampler and trainer are far apart") == 1
+        assert not history(tmp_path / "run") and not list((tmp_path / "run").glob("iter_*"))
+        meant = train(tmp_path, *options, "rl.max_sampler_gap=1")
+    assert meant[0]["policy_drift_abs_p_mean"] > 0.2
