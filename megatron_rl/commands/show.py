@@ -25,7 +25,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey
 def show(job: Job, count: int, as_json: bool) -> None:
     """The first rows of the training data that fit. Named sets take equal parts."""
     key = job.rl.training_key
-    files, rows_as = Files(open_sets(job.rl.sources[key])), job.format_of(key)
+    files, rows_as = Files(open_sets(job.rl.sources[key], job.rl.column_names)), job.format_of(key)
     console = Console(soft_wrap=True, highlight=False)
     sets = [
         _fitting(files.between(start, stop), rows_as, job.seq_length, Console(stderr=True, soft_wrap=True))
@@ -47,8 +47,10 @@ def show(job: Job, count: int, as_json: bool) -> None:
         console.print()
 
 
-def _fitting(rows: Iterator[Row], rows_as: Format[Any], limit: int, errors: Console) -> Iterator[tuple[Row, Read[Any]]]:
-    for row in rows:
+def _fitting(
+    rows: Iterator[tuple[int, Row]], rows_as: Format[Any], limit: int, errors: Console
+) -> Iterator[tuple[Row, Read[Any]]]:
+    for _, row in rows:
         (read,) = rows_as.read([row])
         if read.item is not None and read.length <= limit:
             yield row, read

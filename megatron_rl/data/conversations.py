@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, cast
 
-from megatron_rl.data.messages import from_json, read_messages, without_nulls
+from megatron_rl.data.messages import from_json, is_message, messages_from_text, read_messages, without_nulls
 from megatron_rl.data.notes import Note
 from megatron_rl.data.tables import Row, column, key
 from megatron_rl.errors import InputError, brief, require
@@ -40,6 +40,12 @@ class DataOptions:
     """What a row that passes `seq_length` does. By default a prompt is skipped, and a sample stops the run."""
     shuffle: bool | None = None
     """By default prompts are shuffled each epoch, and samples are read in file order."""
+
+    @property
+    def column_names(self) -> list[str]:
+        """The columns that hold a row's prompt, answer or sample, in any of the layouts that are read."""
+        named = [self.prompt_column, self.answer_column, self.completion_column, self.messages_column]
+        return [*named, "instruction", "output", "conversations", "chosen", "rejected", "tokens", "loss_mask"]
 
 
 @dataclass(frozen=True)
@@ -106,14 +112,23 @@ def sample_of(row: Row, options: DataOptions) -> Conversation:
     name = reader.messages_column()
     if name == options.messages_column or (name and not has_pair):
         return reader.conversation(reader.text(name, "messages_column"))
-    require(
-        reader.has(reader.prompt_column()),
-        f"no 'tokens', '{options.messages_column}' or '{options.prompt_column}'; the row has {list(row.cells)[:20]}. "
-        "Give token ids, or name the text's columns with rl.prompt_column and rl.completion_column.",
-    )
+    if not reader.has(reader.prompt_column()):
+        raise InputError(
+            f"no 'tokens', '{options.messages_column}' or '{options.prompt_column}'; the row has "
+            f"{list(row.cells)[:20]}. Give token ids, or name the text's columns with rl.prompt_column and "
+            f"rl.completion_column.{_wrapper_remedy(row)}"
+        )
     conversation = reader.conversation(reader.prompt())
     name = reader.either(options.completion_column, DataOptions.completion_column, "output")
     return replace(conversation, completion=reader.text(name, "completion_column"))
+
+
+def _wrapper_remedy(row: Row) -> str:
+    """Name the likely cause of a missing column, if the row is an object around all rows, like {"data": [...]}."""
+    for name, value in row.cells.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict) and not is_message(value[0]):
+            return f" If the rows are those under '{name}', save that list alone."
+    return ""
 
 
 class _Reader:
@@ -165,14 +180,12 @@ class _Reader:
         if value is None:
             raise InputError(
                 f"no value in the column '{name}'; the row has {brief(list(self._row.cells), 200)}. Fill it in, or "
-                f"name the right column with rl.{option}. A title above the header, or an object around the rows, "
-                "must go."
+                f"name the right column with rl.{option}." + _wrapper_remedy(self._row)
             )
-        if isinstance(value, str) and value.lstrip().startswith("["):
-            is_sharegpt = '"from"' in value and '"value"' in value
-            value = from_json(value) if '"role"' in value or is_sharegpt else value
+        value = messages_from_text(value, name)
         if isinstance(value, str | int | float):
-            require(str(value).strip(), f"the column '{name}' is empty. Fill it in, or remove the row.")
+            is_nan = value != value  # pandas writes it for an empty cell.
+            require(str(value).strip() and not is_nan, f"the column '{name}' is empty. Fill it in, or remove the row.")
             return str(value)
         messages = read_messages(self._unpadded(value), name, self._notes)
         has_calls = any("tool_calls" in message for message in messages)
@@ -205,6 +218,10 @@ class _Reader:
                 options["tools"] = schemas
                 self._notes.add(Note.TOOLS)
             else:
+                require(
+                    not any(isinstance(schema, str) and schema.lstrip("[ ").startswith("{") for schema in schemas),
+                    f"the column 'tools' holds {brief(tools)}, which is not valid JSON. Write it with json.dumps.",
+                )
                 self._notes.add(Note.NOT_TOOLS)
         return options
 

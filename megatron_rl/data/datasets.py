@@ -26,7 +26,7 @@ class Dataset(Generic[T]):
         self._starts = [bisect_left(self._kept, start) for start in index.files.set_starts]
         spans = [range(start, stop) for start, stop in pairwise(self._starts)]
         self.sets = {one.name: span for one, span in zip(index.files.sets, spans, strict=True)}
-        self.skipped = len(index.files) - len(self._kept)
+        self.skipped = index.findings.overlong
         self.digest = digest(index.files.sets)
         self.mixture = Mixture(spans, [one.source.weight for one in index.files.sets], index.findings.groups)
         self._amended: dict[str, Tensor] = {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from megatron_rl.data.conversations import Conversation, DataOptions, prompt_of, sample_of
+from megatron_rl.data.media import media_in
 from megatron_rl.data.messages import from_json
 from megatron_rl.data.notes import Note
 from megatron_rl.data.preferences import sides_of, unpaired
@@ -52,6 +53,9 @@ class Read(Generic[T]):
 class Format(Protocol[T]):
     """Reads many rows at once. An `InputError` names the row at fault."""
 
+    @property
+    def options(self) -> DataOptions: ...
+
     def read(self, rows: Sequence[Row]) -> list[Read[T]]: ...
 
 
@@ -78,7 +82,9 @@ class PromptFormat:
         for index, row in enumerate(rows):
             try:
                 with located(row.where):
+                    _refuse_media(row, self.options)
                     conversations[index] = prompt_of(row, self.options)
+                    _refuse_rendered(conversations[index], self.encoder)
                     texts[index] = self.encoder.prompt_text(conversations[index])
             except Overlong as overlong:
                 found[index] = Read(None, overlong.tokens)
@@ -124,6 +130,7 @@ class SampleFormat:
         for row in rows:
             try:
                 with located(row.where):
+                    _refuse_media(row, self.options)
                     is_pair = self.pairs and column(row.cells, "tokens") is None
                     found.append((self._pair if is_pair else self._sample)(row, is_first=not found))
             except Overlong as overlong:
@@ -131,10 +138,11 @@ class SampleFormat:
         return found
 
     def _pair(self, row: Row, is_first: bool) -> Read[Sample]:
-        chosen, rejected = (self._sample(side, is_first) for side in sides_of(row, self.options))
+        notes: set[Note] = set()
+        chosen, rejected = (self._sample(side, is_first) for side in sides_of(row, self.options, notes))
         assert chosen.item is not None
         length = max(chosen.length, rejected.length)
-        return Read(chosen.item.updated(rejected=rejected.item), length, chosen.notes | rejected.notes)
+        return Read(chosen.item.updated(rejected=rejected.item), length, notes | chosen.notes | rejected.notes)
 
     def _sample(self, row: Row, is_first: bool) -> Read[Sample]:
         fields = {key(name) if key(name) in FIELDS else name: value for name, value in row.cells.items()}
@@ -150,6 +158,7 @@ class SampleFormat:
         notes: set[Note] = set()
         if fields.get("tokens") is None:
             conversation, encoder = sample_of(row, self.options), self.encoder()
+            _refuse_rendered(conversation, encoder)
             encoded = encoder.sample(conversation)
             fields |= encoded
             if is_first or encoder.unknown_id in encoded["tokens"]:
@@ -164,13 +173,30 @@ def tokenized(items: Iterable[object], encoder: Callable[[], Encoder], place: st
     require(not isinstance(items, Mapping | str), "Expected a list of samples. Put a single sample in a list.")
     found: list[object] = []
     for index, item in enumerate(items):
-        if isinstance(item, Mapping) and item.get("tokens") is None and not _TEXT_COLUMNS.isdisjoint(item):
-            rows_as = SampleFormat(DataOptions(), encoder, pairs="chosen" in item)
+        names = {key(str(name)) for name in item} if isinstance(item, Mapping) and item.get("tokens") is None else set()
+        if isinstance(item, Mapping) and names & _TEXT_COLUMNS:
+            rows_as = SampleFormat(DataOptions(), encoder, pairs="chosen" in names)
             item = rows_as.read([Row(item, f"sample {index}{place}")])[0].item
         found += unpaired(item) if isinstance(item, Sample) else [item]
     return found
 
 
 def source_of(row: Row) -> str | None:
-    found = row.source or row.cells.get("data_source")
+    found = row.source or column(row.cells, "data_source")
     return found if isinstance(found, str) and found else None
+
+
+def _refuse_media(row: Row, options: DataOptions) -> None:
+    name = media_in(row.cells)
+    if name is not None and key(name) not in map(key, options.column_names):
+        raise InputError(
+            f"the column '{name}' holds media, and only text is supported. Remove such rows. If the model needn't see "
+            "the media, remove the column, or move it into extra_info for your reward."
+        )
+
+
+def _refuse_rendered(conversation: Conversation, encoder: Encoder) -> None:
+    require(
+        not (isinstance(conversation.content, str) and encoder.is_rendered(conversation.content)),
+        "the prompt has been through the chat template already. Set rl.chat_template to false, or give its messages.",
+    )

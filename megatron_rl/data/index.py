@@ -10,7 +10,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, islice
 from typing import TypeVar
 
 import torch.distributed as dist
@@ -21,9 +21,9 @@ from megatron_rl import ranks
 from megatron_rl.data.formats import Format, located
 from megatron_rl.data.notes import Note
 from megatron_rl.data.sources import OpenSet, Sources, open_sets
-from megatron_rl.data.tables import Row, Table
+from megatron_rl.data.tables import Row, Table, is_blank
 from megatron_rl.data.workers import in_shares
-from megatron_rl.errors import InputError, require
+from megatron_rl.errors import InputError, brief, require
 
 T = TypeVar("T")
 NO_GROUP = -1
@@ -46,12 +46,20 @@ class Files:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def between(self, start: int, stop: int) -> Iterator[Row]:
+    def between(self, start: int, stop: int) -> Iterator[tuple[int, Row]]:
+        """Yield rows with their numbers. Empty ones, which a spreadsheet leaves behind, are passed over."""
         for first, (name, table) in zip(self._starts, self._tables, strict=False):
             span = range(max(0, start - first), min(len(table), stop - first))
             if span:
                 for index, cells in zip(span, table.between(span.start, span.stop), strict=True):
-                    yield _row(name, table, index, cells)
+                    if not is_blank(cells):
+                        yield first + index, _row(name, table, index, cells)
+
+    def titles(self) -> Iterator[tuple[int, str]]:
+        """Yield the number of rows, and the first one's place, of each file with a title above its header."""
+        for _, table in self._tables:
+            if table.title:
+                yield len(table), f"{table.where(0)}, below {brief(table.title.strip())}"
 
     def take(self, numbers: Sequence[int]) -> list[Row]:
         """Each file is opened once."""
@@ -76,6 +84,7 @@ class Findings:
     groups: "array[int]" = field(default_factory=lambda: array("q"))  # a hash of each one's group, or NO_GROUP
     rewards: "array[float]" = field(default_factory=lambda: array("d"))  # NaN unless its advantage is yet to come
     notes: dict[Note, tuple[int, str]] = field(default_factory=dict)  # how many rows, and the first one
+    overlong: int = 0  # how many rows don't fit
 
     def note(self, note: Note, count: int, where: str) -> None:
         before, first = self.notes.get(note, (0, where))
@@ -83,6 +92,7 @@ class Findings:
 
     def extend(self, later: "Findings") -> None:
         self.kept += later.kept
+        self.overlong += later.overlong
         self.groups += later.groups
         self.rewards += later.rewards
         for note, (count, where) in later.notes.items():
@@ -104,12 +114,12 @@ def make_index(
 
     def check(share: int, shares: int) -> Findings:
         start, stop = (len(files) * edge // shares for edge in (share, share + 1))
-        findings, number = Findings(), start
+        findings = Findings()
         console = Console(stderr=True)
         with Progress(console=console, transient=True, disable=share > 0 or not console.is_terminal) as progress:
             task = progress.add_task(f"Checking {len(files):,} rows", total=stop - start)
             for rows in _batches(files.between(start, stop)):
-                for row, read in zip(rows, rows_as.read(rows), strict=True):
+                for (number, row), read in zip(rows.items(), rows_as.read(list(rows.values())), strict=True):
                     if read.item is not None and read.length <= limit:
                         with located(row.where):
                             _keep(findings, number, read.item, inspect(read.item))
@@ -120,26 +130,31 @@ def make_index(
                             f"{row.where}: this takes {'over ' if read.item is None else ''}{read.length} tokens, more "
                             f"than seq_length, {limit}. Raise seq_length, or set rl.overlong to skip."
                         )
-                    number += 1
+                    else:
+                        findings.overlong += 1
                 progress.advance(task, len(rows))
         return findings
 
     if dist.is_initialized():
-        files = ranks.on_first_rank(lambda: Files(open_sets(sources)))
+        files = ranks.on_first_rank(lambda: Files(open_sets(sources, rows_as.options.column_names)))
         found, *others = ranks.on_every_rank(lambda: check(dist.get_rank(), dist.get_world_size()))
     else:
-        files = Files(open_sets(sources))
+        files = Files(open_sets(sources, rows_as.options.column_names))
         cores = max(1, min(len(os.sched_getaffinity(0)), _MAX_CORES, len(files) // _ROWS_PER_CORE))
         if cores > 1:
-            rows_as.read([next(files.between(0, 1))])  # The tokenizer is loaded now, and not by each process.
+            # The tokenizer is loaded now, and not by each process.
+            rows_as.read([row for _, row in islice(files.between(0, len(files)), 1)])
         found, *others = in_shares(lambda share: check(share, cores), cores)
     for other in others:
         found.extend(other)
     for one, start, stop in zip(files.sets, files.set_starts, files.set_starts[1:], strict=False):
-        require(
-            bisect_right(found.kept, start - 1) < bisect_right(found.kept, stop - 1),
-            f"{one.source}: every row needs more than seq_length, {limit}. Raise it, or lower rl.max_new_tokens.",
-        )
+        if bisect_right(found.kept, start - 1) == bisect_right(found.kept, stop - 1):
+            require(next(files.between(start, stop), None), f"{one.source}: every row is empty. Fill them in.")
+            raise InputError(
+                f"{one.source}: every row needs more than seq_length, {limit}. Raise it, or lower rl.max_new_tokens."
+            )
+    for count, where in files.titles():
+        found.note(Note.TITLE, count, where)
     return Index(files, found)
 
 
@@ -151,15 +166,15 @@ def _keep(findings: Findings, number: int, item: object, reward: float | None) -
         findings.rewards.append(math.nan if reward is None else reward)
 
 
-def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    """Few rows where they are long, so that memory stays bounded."""
-    batch: list[Row] = []
+def _batches(rows: Iterator[tuple[int, Row]]) -> Iterator[dict[int, Row]]:
+    """Gather rows by their numbers. A batch has few where they are long, so that memory stays bounded."""
+    batch: dict[int, Row] = {}
     chars = 0
-    for row in rows:
-        batch.append(row)
+    for number, row in rows:
+        batch[number] = row
         chars += len(str(row.cells))
         if len(batch) == _BATCH_ROWS or chars > _BATCH_CHARS:
             yield batch
-            batch, chars = [], 0
+            batch, chars = {}, 0
     if batch:
         yield batch

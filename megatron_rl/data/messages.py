@@ -6,8 +6,11 @@ as an object, and a message that says whether it is trained has a `weight`.
 
 import json
 import math
+import re
 
+from megatron_rl.data.media import media_in
 from megatron_rl.data.notes import Note
+from megatron_rl.data.tables import key
 from megatron_rl.errors import InputError, brief, require
 from megatron_rl.models.chat_template import REASONING_FIELDS, Message, Messages
 
@@ -16,6 +19,10 @@ _ROLES |= {role: role for role in ("system", "user", "assistant", "tool")}
 _SHAREGPT_ROLES = _ROLES | {"function_call": "assistant", "observation": "tool", "function_response": "tool"}
 _WEIGHTS = ("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask", "train", "training", "trainable")
 _TRUTH = {"true": "1", "false": "0"}
+_KEYS = {"role", "content", "from", "value", "tool_calls", "function_call", "tool_call_id", "name", "mask", "masked"}
+_KEYS |= {*_WEIGHTS, *REASONING_FIELDS}
+_MESSAGES_START = re.compile(r"""\s*\[\s*\{\s*(["'])(?:role|content|from|value)\1\s*:""", re.IGNORECASE)
+_SPEAKER_KEY = re.compile(r"""(["'])(?:role|from)\1\s*:""", re.IGNORECASE)
 
 
 def from_json(value: object) -> object:
@@ -26,6 +33,28 @@ def from_json(value: object) -> object:
         except (ValueError, RecursionError):
             pass
     return value
+
+
+def messages_from_text(value: object, name: str) -> object:
+    """Parse a list of messages that the column `name` stores as text. Any other value stays as it is."""
+    if not isinstance(value, str) or not value.lstrip().startswith("[") or not _SPEAKER_KEY.search(value):
+        return value
+    parsed = from_json(value)
+    if isinstance(parsed, str):
+        require(
+            not (_MESSAGES_START.match(value) and value.rstrip().endswith("]")),
+            f"the column '{name}' holds {brief(value)}, which looks like messages but is not valid JSON. Write it with "
+            "json.dumps: pandas writes a list in Python's notation.",
+        )
+        return value
+    is_list_of_messages = '"role"' in value or (isinstance(parsed, list) and any(map(is_message, parsed)))
+    return parsed if is_list_of_messages else value
+
+
+def is_message(value: object) -> bool:
+    """Tell whether a value is an object with a speaker and text, in OpenAI's or ShareGPT's layout."""
+    keys = {key(str(name)) for name in value} if isinstance(value, dict) else set()
+    return {"role", "content"} <= keys or {"from", "value"} <= keys
 
 
 def without_nulls(value: object) -> object:
@@ -39,7 +68,7 @@ def without_nulls(value: object) -> object:
 
 def read_messages(value: object, name: str, notes: set[Note]) -> Messages:
     """`name` is that of the column."""
-    given = [from_json(item) for item in value] if isinstance(value, list) else []
+    given = [_with_plain_keys(from_json(item)) for item in value] if isinstance(value, list | tuple) else []
     items = [m for m in given if isinstance(m, dict) and isinstance(m.get("role") or m.get("from"), str)]
     if not items or len(items) < len(given):
         raise InputError(
@@ -54,8 +83,17 @@ def read_messages(value: object, name: str, notes: set[Note]) -> Messages:
     return messages
 
 
+def _with_plain_keys(item: object) -> object:
+    """Spell the keys that we read in lower case, as with the names of columns."""
+    if not isinstance(item, dict) or item.keys() <= _KEYS:
+        return item
+    return {key(str(name)) if key(str(name)) in _KEYS else name: v for name, v in item.items() if v is not None}
+
+
 def _message(item: Message, notes: set[Note]) -> Message:
     message = {name: value for name, value in item.items() if value is not None}
+    if not message.keys() <= _KEYS and (media := media_in({n: v for n, v in message.items() if n not in _KEYS})):
+        raise InputError(f"has media under '{media}', and only text is supported. Remove it.")
     if "role" in message:
         message["role"] = _ROLES.get(item["role"].strip().lower(), item["role"])
         if message["role"] != item["role"]:

@@ -5,28 +5,24 @@ from dataclasses import replace
 import torch
 
 from megatron_rl.data.conversations import DataOptions
-from megatron_rl.data.messages import from_json, without_nulls
-from megatron_rl.data.tables import Row, column, key
+from megatron_rl.data.messages import from_json, is_message, messages_from_text, read_messages, without_nulls
+from megatron_rl.data.notes import Note
+from megatron_rl.data.tables import Row, column, is_blank, key
 from megatron_rl.errors import brief, require
+from megatron_rl.models.chat_template import Message, Messages
 from megatron_rl.samples import Sample
 
 _SIDES = ("chosen", "rejected")
 
 
-def sides_of(row: Row, options: DataOptions) -> list[Row]:
-    """Both may be replies to the prompt, or whole conversations that begin alike."""
-    sides = [_side(row, name) for name in _SIDES]
+def sides_of(row: Row, options: DataOptions, notes: set[Note]) -> list[Row]:
+    """Split a preference in two. Both sides may be replies to the prompt, or whole conversations that begin alike."""
+    chosen, rejected = (_side(row, name, notes) for name in _SIDES)
     # Data sets often repeat the chosen conversation under `messages`, which would be read in place of either side.
-    dropped = {
-        *_SIDES,
-        "conversations",
-        "group",
-        "reward",
-        key(options.messages_column),
-        key(options.completion_column),
-    }
+    dropped = {*_SIDES, "conversations", "group", "reward", key(options.messages_column)}
+    dropped.add(key(options.completion_column))
     cells = {name: value for name, value in row.cells.items() if key(name) not in dropped}
-    chosen, rejected = sides
+    context: Messages | None
     if isinstance(chosen, list) and isinstance(rejected, list) and not _is_reply(chosen[0]):
         start = 0
         while start < min(len(chosen), len(rejected)) - 1 and chosen[start] == rejected[start]:
@@ -35,27 +31,70 @@ def sides_of(row: Row, options: DataOptions) -> list[Row]:
             start and _is_reply(chosen[start]) and _is_reply(rejected[start]),
             "'chosen' and 'rejected' first differ outside the assistant's turns. Give both the same prompt.",
         )
+        context, chosen, rejected = chosen[:start], chosen[start:], rejected[start:]
+    else:
+        context = _context(row, options, chosen, notes)
+    if context is not None:
         cells = {name: value for name, value in cells.items() if key(name) != key(options.prompt_column)}
-        cells[options.prompt_column] = chosen[:start]
-        sides = [chosen[start:], rejected[start:]]
-    return [replace(row, cells=cells | {options.completion_column: side}) for side in sides]
+        cells[options.prompt_column] = context
+    return [replace(row, cells=cells | {options.completion_column: side}) for side in (chosen, rejected)]
 
 
-def _side(row: Row, name: str) -> object:
+def _side(row: Row, name: str, notes: set[Note]) -> object:
+    """Read one side as text or as a list of messages."""
     value = column(row.cells, name)
-    if isinstance(value, str) and value.lstrip().startswith("[") and '"role"' in value:
-        value = from_json(value)
     require(
-        value is not None and value != [] and str(value).strip(),
+        not is_blank(value) or value == "[]",
         f"no value in the column '{name}'; the row has {brief(list(row.cells), 200)}. dpo needs a prompt, 'chosen' "
         "and 'rejected'.",
     )
-    value = without_nulls(value) if row.is_padded else value
-    return [value] if isinstance(value, dict) else value
+    if isinstance(value, dict) or is_message(from_json(value)):
+        value = [from_json(value)]
+    return _as_messages(row, value, name, notes)
 
 
-def _is_reply(message: object) -> bool:
-    return isinstance(message, dict) and message.get("role", message.get("from")) in ("assistant", "gpt")
+def _context(row: Row, options: DataOptions, chosen: object, notes: set[Note]) -> Messages | None:
+    """Find the messages that both sides reply to. Return None if the prompt's column holds them."""
+    prompt = column(row.cells, options.prompt_column)
+    if is_blank(prompt) and options.prompt_column == DataOptions.prompt_column:
+        prompt = column(row.cells, "instruction")
+    names = [name for name in (options.messages_column, "conversations") if not is_blank(column(row.cells, name))]
+    if not names:
+        require(
+            not is_blank(prompt),
+            f"'chosen' and 'rejected' have no prompt; the row has {brief(list(row.cells), 200)}. Name its column with "
+            "rl.prompt_column, or give both sides as lists of messages that begin alike.",
+        )
+        return None
+    if not is_blank(prompt) and (not isinstance(prompt, str) or options.prompt_column != DataOptions.prompt_column):
+        return None
+    context = _as_messages(row, column(row.cells, names[0]), names[0], notes)
+    messages = context if isinstance(context, list) else [{"role": "user", "content": str(context)}]
+    reply = chosen if isinstance(chosen, list) else [{"role": "assistant", "content": str(chosen)}]
+    if len(messages) > len(reply) and messages[-len(reply) :] == reply:
+        messages = messages[: -len(reply)]
+    if not is_blank(prompt):
+        # A prompt that only repeats the last question must not hide the turns before it.
+        if len(messages) == 1 or _is_reply(messages[-1]) or messages[-1]["content"] != prompt:
+            return None
+    else:
+        require(
+            not _is_reply(messages[-1]),
+            f"the column '{names[0]}' ends with an assistant's turn that is not 'chosen'. Remove that turn; or, if "
+            f"both sides continue it, rename the column to {options.prompt_column}.",
+        )
+    notes.add(Note.CONTEXT)
+    return messages
+
+
+def _as_messages(row: Row, value: object, name: str, notes: set[Note]) -> object:
+    """Bring a list of messages into one form, so that it can be compared. Text stays as it is."""
+    value = messages_from_text(without_nulls(value) if row.is_padded else value, name)
+    return read_messages(value, name, notes) if isinstance(value, list) else value
+
+
+def _is_reply(message: Message) -> bool:
+    return message["role"] == "assistant"
 
 
 def unpaired(sample: Sample) -> list[Sample]:

@@ -5,7 +5,7 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -21,9 +21,11 @@ _JSON_GAP = re.compile(r"[\s,\ufeff]*")  # Joining files leaves byte order marks
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _QUOTED = re.compile(r'"[^"]*(?:"|$)')
 _DELIMITERS = ",;\t|"
+_DECLARED_DELIMITER = re.compile(r'"?sep=([^"\w\r\n])"?[,;\s]*', re.IGNORECASE)
 _NO_DELIMITER = "\x1f"  # The csv module insists on one.
 _COLUMN_NAMES = re.compile(r"[a-zA-Z_][\w.]*(?:[,;\t|][a-zA-Z_][\w.]*)+\s*", re.ASCII)
-_TITLE_REMEDY = "If a title stands above the column names, delete it."
+_TITLE_REMEDY = "If a title stands above the column names, set rl.prompt_column to one of them, or delete it."
+_MAX_TITLE_LINES = 100
 
 Row = dict[str, Any]
 
@@ -48,8 +50,10 @@ def repeated(names: Iterable[str]) -> str | None:
 class Records:
     """A position in a text file. `scan` checks every record; `parse` then turns the text of one into its row."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, columns: Collection[str] = ()) -> None:
         self.path = path
+        self.title = ""  # the lines that were skipped above the header
+        self._columns = {key(name) for name in columns}
         self.encoding = "utf-8"
         self._offset = 0
         self._line = 1
@@ -198,21 +202,9 @@ class CsvRecords(Records):
         # The limit is global, and its default of 128 KiB is less than a long prompt.
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
         self._record: list[str] = []
-        lines = self._lines()
-        while True:
-            start, line = self._offset, self._line
-            self._record.clear()
-            if not (header := next(lines, "")):
-                return
-            if declared := re.fullmatch(r'"?sep=([^"\w\r\n])"?[,;\s]*', header, re.IGNORECASE):
-                self._delimiter, self._padded = declared[1], False
-                break
-            if header.strip(_DELIMITERS + '" \r\n'):
-                self._choose_delimiter(header, line)
-                self._file.seek(start)
-                self._offset, self._line = start, line
-                break
-        rows = self._rows(lines)
+        if not self._find_header():
+            return
+        rows = self._rows(self._lines())
         if not (first := next(rows, None)):
             return
         self._read_header(*first)
@@ -231,6 +223,42 @@ class CsvRecords(Records):
             yield span
         if suspects and count > 1:
             raise self._one_column_error(f"every row holds {min(suspects)!r}", first[1].line)
+
+    def _find_header(self) -> bool:
+        """Move to the header, and choose the delimiter. Return False if the file holds nothing.
+
+        The header is the first line that names a column which is read, or else the first line.
+        """
+        lines: list[tuple[str, int, int]] = []  # each with its offset and its number
+        declared, header, most_names = "", 0, 0
+        for text in self._lines():
+            self._record.clear()
+            if not (declared or most_names) and (found := _DECLARED_DELIMITER.fullmatch(text)):
+                declared = found[1]
+            elif text.strip(_DELIMITERS + '" \r\n'):
+                lines.append((text, self._offset - len(text.encode(self.encoding)), self._line - 1))
+                # Metadata such as "Prompt,v2" names a column too, so a later line wins if it names more.
+                if (names := self._count_names(text, declared or _DELIMITERS)) > most_names:
+                    header, most_names = len(lines) - 1, names
+                if most_names and text.count('"') % 2:
+                    break  # The next lines are inside a cell.
+                if len(lines) == _MAX_TITLE_LINES or len(text) > _CHUNK_CHARS or not self._columns:
+                    break
+        if not lines:
+            return False
+        text, self._offset, self._line = lines[header]
+        self._file.seek(self._offset)
+        if declared:
+            self._delimiter, self._padded = declared, False
+        else:
+            self._choose_delimiter(text, self._line)
+        self.title = "".join(above for above, _, _ in lines[:header])
+        return True
+
+    def _count_names(self, line: str, delimiters: str) -> int:
+        """Count the columns which are read that a line names, under the delimiter that gives the most."""
+        rows = (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for delimiter in delimiters)
+        return max(len(self._columns.intersection(map(key, cells))) for cells in rows)
 
     def _one_column_error(self, doubt: str, line: int) -> InputError:
         remedy = f"{_TITLE_REMEDY} If there is only one column, put its cells in double quotes."

@@ -4,7 +4,7 @@ import glob
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,9 +63,10 @@ def as_sources(given: object, where: str) -> Sources:
     return sources
 
 
-def open_sets(sources: Sources) -> list[OpenSet]:
+def open_sets(sources: Sources, columns: Collection[str] = ()) -> list[OpenSet]:
+    """Find and scan the files. `columns` are the names by which a CSV file's header is known."""
     return [
-        OpenSet(name, source, [table for path in source.path for table in _tables(path)])
+        OpenSet(name, source, [table for path in source.path for table in _tables(path, columns)])
         for name, source in sources.items()
     ]
 
@@ -79,7 +80,7 @@ def digest(sets: Sequence[OpenSet]) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def _tables(source: str) -> list[Table]:
+def _tables(source: str, columns: Collection[str]) -> list[Table]:
     if source.startswith(generated.PREFIX):
         return [generated.generate(source)]
     path = Path(source).expanduser()
@@ -97,7 +98,7 @@ def _tables(source: str) -> list[Table]:
         f"{source}: no .jsonl, .json, .csv, .tsv or .parquet file is there. Check the path; a relative one starts at "
         f"{Path.cwd()}.",
     )
-    return [open_table(file) for file in files]
+    return [open_table(file, columns) for file in files]
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -9,7 +9,7 @@ import zlib
 from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -24,7 +24,7 @@ from megatron_rl.data.records import MAX_DEPTH, TOO_DEEP, CsvRecords, JsonRecord
 from megatron_rl.data.text_files import open_bytes
 from megatron_rl.errors import InputError, brief, require
 
-__all__ = ["Row", "Table", "column", "is_table", "key", "open_table"]
+__all__ = ["Row", "Table", "column", "is_blank", "is_table", "key", "open_table"]
 
 Cells = dict[str, object]
 
@@ -63,8 +63,11 @@ def _inner_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def open_table(path: str | Path) -> "Table":
-    """Reads the whole file once, so that a malformed row is an `InputError` now and not hours into a run."""
+def open_table(path: str | Path, columns: Collection[str] = ()) -> "Table":
+    """Read the whole file once, so that a malformed row is an `InputError` now and not hours into a run.
+
+    `columns` are the names that will be read. They tell a CSV file's header from a title above it.
+    """
     path = Path(path).expanduser()
     suffix = _inner_suffix(path)
     with open_bytes(path) as file:
@@ -76,7 +79,7 @@ def open_table(path: str | Path) -> "Table":
     require(suffix in _TEXT_FORMATS or suffix == ".parquet", f"{path}: unknown suffix '{suffix}'. {_REMEDY}")
     require(head, f"{path}: the file is empty. Add at least one row.")
     text_table = _GzipTable if is_gzipped else _TextTable
-    table = _ParquetTable(path) if suffix == ".parquet" else text_table(path, _TEXT_FORMATS[suffix](path))
+    table = _ParquetTable(path) if suffix == ".parquet" else text_table(path, _TEXT_FORMATS[suffix](path, columns))
     header = " below the line of column names" if suffix in (".csv", ".tsv") else ""
     require(len(table), f"{path}: the file has no rows. Add at least one{header}.")
     return table
@@ -98,10 +101,20 @@ def column(row: Mapping[str, object], name: str, default: object = None) -> obje
     return default
 
 
+def is_blank(value: object) -> bool:
+    """Tell whether a value is empty: null, NaN as pandas writes it, white space, or a list or object of those."""
+    if isinstance(value, str):
+        return value.strip() in ("", "[]")
+    if isinstance(value, list | Mapping):
+        return all(map(is_blank, value.values() if isinstance(value, Mapping) else value))
+    return value is None or (isinstance(value, float) and value != value)
+
+
 class Table(ABC):
     """Holds no open file between reads, so it survives a fork. `digest` is the SHA-256 of the file, in hex."""
 
     is_padded = False
+    title = ""  # what was skipped above a CSV file's header
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -158,6 +171,7 @@ class _TextTable(Table):
                 self._starts.append(span.start)
                 self._ends.append(span.end)
                 self._lines.append(span.line)
+        self.title = records.title
 
     def __len__(self) -> int:
         return len(self._starts)

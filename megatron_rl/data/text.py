@@ -1,17 +1,20 @@
 """A conversation -> token ids, and a mask of what the model would itself generate."""
 
+import os
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
 
 from transformers import BatchEncoding
 
 from megatron_rl.data.conversations import Conversation
+from megatron_rl.data.literal_text import LiteralText, Unmarked
 from megatron_rl.data.notes import Note
 from megatron_rl.data.turns import Rendering, Turn, check_context, continued, render_turns
 from megatron_rl.errors import InputError, brief, require
-from megatron_rl.models.chat_template import THINK, ChatTemplate, Messages, Span
+from megatron_rl.models.chat_template import NONCE, THINK, ChatTemplate, Messages, Span
 from megatron_rl.models.tokenizer import Tokenizer, survives
 
 _PIECE_CHARS = 2**16  # The tokenizer takes about 200 bytes of memory for each character.
@@ -31,6 +34,7 @@ class PromptText:
 
     text: str
     add_special_tokens: bool = False
+    literals: tuple[Span, ...] = ()  # control tokens that a message spells, which stay text
 
 
 class Encoder:
@@ -44,13 +48,21 @@ class Encoder:
         is_distinct = tokenizer.unk_token not in (tokenizer.eos_token, tokenizer.bos_token)
         self.unknown_id: int | None = tokenizer.unk_token_id if is_distinct else None
 
+    @cached_property
+    def literal_text(self) -> LiteralText:
+        return LiteralText(self.template)
+
     def prompt(self, conversation: Conversation) -> list[int]:
         return self.tokenize([self.prompt_text(conversation)])[0]
 
     def prompt_text(self, conversation: Conversation) -> PromptText:
         if isinstance(conversation.content, str) and not self.chats:
             return self._raw_prompt(conversation.content, conversation)
-        messages, options, opening = conversation.messages, conversation.options, conversation.opening
+        marked = self._marked(conversation)
+        messages, options, opening = list(marked.messages), marked.options, marked.opening
+        for index, message in enumerate(messages[:-1]):
+            if message["role"] == "assistant":
+                messages[index] = message | {"content": self._without_ending(message["content"], marked.notes)}
         prompting = {**options, "add_generation_prompt": True}
         if opening is None:
             text = self.template.render(messages, prompting)
@@ -62,13 +74,12 @@ class Encoder:
             text = self.template.render(messages, {**options, "continue_final_message": field})
         if opening is not None:
             conversation.notes.add(Note.CONTINUED)
-        self._check_length(text)
+        unmarked = self._unmarked(text, conversation)
         if not all(message["content"].strip() in text and "tool_calls" not in message for message in messages):
             check_context(
                 self.template, messages[:-1] if opening is not None else messages, options, conversation.notes
             )
-        self._note_template(conversation, text)
-        return PromptText(text)
+        return PromptText(unmarked.text, literals=unmarked.literals)
 
     def tokenize(self, prompts: Sequence[PromptText]) -> list[list[int]]:
         """Many at once, which is several times as fast."""
@@ -77,19 +88,42 @@ class Encoder:
             alike = [prompt for prompt in prompts if prompt.add_special_tokens == special]
             encoded = self._encode([prompt.text for prompt in alike], add_special_tokens=special)
             found.update(zip(alike, encoded["input_ids"], strict=True))
+        found |= {prompt: self.encode(prompt.text, prompt.literals) for prompt in prompts if prompt.literals}
         return [self._left_open(found[prompt], prompt) for prompt in prompts]
+
+    def encode(self, text: str, literals: Sequence[Span] = ()) -> list[int]:
+        """Tokenize rendered text, in which the control tokens at `literals` are ordinary text."""
+        if literals and self.tokenizer.is_fast:
+            return self._with_offsets(text, literals, 0, len(text))[0]
+        # A tokenizer in Python has no sure switch for this, but it can't find a token that is cut in two.
+        cuts = [0, *(start + 1 for start, _ in literals), len(text)]
+        return [token for start, end in pairwise(cuts) for token in self._encode(text[start:end])["input_ids"]]
+
+    def is_rendered(self, text: str) -> bool:
+        """Tell whether a text has been through the chat template already, from its first tag to its last words."""
+        first_tag = self.template.tags.match(text) if self.chats else None
+        if not first_tag or first_tag[0] not in self.template.turn_tokens:
+            return False
+        rendered = self.template.render([{"role": "user", "content": NONCE}], {"add_generation_prompt": True})
+        ending = rendered.rpartition(NONCE)[2].strip()
+        return bool(ending) and first_tag[0] in rendered.partition(NONCE)[0] and text.rstrip().endswith(ending)
 
     def sample(self, conversation: Conversation) -> dict[str, Sequence[float]]:
         """`tokens` and `loss_mask`, with the loss on the completion, or else on all of the assistant's turns."""
         if isinstance(conversation.content, str) and isinstance(conversation.completion, str) and not self.chats:
             return self._raw_sample(conversation, conversation.completion)
-        messages, turns = self._turns(conversation)
-        rendering = render_turns(self.template, messages, turns, conversation.options, conversation.notes)
-        self._check_length(rendering.text)
-        self._note_template(conversation, rendering.text)
+        marked = self._marked(conversation)
+        messages, turns = self._turns(marked)
+        rendering = render_turns(self.template, messages, turns, marked.options, conversation.notes)
+        unmarked = self._unmarked(rendering.text, conversation)
+        weights = {(unmarked.position(a), unmarked.position(b)): weight for (a, b), weight in rendering.weights.items()}
+        rendering = Rendering(unmarked.text, weights)
         if self.template.endings.reply and not self.template.stop_ids:
             conversation.notes.add(Note.NO_END)
-        tokens, offsets = self._tokens(rendering, conversation.notes)
+        if self.tokenizer.is_fast:
+            tokens, offsets = self._tokens(rendering, unmarked.literals, conversation.notes)
+        else:
+            tokens, offsets = self._tokens_without_offsets(rendering, unmarked.literals)
         return {"tokens": tokens, "loss_mask": _mask(rendering, offsets)}
 
     def check_round_trip(self, conversation: Conversation) -> None:
@@ -99,6 +133,27 @@ class Encoder:
             texts.append(conversation.completion)
         if not survives(self.tokenizer, self.template.tags.sub(" ", " ".join(texts)[:_PIECE_CHARS])):
             conversation.notes.add(Note.GARBLED)
+
+    def _marked(self, conversation: Conversation) -> Conversation:
+        """Mark all that a row gives to the template. A variable such as `eos_token` is meant to be a token."""
+        literal, completion = self.literal_text, conversation.completion
+        options = {name: v if name.endswith("_token") else literal.mark(v) for name, v in conversation.options.items()}
+        return replace(
+            conversation,
+            content=literal.mark_content(conversation.content),
+            completion=completion and literal.mark_content(completion),
+            system=literal.mark(conversation.system),
+            options=options,
+        )
+
+    def _unmarked(self, rendered: str, conversation: Conversation) -> Unmarked:
+        """Remove the markers from a rendered conversation, check its length, and note what the template did to it."""
+        unmarked = self.literal_text.unmark(rendered)
+        self._check_length(unmarked.text)
+        self._note_template(conversation, unmarked.text)
+        if unmarked.literals:
+            conversation.notes.add(Note.LITERAL_TOKENS)
+        return unmarked
 
     def _raw_prompt(self, text: str, conversation: Conversation) -> PromptText:
         if conversation.options:
@@ -163,16 +218,20 @@ class Encoder:
         return messages, turns
 
     def _without_ending(self, content: str, notes: set[Note]) -> str:
-        for ending in self.template.endings.tokens:
+        for ending in self._marked_endings:
             if content.rstrip().endswith(ending):
                 notes.add(Note.MARKED_ALREADY)
                 return content.rstrip().removesuffix(ending)
         return content
 
-    def _tokens(self, rendering: Rendering, notes: set[Note]) -> tuple[list[int], list[Span]]:
+    @cached_property
+    def _marked_endings(self) -> list[str]:
+        return self.literal_text.mark(self.template.endings.tokens)
+
+    def _tokens(self, rendering: Rendering, literals: Sequence[Span], notes: set[Note]) -> tuple[list[int], list[Span]]:
         """The text is tokenized whole, unless a token would join the template's characters with the model's."""
         text = rendering.text
-        tokens, offsets = self._with_offsets(text, 0)
+        tokens, offsets = self._with_offsets(text, literals, 0, len(text))
         starts, ends = zip(*((a, b) for a, b in rendering.weights if a < b), strict=True)
         token_starts = [start for start, _ in offsets]
         cuts = []
@@ -182,17 +241,36 @@ class Encoder:
                 cuts.append(edge)
         if not cuts:
             return tokens, offsets
-        pieces = [self._with_offsets(text[start:end], start) for start, end in pairwise([0, *cuts, len(text)])]
+        pieces = [self._with_offsets(text, literals, start, end) for start, end in pairwise([0, *cuts, len(text)])]
         apart = [token for piece, _ in pieces for token in piece]
         if self.tokenizer.decode(apart) != self.tokenizer.decode(tokens):  # SentencePiece starts each with a space.
             return tokens, offsets
         notes.add(Note.BOUNDS)
         return apart, [offset for _, piece in pieces for offset in piece]
 
-    def _with_offsets(self, text: str, shift: int) -> tuple[list[int], list[Span]]:
-        encoded = self._encode(text, return_offsets_mapping=True)
-        require("offset_mapping" in encoded, "the tokenizer gives no offsets. Use one that has a tokenizer.json.")
-        return encoded["input_ids"], [(start + shift, end + shift) for start, end in encoded["offset_mapping"]]
+    def _with_offsets(self, text: str, literals: Sequence[Span], start: int, end: int) -> tuple[list[int], list[Span]]:
+        """Tokenize a piece of the text. The offsets count from the start of the whole."""
+        encoded = self._encode(text[start:end], return_offsets_mapping=True)
+        tokens, offsets = encoded["input_ids"], encoded["offset_mapping"]
+        if inside := _within(literals, start, end):
+            tokens, offsets = self.literal_text.spelt_out(text[start:end], inside, tokens, offsets)
+        return tokens, [(first + start, last + start) for first, last in offsets]
+
+    def _tokens_without_offsets(self, rendering: Rendering, literals: Sequence[Span]) -> tuple[list[int], list[Span]]:
+        """Count the tokens up to each edge of a trained span. Each token gets the span of the piece that it is in."""
+
+        def encode(start: int, end: int) -> list[int]:
+            return self.encode(rendering.text[start:end], _within(literals, start, end))
+
+        edges = sorted({0, len(rendering.text), *(edge for span in rendering.weights for edge in span)})
+        tokens = encode(0, len(rendering.text))
+        pieces = [encode(start, end) for start, end in pairwise(edges)]
+        counts = list(accumulate(map(len, pieces), initial=0))
+        if [token for piece in pieces for token in piece] != tokens:  # A cut changes the tokens beside it.
+            counts = [len(os.path.commonprefix([encode(0, edge), tokens])) for edge in edges]  # noqa: RUF071
+            counts = list(accumulate(counts, max))
+        spans = zip(pairwise(edges), pairwise(counts), strict=True)
+        return tokens, [span for span, (first, stop) in spans for _ in range(first, stop)]
 
     def _note_template(self, conversation: Conversation, text: str) -> None:
         for tool in conversation.tools:
@@ -227,6 +305,11 @@ class Encoder:
         except Exception as error:
             shown = text[0] if isinstance(text, list) else text
             raise InputError(f"the tokenizer can't read {brief(shown)}: {error}. Correct the text.") from None
+
+
+def _within(spans: Sequence[Span], start: int, end: int) -> list[Span]:
+    """Select the spans that lie in a piece of text, and count them from its start."""
+    return [(first - start, last - start) for first, last in spans if start <= first and last <= end]
 
 
 def _mask(rendering: Rendering, offsets: list[Span]) -> list[float]:

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from megatron_rl.data.notes import Note
 from megatron_rl.errors import InputError, require
-from megatron_rl.models.chat_template import END_THINK, THINK, ChatTemplate, Message, Messages, Span
+from megatron_rl.models.chat_template import END_THINK, NONCE, THINK, ChatTemplate, Message, Messages, Span
 
-_MARKER = re.compile(r"zq7mark(\d+)([a-z]+\d*)kram")  # Letters and digits pass through every filter unchanged.
-_STAND_IN = "zq7reply"
+_MARKER = re.compile(rf"zq{NONCE}mark(\d+)([a-z]+\d*)kram")  # Letters and digits pass through every filter unchanged.
+_STAND_IN = f"zq{NONCE}reply"
 _EMPTY_REASONING = re.compile(rf"\s*(?:{THINK}\s*)?{END_THINK}\s*")
 _THINKING_ON = {"enable_thinking": True, "thinking": True}
 _OWN_TOKENS = "Give `tokens` and `loss_mask` yourself, or use another template."
@@ -146,12 +146,10 @@ class _Layout:
             role = self._messages[piece.message]["role"]
             if piece in self._places or role == "assistant":
                 continue
-            require(
-                role in ("system", "developer"),
+            raise InputError(
                 f"the chat template drops message {piece.message + 1}, whose role is '{role}'. Give it a role that "
-                "the template knows, or use another template.",
+                "the template knows, put its text in a user's message, or use another template."
             )
-            self._notes.add(Note.SYSTEM_DROPPED)
         for piece in self._pieces:
             require(
                 piece in self._places or not piece.part.startswith("call"),
@@ -316,7 +314,7 @@ class _Layout:
 
     def _insert(self, text: str, at: int, index: int, part: str) -> str:
         self._pieces.append(_Piece(index, part))
-        return f"{text[:at]}zq7mark{index}{part}kram{text[at:]}"
+        return f"{text[:at]}zq{NONCE}mark{index}{part}kram{text[at:]}"
 
 
 def _unmark(marked: str) -> tuple[str, dict[_Piece, int]]:

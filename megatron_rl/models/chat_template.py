@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,7 +28,13 @@ REASONING_TAGS = {
     "◁think▷": "◁/think▷",
     "<|channel>thought": "<channel|>",
 }
+# Markers in rendered text hold this, so that no message can spell one. Digits pass through every filter unchanged.
+NONCE = str(10**14 + secrets.randbelow(9 * 10**14))
 
+_REASONING_NAME = re.compile("think|thought|reason", re.IGNORECASE)
+# Some tokens end a text or a turn although no small conversation shows them, as Llama 3's <|eom_id|> does.
+_ENDING_NAME = re.compile(r"\W*(eo[mst](_id)?|(begin|end|start).?of.?(text|turn|sentence))\W*", re.IGNORECASE)
+_EMPTY_ELEMENT = re.compile(r"<(\w+)></\1>")
 _FIRST, _SECOND = "probe1probe", "probe2probe"
 _QUESTION = {"role": "user", "content": "Hi"}
 _CALL_ID = "call00001"  # Mistral's templates insist on nine characters.
@@ -107,6 +114,45 @@ class ChatTemplate:
         """Of the endings at which sampling stops, those that are one token."""
         added = self.tokenizer.get_added_vocab()
         return sorted({added[token] for token in (self.endings.reply, self.endings.call) if token in added})
+
+    @cached_property
+    def turn_tokens(self) -> frozenset[str]:
+        """The added tokens that open or end a turn. Reasoning tags and tool-call tags are not among them."""
+        before_result = self._probe(_TOOL_USE).partition(_FIRST)[2].partition(_SECOND)[0]
+        openers = self._added_in(before_result) & self._message_frames - set(self.endings.tokens)
+        # Qwen's <tool_response> stands inside a user's turn and opens none, unlike Mistral's [TOOL_RESULTS].
+        return self._message_frames if openers else self._message_frames | self.result_tokens
+
+    @cached_property
+    def result_tokens(self) -> frozenset[str]:
+        """The added tokens that the template writes around a tool's result."""
+        with_result = self._probe([*_TOOL_USE, {"role": "assistant", "content": "Yes"}])
+        return self._added_in(with_result.partition(_FIRST)[2]) - self._added_in(self._probe([_QUESTION, _CALLING]))
+
+    @cached_property
+    def _message_frames(self) -> frozenset[str]:
+        """The added tokens that the template writes around ordinary messages, and those that start or end a text."""
+        reply = {"role": "assistant", "content": _FIRST, "reasoning_content": _SECOND}
+        texts = [
+            self._probe([_QUESTION, reply]),
+            self._probe([_QUESTION, reply, _QUESTION], add_generation_prompt=True),
+        ]
+        texts += [self._probe([{"role": role, "content": _FIRST}, _QUESTION]) for role in ("system", "developer")]
+        texts += [*self.endings.tokens, self.tokenizer.bos_token or "", self.tokenizer.eos_token or ""]
+        texts += [token for token in self._added_tokens if _ENDING_NAME.fullmatch(token) and not token.isalnum()]
+        return self._added_in(_EMPTY_ELEMENT.sub("", " ".join(texts)))  # OLMo's <functions></functions> is no frame.
+
+    @cached_property
+    def _added_tokens(self) -> list[str]:
+        """The text of each added token, other than white space and NullTokenizer's number."""
+        added = self.tokenizer.added_tokens_decoder.values()
+        return [token.content for token in added if token.content.strip() and not token.content.isdigit()]
+
+    def _added_in(self, text: str) -> frozenset[str]:
+        """Find the added tokens in a text, other than reasoning tags."""
+        reasoning_tags = " ".join([*REASONING_TAGS, *REASONING_TAGS.values()])
+        found = (token for token in self._added_tokens if token in text and token not in reasoning_tags)
+        return frozenset(token for token in found if not _REASONING_NAME.search(token))
 
     @cached_property
     def needs_reasoning_field(self) -> bool:

@@ -1,20 +1,19 @@
 """The conversation that an episode function is given. Ids are only ever appended, so what was drawn is trained."""
 
 import copy
-import functools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from megatron_rl.data.formats import Prompt
+from megatron_rl.data.messages import read_messages
 from megatron_rl.data.text import Encoder
 from megatron_rl.errors import brief, require
-from megatron_rl.models.chat_template import Message, Messages
-from megatron_rl.models.tokenizer import Tokenizer
+from megatron_rl.models.chat_template import NONCE, Message, Messages
 from megatron_rl.sampling import Completion
 
 Ask = Callable[[Sequence[int], int | None], Awaitable[Completion]]
 
-_SAID = "said0by0the0model"
+_SAID = f"zq{NONCE}said"
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,8 @@ class Chat:
 
     def new(self, content: str | Messages) -> "Chat":
         """Another conversation of this episode, such as one that starts from a summary. Return both to train both."""
-        conversation = replace(self.prompt.conversation, content=content)
+        content = content if isinstance(content, str) else read_messages(content, "chat.new", set())
+        conversation = replace(self.prompt.conversation, content=content, notes=set())
         prompt = replace(self.prompt, conversation=conversation, tokens=self._encoder.prompt(conversation))
         return Chat(prompt, self._encoder, self._stop_ids, self._ask)
 
@@ -111,65 +111,50 @@ class Chat:
         self._unsent.append(message)
 
     def _bridge(self) -> list[int]:
-        """The ids between the model's last token and its next."""
+        """Return the ids between the model's last token and its next."""
+        unsent = self._encoder.literal_text.mark(self._unsent, is_environment=True)
         if not self._encoder.chats and isinstance(self.prompt.content, str):
-            return self._encode("".join(message["content"] for message in self._unsent))
+            return self._encode("".join(message["content"] for message in unsent))
         endings = self._encoder.template.endings
-        is_result = self._unsent[0]["role"] == "tool"
+        is_result = unsent[0]["role"] == "tool"
         ending = endings.call if is_result else endings.earlier
-        text = self._after_turn(with_calls=is_result and bool(ending))
-        for message in self._unsent:
-            # A template may quote a result as JSON, which leaves its words as they are.
-            words = [word for word in message["content"].split() if word.isascii() and word.isalnum()]
+        with_calls = is_result and bool(ending)
+        # A template may quote or trim a message, so stand-ins show whether it writes each one.
+        stand_ins = [message | {"content": f"zq{NONCE}added{i}z"} for i, message in enumerate(unsent)]
+        written = self._after_turn(stand_ins, with_calls=with_calls)
+        for message, stand_in in zip(self._unsent, stand_ins, strict=True):
             require(
-                text and all(word in text for word in words[:1]),
+                stand_in["content"] in written,
                 f"chat: the chat template leaves out the {message['role']} message {brief(message['content'])}. Give "
                 "it with chat.add_user, or use a template that has this role.",
             )
+        text = self._after_turn(unsent, with_calls=with_calls)
         if not ending or ending not in text:
             return self._encode(text)
         ids = self._encode(text[text.index(ending) :])
         has_ended = self._tokens[-1] == ids[0] or (self._tokens[-1] in self._stop_ids and not endings.opens_next)
         return ids[len(self._encode(ending)) :] if has_ended else ids
 
-    def _after_turn(self, *, with_calls: bool) -> str:
+    def _after_turn(self, added: Messages, *, with_calls: bool) -> str:
         """What the template writes after a stand-in for the model's turn. It might rewrite the real one."""
         conversation = self.prompt.conversation
         before = conversation.messages if conversation.opening is None else conversation.messages[:-1]
         turn: Message = {"role": "assistant", "content": _SAID}
         if with_calls:
-            calls = [_call_for(message) for message in self._unsent if message["role"] == "tool"]
+            calls = [_call_for(message) for message in added if message["role"] == "tool"]
             turn = {"role": "assistant", "content": "", "tool_calls": calls}
         options = {**conversation.options, "add_generation_prompt": True}
-        _, found, after = self._encoder.template.render([*before, turn, *self._unsent], options).rpartition(_SAID)
+        _, found, after = self._encoder.template.render([*before, turn, *added], options).rpartition(_SAID)
         if not found and with_calls:  # It knows no calls, but may still write any role.
-            return self._after_turn(with_calls=False)
+            return self._after_turn(added, with_calls=False)
         return after if found else ""
 
-    def _encode(self, text: str) -> list[int]:
-        """Markup within a message stays text, so that a tool's output can't end its own turn."""
-        tokenizer = self._encoder.tokenizer
-        ids: list[int] = []
-        for message in self._unsent:
-            content = message["content"].strip()
-            if content in text and any(token in content for token in _special_tokens(tokenizer)):
-                before, _, text = text.partition(content)
-                ids += tokenizer.encode(before, add_special_tokens=False)
-                ids += _copy_of(tokenizer).encode(content, add_special_tokens=False, split_special_tokens=True)
-        return ids + tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    def _encode(self, marked: str) -> list[int]:
+        """Tokenize marked text. Markup within a message stays text, so that a tool's output can't end its own turn."""
+        unmarked = self._encoder.literal_text.unmark(marked)
+        return self._encoder.encode(unmarked.text, unmarked.literals)
 
 
 def _call_for(result: Message) -> Message:
     function = {"name": result["name"], "arguments": {"x": _SAID}}
     return {"id": result["tool_call_id"], "type": "function", "function": function}
-
-
-@functools.cache
-def _special_tokens(tokenizer: Tokenizer) -> list[str]:
-    return [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-
-
-@functools.cache
-def _copy_of(tokenizer: Tokenizer) -> Tokenizer:
-    """Splitting special tokens is a mode of the tokenizer, which the main thread may be using for prompts."""
-    return copy.deepcopy(tokenizer)
