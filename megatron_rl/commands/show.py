@@ -1,7 +1,6 @@
 """`megatron-rl show`: rows as the model gets them. It loads no weights."""
 
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, groupby, islice, zip_longest
@@ -18,8 +17,7 @@ from megatron_rl.data.tables import Row
 from megatron_rl.models.tokenizer import Tokenizer, find_tokenizer
 from megatron_rl.samples import Sample
 from megatron_rl.training.job import Job
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these.
+from megatron_rl.training.terminal import printable
 
 
 def show(job: Job, count: int, as_json: bool) -> None:
@@ -38,7 +36,7 @@ def show(job: Job, count: int, as_json: bool) -> None:
             print(json.dumps({"tokens": tokens} if mask is None else {"tokens": tokens, "loss_mask": mask}))
             continue
         loss = f", {sum(map(bool, mask))} with a loss, shown ⟦like this⟧" if mask else ""
-        console.print(Text(_printable(f"{row.where}: {len(tokens)} tokens{loss}"), "bold"))
+        console.print(Text(printable(f"{row.where}: {len(tokens)} tokens{loss}"), "bold"))
         console.print(_text(tokens, mask or [0] * len(tokens), tokenizer))
         if isinstance(read.item, Prompt) and read.item.answer is not None:
             console.print(Text(f"answer: {read.item.answer!r}", "dim"))
@@ -55,7 +53,7 @@ def _fitting(
         if read.item is not None and read.length <= limit:
             yield row, read
         else:
-            errors.print(Text(f"{row.where}: not shown, since it is too long for seq_length, {limit}."))
+            errors.print(Text(printable(f"{row.where}: not shown, since it is too long for seq_length, {limit}.")))
 
 
 def _sides(found: Iterator[tuple[Row, Read[Any]]]) -> Iterator[tuple[Row, Read[Any]]]:
@@ -83,7 +81,7 @@ def _text(tokens: list[int], mask: list[float], tokenizer: Tokenizer | None) -> 
             so_far = " ".join(map(str, tokens[:stop]))
         else:
             so_far = tokenizer.decode(tokens[:stop], clean_up_tokenization_spaces=False)
-        piece, shown = _printable(so_far[shown:]), len(so_far)
+        piece, shown = printable(so_far[shown:]), len(so_far)
         if weight:
             text.append(f"⟦{piece}⟧" + ("" if weight == 1 else f"×{weight:g}"), "black on green")
         else:
@@ -92,7 +90,3 @@ def _text(tokens: list[int], mask: list[float], tokenizer: Tokenizer | None) -> 
         added = tokenizer.added_tokens_decoder
         text.highlight_words([added[token].content for token in added.keys() & set(tokens)], "bold underline")
     return text
-
-
-def _printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)

@@ -37,7 +37,7 @@ class DataOptions:
     chat_template_kwargs: dict[str, object] | None = None
     """Variables for the chat template, such as `enable_thinking`."""
     overlong: Literal["skip", "stop"] | None = None
-    """What a row that passes `seq_length` does. By default a prompt is skipped, and a sample stops the run."""
+    """What a row that passes `seq_length` does. By default a training prompt is skipped; any other stops the run."""
     shuffle: bool | None = None
     """By default prompts are shuffled each epoch, and samples are read in file order."""
 

@@ -81,6 +81,8 @@ class Findings:
     """Of the rows that fit. Only samples have `groups` and `rewards`."""
 
     kept: "array[int]" = field(default_factory=lambda: array("q"))  # their numbers
+    # in tokens: a prompt's with `max_new_tokens`, and a preference's of its longer side
+    lengths: "array[int]" = field(default_factory=lambda: array("i"))
     groups: "array[int]" = field(default_factory=lambda: array("q"))  # a hash of each one's group, or NO_GROUP
     rewards: "array[float]" = field(default_factory=lambda: array("d"))  # NaN unless its advantage is yet to come
     notes: dict[Note, tuple[int, str]] = field(default_factory=dict)  # how many rows, and the first one
@@ -92,6 +94,7 @@ class Findings:
 
     def extend(self, later: "Findings") -> None:
         self.kept += later.kept
+        self.lengths += later.lengths
         self.overlong += later.overlong
         self.groups += later.groups
         self.rewards += later.rewards
@@ -123,6 +126,7 @@ def make_index(
                     if read.item is not None and read.length <= limit:
                         with located(row.where):
                             _keep(findings, number, read.item, inspect(read.item))
+                        findings.lengths.append(read.length)
                         for note in read.notes:
                             findings.note(note, 1, row.where)
                     elif overlong != "skip":

@@ -57,6 +57,13 @@ def is_message(value: object) -> bool:
     return {"role", "content"} <= keys or {"from", "value"} <= keys
 
 
+def is_reply(value: object) -> bool:
+    """Tell whether a value is a message of the assistant's, in any layout."""
+    message = _with_plain_keys(value)
+    speaker = message.get("role") or message.get("from") if isinstance(message, dict) else None
+    return _SHAREGPT_ROLES.get(str(speaker).strip().lower()) == "assistant"
+
+
 def without_nulls(value: object) -> object:
     """Parquet gives every object of a column the keys of all the others, as nulls."""
     if isinstance(value, dict):
@@ -114,6 +121,8 @@ def _message(item: Message, notes: set[Note]) -> Message:
     if reasoning := next((thought for thought in thoughts if isinstance(thought, str) and thought.strip()), None):
         message["reasoning_content"] = reasoning
     if (weight := _weight(message)) is not None:
+        # The other marks go, so that reading the message again gives the same weight.
+        message = {name: value for name, value in message.items() if name not in (*_WEIGHTS, "masked")}
         message["weight"] = weight
     return message
 

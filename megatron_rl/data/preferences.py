@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 
 from megatron_rl.data.conversations import DataOptions
-from megatron_rl.data.messages import from_json, is_message, messages_from_text, read_messages, without_nulls
+from megatron_rl.data.messages import from_json, is_reply, messages_from_text, read_messages, without_nulls
 from megatron_rl.data.notes import Note
 from megatron_rl.data.tables import Row, column, is_blank, key
 from megatron_rl.errors import brief, require
-from megatron_rl.models.chat_template import Message, Messages
+from megatron_rl.models.chat_template import Messages
 from megatron_rl.samples import Sample
 
 _SIDES = ("chosen", "rejected")
@@ -23,12 +23,12 @@ def sides_of(row: Row, options: DataOptions, notes: set[Note]) -> list[Row]:
     dropped.add(key(options.completion_column))
     cells = {name: value for name, value in row.cells.items() if key(name) not in dropped}
     context: Messages | None
-    if isinstance(chosen, list) and isinstance(rejected, list) and not _is_reply(chosen[0]):
+    if isinstance(chosen, list) and isinstance(rejected, list) and not is_reply(chosen[0]):
         start = 0
         while start < min(len(chosen), len(rejected)) - 1 and chosen[start] == rejected[start]:
             start += 1
         require(
-            start and _is_reply(chosen[start]) and _is_reply(rejected[start]),
+            start and is_reply(chosen[start]) and is_reply(rejected[start]),
             "'chosen' and 'rejected' first differ outside the assistant's turns. Give both the same prompt.",
         )
         context, chosen, rejected = chosen[:start], chosen[start:], rejected[start:]
@@ -48,7 +48,7 @@ def _side(row: Row, name: str, notes: set[Note]) -> object:
         f"no value in the column '{name}'; the row has {brief(list(row.cells), 200)}. dpo needs a prompt, 'chosen' "
         "and 'rejected'.",
     )
-    if isinstance(value, dict) or is_message(from_json(value)):
+    if isinstance(value, dict) or is_reply(from_json(value)):
         value = [from_json(value)]
     return _as_messages(row, value, name, notes)
 
@@ -75,11 +75,11 @@ def _context(row: Row, options: DataOptions, chosen: object, notes: set[Note]) -
         messages = messages[: -len(reply)]
     if not is_blank(prompt):
         # A prompt that only repeats the last question must not hide the turns before it.
-        if len(messages) == 1 or _is_reply(messages[-1]) or messages[-1]["content"] != prompt:
+        if len(messages) == 1 or is_reply(messages[-1]) or messages[-1]["content"] != prompt:
             return None
     else:
         require(
-            not _is_reply(messages[-1]),
+            not is_reply(messages[-1]),
             f"the column '{names[0]}' ends with an assistant's turn that is not 'chosen'. Remove that turn; or, if "
             f"both sides continue it, rename the column to {options.prompt_column}.",
         )
@@ -91,10 +91,6 @@ def _as_messages(row: Row, value: object, name: str, notes: set[Note]) -> object
     """Bring a list of messages into one form, so that it can be compared. Text stays as it is."""
     value = messages_from_text(without_nulls(value) if row.is_padded else value, name)
     return read_messages(value, name, notes) if isinstance(value, list) else value
-
-
-def _is_reply(message: Message) -> bool:
-    return message["role"] == "assistant"
 
 
 def unpaired(sample: Sample) -> list[Sample]:

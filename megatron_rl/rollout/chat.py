@@ -31,9 +31,10 @@ class Chat:
     `prompt` has the row's `content`, `answer` and `columns`. A `reward` that you set is added to `rl.rewards`.
     """
 
+    reward: float = 0.0  # The sample has it only once the episode has set it.
+
     def __init__(self, prompt: Prompt, encoder: Encoder, stop_ids: Sequence[int], ask: Ask) -> None:
         self.prompt = prompt
-        self.reward = 0.0
         self._encoder = encoder
         self._stop_ids = stop_ids
         self._ask = ask
@@ -83,12 +84,13 @@ class Chat:
 
     def as_sample(self) -> dict[str, object]:
         """Its fields so far, to which you may add your own."""
+        own_reward = {"reward": self.reward} if "reward" in vars(self) else {}
         return {
             "tokens": list(self._tokens),
             "loss_mask": list(self._mask),
             "sampling_logprobs": list(self._logprobs),
             "truncated": self._last is not None and self._last.truncated,
-            "reward": self.reward,
+            **own_reward,
             "transcript": copy.deepcopy({"prompt": self.prompt.conversation.messages, "completion": self._turns}),
         }
 
