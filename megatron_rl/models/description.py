@@ -141,8 +141,9 @@ def _edited(path: Path) -> Iterator[dict[str, Any]]:
 
 def _read_files(model: str, where: str, pattern: re.Pattern[str]) -> dict[str, bytes]:
     """Read a model's files whose names match, with the code that their `auto_map` names and what that imports."""
-    # These two are asked for by name, since the list may be only that of the cache.
-    names = {*file_names(model, where), "generation_config.json", "tokenizer_config.json"}
+    # The main files are asked for by name, since the list may be only that of the cache.
+    main = ("generation_config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
+    names = {*file_names(model, where), *main}
     waiting = sorted(filter(pattern.fullmatch, names))
     files: dict[str, bytes] = {}
     while waiting:

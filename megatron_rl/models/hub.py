@@ -58,9 +58,10 @@ def file_names(model: str, where: str) -> list[str]:
 
 def weight_files(model: str, where: str = "hf_model", *, download: bool = True) -> list[Path]:
     """Find a model's safetensors files. Without `download`, return none unless all of them are on this machine."""
+    config = read_json(model, "config.json", where)
     names = file_names(model, where)
     is_modelopt = "hf_quant_config.json" in names and _has_quantized_weights(model, where)
-    if is_modelopt or read_json(model, "config.json", where).get("quantization_config"):
+    if is_modelopt or config.get("quantization_config"):
         raise InputError(f"{where}: {model} holds quantized weights, which can't be trained. {DEQUANTIZE}")
     if "adapter_config.json" in names and any(name.startswith("adapter_model.") for name in names):
         raise InputError(
@@ -108,18 +109,22 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def _names_on_hub(model: str, where: str, earlier_error: Exception | None = None) -> list[str]:
-    try:
-        return _list_repository(model)
-    except Exception as error:
-        for name in ("config.json", "tokenizer_config.json", "tokenizer.json", "adapter_config.json"):
-            if isinstance(cached := huggingface_hub.try_to_load_from_cache(model, name), str):
-                return _names_in(Path(cached).parent)
-        raise _hub_error(model, where, earlier_error or error) from None
+    listed = _list_repository(model)
+    if isinstance(listed, list):
+        return listed
+    for name in ("config.json", "tokenizer_config.json", "tokenizer.json", "adapter_config.json"):
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(model, name), str):
+            return _names_in(Path(cached).parent)
+    raise _hub_error(model, where, earlier_error or listed)
 
 
 @functools.cache
-def _list_repository(model: str) -> list[str]:
-    return sorted(huggingface_hub.list_repo_files(model))
+def _list_repository(model: str) -> list[str] | Exception:
+    """Ask the hub for a repository's files. A failure is returned, so that a silent hub is waited for only once."""
+    try:
+        return sorted(huggingface_hub.list_repo_files(model))
+    except Exception as error:
+        return error
 
 
 def _hub_error(model: str, where: str, error: BaseException) -> MissingHereError:

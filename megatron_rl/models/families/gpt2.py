@@ -19,6 +19,7 @@ class GPT2(Family):
         "vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "n_inner", "activation_function",
         "layer_norm_epsilon", "scale_attn_weights", "scale_attn_by_inverse_layer_idx", "add_cross_attention",
         "tie_word_embeddings", "max_position_embeddings", "hidden_size", "num_hidden_layers", "num_attention_heads",
+        "intermediate_size", "num_key_value_heads",  # Other types' names. The tensors' shapes are checked anyway.
     })  # fmt: skip
     fixed_config: ClassVar[Mapping[str, object]] = {"n_special": 0, "predict_special_tokens": True}
     names: ClassVar[Mapping[str, str]] = {

@@ -1,0 +1,72 @@
+"""Models that are named on the hub: what is downloaded, and what a refusal says."""
+
+import json
+import shutil
+from unittest import mock
+
+import pytest
+from huggingface_hub import constants
+from support.fake_hub import NAME, fake_hub
+
+from megatron_rl.errors import InputError, MissingHereError
+from megatron_rl.models import hub
+from megatron_rl.models.architecture import find_architecture, read_architecture
+from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.builder import check_weights
+from megatron_rl.models.description import Description
+
+
+@pytest.fixture
+def server(models, tmp_path):
+    """It holds a model with tied embeddings, whose weights decide whether they stay tied."""
+    with fake_hub(shutil.copytree(models["qwen3"], tmp_path / "repository"), tmp_path / "cache") as running:
+        yield running
+
+
+def test_a_checkpoint_has_the_hubs_files_even_if_the_hub_fails_later(server, tmp_path):
+    generation = {"do_sample": True, "temperature": 0.6, "eos_token_id": [2, 1]}
+    (server.folder / "generation_config.json").write_text(json.dumps(generation))
+    for name in ("LICENSE", "all_results.json"):
+        (server.folder / name).write_text("{}")
+    arguments = Arguments(hf_model=NAME)
+    description = Description(arguments, find_architecture(arguments))
+    server.refusal = "Down for maintenance"
+    description.write_in(tmp_path / "out")
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"config.json", "generation_config.json", "LICENSE"}
+    assert json.loads((tmp_path / "out/generation_config.json").read_text()) == generation
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_weights_are_downloaded_only_when_asked_for(server, is_sharded):
+    name = "model-00001-of-00001.safetensors" if is_sharded else "model.safetensors"
+    if is_sharded:
+        (server.folder / "model.safetensors").rename(server.folder / name)
+        (server.folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"any": name}}))
+    architecture = read_architecture(NAME, reads_weights=False)
+    check_weights(NAME, architecture, "hf_model", download=False)
+    assert name not in server.downloads
+    check_weights(NAME, architecture, "hf_model", download=True)
+    assert name in server.downloads
+
+
+def test_a_repository_of_pickles_is_refused_without_a_download(server):
+    (server.folder / "model.safetensors").rename(server.folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="pickles are not loaded") as raised:
+        hub.weight_files(NAME, download=False)
+    assert not isinstance(raised.value, MissingHereError)
+
+
+def test_a_refusal_gives_the_hubs_own_answer(server):
+    server.refusal = "Your request to access this repo is awaiting a review"
+    with pytest.raises(MissingHereError, match=r"403.*awaiting a review"):
+        read_architecture(NAME)
+
+
+def test_a_cached_model_works_offline_and_another_is_named_as_missing(server):
+    files = hub.weight_files(NAME)
+    hub._list_repository.cache_clear()
+    with mock.patch.object(constants, "HF_HUB_OFFLINE", True):
+        assert hub.weight_files(NAME) == files
+        assert hub.hub_file(NAME, "tokenizer.json", "hf_model") is None
+        with pytest.raises(MissingHereError, match=r"(?i)offline"):
+            read_architecture("acme/other")
