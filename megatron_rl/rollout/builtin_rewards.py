@@ -9,7 +9,7 @@ from collections.abc import Callable
 from megatron_rl.errors import InputError, brief, require
 from megatron_rl.options import convert
 from megatron_rl.rollout import maths
-from megatron_rl.rollout.answers import accepted, numbers
+from megatron_rl.rollout.answers import accepted, numbers, sole_number
 
 
 def exact_match(completion: str, answer: object) -> float:
@@ -30,16 +30,12 @@ def regex(completion: str, pattern: str) -> float:
 
 def last_number(completion: str, answer: object) -> dict[str, float | str]:
     """The completion's last number equals the answer."""
-    wanted = [[value for _, value in numbers(text)] for text in accepted(answer)]
-    require(
-        all(len(values) == 1 and values[0] is not None for values in wanted),
-        f"the answer {brief(answer)} is not one number. Write it like 1234.5, or use another reward.",
-    )
+    wanted = [sole_number(text) for text in accepted(answer)]
     found = numbers(completion, last=1)
     if not found:
         return {"reward": 0.0, "feedback": "The response holds no number."}
     written, value = found[-1]
-    return {"reward": 1.0} if [value] in wanted else {"reward": 0.0, "feedback": f"The answer {written} is wrong."}
+    return {"reward": 1.0} if value in wanted else {"reward": 0.0, "feedback": f"The answer {written} is wrong."}
 
 
 def math(completion: str, answer: object) -> float:

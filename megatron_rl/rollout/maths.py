@@ -1,6 +1,6 @@
 """Shows math-verify where an answer is. The parsing is all its own.
 
-Its time limits are off, since they would take the alarm from ours.
+Its time limits are off, since it would give 0 without a word where ours reports a failure.
 """
 
 import functools
@@ -8,10 +8,11 @@ import re
 from decimal import Decimal
 
 from megatron_rl.errors import InputError, brief
-from megatron_rl.rollout.answers import DECIMAL
+from megatron_rl.rollout.answers import DECIMAL, check_sign
 
 _PLAIN_NUMBER = re.compile(rf"-?{DECIMAL}")
-_MARKUP = re.compile(r"\\boxed|\\fbox|\\\(|\\\[|(?<!\\)\$.*(?<!\\)\$", re.DOTALL)
+_MARKUP = re.compile(r"\\boxed|\\\(|\\\[|(?<!\\)\$.*(?<!\\)\$", re.DOTALL)
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{|\s+([^\s${}]*[^\s${}.,;]))")
 _ANNOUNCEMENT = re.compile(r"(?:answer(?:\W{0,2}:|\s+is:?)|####)[\s*]*", re.IGNORECASE)
 _WORD = re.compile(r"(?:\\[a-z]+\{[^{}]*\}|\S)+")
 _PROSE = re.compile(r"[^\W\d]{2,}(?:'\w+)?[.,:;!?]?|I")
@@ -19,6 +20,7 @@ _PROSE = re.compile(r"[^\W\d]{2,}(?:'\w+)?[.,:;!?]?|I")
 
 @functools.lru_cache(maxsize=2**16)
 def check_answer(answer: str) -> None:
+    check_sign(answer)
     if not _PLAIN_NUMBER.fullmatch(answer):
         _parse_answer(answer)
 
@@ -26,12 +28,13 @@ def check_answer(answer: str) -> None:
 def is_equivalent(completion: str, answers: list[str]) -> bool:
     from math_verify import verify
 
-    given = _parse(_marked_up(completion))
+    given = _parse(_marked_up(_with_plain_boxes(completion)))
     return any(verify(_parse_answer(answer), given, timeout_seconds=None) for answer in answers)
 
 
 @functools.lru_cache(maxsize=1024)
 def _parse_answer(answer: str) -> list[object]:
+    answer = _with_plain_boxes(answer)
     wanted = _parse(answer if _MARKUP.search(answer) else _boxed(answer)) or _parse(answer)
     if _PLAIN_NUMBER.fullmatch(answer):  # math-verify would take the E of a spreadsheet's 1E+03 for Euler's.
         wanted = _parse(_boxed(format(Decimal(answer.replace(",", "")), "f"))) + (wanted if "," in answer else [])
@@ -44,6 +47,11 @@ def _parse(text: str) -> list[object]:
     from math_verify import parse
 
     return parse(text, parsing_timeout=None)
+
+
+def _with_plain_boxes(text: str) -> str:
+    """Write \\fbox{14}, \\boxed {14} and \\boxed 14 as \\boxed{14}, the only box that math-verify finds in prose."""
+    return _BOX.sub(lambda match: "\\boxed{" + (f"{match[1]}}}" if match[1] else ""), text)
 
 
 def _boxed(text: str) -> str:
