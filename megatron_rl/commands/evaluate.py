@@ -1,18 +1,16 @@
 """`megatron-rl eval`: a config's held-out sets, for its starting model or for a checkpoint."""
 
 import json
-import shutil
 from pathlib import Path
 
 from megatron_rl import ranks
 from megatron_rl.engine import Engine
 from megatron_rl.errors import require
 from megatron_rl.models.checkpoint import MANIFEST, find_checkpoint
-from megatron_rl.rollout.clock import Clock
 from megatron_rl.training import evaluation
 from megatron_rl.training.job import Job
 from megatron_rl.training.run_folder import check_whole, step_of
-from megatron_rl.training.sampling import rollout_source
+from megatron_rl.training.sampling import evaluation_source
 from megatron_rl.training.terminal import evaluation_lines, say
 
 
@@ -43,9 +41,6 @@ def evaluate(job: Job, checkpoint: Path | None, as_json: bool) -> None:
         engine.load_state(checkpoint)
     step = (checkpoint and step_of(checkpoint)) or 0
     replica = ranks.Replica.of(engine.data_parallel_rank)
-    run = Path(job.config.save).expanduser().resolve()
-    weights_dir = run.with_name(f".{run.name}-eval-weights")
-    source = rollout_source(job, replica, Clock(), weights_dir)
-    metrics = evaluation.evaluate(job, engine, source, replica, step).metrics
-    ranks.on_first_rank(lambda: shutil.rmtree(weights_dir, ignore_errors=True))
+    with evaluation_source(job, replica) as source:
+        metrics = evaluation.evaluate(job, engine, source, replica, step).metrics
     say(json.dumps({"step": step} | metrics) if as_json else "\n".join(evaluation_lines(metrics)))
