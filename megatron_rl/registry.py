@@ -122,8 +122,18 @@ def import_module(location: str, where: str) -> ModuleType:
         ) from None
 
 
+def location_of(module: ModuleType) -> str:
+    """Give the location under which `import_module` finds this module again, in another process."""
+    file = getattr(module, "__file__", None)
+    return file if file and module.__name__ == _module_name(Path(file)) else module.__name__
+
+
+def _module_name(path: Path) -> str:
+    return f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+
+
 def _import_file(path: Path) -> ModuleType:
-    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    name = _module_name(path)
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None and spec.loader is not None

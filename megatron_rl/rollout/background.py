@@ -1,6 +1,7 @@
-"""The event loop on which a rank's episodes and HTTP requests run, beside the main thread's collectives."""
+"""The event loop on which a rank's episodes, requests and rewards are awaited, beside the main thread's collectives."""
 
 import asyncio
+import contextlib
 import ctypes
 import functools
 import os
@@ -23,8 +24,15 @@ def loop() -> asyncio.AbstractEventLoop:
     made = asyncio.new_event_loop()
     made.set_default_executor(ThreadPoolExecutor(_MOST_THREADS, initializer=_use, initargs=(ranks.device(),)))
     made.call_soon(_use, ranks.device())
-    threading.Thread(target=made.run_forever, name="episodes", daemon=True).start()
+    threading.Thread(target=_run_forever, args=(made,), name="episodes", daemon=True).start()
     return made
+
+
+def _run_forever(made: asyncio.AbstractEventLoop) -> None:
+    # asyncio lets these two out of a task and through the loop. The task keeps them, for whoever awaits it.
+    while True:
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            made.run_forever()
 
 
 os.register_at_fork(after_in_child=loop.cache_clear)  # Its thread stays behind.

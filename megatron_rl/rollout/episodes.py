@@ -33,26 +33,30 @@ class Outcome:
     failure: str | None
     was_played: bool  # If so, a failure is a reward's.
     skipped: bool  # It is left out of its group, by the policy for failures.
+    unscored: bool = False  # Every reward returned None. Its `reward` is 0, but counts in no baseline and no mean.
     texts: dict[str, str | Messages | None] | None  # the prompt, the completion and the answer, if they are to be saved
 
     def as_row(self, group: int) -> dict[str, object]:
         """As the run's folder keeps it."""
-        numbers = {"reward": self.reward, "rewards": self.parts, "length": self.tokens, "truncated": self.truncated}
+        reward = None if self.unscored else self.reward
+        numbers = {"reward": reward, "rewards": self.parts, "length": self.tokens, "truncated": self.truncated}
         return {"source": self.source, "group": group, **(self.texts or {}), **numbers, "failure": self.failure}
 
 
 def episode_metrics(outcomes: Sequence[Outcome]) -> dict[str, float]:
-    rewards = [outcome.reward for outcome in outcomes]
-    metrics = {
-        "reward/mean": statistics.fmean(rewards),
-        "reward/std": statistics.pstdev(rewards),
+    scored = [outcome for outcome in outcomes if not outcome.unscored]
+    rewards = [outcome.reward for outcome in scored]
+    metrics = {"reward/mean": statistics.fmean(rewards), "reward/std": statistics.pstdev(rewards)} if scored else {}
+    if len(scored) < len(outcomes):
+        metrics["reward/unscored"] = len(outcomes) - len(scored)
+    metrics |= {
         "reward/failures": sum(one.failure is not None and one.was_played for one in outcomes),
         "rollout/failures": sum(not outcome.was_played for outcome in outcomes),
         "rollout/response_tokens": statistics.fmean(outcome.tokens for outcome in outcomes),
         "rollout/truncated_fraction": statistics.fmean(outcome.truncated for outcome in outcomes),
     }
     parts = [pair for outcome in outcomes for pair in outcome.parts.items()]
-    return metrics | _means(parts) | reward_by_source([outcome.source for outcome in outcomes], rewards)
+    return metrics | _means(parts) | reward_by_source([outcome.source for outcome in scored], rewards)
 
 
 def reward_by_source(sources: Sequence[str | None], rewards: Sequence[float]) -> dict[str, float]:

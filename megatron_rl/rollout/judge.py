@@ -1,119 +1,133 @@
-"""Running the rewards over a rollout: in order or side by side, and under a time limit."""
+"""Scoring responses. Every reward is called in a worker process, under the time limit."""
 
 import asyncio
-import inspect
-import threading
-from collections.abc import Awaitable, Sequence
-from functools import cached_property, partial
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Sequence
 
-from megatron_rl.errors import InputError, brief
+import torch
+import torch.distributed as dist
+
+from megatron_rl.errors import brief
 from megatron_rl.rollout import background
 from megatron_rl.rollout.responses import Response
+from megatron_rl.rollout.reward_calls import Score
+from megatron_rl.rollout.reward_pool import RewardPool
+from megatron_rl.rollout.reward_worker import Setup
 from megatron_rl.rollout.rewards import Reward
-from megatron_rl.rollout.watchdog import Overdue, Watchdog
 
-_FAILURES = (Exception, SystemExit, asyncio.CancelledError, Overdue)
+_CALLS_AHEAD = 32  # A lone worker is sent its next calls early, so that it never waits for the rank.
+
+Batch = Sequence[Response]
 
 
 class Judge:
     """Fills in each response's rewards, or its failure.
 
-    Up to `concurrency` calls of an async reward overlap. A blocking reward is called once at a time and in order,
-    unless it is given `workers`.
+    Async rewards share one process, in which up to `concurrency` calls overlap. Blocking rewards share another, which
+    takes their calls one at a time and in order, unless there are several `workers`.
     """
 
     def __init__(self, rewards: Sequence[Reward], seconds: float, *, workers: int = 0, concurrency: int = 256) -> None:
         self.rewards = rewards
-        self._seconds = seconds
-        self._workers = workers
-        self._async_slots = asyncio.Semaphore(concurrency)
-        self._thread_slots = asyncio.Semaphore(max(1, workers))
-        self._watchdog = Watchdog(seconds)
+        self._pools: dict[bool, RewardPool] = {}  # by `Reward.is_async`
+        for is_async in {reward.is_async for reward in rewards}:
+            own = [reward for reward in rewards if reward.is_async == is_async]
+            imports = [location for reward in own for location in reward.imports]
+            setup = Setup(imports=imports, rewards=[reward.path for reward in own], seconds=seconds, is_async=is_async)
+            if is_async:
+                pool = RewardPool(setup, _worker_environment(), size=1, window=concurrency)
+            elif workers > 1:
+                pool = RewardPool(setup, _worker_environment(), size=workers, window=1)
+            else:
+                pool = RewardPool(setup, _worker_environment(), size=1, window=_CALLS_AHEAD)
+            self._pools[is_async] = pool
+            # Unlike `atexit`, this also runs in a rank that `multiprocessing` started.
+            multiprocessing.util.Finalize(self, pool.close, exitpriority=0)
 
-    def score(self, responses: Sequence[Response], step: int) -> None:
-        """On the main thread, where a reward may use signals and where it can be interrupted."""
-        if threading.current_thread() is not threading.main_thread():
-            background.run(self.score_aside(responses, step))
-            return
-        with self._watchdog.watching():
-            for reward in self.rewards:
-                if reward.is_async or self._workers:
-                    self._loop.run_until_complete(self._watched(reward, responses, step))
-                else:
-                    self._in_order(reward, responses, step)
+    def score(self, responses: Batch, step: int, *, group_size: int = 1, stop_early: bool = False) -> None:
+        """Wait for `score_async`, from any thread but the background loop's."""
+        background.run(self.score_async(responses, step, group_size=group_size, stop_early=stop_early))
 
-    async def score_aside(self, responses: Sequence[Response], step: int) -> None:
-        """While the main thread trains."""
+    async def score_async(self, responses: Batch, step: int, *, group_size: int = 1, stop_early: bool = False) -> None:
+        """Score whole groups of `group_size` neighbours. With `stop_early`, return at the first failure.
+
+        A response whose episode failed gets no score. A batch reward still sees it, as an empty completion, since it
+        may find its groups by counting.
+        """
+        unplayed = {id(response) for response in responses if response.failure}
+        groups = [responses[start : start + group_size] for start in range(0, len(responses), group_size)]
+        groups = [group for group in groups if not all(response.failure for response in group)]
         for reward in self.rewards:
-            await self._side_by_side(reward, responses, step)
+            if not reward.is_batched:
+                singles = [[response] for response in responses if id(response) not in unplayed]
+                has_failed = await self._call_each(reward, singles, step, unplayed, stop_early)
+            else:
+                has_failed = await self._call_on_groups(reward, groups, step, unplayed, stop_early)
+            if has_failed and stop_early:
+                return
 
-    @cached_property
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        """One for the whole run, so that a reward may keep its HTTP session."""
-        return asyncio.new_event_loop()
+    async def _call_on_groups(
+        self, reward: Reward, groups: Sequence[Batch], step: int, unplayed: set[int], stop_early: bool
+    ) -> bool:
+        """Call a batch reward on all groups, or if that fails on each, and return whether it failed on any response."""
+        if len(groups) > 1:
+            everyone = [response for group in groups for response in group]
+            reply = await self._pools[reward.is_async].submit(reward.call(everyone, step))
+            if not isinstance(reply, str):
+                return _record(reward, everyone, reply, unplayed)
+            notice = f"the reward '{reward.name}' failed on {len(groups)} groups at once, with {brief(reply, 300)}"
+            print(f"warning: {notice}. It is called again for each group.", file=sys.stderr, flush=True)
+        return await self._call_each(reward, groups, step, unplayed, stop_early)
 
-    def _in_order(self, reward: Reward, responses: Sequence[Response], step: int) -> None:
-        def attempt(some: Sequence[Response]) -> str | None:
-            try:
-                self._watchdog.restart()
-                result = reward.call(some, step)
-                if inspect.isawaitable(result):
-                    result = self._loop.run_until_complete(result)
-                reward.record(some, result)
-                self._watchdog.pause()
-            except _FAILURES as error:
-                self._watchdog.pause()
-                return self._explain(error)
-            return None
-
-        if reward.is_batched and len(responses) > 1 and attempt(responses) is None:
-            return
-        for response in responses:  # One by one, a failure is known by its sample.
-            _note(reward, response, attempt([response]))
-
-    async def _watched(self, reward: Reward, responses: Sequence[Response], step: int) -> None:
-        """An async reward that blocks stops the loop's own timers, so only the watchdog can end it."""
-        scoring = asyncio.ensure_future(self._side_by_side(reward, responses, step, self._watchdog))
-        while not scoring.done():
-            self._watchdog.restart()
-            await asyncio.wait([scoring], timeout=self._seconds / 4)
-        self._watchdog.pause()
-        scoring.result()
-
-    async def _side_by_side(
-        self, reward: Reward, responses: Sequence[Response], step: int, watchdog: Watchdog | None = None
-    ) -> None:
-        async def attempt(some: Sequence[Response]) -> str | None:
-            call = partial(reward.call, some, step)
-            async with self._async_slots if reward.is_async else self._thread_slots:
-                limit = asyncio.timeout(self._seconds)
-                try:
-                    if watchdog:
-                        watchdog.restart()
-                    async with limit:
-                        result = call() if reward.is_async else await background.in_thread(call)
-                        reward.record(some, await result if isinstance(result, Awaitable) else result)
-                except _FAILURES as error:
-                    return self._explain(Overdue() if limit.expired() else error)
-            return None
-
-        if reward.is_batched and len(responses) > 1 and await attempt(responses) is None:
-            return
-        failures = await asyncio.gather(*(attempt([response]) for response in responses))
-        for response, failure in zip(responses, failures, strict=True):
-            _note(reward, response, failure)
-
-    def _explain(self, error: BaseException) -> str:
-        if isinstance(error, Overdue):
-            return f"no result within rl.reward_timeout_seconds, {self._seconds:g}"
-        if "signal only works in main thread" in str(error):
-            return "it uses signals, which need the main thread, so rl.max_staleness and rl.reward_workers must be 0"
-        return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    async def _call_each(
+        self, reward: Reward, batches: Sequence[Batch], step: int, unplayed: set[int], stop_early: bool
+    ) -> bool:
+        """Call a reward once for each batch, and return whether it failed on any response."""
+        replies = [self._pools[reward.is_async].submit(reward.call(batch, step)) for batch in batches]
+        has_failed = False
+        try:
+            for batch, future in zip(batches, replies, strict=True):
+                reply = await future
+                if isinstance(reply, str):
+                    within = f"in a group of {len(batch)}, " if len(batch) > 1 else ""
+                    reply = [Score(failure=within + reply)] * len(batch)
+                has_failed |= _record(reward, batch, reply, unplayed)
+                if has_failed and stop_early:
+                    break
+        finally:
+            for future in replies:
+                future.cancel()
+            await asyncio.gather(*replies, return_exceptions=True)  # Or asyncio would log each unread exception.
+        return has_failed
 
 
-def _note(reward: Reward, response: Response, failure: str | None) -> None:
-    if failure is not None:
-        response.failure = (
-            f"{response.prompt.where}: the reward '{reward.name}' failed on the completion "
-            f"{brief(response.text, 200)}: {failure}"
-        )
+def _record(reward: Reward, batch: Batch, scores: Sequence[Score], unplayed: set[int]) -> bool:
+    """Give each response its score, and return whether the reward failed on any."""
+    has_failed = False
+    for response, score in zip(batch, scores, strict=True):
+        if id(response) in unplayed:
+            continue
+        if score.failure is not None:
+            has_failed = True
+            response.failure = response.failure or (
+                f"{response.prompt.where}: the reward '{reward.name}' failed on the completion "
+                f"{brief(response.text, 200)}: {score.failure}"
+            )
+        if score.value is not None:
+            response.rewards[reward.name] = score.value
+        if score.feedback:
+            response.feedback.append(score.feedback)
+        response.metrics |= {f"{reward.name}/{name}": number for name, number in score.metrics.items()}
+    return has_failed
+
+
+def _worker_environment() -> dict[str, str]:
+    """Give a worker this rank's number, its share of the cores and its GPU, so that "cuda" means the same in both."""
+    environment = {"OMP_NUM_THREADS": str(torch.get_num_threads()), **os.environ}
+    environment["RANK"] = str(dist.get_rank() if dist.is_initialized() else 0)
+    if torch.cuda.is_initialized():
+        visible, index = os.environ.get("CUDA_VISIBLE_DEVICES"), torch.cuda.current_device()
+        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index].strip() if visible else str(index)
+    return environment

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import itertools
+import threading
 import traceback
 from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -25,8 +26,6 @@ from megatron_rl.sampling import Completion, Distribution, SamplingRequest
 Sampling = Callable[..., list[Completion]]
 RolloutFunction = Callable[[Sequence[Prompt], Sampling, Tokenizer], Sequence[Mapping[str, object]]]
 EpisodeFunction = Callable[[Chat], Awaitable[object]]
-
-_FAILURES = (Exception, SystemExit, asyncio.CancelledError)
 
 
 def single_turn(prompts: Sequence[Prompt], sample: Sampling, tokenizer: Tokenizer) -> list[dict[str, object]]:
@@ -104,7 +103,9 @@ class Player:
             rows = list(asyncio.run(result) if inspect.iscoroutine(result) else result)
         except InputError:
             raise
-        except _FAILURES as error:
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+                raise  # It may be the user's Ctrl-C.
             return [_failed(prompt, version, "rl.rollout failed", error) for prompt in work.prompts]
         finally:
             faults.raise_any()
@@ -153,7 +154,7 @@ class Player:
                         result = await function(chat)
             except InputError:
                 raise
-            except _FAILURES as error:
+            except BaseException as error:  # Ctrl-C reaches only the main thread, so even that is the function's own.
                 what = "rl.episode ran past rl.episode_timeout_seconds" if limit.expired() else "rl.episode failed"
                 return _failed(prompt, self.version, what, error)
             finally:

@@ -53,7 +53,8 @@ class SelfDistillation:
         return samples
 
     def _teacher_prompt(self, episode: Episode, group: Sequence[Episode]) -> str | Messages | None:
-        successes = [e for e in group if e is not episode and e.sample["reward"] >= self.success_threshold]
+        siblings = [e for e in group if e is not episode and not e.response.failure]  # A failure's 0 is no verdict.
+        successes = [e for e in siblings if e.sample["reward"] >= self.success_threshold]
         best = max(successes, key=lambda e: float(e.sample["reward"]), default=None)
         shown = {"solution": best.response.text if best else "", "feedback": "\n".join(episode.response.feedback)}
         templates = {"solution": self.solution_template, "feedback": self.feedback_template}

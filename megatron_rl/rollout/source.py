@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -82,7 +83,8 @@ class RolloutSource:
         if not self.runs_ahead:
             return Started(work, group_size, version, None, None)
         played = background.submit(self._play_aside(work))
-        return Started(work, group_size, version, played, background.submit(self._judge_aside(work, played, version)))
+        judged = background.submit(self._judge_aside(work, played, group_size, version))
+        return Started(work, group_size, version, played, judged)
 
     def finish(self, started: Started, *, with_texts: int) -> Drawn:
         """Collective. The first `with_texts` outcomes bring their prompt and completion."""
@@ -90,9 +92,11 @@ class RolloutSource:
         with self.clock.phase("sampling"):
             played = ranks.together(lambda: self._await(started.played) if started.played else self._play(work))
         with self.clock.phase("rewards"):
-            responses = ranks.together(
-                lambda: self._await(started.judged) if started.judged else self._judge(work, played, started.version)
-            )
+            if started.judged:
+                responses = ranks.together(partial(self._await, started.judged))
+            else:
+                judging = self._judge(work, played, started.group_size, started.version)
+                responses = ranks.together(partial(background.run, judging))
             episodes: dict[int, list[Episode]] = {}
             outcomes: dict[int, list[Outcome]] = {}
             for place, one, response in zip(work.places, played, responses, strict=True):
@@ -131,16 +135,16 @@ class RolloutSource:
                 raise InputError(f"{one.failure}\nCorrect the function, or set rl.on_episode_error to zero or skip.")
         return played
 
-    def _judge(self, work: Assignment, played: Sequence[Played], version: int) -> list[Response]:
+    async def _judge(self, work: Assignment, played: Sequence[Played], group_size: int, version: int) -> list[Response]:
         responses = self._responses(work, played)
-        self.judge.score([response for response in responses if not response.failure], version)
+        stops = self.on_reward_error == "stop"
+        await self.judge.score_async(responses, version, group_size=group_size, stop_early=stops)
         return self._accepted(played, responses)
 
-    async def _judge_aside(self, work: Assignment, playing: Future[list[Played]], version: int) -> list[Response]:
-        played = await asyncio.wrap_future(playing)
-        responses = self._responses(work, played)
-        await self.judge.score_aside([response for response in responses if not response.failure], version)
-        return self._accepted(played, responses)
+    async def _judge_aside(
+        self, work: Assignment, playing: Future[list[Played]], group_size: int, version: int
+    ) -> list[Response]:
+        return await self._judge(work, await asyncio.wrap_future(playing), group_size, version)
 
     def _responses(self, work: Assignment, played: Sequence[Played]) -> list[Response]:
         responses = []
@@ -167,6 +171,7 @@ class RolloutSource:
         response, prompt = episode.response, episode.response.prompt
         policy = self.on_episode_error if played.failure else self.on_reward_error
         answer = None if prompt.answer is None else str(prompt.answer)
+        has_reward = bool(response.rewards) or any("reward" in sample for sample in played.samples)
         return Outcome(
             reward=float(episode.sample["reward"]),
             task_reward=self._task_reward(episode),
@@ -178,6 +183,7 @@ class RolloutSource:
             failure=response.failure,
             was_played=played.failure is None,
             skipped=response.failure is not None and policy == "skip",
+            unscored=bool(self.judge.rewards) and not has_reward and response.failure is None,
             texts={"prompt": prompt.content, "completion": response.text, "answer": answer} if with_texts else None,
         )
 

@@ -33,6 +33,8 @@ def evaluate(job: Job, engine: Engine, source: RolloutSource | None, replica: ra
         metrics, completions = _of_prompts(job, engine, source, step)
     if job.rl.eval_samples is not None:
         metrics |= _of_samples(job, engine, replica)
+    if overlong := sum(job.dataset(key).skipped for key in job.rl.sources if key.startswith("eval_")):
+        metrics["overlong_rows"] = overlong  # The other metrics leave them out, so they must not go unsaid.
     return Evaluation({f"eval/{name}": value for name, value in metrics.items()}, completions)
 
 
@@ -66,11 +68,14 @@ def _of_prompts(job: Job, engine: Engine, source: RolloutSource, step: int) -> t
 def _scores(groups: Sequence[Sequence[Outcome]], threshold: float) -> dict[str, float]:
     """A standard error is over prompts, since the samples of one prompt are not independent."""
     size = len(groups[0])
-    passed = [sum(one.failure is None and one.task_reward >= threshold for one in group) for group in groups]
-    by_prompt = {f"mean@{size}": [statistics.fmean(one.reward for one in group) for group in groups]}
+    metrics = episode_metrics([outcome for group in groups for outcome in group])
+    scored = [own for group in groups if (own := [one for one in group if not one.unscored])]
+    if not scored:
+        return metrics
+    passed = [sum(one.failure is None and one.task_reward >= threshold for one in group) for group in scored]
+    by_prompt = {f"mean@{size}": [statistics.fmean(one.reward for one in group) for group in scored]}
     for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
         by_prompt[f"pass@{k}"] = [pass_at_k(size, count, k) for count in passed]
-    metrics = episode_metrics([outcome for group in groups for outcome in group])
     for name, values in by_prompt.items():
         metrics[name] = statistics.fmean(values)
         if len(values) > 1:

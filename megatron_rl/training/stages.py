@@ -165,14 +165,25 @@ def _samples_of(job: Job, episodes: Sequence[Episode], group: Group, place: int)
         "rl.losses: dpo compares one sample of each episode, but an episode gave several. Return one.",
     )
     samples = []
-    for member, skipped in enumerate(_skipped(group)):
+    failed = _without_lone_survivor([outcome.skipped for outcome in group])
+    for member, skipped in enumerate(_outside_baseline(group)):
+        # As in TRL, an unscored sample stays in the loss with no advantage, unless its reward would be read as 0.
+        is_trained = not failed[member] and not (skipped and _reads_raw_rewards(job))
         for sample in (*episodes[member].earlier, judged[member]):
-            mask = sample["loss_mask"] * (not skipped)
+            mask = sample["loss_mask"] * is_trained
             sample = with_teacher(job, sample, episodes[member])
             samples.append(
                 sample.updated(group=place, episode=place * len(group) + member, skipped=skipped, loss_mask=mask)
             )
     return samples
+
+
+def _reads_raw_rewards(job: Job) -> bool:
+    """Say whether anything but a group's baseline reads a sample's reward, as DPO and a critic do."""
+    inputs = job.rl.inputs
+    is_through_time = inputs.estimator is not None and not is_by_group(inputs.estimator)
+    is_estimated = is_through_time and "reward" in inputs.estimator_needs
+    return is_estimated or "reward" in inputs.needs or bool(job.rl.objective.total().couples)
 
 
 def with_teacher(job: Job, sample: Sample, episode: Episode) -> Sample:
@@ -182,15 +193,19 @@ def with_teacher(job: Job, sample: Sample, episode: Episode) -> Sample:
     )
 
 
-def _skipped(group: Group) -> list[bool]:
-    failed = [outcome.skipped for outcome in group]
-    if any(failed) and failed.count(False) < 2:  # One alone has no baseline.
-        return [True] * len(group)
-    return failed
+def _outside_baseline(group: Group) -> list[bool]:
+    """Mark the episodes of a group that failed and are skipped, or that no reward scored."""
+    return _without_lone_survivor([outcome.skipped or outcome.unscored for outcome in group])
+
+
+def _without_lone_survivor(left_out: list[bool]) -> list[bool]:
+    """Leave out the whole group if only one episode would remain, since that has no baseline."""
+    return [True] * len(left_out) if any(left_out) and left_out.count(False) < 2 else left_out
 
 
 def _is_informative(group: Group) -> bool:
-    return len({one.task_reward for one, skipped in zip(group, _skipped(group), strict=True) if not skipped}) > 1
+    counted = [outcome for outcome, is_out in zip(group, _outside_baseline(group), strict=True) if not is_out]
+    return len({outcome.task_reward for outcome in counted}) > 1
 
 
 def _with_advantages(

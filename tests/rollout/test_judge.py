@@ -1,123 +1,188 @@
-"""Rewards side by side, and their time limit."""
+"""Rewards in worker processes: their order and overlap, their time limit, their crashes, and whole groups."""
 
-import asyncio
-import re
-import signal
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
+import json
+import os
+import sys
 
+import psutil
 import pytest
+import torch
+from support import user_rewards
+from support.commands import write
+from support.ranks import context
 
+from megatron_rl import InputError
+from megatron_rl.config.load import load_config
 from megatron_rl.data.conversations import Conversation
 from megatron_rl.data.formats import Prompt
 from megatron_rl.rollout.judge import Judge
 from megatron_rl.rollout.responses import Response
-from megatron_rl.rollout.rewards import REWARDS, as_rewards
+from megatron_rl.rollout.reward_calls import REWARDS
+from megatron_rl.rollout.rewards import as_rewards
 
-THREADS = pytest.mark.parametrize("aside", [False, True], ids=["main", "aside"])
-
-
-@pytest.fixture
-def judged(monkeypatch):
-    def judge(function, texts, *, aside=False, seconds=20, **options):
-        monkeypatch.setitem(REWARDS._entries, "mine", function)
-        responses = [Response(Prompt(Conversation("Q"), [1], {}, None, "row 1"), text, [2]) for text in texts]
-        score = Judge(as_rewards("mine"), seconds, **options).score
-        if aside:
-            with ThreadPoolExecutor(1) as pool:
-                pool.submit(score, responses, 0).result()
-        else:
-            score(responses, 0)
-        return [response.failure or response.rewards["mine"] for response in responses]
-
-    return judge
+OVERDUE = "no result within rl.reward_timeout_seconds"
 
 
-@THREADS
-def test_async_rewards_overlap_up_to_the_limit(judged, aside):
-    barrier, running, most = asyncio.Barrier(8), set(), []
-
-    async def reward(completion):
-        running.add(completion)
-        most.append(len(running))
-        await barrier.wait()
-        running.remove(completion)
-        return int(completion)
-
-    assert judged(reward, map(str, range(16)), aside=aside, concurrency=8) == list(range(16))
-    assert max(most) == 8
+def responses_of(texts):
+    return [Response(Prompt(Conversation("Q"), [1], {}, None, "row 1"), text, [2]) for text in texts]
 
 
-@THREADS
-def test_blocking_rewards_overlap_in_workers(judged, aside):
-    barrier = threading.Barrier(4, timeout=20)
-    assert sorted(judged(lambda completion: barrier.wait(), "abcd", aside=aside, workers=4)) == [0, 1, 2, 3]
+def judge_of(name, seconds=60, options=None, **keywords):
+    return Judge(as_rewards({f"{user_rewards.__name__}:{name}": options}), seconds, **keywords)
 
 
-@THREADS
-def test_a_reward_that_keeps_state_is_called_in_order(judged, aside):
-    seen = []
-
-    def reward(completion):
-        before = len(seen)
-        time.sleep(0.002)
-        seen.append(asyncio.run(asyncio.sleep(0, completion)))
-        return before
-
-    assert judged(reward, "abcde", aside=aside) == [0, 1, 2, 3, 4]
-    assert seen == list("abcde")
+def scored(judge, texts, **keywords):
+    responses = responses_of(texts)
+    judge.score(responses, 0, **keywords)
+    return responses
 
 
-def sleeps(completion):
-    time.sleep(1000 * (completion == "bad"))
-    return 1
+def values(responses):
+    return [response.failure or next(iter(response.rewards.values()), None) for response in responses]
 
 
-def spins(completion):
-    while completion == "bad":
-        pass
-    return 1
+def test_async_rewards_overlap_up_to_the_limit():
+    responses = scored(judge_of("overlaps", concurrency=8), map(str, range(16)))
+    assert values(responses) == list(range(16))
+    assert max(response.metrics["overlaps/at_once"] for response in responses) == 8
 
 
-async def awaits(completion):
-    await asyncio.sleep(1000 * (completion == "bad"))
-    return 1
+def test_blocking_rewards_overlap_in_workers(tmp_path):
+    judge = judge_of("meets_three_others", options={"folder": str(tmp_path)}, workers=4)
+    assert len({int(pid) for pid in values(scored(judge, "abcd"))} - {os.getpid()}) == 4
 
 
-def has_its_own_alarm(completion):
-    signal.signal(signal.SIGALRM, lambda *_: None)
-    signal.alarm(500)
-    signal.alarm(0)
-    return sleeps(completion)
-
-
-def backtracks(completion):
-    return 1 if completion != "bad" else re.match(r"(a+)+$", "a" * 60 + "b")
+def test_a_reward_is_called_in_order_and_keeps_its_state_until_its_process_ends():
+    judge = judge_of("counts")
+    assert values(scored(judge, "a" * 100)) == list(range(1, 101))
+    _, before, _, *after = values(scored(judge, ["interrupt", "a", "os._exit", "a", "a"]))
+    assert (before, after) == (101, [1, 2])
 
 
 @pytest.mark.parametrize(
-    ("reward", "aside"),
-    [(reward, aside) for reward in (sleeps, spins, awaits) for aside in (False, True)]
-    + [(has_its_own_alarm, False), (backtracks, False)],
+    ("reward", "how"),
+    [("blocking", how) for how in ("loop in C", "backtrack", "block signals")]
+    + [("awaiting", how) for how in ("await", "swallow", "loop in C")]
+    + [pytest.param("awaiting", how, marks=pytest.mark.slow) for how in ("sleep", "thread")],
 )
-def test_the_time_limit_holds(judged, reward, aside):
-    bad, good = judged(reward, ["bad", "good"], aside=aside, seconds=0.2)
-    assert "no result within rl.reward_timeout_seconds" in bad
-    assert good == 1
+def test_the_time_limit_holds_and_fails_no_other_call(reward, how):
+    first, bad, *others = values(scored(judge_of(reward, seconds=0.5), ["good", how, "good", "good"]))
+    assert OVERDUE in bad
+    assert [first, *others] == [1, 1, 1]
 
 
-@THREADS
-def test_a_cancelled_reward_is_a_failure_like_any_other(judged, aside):
-    async def reward(completion):
-        if completion == "bad":
-            raise asyncio.CancelledError
-        return 1
+@pytest.mark.parametrize(("reward", "workers"), [("blocking", 0), ("blocking", 2), ("awaiting", 0)])
+def test_a_reward_that_exits_or_crashes_is_a_failure_like_any_other(reward, workers):
+    causes = {
+        "os._exit": "its process exited with 0",
+        "sys.exit": "SystemExit",
+        "segfault": "Segmentation fault",
+        "interrupt": "KeyboardInterrupt",
+        "cancel": "CancelledError",
+        "exit beside a fork": "its process exited with 3",
+    }
+    found = values(scored(judge_of(reward, workers=workers), [text for how in causes for text in (how, "good")]))
+    assert found[1::2] == [1] * len(causes)
+    for failure, (how, cause) in zip(found[::2], causes.items(), strict=True):
+        assert failure.startswith(f"row 1: the reward '{reward}' failed on the completion '{how}'")
+        assert cause in failure
 
-    bad, good = judged(reward, ["bad", "good"], aside=aside)
-    assert "CancelledError" in bad
-    assert good == 1
+
+def test_a_run_that_stops_at_a_failure_does_not_wait_for_the_other_calls():
+    bad, *others = values(scored(judge_of("blocking", seconds=1000), ["interrupt", *["sleep"] * 99], stop_early=True))
+    assert "KeyboardInterrupt" in bad
+    assert others == [None] * 99
 
 
-def test_a_reward_with_signals_is_told_that_it_needs_the_main_thread(judged):
-    assert "rl.max_staleness and rl.reward_workers must be 0" in judged(has_its_own_alarm, ["good"], aside=True)[0]
+def test_a_failed_batch_is_called_again_for_each_whole_group(capfd):
+    responses = scored(judge_of("ranks"), ["flaky", *"abc", "bad", *"abc", *"abcd"], group_size=4)
+    assert json.loads(responses[-1].feedback[0]) == [12, 4, 4, 4]
+    assert values(responses[:4]) == values(responses[8:]) == [0, 1, 2, 3]
+    assert all("ConnectionError: the judge is away" in response.failure for response in responses[4:8])
+    assert "failed on 3 groups at once, with 'ConnectionError" in capfd.readouterr().err
+
+
+def test_a_lone_group_that_fails_is_never_split():
+    assert all("ConnectionError" in one.failure for one in scored(judge_of("ranks"), ["flaky", *"abc"], group_size=4))
+
+
+def test_a_failed_episode_leaves_no_hole_in_its_group():
+    responses = responses_of(["a", "", *"cd", *"abcd", *[""] * 4])
+    for response in responses:
+        response.failure = None if response.text else "its episode failed"
+    judge_of("ranks").score(responses, 0, group_size=4)
+    assert values(responses) == [0, "its episode failed", 2, 3, 0, 1, 2, 3, *["its episode failed"] * 4]
+    assert (responses[0].feedback, responses[1].rewards) == (["[8]"], {})
+
+
+def test_what_a_batch_reward_returns_is_checked():
+    judge = judge_of("evaluates")
+    good, bad = scored(judge, ["2", "nan"], group_size=2)
+    assert (good.rewards, good.metrics, good.failure) == ({"evaluates": 0.5}, {"evaluates/size": 2}, None)
+    assert "it returned nan, not a finite number" in bad.failure
+    assert "2 rewards for 1 completions" in scored(judge, ["[1, 2]"])[0].failure
+    assert "it returned 1, not a list" in scored(judge, ["1"])[0].failure
+    assert "not a list" in scored(judge_of("by_index"), "ab", group_size=2)[0].failure
+
+
+def test_a_schedulers_signal_to_every_process_fails_no_reward():
+    assert values(scored(judge_of("is_signalled"), ["SIGTERM", "SIGUSR1", "SIGINT"])) == [1, 1, 1]
+
+
+def rank_with_a_hanging_reward(folder):
+    judge = judge_of("hangs_with_a_child", seconds=1000, options={"folder": str(folder)})
+    judge_of("blocking").score(responses_of("a"), 0)  # By now the first judge's worker has been started too.
+    writer = os.fork()  # as a checkpoint's writer is, which may outlive its rank
+    if writer == 0:
+        user_rewards.misbehave("sleep")
+    (folder / "writer").write_text(str(writer))
+    scored(judge, "a")
+
+
+def test_nothing_that_a_reward_started_outlives_a_killed_rank(tmp_path):
+    rank = context.Process(target=rank_with_a_hanging_reward, args=(tmp_path,))
+    rank.start()
+    while not (tmp_path / "pids").exists():
+        rank.join(0.02)
+        assert rank.is_alive()
+    worker, child = map(psutil.Process, json.loads((tmp_path / "pids").read_text()))
+    started = {worker, child, *worker.children()}
+    rank.kill()
+    try:
+        for _ in range(300):
+            if not (left := [one for one in psutil.wait_procs(started, 0.1)[1] if one.status() != "zombie"]):
+                break
+        assert not left
+    finally:
+        psutil.Process(int((tmp_path / "writer").read_text())).kill()
+
+
+def test_a_worker_flushes_its_files_at_the_end(tmp_path):
+    scored(judge_of("writes_without_flushing", options={"path": str(tmp_path / "log")}), ["kept"])
+    assert (tmp_path / "log").read_text() == "kept"
+
+
+def test_a_worker_needs_no_torch_and_sees_its_ranks_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6,7")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.cuda, "current_device", lambda: 1)
+        judge = judge_of("describes_its_process")
+    assert json.loads(scored(judge, "a")[0].feedback[0]) == {"torch": False, "gpus": "6"}
+
+
+def test_a_registered_reward_is_found_again_through_the_configs_imports(tmp_path, monkeypatch):
+    code = """
+        import functools
+        from megatron_rl import register_reward
+
+        register_reward("doubled")(functools.partial(lambda completion, factor: factor * len(completion), factor=2))
+    """
+    write(tmp_path, "mine.py", code)
+    monkeypatch.setattr(REWARDS, "_entries", dict(REWARDS))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    rl = load_config("tiny", [f"rl.imports={tmp_path}/mine.py", "rl.rewards=doubled"]).config.rl
+    assert values(scored(Judge(rl.reward_functions, 60), ["abc"])) == [6]
+    (tmp_path / "mine.py").unlink()
+    with pytest.raises(InputError, match=r"cannot import .*mine\.py"):
+        scored(Judge(rl.reward_functions, 60), "abc")

@@ -1,11 +1,13 @@
 """Built-in rewards, and users' own."""
 
-import time
+import functools
+import json
 
 import pytest
+import support.user_rewards  # noqa: F401  It registers its rewards.
 from support.chats import byte_tokenizer
 
-from megatron_rl import InputError, register_reward
+from megatron_rl import InputError
 from megatron_rl.data.conversations import Conversation
 from megatron_rl.data.formats import Prompt
 from megatron_rl.rollout.judge import Judge
@@ -14,12 +16,29 @@ from megatron_rl.rollout.rewards import as_rewards
 from megatron_rl.samples import as_sample
 
 
+@functools.cache
+def judge_of(spec):
+    """Keep each judge, since its worker takes a second to import math-verify."""
+    return Judge(as_rewards(json.loads(spec), max_new_tokens=10), 60)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _end_workers():
+    yield
+    judge_of.cache_clear()
+
+
+def score(spec, responses):
+    judge = judge_of(json.dumps(spec))
+    for reward in judge.rewards:
+        reward.check(responses[0].prompt)
+    judge.score(responses, 3)
+
+
 def scored(spec, texts, answer="7", content="Q", **columns):
     prompt = Prompt(Conversation(content), [1], columns, answer, "p.jsonl, line 4")
     responses = [Response(prompt, text, [2], text, text) for text in texts]
-    for reward in as_rewards(spec):
-        reward.check(responses[0].prompt)
-        Judge([reward], 0.2 if "misbehaves" in spec else 60).score(responses, 3)
+    score(spec, responses)
     return responses
 
 
@@ -42,6 +61,10 @@ def scored(spec, texts, answer="7", content="Q", **columns):
         ("math", r"\$12.50", [r"\boxed{12.5}", r"\boxed{\$12.50}"], [r"\boxed{12}"]),
         ("math", '["41,300"]', [r"\boxed{41300}", r"\boxed{41,300}"], [r"\boxed{41}"]),
         ("math", r"3\sqrt{2}", [r"Answer: 3\sqrt{2}"], ["Answer: 3"]),
+        ("math", "14", [r"So it is \fbox{14}.", r"So \boxed {14}", r"Not 3: $\boxed 14$."], [r"14? \fbox{15}."]),
+        ("math", r"\fbox{\frac{1}{2}}", [r"Not 3, but \framebox{0.5}"], [r"\fbox{2}"]),
+        ("math", "(1,200)", [r"\boxed{(1, 200)}"], [r"\boxed{-1200}"]),
+        ("last_number", "\u20107", ["-7", "\u20117"], ["7"]),
         ("math", "3", ["Answer: 3"], [r"Answer: 3\sqrt{2}"]),
         ("math", "Half. #### 1/2", [r"So $\boxed{0.5}$.", r"$\frac{2}{4}$"], ["It is 2.", "No idea"]),
     ],
@@ -50,45 +73,29 @@ def test_built_in_rewards(spec, answer, right, wrong):
     assert [sum(r.rewards.values()) for r in scored(spec, right + wrong, answer)] == [1] * len(right) + [0] * len(wrong)
 
 
-@register_reward("as_in_trl")
-def as_in_trl(prompts, completions, completion_ids, level, trainer_state, **kwargs):
-    assert len(prompts) == len(completion_ids) == len(kwargs["answer"])
-    return [
-        len(c[0]["content"]) * n + trainer_state.global_step if c[0]["content"] else None
-        for c, n in zip(completions, level, strict=True)
-    ]
+@pytest.mark.parametrize(
+    "answer",
+    ["(7)", "7-", "($7.00)", "$ (1,200.50)", "(1,200)", "7.5 -", "- 7", "USD-7", "±7", "<7", "7!", "7 million", "7k"],
+)
+def test_an_answer_whose_sign_or_size_is_in_doubt_is_refused(answer):
+    with pytest.raises(InputError, match="Write it like -"):
+        scored("last_number", ["7"], answer)
 
 
-@register_reward("misbehaves")
-async def misbehaves(completions, **kwargs):
-    while "hang" in completions:
-        try:  # noqa: SIM105
-            time.sleep(10)
-        except Exception:
-            pass
-    return [1 / float(text) for text in completions]
+@pytest.mark.parametrize("answer", ["(7)", "7-"])
+def test_math_refuses_a_spreadsheets_negative_number_too(answer):
+    with pytest.raises(InputError, match="may be a negative number"):
+        scored("math", ["7"], answer)
+
+
+@pytest.mark.parametrize("answer", ["7 km", "$7", "x = 7", "7 (apples)", "a 7-day week", "7%", "7 m s^-1", "+7", "7."])
+def test_a_unit_or_a_name_may_stand_beside_an_answer(answer):
+    assert scored("last_number", ["7"], answer)[0].rewards == {"last_number": 1}
 
 
 def test_trl_style_rewards_get_the_other_columns():
     responses = scored("as_in_trl", ["ab", ""], content=[{"role": "user", "content": "Q"}], Level=10)
     assert [response.rewards for response in responses] == [{"as_in_trl": 23}, {}]
-
-
-def test_a_failing_reward_is_reported_with_its_own_sample():
-    good, *bad = scored("misbehaves", ["2", "0", "nan", "hang"])
-    assert (good.rewards, good.failure) == ({"misbehaves": 0.5}, None)
-    for response, cause in zip(
-        bad, ["ZeroDivisionError", "not a finite number", "reward_timeout_seconds"], strict=True
-    ):
-        assert response.failure.startswith(
-            f"p.jsonl, line 4: the reward 'misbehaves' failed on the completion '{response.text}'"
-        )
-        assert cause in response.failure
-
-
-@register_reward("wrong_key")
-def wrong_key(completions):
-    return [{"value": 1} for _ in completions]
 
 
 def test_a_dict_without_a_reward_is_no_abstention():
@@ -111,9 +118,7 @@ def judged(spec, *turns, opening="", truncated=False, **columns):
     sample = as_sample({"tokens": sum(parts, []), "loss_mask": mask, "truncated": truncated}, "")  # noqa: RUF017
     prompt = Prompt(Conversation("Q"), parts[0], columns, "42", "p.jsonl, line 4")
     response = read_response(prompt, sample, tokenizer, (tokenizer.eos_token_id,))
-    for reward in as_rewards(spec, max_new_tokens=10):
-        reward.check(prompt)
-        Judge([reward], 60).score([response], 0)
+    score(spec, [response])
     assert response.failure is None
     return response
 
@@ -134,20 +139,25 @@ def test_built_in_rewards_judge_the_last_turn_after_its_reasoning(name, turns, o
     assert judged(name, *turns, opening=opening).rewards == {name: reward}
 
 
-@register_reward("as_in_verl")
-def as_in_verl(data_source, solution_str, ground_truth, extra_info=None):
-    right = solution_str == ground_truth and (data_source, extra_info) == ("gsm8k", {"index": 3})
-    return {"score": 2.0 * right - 1, "acc": right, "pred": solution_str}
+@pytest.mark.parametrize(("turns", "count", "reward"), [(["42"], 2, 1), (["a", "b", "c"], 4, -1)])
+def test_a_function_of_verls_gets_its_turns_and_is_trained_on_its_score(turns, count, reward):
+    response = judged("as_in_verl", *turns, data_source="gsm8k", extra_info={"index": 3})
+    assert response.rewards == {"as_in_verl": reward}
+    assert response.metrics == {"as_in_verl/reward": 0.25, "as_in_verl/turns": count}
+    assert response.prompt.columns["extra_info"] == {"index": 3}
 
 
-def test_a_function_of_verls_works_unchanged_and_its_other_numbers_are_kept():
-    response = judged("as_in_verl", "42", data_source="gsm8k", extra_info={"index": 3})
-    assert (response.rewards, response.metrics) == ({"as_in_verl": 1}, {"as_in_verl/acc": 1})
+def test_a_pattern_from_a_column_sees_the_think_tags_that_it_names():
+    assert judged("regex", "<think>a</think>b", pattern="^<think>a</think>b$").rewards == {"regex": 1}
+    assert judged("regex", "<think>I think</think>b", pattern="I think").rewards == {"regex": 0}
 
 
-@register_reward("reads_all")
-def reads_all(completion, messages, truncated):
-    return [message["role"] for message in messages] == ["user", "assistant", "tool", "assistant"] and truncated
+@pytest.mark.slow
+def test_trls_own_rewards_work_unchanged():
+    spec = ["trl.rewards:accuracy_reward", "trl.rewards:think_format_reward"]
+    chat = [{"role": "user", "content": "Q"}]
+    responses = scored(spec, [r"<think>a</think>\boxed{7}", r"\boxed{8}"], content=chat, solution="$7$")
+    assert [list(response.rewards.values()) for response in responses] == [[1, 1], [0, 0]]
 
 
 def test_a_reward_may_ask_for_the_messages_and_truncated():

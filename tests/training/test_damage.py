@@ -22,12 +22,16 @@ MINE = """
             os.remove("run/metrics.jsonl")
             os.mkdir("run/metrics.jsonl")
         elif trainer_state.global_step == 1:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (30000, resource.RLIM_INFINITY))
+            resource.prlimit(os.getppid(), resource.RLIMIT_FSIZE, (30000, resource.RLIM_INFINITY))
         return [len(text) for text in completions]
 
-    def slow_on_one_rank(completions, **_):
+    def impatient(prompts, sample, tokenizer):
         dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=5))  # The config counts whole minutes.
-        time.sleep(8 * dist.get_rank())
+        from megatron_rl.rollout.players import single_turn
+        return single_turn(prompts, sample, tokenizer)
+
+    def slow_on_one_rank(completions, **_):
+        time.sleep(8 * int(os.environ["RANK"]))
         return [len(text) for text in completions]
 """
 
@@ -65,6 +69,6 @@ def test_a_failed_write_is_named_with_the_newest_whole_checkpoint(tmp_path, name
 @pytest.mark.slow
 def test_waiting_for_another_ranks_rewards_has_a_limit_of_its_own(tmp_path):
     write(tmp_path, "mine.py", MINE)
-    options = [*TWO_STAGES, "train_iters=1", "rl.rewards=mine.py:slow_on_one_rank"]
+    options = [*TWO_STAGES, "train_iters=1", "rl.rollout=mine.py:impatient", "rl.rewards=mine.py:slow_on_one_rank"]
     assert len(train(tmp_path, *options)) == 1
     assert "Timed out" in Command(tmp_path, "train", "tiny", *options, "rl.wait_timeout_minutes=0.05").wait(1)

@@ -15,11 +15,11 @@ from megatron_rl.config.load import load_config
 
 SMALL = ["global_batch_size=8", "rl.group_size=4"]
 MINE = """
-    import asyncio, itertools, json, multiprocessing, os, pathlib, signal, threading, time
-    from concurrent.futures import ProcessPoolExecutor
+    import asyncio, itertools, pathlib
     from dataclasses import dataclass
     import torch.distributed as dist
     from megatron_rl import Loss
+    from rewards import appears
 
     calls = itertools.count()
     everyone, last_is_done = asyncio.Barrier(64), asyncio.Event()
@@ -88,19 +88,27 @@ MINE = """
     def times_out(prompts, sample, tokenizer):
         raise TimeoutError("the sandbox is gone")
 
-    training, judging = threading.Event(), threading.Event()
-
     @dataclass(frozen=True, kw_only=True)
     class Meets(Loss):
         def per_token(self, tokens):
-            training.set()
-            assert judging.wait(30)
+            pathlib.Path("training").touch()
+            assert appears("judging")
             return 0 * tokens.logprobs
+"""
+# A file of their own, so that the rewards' process need not import torch.
+REWARDS = """
+    import itertools, multiprocessing, os, pathlib, signal, time
+    from concurrent.futures import ProcessPoolExecutor
+
+    calls = itertools.count()
+
+    def appears(name):
+        return any(os.path.exists(name) or time.sleep(0.01) for _ in range(6000))
 
     def second_rollout_meets_training(completion):
         if next(calls) == 8:
-            assert training.wait(30)
-            judging.set()
+            assert appears("training")
+            pathlib.Path("judging").touch()
         return len(completion)
 
     def fails_in_step_3(completions, trainer_state, **_):
@@ -113,9 +121,9 @@ MINE = """
     def pooled(completion):
         pools or pools.append(ProcessPoolExecutor(1))
         value = pools[0].submit(len, completion).result()
-        if os.path.exists("die") and dist.get_rank() == 1 and next(calls) == 2:
+        if os.path.exists("die") and os.environ["RANK"] == "1" and next(calls) == 2:
             time.sleep(1.5)
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getppid(), signal.SIGKILL)
         return value
 
     def terminates(completion):
@@ -130,6 +138,7 @@ MINE = """
 @pytest.fixture
 def folder(tmp_path):
     write(tmp_path, "mine.py", MINE)
+    write(tmp_path, "rewards.py", REWARDS)
     rows = [{"prompt": f"{a} {b}", "answer": b} for a in range(7) for b in range(7)]
     (tmp_path / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return tmp_path
@@ -212,7 +221,7 @@ def test_what_outgrows_the_sequence_is_truncated(folder):
 
 
 def test_rewards_overlap_training(folder):
-    options = ["rl.rewards=mine.py:second_rollout_meets_training", "rl.losses=[ppo, 'mine.py:Meets']"]
+    options = ["rl.rewards=rewards.py:second_rollout_meets_training", "rl.losses=[ppo, 'mine.py:Meets']"]
     first, second = step(folder, *options, "rl.max_staleness=1", "train_iters=2")
     assert (first["rollout/staleness_max"], second["rollout/staleness_max"]) == (0, 1)
     assert first["rollout_correction/k3_kl"] < 1e-9 < second["rollout_correction/k3_kl"]
@@ -274,7 +283,7 @@ def test_a_pending_rollout_resumes_under_another_data_parallel_size(folder):
 
 
 def test_a_failed_reward_saves_the_steps_before_it(folder):
-    options = ["rl.prompts=prompts.jsonl", "rl.rewards=mine.py:fails_in_step_3", "train_iters=4"]
+    options = ["rl.prompts=prompts.jsonl", "rl.rewards=rewards.py:fails_in_step_3", "train_iters=4"]
     assert "Step 2 is saved" in step(folder, *options, code=2)
     assert [path.name for path in (folder / "run").glob("iter_*")] == ["iter_0000002"]
     (folder / "mended").touch()
@@ -285,7 +294,7 @@ def test_a_failed_reward_saves_the_steps_before_it(folder):
 def test_a_rewards_process_pool_ends_with_the_run(folder, code):
     if code:
         (folder / "die").touch()
-    options = [*TWO_STAGES, *SMALL, "train_iters=1", "rl.rewards=mine.py:pooled"]
+    options = [*TWO_STAGES, *SMALL, "train_iters=1", "rl.rewards=rewards.py:pooled"]
     output = Command(folder, "train", "tiny", *options).wait(code, timeout=90)
     assert ("rank 1 was ended by SIGKILL" in output) == bool(code)
     left = [process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == str(folder)]
@@ -293,7 +302,7 @@ def test_a_rewards_process_pool_ends_with_the_run(folder, code):
 
 
 def test_a_rewards_child_dies_of_terminate(folder):
-    assert step(folder, "rl.rewards=mine.py:terminates")[0]["reward/terminates/mean"] == -signal.SIGTERM
+    assert step(folder, "rl.rewards=rewards.py:terminates")[0]["reward/terminates/mean"] == -signal.SIGTERM
 
 
 @pytest.mark.parametrize(

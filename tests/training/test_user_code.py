@@ -25,6 +25,14 @@ USER_CODE = """
     class AboveMedian(Advantage):
         def per_group(self, rewards):
             return (rewards > rewards.median()).double()
+"""
+REWARDS = """
+    import itertools
+
+    calls = itertools.count()
+
+    def first_of_four_fails(completion):
+        return 1 / bool(next(calls) % 4)
 
     def fussy(completion, prompt):
         if prompt == "2" and completion.startswith("0"):
@@ -47,8 +55,9 @@ def test_one_failing_rank_ends_all_with_its_cause(tmp_path, how, code, cause):
 
 def test_a_failing_reward_follows_its_policy(tmp_path):
     write(tmp_path, "mine.py", USER_CODE)
+    write(tmp_path, "rewards.py", REWARDS)
     options = [
-        "rl.rewards={'mine.py:fussy': {weight: 2}, exact_match: {}}",
+        "rl.rewards={'rewards.py:fussy': {weight: 2}, exact_match: {}}",
         "rl.imports=mine.py",
         "rl.advantage=above_median",
         "train_iters=1",
@@ -64,13 +73,7 @@ def test_a_failing_reward_follows_its_policy(tmp_path):
 
 
 ODD_ROLLOUTS = """
-    import itertools
     from megatron_rl.rollout.episodes import single_turn
-
-    calls = itertools.count()
-
-    def first_of_four_fails(completion):
-        return 1 / bool(next(calls) % 4)
 
     def only_the_first_wins_and_is_trained(prompts, sample, tokenizer):
         rows = single_turn(prompts, sample, tokenizer)
@@ -85,8 +88,9 @@ ODD_ROLLOUTS = """
 
 def test_who_counts_in_a_groups_baseline(tmp_path):
     write(tmp_path, "odd.py", ODD_ROLLOUTS)
+    write(tmp_path, "rewards.py", REWARDS)
     options = [*ONE_RANK, "train_iters=1", "global_batch_size=8", "rl.group_size=4", "rl.advantage=centered"]
-    flaky = ["rl.rewards=odd.py:first_of_four_fails", "rl.on_reward_error=skip", "rl.refill_tries=2"]
+    flaky = ["rl.rewards=rewards.py:first_of_four_fails", "rl.on_reward_error=skip", "rl.refill_tries=2"]
     (line,) = train(tmp_path, *options, *flaky, save="flaky")
     assert (line["rollout/informative_fraction"], line["rollout/groups_drawn"], line["grad_norm"]) == (0, 6, 0)
     options += ["rl.rewards=null"]
