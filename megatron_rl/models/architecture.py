@@ -209,6 +209,9 @@ def _shape_of(a: Arguments, further: block.Block) -> Shape:
             moe_router_topk=a.moe_router_topk or 2,
             moe_router_pre_softmax=bool(a.moe_router_pre_softmax) if is_softmax else None,
         )
+    has_other_activation = a.swiglu or further.get("quick_geglu") or further.get("squared_relu")
+    if a.bias_gelu_fusion and has_biases and not has_other_activation:
+        further = further | {"openai_gelu": True}  # Megatron's fused kernel, its default, computes the tanh form.
     return replace(shape, block=further)
 
 

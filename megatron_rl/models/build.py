@@ -78,8 +78,10 @@ def build_model(
             "post_process": parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
             "vp_stage": stage,
         }
-        model = _call(provider, arguments) if provider else GPTModel(**arguments)
-        require(isinstance(model, GPTModel), f"model_provider: it returned {brief(model)}. Return a GPTModel.")
+        with compat.building_without_apex() as built:
+            model = _call(provider, arguments) if provider else GPTModel(**arguments)
+            require(isinstance(model, GPTModel), f"model_provider: it returned {brief(model)}. Return a GPTModel.")
+            built.append(model)
         _adjust(model.to(ranks.device()), architecture)
         chunks.append(Float16Module(config, model) if a.bf16 or a.fp16 else model)
     # A subclass with a pass of its own may do anything to its logits.

@@ -50,7 +50,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def fake_hub(folder, cache):
-    """Point this process at the hub, with an empty cache. The server notes its `downloads`, and can give a `refusal`."""
+    """Point this process at the hub, with an empty cache. The server notes `downloads`, and can give a `refusal`."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
     server.folder, server.downloads, server.refusal = folder, [], None
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

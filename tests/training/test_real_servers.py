@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import os
+from dataclasses import replace
 from unittest import mock
 
 import httpx
@@ -195,6 +196,24 @@ def with_experts(request, tmp_path_factory):
     with RealServer(request.param, model, folder, "--enable-return-routed-experts") as server:
         server.wait()
         yield model, server
+
+
+def test_a_server_stops_at_a_string_and_guards_its_weights(with_experts):
+    model, server = with_experts
+    client, tokenizer = SERVERS[server.kind](server.url, 300), transformers.AutoTokenizer.from_pretrained(model)
+    request = SamplingRequest(
+        tokens=[1, 2, 3], max_new_tokens=6, temperature=0, stop_ids=(), seed=0, return_routes=True
+    )
+    with mock.patch.dict(os.environ, ENVIRONMENT):
+        whole = background.run(client.generate(request, None))
+        cut = background.run(client.generate(replace(request, stop=(tokenizer.decode(whole.tokens[:2]),)), None))
+        facts = background.run(client.facts())
+    assert len(whole.tokens) > 2 and (cut.tokens, cut.finish_reason) == (whole.tokens[:2], "stop")
+    assert cut.labels == whole.labels and cut.logprobs == pytest.approx(whole.logprobs[:2], abs=1e-5)
+    assert (cut.routed_experts == whole.routed_experts[:4]).all()
+    assert facts.has_tokenizer and facts.broadcast_problem is None
+    path = {"sglang": "/update_weights_from_disk", "vllm": "/collective_rpc"}[server.kind]
+    assert httpx.post(server.url + path, json={}, trust_env=False).status_code in (401, 403)
 
 
 def test_a_servers_routes_are_the_models_and_are_replayed(tmp_path, with_experts):
