@@ -81,7 +81,7 @@ def test_page(page, tmp_path, monkeypatch, small_model):
     for kind, name, code in blocks:
         if kind == "yaml":
             (tmp_path / "block.yaml").write_text(
-                code if "extends" in parse_yaml(code, "") else f"extends: base\n{code}"
+                code if "extends" in parse_yaml(code, "") else f"extends: quickstart\n{code}"
             )
             assert load_config("block.yaml").config.train_iters
             assert not name or "extends" not in code or Job(name).data

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatron_rl.config.files import is_shipped
 from megatron_rl.config.schema import Config
-from megatron_rl.errors import InputError, problems_of, raise_all
+from megatron_rl.errors import InputError, MissingHereError, problems_of, raise_all
 
 # The Engine's errors name these keys without the `rl.` that they have in a config.
 _ENGINES_OWN = ("teacher", "lora", "packing", "model_provider", "max_tokens_per_micro_batch")
@@ -54,6 +54,8 @@ class Origins:
         problems = []
         try:
             yield
+        except MissingHereError as error:
+            raise MissingHereError(self._located(str(error))) from None
         except InputError as error:
             problems = [self._located(problem) for problem in problems_of(error)]
         raise_all(problems)

@@ -342,7 +342,7 @@ class RLConfig(DataOptions):
 
     @cached_property
     def reward_functions(self) -> list[Reward]:
-        return as_rewards(self.rewards, max_new_tokens=self.max_new_tokens)
+        return as_rewards(self.rewards, max_new_tokens=self.max_new_tokens, imports=self.imports)
 
     @cached_property
     def rollout_function(self) -> RolloutFunction | None:

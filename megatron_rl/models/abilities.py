@@ -2,10 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
+
+from megatron.core import parallel_state
 
 from megatron_rl import compat, ranks
 from megatron_rl.errors import require
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.build import layer_spec
 from megatron_rl.models.families.family import Shape
+from megatron_rl.models.settings import transformer_config
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.planner import PassOptions
 from megatron_rl.schedule.segments import segments_obstacle
@@ -46,9 +53,33 @@ def abilities_of(model: Model, shape: Shape) -> Abilities:
     if known.against_segments:
         return known
     attentions = [layer.self_attention for core in model.cores() for layer in core.decoder.layers]
-    own = {type(getattr(attention, "core_attention", attention)) for attention in attentions}
-    is_ours = ("megatron.", "megatron_rl.")
-    names = {kind.__name__ if kind.__module__.startswith(is_ours) else f"your own {kind.__name__}" for kind in own}
+    names = {_name_of(type(getattr(attention, "core_attention", attention))) for attention in attentions}
     names = names.union(*ranks.gather(names))
     against_segments = min(names.difference(_PLAIN), default=segments_obstacle(model.config))
     return Abilities(min(names.difference(_PACKING), default=None), against_segments)
+
+
+def abilities_of_spec(a: Arguments, architecture: Architecture) -> Abilities:
+    """Read from the user's layer spec what `abilities_of` will find in the built model. It needs no process group."""
+    if not a.has_own_spec:
+        return Abilities()
+    # As one stage, so that a single call gives every layer.
+    whole = replace(a, pipeline_model_parallel_size=1)
+    config = transformer_config(whole, architecture, [architecture.shape.num_layers], with_engine=False)
+    parallel_state.set_pipeline_model_parallel_rank(0)
+    try:
+        spec: Any = layer_spec(a, config, None)
+        attentions = [layer.submodules.self_attention for layer in getattr(spec, "layer_specs", [spec])]
+        kinds = [getattr(getattr(one, "submodules", None), "core_attention", one) for one in attentions]
+        classes = [getattr(kind, "module", kind) for kind in kinds]
+    except Exception:  # The user's function may need the ranks or Transformer Engine. The built model decides then.
+        return Abilities()
+    finally:
+        parallel_state.set_pipeline_model_parallel_rank(None)
+    names = {_name_of(kind) for kind in classes if isinstance(kind, type)}
+    return Abilities(min(names.difference(_PACKING), default=None), min(names.difference(_PLAIN), default=None))
+
+
+def _name_of(attention: type) -> str:
+    is_ours = attention.__module__.startswith(("megatron.", "megatron_rl."))
+    return attention.__name__ if is_ours else f"your own {attention.__name__}"

@@ -16,17 +16,17 @@ from megatron_rl.data.index import Index, make_index
 from megatron_rl.data.notes import CHANGES
 from megatron_rl.data.preferences import unpaired
 from megatron_rl.data.text import Encoder
-from megatron_rl.errors import require
+from megatron_rl.errors import InputError, MissingHereError, require
 from megatron_rl.models import layout
-from megatron_rl.models.abilities import abilities_of_shape
+from megatron_rl.models.abilities import abilities_of_shape, abilities_of_spec
 from megatron_rl.models.architecture import Architecture, find_architecture
 from megatron_rl.models.build import own_spec
+from megatron_rl.models.builder import check_weights
 from megatron_rl.models.checkpoint import find_checkpoint
-from megatron_rl.models.hub import weight_files
 from megatron_rl.models.lora.plan import plan_lora
 from megatron_rl.models.replay import check_replay
 from megatron_rl.models.settings import transformer_config
-from megatron_rl.models.teachers import fit_teachers, frozen_teachers
+from megatron_rl.models.teachers import fit_teachers, frozen_teachers, teacher_key
 from megatron_rl.models.tokenizer import load_tokenizer
 from megatron_rl.objectives.advantages import by_group, is_by_group
 from megatron_rl.options import convert
@@ -47,6 +47,7 @@ class Job:
         self.name = name
         self.overrides = tuple(overrides)
         self.kept = kept
+        self.reads_weights = reads_weights  # If not, none are downloaded. Those on this machine are still checked.
         self.loaded: Loaded = load_config(name, overrides, kept)
         self.config = self.loaded.config
         self.rl = self.config.rl
@@ -68,7 +69,9 @@ class Job:
                 check_replay(megatrons, packing=self.rl.packing and not abilities_of_shape(shape).against_packing)
             own_spec(self.config)
             folders = frozen_teachers(self.rl.teacher, self.rl.teachers)
-            self.teacher_architectures, self.vocab_size = fit_teachers(self.config, self.architecture, folders)
+            self.teacher_architectures, self.vocab_size = fit_teachers(
+                self.config, self.architecture, folders, reads_weights=reads_weights
+            )
             self.teacher_architecture = self.teacher_architectures.get(None)
             self.seq_length: int = self.config.seq_length or self.architecture.shape.max_position_embeddings
             require(
@@ -97,12 +100,16 @@ class Job:
         layout.check_release(self.architecture.shape)
         layout.check_attention(self.config, packing=self.rl.packing)
         for key, package in (("tensorboard_dir", "tensorboard"), ("wandb_project", "wandb")):
-            missing = getattr(self.config, key) and importlib.util.find_spec(package) is None
-            require(not missing, f"{key}: this needs its package. Run `pip install {package}`, or set it to null.")
+            if getattr(self.config, key) and importlib.util.find_spec(package) is None:
+                raise MissingHereError(
+                    f"{key}: this needs its package. Run `pip install {package}`, or set it to null."
+                )
         if self.config.load is not None:
             find_checkpoint(self.config.load, "load")
         elif self.config.hf_model is not None:
-            weight_files(self.config.hf_model)
+            check_weights(self.config.hf_model, self.architecture, "hf_model", download=self.reads_weights)
+        for name, folder in frozen_teachers(self.rl.teacher, self.rl.teachers).items():
+            check_weights(folder, self.teacher_architectures[name], teacher_key(name), download=self.reads_weights)
 
     @cached_property
     def sampler(self) -> tuple[str, Any]:
@@ -114,6 +121,11 @@ class Job:
                 not self.rl.sampler, f"rl.sampler: sharded can't decode with {obstacle}. Use embedded, or a server."
             )
             name = "embedded"
+        if name == "sharded" and (obstacle := abilities_of_spec(self.config, self.architecture).against_segments):
+            raise InputError(
+                f"spec: the sharded sampler can't decode with {obstacle}. Set rl.sampler to one that computes the same "
+                "attention, or train on rl.samples."
+            )
         if name != "sharded":
             self.architecture.twin_for("rl.sampler")
         if name in SERVERS:

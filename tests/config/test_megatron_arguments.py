@@ -18,7 +18,7 @@ FIELDS = {field.name for field in dataclasses.fields(Arguments)}
 RUN_KEYS = {
     *("profile", "profile_step_start", "profile_step_end", "profile_ranks", "use_pytorch_profiler"),
     *("global_batch_size", "seq_length", "save", "save_interval", "save_retain_interval", "eval_interval"),
-    *("override_opt_param_scheduler", "tensorboard_dir"),
+    *("override_opt_param_scheduler", "tensorboard_dir", "exit_duration_in_mins", "exit_interval"),
     *("wandb_project", "wandb_exp_name", "wandb_entity", "wandb_save_dir"),
 }
 SUPPORTED = FIELDS | RUN_KEYS | {"rl", "extends"}
@@ -232,8 +232,8 @@ def test_refusals(layer, message):
 
 def test_values_that_we_behave_as_pass():
     script = """--attention-dropout 0.0 --rotary-percent 1 --moe-router-score-function softmax --moe-layer-freq 1
-        --weight-decay 0.1 --start-weight-decay 0.10 --fp8-format hybrid --train-samples 9 --grad-reduce-in-bf16"""
-    assert load(script, {"fp8": None}) == ({"weight_decay": "0.1"}, ["grad_reduce_in_bf16", "train_samples"])
+        --weight-decay 0.1 --start-weight-decay 0.10 --fp8-format hybrid --eval-iters 9 --grad-reduce-in-bf16"""
+    assert load(script, {"fp8": None}) == ({"weight_decay": "0.1"}, ["eval_iters", "grad_reduce_in_bf16"])
 
 
 def test_padded_vocab_size_stands_in_only_when_nothing_else_says():
@@ -292,13 +292,15 @@ def test_megatrons_defaults_are_ours(parser):
     }
     differing = {name for name in FIELDS - from_the_model if getattr(Arguments, name) != defaults[name]}
     assert differing == {
+        "bf16",
         "micro_batch_size",
         "tokenizer_type",
         "transformer_impl",
         "moe_grouped_gemm",
         "moe_permute_fusion",
     }
-    load({name: defaults[name] for name in FIXED.keys() & defaults.keys() if not name.endswith("_dropout")})
+    always_zero = {"hidden_dropout", "attention_dropout", "moe_router_bias_update_rate", "mtp_loss_scaling_factor"}
+    load({name: defaults[name] for name in FIXED.keys() & defaults.keys() - always_zero})
     # Where a flag's default counts as not given, the model must get that very default.
     assert {name: block.value_of({}, name) for name in MODEL if defaults[name] is not None} == {
         name: defaults[name] for name in MODEL if defaults[name] is not None
