@@ -72,6 +72,7 @@ class Critic(Stateful):
 
     def step(self) -> dict[str, float]:
         """The head and the model are clipped apart. If either's gradient is not finite, neither moves."""
+        self._steps += 1  # Every call counts, so that the warm-up ends even if the critic never has a gradient.
         weight = self._head.weight
         if not any(ranks.gather(weight.grad is not None)):
             return {}
@@ -87,7 +88,6 @@ class Critic(Stateful):
                 weight.grad *= self._clip / (head_norm + 1e-6)
             self._head_optimizer.param_groups[0]["lr"] = self._options.lr
             self._head_optimizer.step()
-            self._steps += 1
         weight.grad = None
         return {"critic/grad_norm": norm, "critic/skipped": float(not math.isfinite(norm))}
 
