@@ -1,6 +1,7 @@
 """`megatron-rl verify`: the user's layout and objective on a small model, against one unsharded process."""
 
 import dataclasses
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -80,8 +81,11 @@ def compare(job: Job, dtype: torch.dtype) -> tuple[dict[str, float], float]:
     loss, found = engine.forward_backward(samples, job.rl.objective)["loss"], engine.gradients()
     errors = {"loss": abs(loss - wanted_loss) / max(abs(wanted_loss), 1.0)}
     floor = max(float(gradient.norm()) for gradient in wanted.values()) / 100 or 1.0
-    for name, gradient in found.items():
-        errors[name] = float((gradient - wanted[name]).norm()) / max(float(wanted[name].norm()), floor)
+    for name in found | wanted:
+        if name in found and name in wanted:
+            errors[name] = float((found[name] - wanted[name]).norm()) / max(float(wanted[name].norm()), floor)
+        else:
+            errors[name] = math.inf  # Only one of the two models trains it.
     return errors, _TOLERANCE[dtype]
 
 

@@ -1,0 +1,34 @@
+"""`verify` compares which parameters are trained, as well as their gradients."""
+
+import math
+
+import torch
+from support.commands import ONE_RANK, write
+from support.ranks import on_ranks, use_layout
+
+from megatron_rl.commands.verify import compare
+from megatron_rl.training.job import Job
+
+PROVIDER = """
+    from megatron.core.models.gpt import GPTModel
+
+    def provider(**arguments):
+        model = GPTModel(**arguments)
+        model.decoder.layers[0].mlp.linear_fc2.weight.requires_grad_(False)
+        model.decoder.final_layernorm.weight.requires_grad_(model.config.tensor_model_parallel_size == 1)
+        return model
+"""
+
+
+def errors_of(provider):
+    job = Job("tiny", [*ONE_RANK, "tensor_model_parallel_size=2", f"rl.model_provider={provider}"])
+    use_layout({})
+    errors, tolerance = compare(job, torch.float32)
+    use_layout(job.config.engine_options)
+    return {name: error for name, error in errors.items() if not error <= tolerance}
+
+
+def test_a_parameter_that_only_one_layout_trains_is_a_mismatch(tmp_path):
+    write(tmp_path, "frozen_norm.py", PROVIDER)
+    mismatches = on_ranks(2, errors_of, f"{tmp_path}/frozen_norm.py:provider")
+    assert mismatches == [{"decoder.final_layernorm.weight": math.inf}] * 2
