@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron_rl.errors import InputError
 from megatron_rl.peers import ALONE, Peers
-from megatron_rl.samples import OPTIONAL_WEIGHTS, STORED_TOP_K, Sample
+from megatron_rl.samples import OPTIONAL_WEIGHTS, OVERRIDES, STORED_TOP_K, Sample
 
 _Shapes = dict[tuple[int, ...], str]  # of a field's entries, each with a sample that has it
 _STAND_INS = {"targets": "tokens", "old_logprobs": "sampling_logprobs", "sampling_logprobs": "old_logprobs"}
@@ -132,7 +132,7 @@ def _join_parts(samples: Sequence[Sample], name: str, parts: Sequence[Tensor | N
         raise InputError(f"The entries of {name} have shape {places}. Give them one shape.")
     shape = next(iter(shapes), (1,) if name in STORED_TOP_K else ())
     dtype = torch.long if name in ("targets", "teacher_topk_ids") else torch.float32
-    filler = 1 if name in OPTIONAL_WEIGHTS else 0
+    filler = torch.nan if name in OVERRIDES else int(name in OPTIONAL_WEIGHTS)
     filled = [
         torch.full((int(sample.live.sum()), *shape), filler, dtype=dtype) if part is None else part.to(dtype)
         for part, sample in zip(parts, samples, strict=True)

@@ -10,10 +10,9 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_rl.batch import TokenBatch
 from megatron_rl.data.formats import tokenized
 from megatron_rl.data.text import Encoder
-from megatron_rl.errors import InputError, require
+from megatron_rl.errors import require
 from megatron_rl.models import checkpoint, hugging_face, layout, state, tokenizer
 from megatron_rl.models.abilities import abilities_of
 from megatron_rl.models.architecture import find_architecture
@@ -25,8 +24,9 @@ from megatron_rl.models.decoding.decoder import Decoder
 from megatron_rl.models.decoding.requests import as_fields, check_requests, requests_for, what_is_asked
 from megatron_rl.models.description import Description
 from megatron_rl.models.lora import adapters
+from megatron_rl.models.lora.merge import declare_float32, in_float32, merged, warn_of_rounding
 from megatron_rl.models.lora.plan import LoraOptions, plan_lora
-from megatron_rl.models.lora.state import AdapterWeights, write_adapter
+from megatron_rl.models.lora.state import AdapterWeights, ReferenceAdapters, write_adapter
 from megatron_rl.models.moe import balance_experts
 from megatron_rl.models.optimizer import Optimizer
 from megatron_rl.models.replay import replay_routes
@@ -40,7 +40,8 @@ from megatron_rl.models.teachers import (
     frozen_teachers,
 )
 from megatron_rl.models.whole import WholeTensors
-from megatron_rl.objectives.objective import Objective, as_objective
+from megatron_rl.objectives.objective import Objective
+from megatron_rl.objectives.tinker_losses import objective_for, tinker_objective
 from megatron_rl.options import convert
 from megatron_rl.peers import peers_of
 from megatron_rl.samples import Sample
@@ -114,7 +115,8 @@ class Engine:
         if router_replay:
             replay_routes(self._policy, packing=options.packing)
         self._optimizer = Optimizer(self._policy, a)
-        reference = state.Reference(builder.initial, builder.blank, adapters.Base(self._policy) if self._lora else None)
+        starting_policy = adapters.StartingPolicy(self._policy) if self._lora else None
+        reference = state.Reference(builder.initial, builder.blank, starting_policy)
         self._average = MovingAverage(builder, teacher_options)
         frozen = {name: builder.teacher(taught_by[name], folder) for name, folder in folders.items()}
         self._critic = Critic(critic_options, builder, self._policy) if critic_options else None
@@ -137,6 +139,8 @@ class Engine:
             self._average,
             self._description,
         ]
+        if self._lora:
+            self._parts.append(ReferenceAdapters(self._policy, is_adapted=self._lora.file is not None))
         if self._critic:
             self._parts.append(self._critic)
 
@@ -215,13 +219,15 @@ class Engine:
 
         `forward_backward` does this itself. Call it first where one rollout serves several updates.
         """
-        batch = self._read(samples, local)
-        self._runner.complete(batch, as_objective(objective), on_policy=on_policy)
+        items, objective = self._with_objective(samples, objective, local)
+        batch = self._runner.read(items, local=local)
+        self._runner.complete(batch, objective, on_policy=on_policy)
         return batch.samples
 
     def evaluate(self, samples: Iterable[object], objective: object, *, local: bool = False) -> dict[str, float]:
         """The metrics that `forward_backward` would return, with no gradient."""
-        step = self._runner.step(self._read(samples, local), as_objective(objective), forward_only=True)
+        items, objective = self._with_objective(samples, objective, local)
+        step = self._runner.step(self._runner.read(items, local=local), objective, forward_only=True)
         step.run()
         return step.metrics()
 
@@ -229,25 +235,25 @@ class Engine:
         self,
         samples: Iterable[object],
         objective: object = "ppo",
+        loss_fn_config: Mapping[str, object] | None = None,
         *,
         on_policy: bool = False,
         local: bool = False,
         loss_fn: str | None = None,
-        loss_fn_config: Mapping[str, object] | None = None,
         return_logprobs: bool = False,
     ) -> dict[str, Any]:
         """Add the gradient of `objective` on this global batch to what `optim_step` will apply. Returns the metrics.
 
         `on_policy` says that these weights drew the samples, so the old log-probs are this pass's own. `loss_fn` is
-        Tinker's spelling, which sums over tokens. With `return_logprobs`, the metrics hold the samples' `logprobs`.
+        Tinker's spelling, which sums over tokens, as does the name of a loss that comes with datums or with a
+        `loss_fn_config`. With `return_logprobs`, the metrics hold the samples' `logprobs`.
         """
         require(loss_fn is None or objective == "ppo", "loss_fn: an objective is given too. Keep one of the two.")
-        require(loss_fn or not loss_fn_config, "loss_fn_config: name its loss too, as in loss_fn='ppo'.")
-        if loss_fn is not None:
-            objective = Objective({loss_fn: loss_fn_config or {}}, aggregation="token-sum")
-        items = self._tokenized(samples, local)
+        if loss_fn is not None or loss_fn_config:
+            objective = tinker_objective(loss_fn or objective, loss_fn_config)
+        items, objective = self._with_objective(samples, objective, local)
         batch = self._runner.read(items, local=local)
-        step = self._runner.step(batch, as_objective(objective), on_policy=on_policy, keeps_logprobs=return_logprobs)
+        step = self._runner.step(batch, objective, on_policy=on_policy, keeps_logprobs=return_logprobs)
         with self._optimizer.accumulating():
             step.run()
         if step.logprobs is None:
@@ -290,12 +296,10 @@ class Engine:
         Tinker's `adam_params` replace the policy's settings for this one step.
         """
         require(adam_params is None or lr is None, "lr: adam_params has a learning rate too. Keep one of the two.")
+        adam = None if adam_params is None else as_adam_params(adam_params)
         if self._critic and self._critic.is_warming_up:
             return self._optimizer.discard() | self._critic.step()
-        if adam_params is None:
-            metrics = self._optimizer.step(lr)
-        else:
-            metrics = self._optimizer.step_with(as_adam_params(adam_params))
+        metrics = self._optimizer.step(lr) if adam is None else self._optimizer.step_with(adam)
         if not metrics["skipped"]:
             self._average.follow(self._policy)
         return metrics | (self._critic.step() if self._critic else {})
@@ -311,18 +315,31 @@ class Engine:
         """Go on from `save_state`, or from a run's newest checkpoint, under any layout."""
         checkpoint.restore(checkpoint.find_checkpoint(path, "load_state"), self._parts)
 
-    def export(self, directory: str | Path, *, adapter: bool = False) -> None:
+    def export(self, directory: str | Path, *, adapter: bool = False, float32: bool = False) -> None:
         """Write the current weights as a Hugging Face folder, which must be new or empty.
 
-        Adapters are merged; with `adapter`, they are written alone, as a PEFT folder.
+        Adapters are merged; with `adapter`, they are written alone, as a PEFT folder. With `float32`, the tensors
+        have that type, so that merging into a half-precision base rounds nothing away.
         """
+        require(self._lora or not adapter, "export: this model has no adapters. Leave out `adapter`.")
         self._policy.wait_for_gather()
-        if not adapter:
-            self._export.write(Path(directory), self._description.write_in)
-        elif self._lora:
-            write_adapter(Path(directory), self._shards, self._lora, self._arguments.hf_model)
-        else:
-            raise InputError("export: this model has no adapters. Leave out `adapter`.")
+        a = self._arguments
+        shards = self._shards if adapter else self._merged
+        if float32:
+            shards = in_float32(shards)
+        if self._lora and adapter:
+            write_adapter(Path(directory), shards, self._lora, a.hf_model, a.load)
+            return
+
+        def describe(staging: Path) -> None:
+            self._description.write_in(staging)
+            if float32:
+                declare_float32(staging)
+
+        export = hugging_face.Export(shards, self._architecture, a.hf_model) if float32 else self._export
+        export.write(Path(directory), describe)
+        if self._lora:
+            warn_of_rounding(shards)
 
     def weight_buckets(self) -> Iterator[dict[str, Tensor]]:
         """The current weights, whole and as an export names them, on the first rank; on the others, empty buckets.
@@ -365,8 +382,15 @@ class Engine:
         found = hugging_face.gradients_of(self._optimizer, self._architecture)
         return found | (self._critic.gradients() if self._critic else {})
 
-    def _read(self, samples: Iterable[object], local: bool) -> TokenBatch:
-        return self._runner.read(self._tokenized(samples, local), local=local)
+    def _with_objective(self, samples: Iterable[object], given: object, local: bool) -> tuple[list[object], Objective]:
+        """Tokenize the samples, and build the objective that is meant for them. Every rank must call this."""
+        peers = peers_of(local=local)
+
+        def read() -> tuple[list[object], Objective]:
+            items = tokenized(samples, lambda: self._encoder, peers.place)
+            return items, objective_for(items, given, peers)
+
+        return agreed(read, lambda _: {}, peers)
 
     def _tokenized(self, samples: Iterable[object], local: bool) -> list[object]:
         peers = peers_of(local=local)
@@ -379,7 +403,7 @@ class Engine:
     @cached_property
     def _stop_ids(self) -> tuple[int, ...]:
         return tokenizer.stop_ids(
-            self._arguments, self._architecture.end_ids, tokenizer.find_tokenizer(self._arguments)
+            self._arguments, self._architecture.end_ids, tokenizer.optional_tokenizer(self._arguments)
         )
 
     @cached_property
@@ -388,7 +412,7 @@ class Engine:
 
     @cached_property
     def _merged(self) -> list[Shard]:
-        return adapters.merged(self._policy, self._shards) if self._lora else self._shards
+        return merged(self._policy, self._shards) if self._lora else self._shards
 
     @cached_property
     def _plain_tensors(self) -> WholeTensors:

@@ -22,6 +22,8 @@ FIELDS = ("tokens", "teacher_prompt_tokens", "group", *_PER_TOKEN, *_PER_TOKEN_O
 BEHAVIOUR = ("old_logprobs", "sampling_logprobs")  # of the policy that a ratio is taken against
 ROUTES = "routed_experts"
 OPTIONAL_WEIGHTS = ("rollout_is_weights", "distill_mask")  # 1 where a sample has none
+CLIP_THRESHOLDS = ("clip_low_threshold", "clip_high_threshold")
+OVERRIDES = (*CLIP_THRESHOLDS, "sequence_ratio_mask")  # NaN where a sample has none, so that the loss's own rule holds
 
 _OTHER_MASKS = {"mask", "response_mask", "completion_mask", "action_mask", "assistant_masks", "labels", "weights"}
 

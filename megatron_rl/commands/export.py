@@ -1,28 +1,27 @@
 """`megatron-rl export`: a run's checkpoint as a Hugging Face folder."""
 
 import json
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from megatron_rl.errors import require, warn
+from megatron_rl.errors import require
 from megatron_rl.files import require_unused
 from megatron_rl.models import checkpoint, hugging_face, layout
 from megatron_rl.models.architecture import read_architecture
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.build import initialize
 from megatron_rl.models.builder import Builder
-from megatron_rl.models.description import complete
-from megatron_rl.models.lora.adapters import adapt, merged
+from megatron_rl.models.description import copy_description
+from megatron_rl.models.lora.adapters import adapt
+from megatron_rl.models.lora.merge import declare_float32, in_float32, merged, warn_of_rounding
 from megatron_rl.models.lora.plan import LoraOptions, plan_lora
 from megatron_rl.models.lora.state import AdapterWeights, write_adapter
 from megatron_rl.models.shards import shards_of
-from megatron_rl.models.tokenizer import tokenizer_of
 from megatron_rl.training.run_folder import checkpoints
 from megatron_rl.training.terminal import say
 
 
-def export(run: Path, out: Path, adapter: bool = False) -> None:
+def export(run: Path, out: Path, adapter: bool = False, float32: bool = False) -> None:
     """The newest checkpoint of a run, or one checkpoint's own folder, on a single rank."""
     found = [run] if (run / checkpoint.MANIFEST).is_file() else list(checkpoints(run).values())
     require(found, f"{run} holds no checkpoint. Name the folder that a run's `save` names.")
@@ -35,7 +34,7 @@ def export(run: Path, out: Path, adapter: bool = False) -> None:
         description.is_dir(),
         f"{run}: its model has no Hugging Face twin, so there is nothing to export it as. Megatron loads {found[-1]}.",
     )
-    architecture = read_architecture(str(description), str(run))
+    architecture = read_architecture(str(description), str(run), checks_keys=False)
     stored = json.loads((description / "config.json").read_bytes())
     dtype = stored.get("dtype") or stored.get("torch_dtype")
     a = Arguments(bf16=dtype == "bfloat16", fp16=dtype == "float16", transformer_impl="local")
@@ -55,7 +54,7 @@ def export(run: Path, out: Path, adapter: bool = False) -> None:
         AdapterWeights(model, plan, a).load(found[-1], manifest)
         shards = list(shards_of(model, architecture))
         if adapter:
-            write_adapter(out, shards, plan, source)
+            write_adapter(out, in_float32(shards) if float32 else shards, plan, source, manifest["base"]["load"])
             say(f"Exported the adapter of {found[-1]} to {out}.")
             return
         shards = merged(model, shards)
@@ -63,13 +62,14 @@ def export(run: Path, out: Path, adapter: bool = False) -> None:
         model = builder.blank()
         checkpoint.load_model(found[-1], model, architecture.shape.vocab_size, str(run))
         shards = list(shards_of(model, architecture))
-    if source and Path(source).is_absolute() and not Path(source).exists():
-        require("text_config" not in stored, f"{source}: the export needs its vision model. Put the folder back.")
-        warn(f"{source} is gone, so the export lacks any tensors of its that are not trained, such as MTP layers.")
+    if float32:
+        shards = in_float32(shards)
 
     def describe(staging: Path) -> None:
-        shutil.copytree(description, staging, dirs_exist_ok=True)
-        complete(staging, architecture, tokenizer_of(str(description), str(run)))  # An older checkpoint lacks that.
+        copy_description(description, staging, architecture)
+        if float32:
+            declare_float32(staging)
 
     hugging_face.Export(shards, architecture, source).write(out, describe)
+    warn_of_rounding(shards)
     say(f"Exported {found[-1]} to {out}.")

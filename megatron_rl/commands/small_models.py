@@ -18,7 +18,8 @@ from megatron_rl.models.build import Provider, initialize
 from megatron_rl.models.builder import Builder
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.hugging_face import write_tensors
-from megatron_rl.models.lora.plan import PREFIX, WEIGHTS, LoraPlan
+from megatron_rl.models.lora.peft_folder import PREFIX, WEIGHTS
+from megatron_rl.models.lora.plan import LoraPlan
 from megatron_rl.models.shards import shards_of
 
 VOCAB = 251  # A prime, so that every TP size pads it.
@@ -199,7 +200,9 @@ class OnOneRank(Reference):
         self.module.zero_grad()
         loss.backward()
         weights = [shard.weight for shard in self._shards]
-        return self._whole([torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights])
+        wholes = self._whole([torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights])
+        trained = {piece.name for shard in self._shards if shard.weight.requires_grad for piece in shard.pieces}
+        return {name: gradient for name, gradient in wholes.items() if name in trained}
 
     def _whole(self, tensors: list[Tensor]) -> dict[str, Tensor]:
         wholes: dict[str, Tensor] = {}

@@ -162,7 +162,7 @@ class Reference(Stateful):
     """The weights that training began from. They are held only once something needs them."""
 
     def __init__(self, initial: Callable[[], Model], blank: Callable[[], Model], base: Model | None = None) -> None:
-        """Under adapters, the policy's own `base` serves, and there is nothing to store."""
+        """Under adapters, `base` serves, which shares the policy's frozen weights, so there are none to store."""
         self._base = base
         self._initial = initial
         self._blank = blank

@@ -30,7 +30,8 @@ class FlowGRPO(Loss):
 
     def per_token(self, tokens: Tokens) -> Tensor:
         advantages = tokens.advantages.clamp(-self.adv_clip_max, self.adv_clip_max)
-        return clipped_surrogate(tokens.ratio, advantages, 1 - self.clip_ratio, 1 + self.clip_ratio)
+        clipped = tokens.ratio.clamp(1 - self.clip_ratio, 1 + self.clip_ratio)
+        return clipped_surrogate(tokens.ratio, clipped, advantages)
 
 
 @register_loss("gaussian_kl")

@@ -158,7 +158,9 @@ class Inputs:
 
     def columns(self, kinds: Collection[frozenset[str]]) -> list[str]:
         """What to load for samples with these fields: those needed, and those that count wherever they are given."""
-        optional = {"rollout_is_weights", *(term.mask for term in self._total.terms)}
+        optional = {"rollout_is_weights"}
+        for term in self._total.terms:
+            optional.update(term.optional, [term.mask])
         names = {"targets", "loss_mask", *self.needs}
         names |= {name for name in optional if any(name in kind for kind in kinds)}
         wants_ratio = not names.isdisjoint({"advantages", *BEHAVIOUR})

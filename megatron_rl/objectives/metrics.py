@@ -49,7 +49,8 @@ class Tally:
         """Over the tallies of all `peers`, which send two numbers a metric. A name need not be in every tally."""
         own = {key: torch.cat(parts) for key, parts in self._parts.items()}
         keys = list(dict.fromkeys(peers.join(list(own))[0]))
-        device = ranks.device() if peers.size > 1 else torch.device("cpu")
+        on_device = peers.size > 1 or any(values.is_cuda for values in own.values())
+        device = ranks.device() if on_device else torch.device("cpu")
         nothing = torch.zeros(0, dtype=torch.float64, device=device)
         pairs_RK2 = nothing.new_zeros(peers.size, len(keys), 2)
         for number, key in enumerate(keys):

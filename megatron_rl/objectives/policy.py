@@ -1,6 +1,6 @@
 """Policy-gradient losses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -9,8 +9,10 @@ from torch import Tensor
 from megatron_rl.errors import require
 from megatron_rl.objectives.loss import Loss, register_loss
 from megatron_rl.objectives.metrics import Metric
+from megatron_rl.objectives.terms import Term
 from megatron_rl.objectives.tokens import Tokens, clamp_log_ratio
 from megatron_rl.options import at_least
+from megatron_rl.samples import CLIP_THRESHOLDS, OVERRIDES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,9 +49,22 @@ class _Thresholds(_AgainstOld):
             f"of 1, such as 0.8 and 1.2; got {self.clip_low_threshold} and {self.clip_high_threshold}.",
         )
 
+    def as_term(self, name: str) -> Term:
+        return replace(super().as_term(name), optional=CLIP_THRESHOLDS)
 
-def clipped_surrogate(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
-    return -torch.minimum(ratio * advantages, ratio.clamp(low, high) * advantages)
+    def _clip(self, ratio: Tensor, tokens: Tokens) -> Tensor:
+        """Bound each ratio by its token's own thresholds, or else by this loss's."""
+        low: Tensor | float = self.clip_low_threshold
+        high: Tensor | float = self.clip_high_threshold
+        if "clip_low_threshold" in tokens:
+            low = tokens.clip_low_threshold.nan_to_num(self.clip_low_threshold)
+        if "clip_high_threshold" in tokens:
+            high = tokens.clip_high_threshold.nan_to_num(self.clip_high_threshold)
+        return ratio.clamp(min=low).clamp(max=high)
+
+
+def clipped_surrogate(ratio: Tensor, clipped_ratio: Tensor, advantages: Tensor) -> Tensor:
+    return -torch.minimum(ratio * advantages, clipped_ratio * advantages)
 
 
 @register_loss("grpo")
@@ -66,7 +81,7 @@ class PPO(_Thresholds):
 
     def per_token(self, tokens: Tokens) -> Tensor:
         advantages = tokens.advantages
-        loss = clipped_surrogate(tokens.ratio, advantages, self.clip_low_threshold, self.clip_high_threshold)
+        loss = clipped_surrogate(tokens.ratio, self._clip(tokens.ratio, tokens), advantages)
         if self.dual_clip is None:
             return loss
         return torch.where(advantages < 0, torch.minimum(loss, -self.dual_clip * advantages), loss)
@@ -79,10 +94,24 @@ class GSPO(_Thresholds):
 
     sequence_level = True
 
+    def as_term(self, name: str) -> Term:
+        return replace(super().as_term(name), optional=OVERRIDES)
+
     def per_token(self, tokens: Tokens) -> Tensor:
-        mean = tokens.sequence_mean(tokens.log_ratio.detach())
-        ratio = torch.exp(mean + (tokens.logprobs - tokens.logprobs.detach()))
-        return clipped_surrogate(ratio, tokens.advantages, self.clip_low_threshold, self.clip_high_threshold)
+        ratio = torch.exp(_mean_log_ratio(tokens) + (tokens.logprobs - tokens.logprobs.detach()))
+        return clipped_surrogate(ratio, self._clip(ratio, tokens), tokens.advantages)
+
+
+def _mean_log_ratio(tokens: Tokens) -> Tensor:
+    """Average each sequence's log-ratios over its `sequence_ratio_mask`, or else over its loss mask."""
+    log_ratio = tokens.log_ratio.detach()
+    if "sequence_ratio_mask" not in tokens:
+        return tokens.sequence_mean(log_ratio)
+    marks = tokens.sequence_ratio_mask
+    # Marked tokens count equally, so undo the loss mask's weights, which `sequence_sum` applies.
+    weights = torch.where(marks.isnan(), 1, (marks != 0) / tokens.loss_mask)
+    count = tokens.sequence_sum(weights)
+    return tokens.sequence_sum(weights * log_ratio) / torch.where(count != 0, count, 1)
 
 
 @register_loss("cispo")
@@ -94,7 +123,7 @@ class CISPO(_Thresholds):
     clip_high_threshold: float = 4.0
 
     def per_token(self, tokens: Tokens) -> Tensor:
-        weight = tokens.ratio.detach().clamp(self.clip_low_threshold, self.clip_high_threshold)
+        weight = self._clip(tokens.ratio.detach(), tokens)
         return -weight * tokens.logprobs * tokens.advantages
 
 

@@ -71,6 +71,7 @@ class Term:
     clips_ratio: bool
     ratio_against_sampler: bool
     corrected: bool  # rollout weights and rejection apply to it
+    optional: tuple[str, ...] = ()  # the fields that it reads if samples have them
     stepwise: bool = False  # rejection in bypass mode judges each token as a sequence of its own
     mask: str = "loss_mask"  # the field whose zeros leave this term and its denominator
     teaching: Teaching | None = None

@@ -1,14 +1,17 @@
 """The way in for someone who has a Megatron loop already."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
 from megatron_rl import ranks
 from megatron_rl.errors import require
-from megatron_rl.objectives.objective import as_objective
+from megatron_rl.objectives.objective import Objective
+from megatron_rl.objectives.tinker_losses import objective_for
+from megatron_rl.peers import peers_of
 from megatron_rl.schedule import setup
+from megatron_rl.schedule.agreement import agreed
 from megatron_rl.schedule.model import Forward, Model
 from megatron_rl.schedule.planner import PassOptions
 from megatron_rl.schedule.runner import Runner
@@ -38,7 +41,11 @@ class Hooks:
         one_pass: bool = True,
         skip_zero_advantages: bool = False,
         chunk_size: int | None = None,
+        allow_dropout: bool = False,
+        manual_grad_sync: bool = False,
     ) -> None:
+        self._allow_dropout = allow_dropout
+        self._manual_grad_sync = manual_grad_sync
         self._model = Model(model, forward=forward, fused=fused)
         self._options = PassOptions(
             micro_batch_size=micro_batch_size,
@@ -74,9 +81,21 @@ class Hooks:
 
         `on_policy` says that these weights drew the samples, so the old log-probs are this pass's own.
         """
-        objective = as_objective(objective)
-        if not forward_only:
-            ranks.on_every_rank(lambda: setup.check_gradients(self._model, objective))
+        peers = peers_of(local=local)
+
+        def check() -> tuple[list[object], Objective]:
+            require(
+                not isinstance(samples, Mapping | str), "Expected a list of samples. Put a single sample in a list."
+            )
+            items = list(samples)
+            built = objective_for(items, objective, peers)
+            if not forward_only:
+                setup.check_gradients(
+                    self._model, built, allow_dropout=self._allow_dropout, manual_grad_sync=self._manual_grad_sync
+                )
+            return items, built
+
+        items, built = agreed(check, lambda _: {}, peers)
         teachers: Teachers = {}
         if teacher is not None:
             model = Model(teacher)
@@ -85,8 +104,8 @@ class Hooks:
                 ranks.on_every_rank(lambda: setup.check_sharing(model))
         runner = Runner(self._model, self._options, teachers=teachers)
         return runner.step(
-            runner.read(samples, local=local),
-            objective,
+            runner.read(items, local=local),
+            built,
             on_policy=on_policy,
             forward_only=forward_only,
             num_microbatches=num_microbatches,

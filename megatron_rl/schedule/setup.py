@@ -3,7 +3,7 @@
 from megatron.core import parallel_state
 
 from megatron_rl import compat
-from megatron_rl.errors import require, warn
+from megatron_rl.errors import InputError, require
 from megatron_rl.objectives.objective import Objective
 from megatron_rl.samples import BEHAVIOUR
 from megatron_rl.schedule.model import Model
@@ -81,8 +81,8 @@ def _reduces_experts_wrongly(model: Model) -> bool:
     return any(".experts." in name and p.requires_grad and getattr(p, "allreduce", True) for name, p in named)
 
 
-def check_gradients(model: Model, objective: Objective) -> None:
-    """Before a training pass, since `megatron.training` completes its config late."""
+def check_gradients(model: Model, objective: Objective, *, allow_dropout: bool, manual_grad_sync: bool) -> None:
+    """Refuse what gives a wrong gradient. Call it before each pass: `megatron.training` completes its config late."""
     require(
         not _reduces_experts_wrongly(model),
         "expert_tensor_parallel_size: without expert parallelism, this megatron-core sums the experts' gradients over "
@@ -94,15 +94,19 @@ def check_gradients(model: Model, objective: Objective) -> None:
     is_tied = config.pipeline_model_parallel_size > 1 and model.setting("share_embeddings_and_output_weights")
     has_head_norms = config.tensor_model_parallel_size > 1 and config.qk_layernorm
     needs_finalizing = is_split or is_tied or has_head_norms or config.calculate_per_token_loss
-    if needs_finalizing and config.finalize_model_grads_func is None:
-        warn(
-            "The model's config has no finalize_model_grads_func, so the schedule leaves the gradients unreduced. Set "
-            "it to megatron.core.distributed.finalize_model_grads, unless you call that yourself."
+    if needs_finalizing and config.finalize_model_grads_func is None and not manual_grad_sync:
+        raise InputError(
+            "The model's config has no finalize_model_grads_func, so the schedule would leave the gradients unreduced. "
+            "Set it to megatron.core.distributed.finalize_model_grads. If you reduce them yourself, give Hooks "
+            "manual_grad_sync=True."
         )
     compared = {*BEHAVIOUR, "reference_logprobs"}
     compares = any(not compared.isdisjoint(term.needs) for term in objective.total().terms)
-    if compares and model.chunks[0].training and (config.hidden_dropout or config.attention_dropout):
-        warn(
-            "The model has dropout, which makes its log-probs random, and so every ratio to earlier ones. Set "
-            "hidden_dropout and attention_dropout to 0; Megatron's default is 0.1."
+    has_jitter = config.num_moe_experts and config.moe_input_jitter_eps
+    is_random = config.hidden_dropout or config.attention_dropout or has_jitter
+    if compares and is_random and model.chunks[0].training and not allow_dropout:
+        raise InputError(
+            "The model has dropout or router jitter, which makes its log-probs random, and so every ratio to earlier "
+            "ones. Set hidden_dropout and attention_dropout to 0 (Megatron's default is 0.1), and leave "
+            "moe_input_jitter_eps unset. If it is meant, give Hooks allow_dropout=True."
         )

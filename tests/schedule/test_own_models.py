@@ -125,16 +125,26 @@ def warnings_of(losses, **settings):
     return " ".join(str(warning.message) for warning in caught)
 
 
+def refusal_unless_meant(settings, meant):
+    model = plain_model(**settings)
+    with pytest.raises(InputError) as refusal:
+        Hooks(model).step(SAMPLES, "ppo", on_policy=True)
+    Hooks(model).step(SAMPLES, "ppo", on_policy=True, forward_only=True)
+    Hooks(model, **{meant: True}).step(SAMPLES, "ppo", on_policy=True)
+    return str(refusal.value)
+
+
 @pytest.mark.parametrize(
-    ("size", "losses", "settings", "cause"),
+    ("settings", "cause", "meant"),
     [
-        (2, "ppo", {"finalize_model_grads_func": None}, "no finalize_model_grads_func"),
-        (2, "ppo", {"hidden_dropout": 0.1}, "has dropout"),
-        (2, "ppo", {"attention_dropout": 0.1}, "has dropout"),
+        ({"finalize_model_grads_func": None}, "no finalize_model_grads_func", "manual_grad_sync"),
+        ({"hidden_dropout": 0.1}, "has dropout", "allow_dropout"),
+        ({"attention_dropout": 0.1}, "has dropout", "allow_dropout"),
+        ({"num_moe_experts": 2, "add_bias_linear": False, "moe_input_jitter_eps": 0.1}, "jitter", "allow_dropout"),
     ],
 )
-def test_a_likely_mistake_gets_a_warning(size, losses, settings, cause):
-    assert all(cause in text for text in on_ranks(size, warnings_of, losses, **settings))
+def test_a_wrong_gradient_is_refused_unless_it_is_meant(settings, cause, meant):
+    assert all(cause in text and meant in text for text in on_ranks(2, refusal_unless_meant, settings, meant))
 
 
 @pytest.mark.parametrize(

@@ -5,22 +5,24 @@ the rank's few numbers a token cross between ranks. Megatron fuses q, k and v, a
 several adapters.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+import itertools
+import math
 from functools import partial
 from typing import cast
 
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 
 from megatron_rl import ranks
+from megatron_rl.errors import require
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.models.lora.plan import PREFIX, LoraPlan
+from megatron_rl.models.checkpoint import Entries
+from megatron_rl.models.lora.peft_folder import PREFIX, load_tensors
+from megatron_rl.models.lora.plan import LoraPlan
 from megatron_rl.models.shards import ADAPTER, Piece, Shard, shards_of
 from megatron_rl.models.weights import load_weights
 from megatron_rl.schedule.model import Model, Output
@@ -41,16 +43,17 @@ class Adapter(torch.nn.Module):
         if self.is_expert:
             self._group = parallel_state.get_expert_tensor_parallel_group()
         self._is_output = name == "lm_head"
-        self._first = min((piece.start for piece in pieces), default=0)
+        self._pieces = sorted(pieces, key=lambda piece: piece.start)  # in the order of B's rows
         rows = len(base) if self._is_output or pieces[0].axis else sum(piece.length for piece in pieces)
         self.axis = None  # along which the base is sharded
         if self._group.size() > 1 and (self._is_output or (rows, base.shape[1]) != plan.modules[name]):
             self.axis = 0 if self._is_output else pieces[0].axis
         self.lora_A = torch.nn.Parameter(base.new_zeros(plan.rank, base.shape[1]))
         self.lora_B = torch.nn.Parameter(base.new_zeros(rows, plan.rank))
+        self.reference: tuple[Tensor, Tensor] | None = None  # A and B as training began, if they were not fresh
         self.columns = None  # of the base's output, for each of B's rows, unless they are all of them in order
         if rows != len(base):
-            spans = [torch.arange(p.offset, p.offset + p.length) for p in sorted(pieces, key=lambda p: p.start)]
+            spans = [torch.arange(p.offset, p.offset + p.length) for p in self._pieces]
             self.columns = ranks.to_device(torch.cat(spans))
         for axis, factor in enumerate((self.lora_B, self.lora_A)):
             is_replicated = self.axis != axis and self._group.size() > 1
@@ -59,8 +62,8 @@ class Adapter(torch.nn.Module):
             # Each TP rank then uses it on its own tokens, and this mark makes Megatron sum the gradient.
             vars(factor)["sequence_parallel"] = is_replicated and self._sequence_parallel and not self.is_expert
 
-    def forward(self, states: Tensor) -> Tensor:
-        first, second = self.lora_A, self.lora_B
+    def forward(self, states: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        """Compute the update with these two factors: the trained A and B, or the reference's."""
         if self.is_expert and self.axis is not None:
             # The dispatcher does an expert's collectives, so only the replicated factor's gradient is left to sum.
             summed = partial(tensor_parallel.copy_to_tensor_model_parallel_region, group=self._group)
@@ -72,16 +75,20 @@ class Adapter(torch.nn.Module):
 
     def update_of(self, piece: Piece) -> Tensor:
         """What merging adds to a piece of the base."""
-        rows = slice(None) if piece.axis else slice(piece.start - self._first, piece.start - self._first + piece.length)
+        before = sum(other.length for other in self._pieces if other.start < piece.start)
+        rows = slice(None) if piece.axis else slice(before, before + piece.length)
         return self.scale * self.lora_B.detach()[rows].float() @ self.lora_A.detach().float()
 
-    def entries(self) -> dict[str, ShardedTensor]:
+    def entries(self) -> Entries:
         replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
         if self.is_expert:
             replica = parallel_state.get_expert_data_parallel_rank()
-        entries = {}
+        entries: Entries = {}
         for axis, letter in enumerate("BA"):
             key, is_sharded = f"{ADAPTER}{PREFIX}{self.name}.lora_{letter}.weight", self.axis == axis
+            if is_sharded and letter == "B" and self._has_scattered_rows():
+                entries[key] = ShardedTensorFactory(key, self.lora_B, self._in_blocks, torch.cat, (0, 0, replica))
+                continue
             entries[key] = ShardedTensor.from_rank_offsets(
                 key,
                 getattr(self, f"lora_{letter}"),
@@ -90,6 +97,20 @@ class Adapter(torch.nn.Module):
                 allow_shape_mismatch=self._is_output and letter == "B",
             )
         return entries
+
+    def _has_scattered_rows(self) -> bool:
+        """Tell whether B's rows lie apart in the whole, as in Gated DeltaNet, which shards q, k and v one by one."""
+        return any(a.start + a.length != b.start for a, b in itertools.pairwise(self._pieces))
+
+    def _in_blocks(self, key: str, rows: Tensor, replica_id: tuple[int, ...], _: object) -> list[ShardedTensor]:
+        """Describe scattered rows as blocks of one size, since a checkpoint's shards must form a regular grid."""
+        size = math.gcd(*(piece.length for piece in self._pieces))
+        count = self._pieces[0].shape[0] // size
+        starts = [start for p in self._pieces for start in range(p.start, p.start + p.length, size)]
+        return [
+            ShardedTensor.from_rank_offsets(key, block, (0, start // size, count), replica_id=replica_id)
+            for start, block in zip(starts, rows.split(size), strict=True)
+        ]
 
 
 # By the base's sharded axis, and whether the sequence is sharded.
@@ -104,9 +125,9 @@ _BETWEEN_FACTORS = {
 class Adapters(torch.nn.ModuleList):
     """All of one chunk's. They stand beside its layers, whose own state stays as it was."""
 
-    is_on = True
+    as_reference = False  # Then each adapter acts as it did when training began.
 
-    def sharded_state_dict(self, *_: object, **__: object) -> dict[str, ShardedTensor]:
+    def sharded_state_dict(self, *_: object, **__: object) -> Entries:
         return {key: entry for adapter in self for key, entry in cast(Adapter, adapter).entries().items()}
 
     def add_to_output(
@@ -117,21 +138,23 @@ class Adapters(torch.nn.ModuleList):
         output: tuple[Tensor, Tensor | None],
     ) -> tuple[Tensor, Tensor | None] | None:
         """`held` has the adapters of each of the layer's weights. Grouped experts have one weight each."""
-        if not self.is_on:
+        if self.as_reference and cast(Adapter, self[0]).reference is None:
             return None
         states = _normalised(layer, arguments[0])
         if "weight" in held:
-            return _with_updates(output[0], states, held["weight"]), output[1]
+            return self._with_updates(output[0], states, held["weight"]), output[1]
         sizes = [int(size) for size in arguments[1]]
         parts = enumerate(zip(output[0].split(sizes), states.split(sizes), strict=True))
-        return torch.cat([_with_updates(*part, held.get(f"weight{number}", [])) for number, part in parts]), output[1]
+        updated = [self._with_updates(*part, held.get(f"weight{number}", [])) for number, part in parts]
+        return torch.cat(updated), output[1]
 
-
-def _with_updates(output: Tensor, states: Tensor, adapters: list[Adapter]) -> Tensor:
-    for adapter in adapters:
-        update = adapter(states).to(output.dtype)
-        output = output + update if adapter.columns is None else output.index_add(-1, adapter.columns, update)
-    return output
+    def _with_updates(self, output: Tensor, states: Tensor, adapters: list[Adapter]) -> Tensor:
+        for adapter in adapters:
+            factors = adapter.reference if self.as_reference else (adapter.lora_A, adapter.lora_B)
+            assert factors is not None
+            update = adapter(states, *factors).to(output.dtype)
+            output = output + update if adapter.columns is None else output.index_add(-1, adapter.columns, update)
+        return output
 
 
 def _normalised(layer: MegatronModule, states: Tensor) -> Tensor:
@@ -166,35 +189,52 @@ def adapt(model: Model, architecture: Architecture, plan: LoraPlan, seed: int) -
             # Recomputation and the pipeline both skip backward where an input needs no gradient.
             core.embedding.register_forward_hook(_needing_gradient)
     load_weights([shard for shard in shards_of(model, architecture) if shard.weight.requires_grad], plan.reader(seed))
+    if plan.file is not None:
+        tensors = load_tensors(plan.file)
+        ranks.on_every_rank(lambda: _check_base_copies(list(shards.values()), tensors))
+        set_reference(model, is_adapted=True)
+
+
+def _check_base_copies(shards: list[Shard], tensors: dict[str, Tensor]) -> None:
+    """Compare the base with PEFT's copies of the embedding and the output layer, which PEFT would load over it."""
+    for shard in shards:
+        for piece in shard.pieces:
+            if (copy := tensors.get(PREFIX + piece.name)) is None:
+                continue
+            ours = shard.values(piece).float().cpu()
+            require(
+                torch.allclose(copy[piece.of_whole()].float(), ours, rtol=2**-7, atol=1e-6),  # Either may be in bf16.
+                f"lora.adapter: it holds a {piece.name} that is not this model's. Name its own base in hf_model, or "
+                "merge it with PEFT's merge_and_unload and name the result there.",
+            )
+
+
+def adapters_of(model: Model) -> list[Adapter]:
+    """List this rank's adapters. Every rank must call this, since it waits for their weights."""
+    return [adapter for core in model.cores() for adapter in core.adapters]
+
+
+def set_reference(model: Model, *, is_adapted: bool) -> None:
+    """Make the reference a frozen copy of the present adapters, or else the bare base."""
+    for adapter in adapters_of(model):
+        adapter.reference = (adapter.lora_A.detach().clone(), adapter.lora_B.detach().clone()) if is_adapted else None
 
 
 def _needing_gradient(embedding: MegatronModule, arguments: object, output: Tensor) -> Tensor:
     return output.detach().requires_grad_().clone() if torch.is_grad_enabled() else output
 
 
-def merged(model: Model, shards: list[Shard]) -> list[Shard]:
-    """The base's shards, read as if the adapters were part of them."""
-    adapters = {f"{adapter.name}.weight": adapter for core in model.cores() for adapter in core.adapters}
-    updates = {name: adapter.update_of for name, adapter in adapters.items()}
-    return [replace(shard, updates=updates) for shard in shards if not shard.weight.requires_grad]
-
-
-class Base(Model):
-    """The policy with its adapters off: the reference, with no second copy."""
+class StartingPolicy(Model):
+    """The policy with its adapters as they began. It is the reference, and needs no second copy of the base."""
 
     def __init__(self, policy: Model) -> None:
         super().__init__(policy.chunks, fused=policy.fused)
         self._policy = policy
 
     def run(self, chunk: MegatronModule, micro_batch: MicroBatch) -> Output:
-        with _off(unwrap(chunk).adapters):
+        adapters = unwrap(chunk).adapters
+        adapters.as_reference = True
+        try:
             return self._policy.run(chunk, micro_batch)
-
-
-@contextmanager
-def _off(adapters: Adapters) -> Iterator[None]:
-    adapters.is_on = False
-    try:
-        yield
-    finally:
-        adapters.is_on = True
+        finally:
+            adapters.as_reference = False

@@ -1,4 +1,4 @@
-"""Which modules get an adapter, and PEFT's folders in both directions."""
+"""Which modules get an adapter, and how PEFT's files name them."""
 
 import json
 import math
@@ -8,22 +8,28 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from megatron_rl.errors import InputError, require, suggest
+from megatron_rl.errors import require, suggest
 from megatron_rl.models.architecture import Architecture, Twin
 from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.hub import hub_file
 from megatron_rl.models.hugging_face import blank_model
+from megatron_rl.models.lora.peft_folder import (
+    CONFIG,
+    NESTED_TEXT_MODEL,
+    PREFIX,
+    TEXT_MODEL,
+    load_tensors,
+    read_folder,
+)
 from megatron_rl.models.weights import Reader
-from megatron_rl.options import at_least
+from megatron_rl.options import at_least, at_most
 
-PREFIX = "base_model.model."
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_ROLES = ("q", "k", "v", "o", "gate", "up", "down", "q_down", "q_up", "kv_down", "kv_up", "linear_z", "linear_out")
-_OTHER_METHODS = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "target_parameters")
+_ROLES = (
+    "q", "k", "v", "o", "gate", "up", "down", "q_down", "q_up", "kv_down", "kv_up",
+    "linear_qkv", "linear_z", "linear_beta", "linear_alpha", "linear_out",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,16 +37,17 @@ class LoraOptions:
     """The keys under `rl.lora`."""
 
     rank: int = 16
-    """The inner size of each adapter."""
+    """The inner size of each adapter, up to 4096."""
     alpha: float | None = None
     """An adapter's output is scaled by alpha / rank. By default it is twice the rank."""
     targets: list[str] = field(default_factory=list)
     """The ends of module names, as in PEFT, or `experts`. By default, all linear layers but the output layer."""
     adapter: str | None = None
-    """A PEFT folder or hub name to start from. It gives the rank, alpha and targets."""
+    """A PEFT folder or hub name to start from. It gives the rank, alpha and targets, and it is the reference."""
 
     def __post_init__(self) -> None:
         at_least(self, 0, "rank", "alpha", strictly=True)
+        at_most(self, 4096, "rank")
         is_described = self.targets or self.alpha or self.rank != LoraOptions.rank
         require(not (self.adapter and is_described), "adapter: it gives the rank, alpha and targets. Remove those.")
 
@@ -53,7 +60,8 @@ class LoraPlan:
     targets: list[str]  # as PEFT's config names them
     rank: int
     scale: float
-    file: Path | None = None
+    file: Path | None = None  # of the adapter to start from
+    has_vision_model: bool = False  # in the class that the base's folder names
 
     @property
     def parameters(self) -> int:
@@ -65,8 +73,15 @@ class LoraPlan:
     def reader(self, seed: int) -> Reader:
         if self.file is None:
             return partial(_fresh, seed=seed)
-        tensors = safetensors.torch.load_file(self.file)
+        tensors = load_tensors(self.file)
         return lambda name, _: tensors[name]
+
+    def exported_name(self, name: str) -> str:
+        """Rename a module, or an adapter's tensor, for the class that the base's folder names."""
+        for prefix in (PREFIX, ""):
+            if self.has_vision_model and name.startswith(prefix + TEXT_MODEL):
+                return prefix + NESTED_TEXT_MODEL + name.removeprefix(prefix + TEXT_MODEL)
+        return name
 
     def write_config(self, directory: Path, base_model: str | None) -> None:
         config: dict[str, object] = {
@@ -76,7 +91,9 @@ class LoraPlan:
         }
         alpha = self.scale * self.rank
         config |= {"r": self.rank, "lora_alpha": int(alpha) if alpha.is_integer() else alpha}
-        (directory / CONFIG).write_text(json.dumps(config | {"target_modules": self.targets}, indent=2) + "\n")
+        # With whole names, PEFT refuses the text model's class, where it would otherwise load none of the tensors.
+        targets = [self.exported_name(name) for name in self.modules] if self.has_vision_model else self.targets
+        (directory / CONFIG).write_text(json.dumps(config | {"target_modules": targets}, indent=2) + "\n")
 
 
 def _fresh(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
@@ -101,7 +118,9 @@ def plan_lora(
     head = twin.family.names["output"]
     linears = _linear_modules(twin)
     if options.adapter:
-        file, rank, scale, chosen = _read_folder(options.adapter, linears)
+        size = (architecture.shape.vocab_size, architecture.shape.hidden_size)
+        folder = read_folder(options.adapter, linears, {twin.family.names["embedding"]: size, head: size})
+        file, rank, scale, chosen = folder.file, folder.rank, folder.scale, folder.modules
     else:
         file, rank, scale = None, options.rank, (options.alpha or 2 * options.rank) / options.rank
         chosen = _matching(options.targets, linears) if options.targets else linears.keys() - {head}
@@ -111,7 +130,8 @@ def plan_lora(
     if head in chosen and twin.config.tie_word_embeddings:
         twin.config.tie_word_embeddings = False
         architecture = Architecture(twin.family.shape(twin.config), twin)
-    return LoraPlan({name: linears[name] for name in sorted(chosen)}, targets, rank, scale, file), architecture
+    modules = {name: linears[name] for name in sorted(chosen)}
+    return LoraPlan(modules, targets, rank, scale, file, twin.has_vision_model), architecture
 
 
 def _linear_modules(twin: Twin) -> dict[str, tuple[int, ...]]:
@@ -138,27 +158,3 @@ def _matching(targets: list[str], linears: Mapping[str, object]) -> set[str]:
         require(found, f"lora.targets: the model has no linear layer '{target}'. {suggest(target, known)}")
         chosen |= found
     return chosen
-
-
-def _read_folder(folder: str, linears: Mapping[str, tuple[int, ...]]) -> tuple[Path, int, float, set[str]]:
-    config_file, file = (hub_file(folder, name, "lora.adapter") for name in (CONFIG, WEIGHTS))
-    if config_file is None or file is None:
-        raise InputError(f"lora.adapter: {folder} lacks {CONFIG} or {WEIGHTS}. Name a folder that PEFT has saved.")
-    try:
-        config = json.loads(config_file.read_bytes())
-        rank, alpha = config["r"], config["lora_alpha"]
-        with safetensors.safe_open(file, framework="pt") as opened:
-            shapes = {name: tuple(opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
-    except (ValueError, KeyError, safetensors.SafetensorError) as error:
-        raise InputError(f"lora.adapter: {folder} is damaged, or no LoRA ({error!r}). Save it again.") from None
-    for key in _OTHER_METHODS:
-        require(not config.get(key), f"lora.adapter: {folder} sets {key}, which is not supported. Merge it first.")
-    chosen = {name for name in linears if f"{PREFIX}{name}.lora_A.weight" in shapes}
-    wanted = {f"{PREFIX}{name}.lora_A.weight": (rank, linears[name][1]) for name in chosen}
-    wanted |= {f"{PREFIX}{name}.lora_B.weight": (linears[name][0], rank) for name in chosen}
-    for name in sorted(shapes.keys() | wanted.keys()):
-        require(
-            shapes.get(name) == wanted.get(name) or ".base_layer." in name,  # PEFT adds a copy of the output layer.
-            f"lora.adapter: {name} of {folder} doesn't fit this model. Name the adapter's own base in hf_model.",
-        )
-    return file, rank, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank), chosen

@@ -3,14 +3,18 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import Tensor
+
 from megatron_rl import ranks
-from megatron_rl.errors import require
+from megatron_rl.errors import brief, require, warn
 from megatron_rl.files import require_unused, staged
 from megatron_rl.models import checkpoint
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.checkpoint import Entries, Manifest, Stateful
 from megatron_rl.models.hugging_face import write_tensors
-from megatron_rl.models.lora.plan import WEIGHTS, LoraPlan
+from megatron_rl.models.lora.adapters import adapters_of, set_reference
+from megatron_rl.models.lora.peft_folder import WEIGHTS
+from megatron_rl.models.lora.plan import LoraPlan
 from megatron_rl.models.shards import Shard
 from megatron_rl.models.whole import WholeTensors
 from megatron_rl.schedule.model import Model
@@ -35,25 +39,69 @@ class AdapterWeights(Stateful):
         return {"lora": self.plan.summary(), "base": base}
 
     def check(self, directory: Path, manifest: Manifest) -> None:
+        require("lora" in manifest, f"lora: {directory} was trained without adapters. Leave lora out.")
         require(
-            manifest.get("lora") == self.plan.summary(),
-            f"lora: {directory} was trained with other adapters, or none. Set lora as it was there.",
+            manifest["lora"] == self.plan.summary(),
+            f"lora: {directory} was trained with other adapters: {brief(manifest['lora'], 400)}. Set lora to match.",
+        )
+        # Folders may move, so only the kind of base is compared.
+        a, base = self.arguments, manifest["base"]
+        was_random = not (base["load"] or manifest.get("hf_model"))
+        require(
+            bool(base["load"]) == bool(a.load) and was_random == (not a.load and not a.hf_model),
+            f"lora: {directory} was trained on another base, with load {base['load']} and hf_model "
+            f"{manifest.get('hf_model')}. Name the same weights.",
+        )
+        require(
+            not was_random or (base["seed"], base["init_method_std"]) == (a.seed, a.init_method_std),
+            f"lora: {directory} was trained on a random base, from seed {base['seed']} and init_method_std "
+            f"{base['init_method_std']}. Set the same.",
         )
 
     def load(self, directory: Path, manifest: Manifest) -> None:
         checkpoint.load(directory, self.entries(), "load_state")
 
 
-def write_adapter(directory: Path, shards: list[Shard], plan: LoraPlan, base_model: str | None) -> None:
-    """Collective."""
+@dataclass
+class ReferenceAdapters(Stateful):
+    """The adapters that training began from, if they were not fresh. A checkpoint decides which reference holds."""
+
+    model: Model
+    is_adapted: bool
+
+    def entries(self) -> Entries:
+        frozen: dict[Tensor, Tensor] = {}
+        for adapter in adapters_of(self.model):
+            if adapter.reference is not None:
+                frozen[adapter.lora_A], frozen[adapter.lora_B] = adapter.reference
+        return checkpoint.sharded(self.model, "reference.", frozen)
+
+    def manifest(self) -> Manifest:
+        return {"reference_adapter": self.is_adapted}
+
+    def load(self, directory: Path, manifest: Manifest) -> None:
+        self.is_adapted = manifest.get("reference_adapter", False)
+        set_reference(self.model, is_adapted=self.is_adapted)
+        if self.is_adapted:
+            checkpoint.load(directory, self.entries(), "load_state")
+
+
+def write_adapter(directory: Path, shards: list[Shard], plan: LoraPlan, hf_model: str | None, load: str | None) -> None:
+    """Write a PEFT folder, which names `hf_model` as its base unless `load` replaced that. Every rank must call it."""
     ranks.on_first_rank(lambda: require_unused(directory))
     whole = WholeTensors([shard for shard in shards if shard.weight.requires_grad])
     buckets = whole.dealt(dict.fromkeys(whole.specs, 0))
-    tensors = {name: tensor.cpu() for bucket in buckets for name, tensor in bucket.items()}
+    tensors = {plan.exported_name(name): tensor.cpu() for bucket in buckets for name, tensor in bucket.items()}
 
     def write() -> None:
         with staged(directory, folder=True) as staging:
             write_tensors(staging / WEIGHTS, tensors)
-            plan.write_config(staging, base_model)
+            plan.write_config(staging, None if load else hf_model)
+        if load:
+            warn(
+                f"{directory} names no base model, since it was trained on the weights in load, {load}. Export those "
+                "too, with `megatron-rl export` or with Engine(hf_model, load=...).export(folder), and load the "
+                "adapter on that folder."
+            )
 
     ranks.on_first_rank(write)
