@@ -121,7 +121,7 @@ class _AnnouncingLoop(asyncio.SelectorEventLoop):
         super().__init__()
         self._announce = announce
 
-    def call_soon(self, callback: Callable[..., object], *args: Any, context: Any = None) -> asyncio.Handle:
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
         def step() -> None:
             if (number := _CALL_NUMBER.get(None)) is not None:
                 self._announce(number)

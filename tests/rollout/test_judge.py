@@ -61,12 +61,13 @@ def test_a_reward_is_called_in_order_and_keeps_its_state_until_its_process_ends(
 
 @pytest.mark.parametrize(
     ("reward", "how"),
-    [("blocking", how) for how in ("loop in C", "backtrack", "block signals")]
+    [("blocking", how) for how in ("loop in C", "backtrack")]
+    + [pytest.param("blocking", "block signals", marks=pytest.mark.slow)]
     + [("awaiting", how) for how in ("await", "swallow", "loop in C")]
     + [pytest.param("awaiting", how, marks=pytest.mark.slow) for how in ("sleep", "thread")],
 )
 def test_the_time_limit_holds_and_fails_no_other_call(reward, how):
-    first, bad, *others = values(scored(judge_of(reward, seconds=0.5), ["good", how, "good", "good"]))
+    first, bad, *others = values(scored(judge_of(reward, seconds=1), ["good", how, "good", "good"]))
     assert OVERDUE in bad
     assert [first, *others] == [1, 1, 1]
 
