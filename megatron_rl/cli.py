@@ -6,9 +6,14 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from megatron_rl import __version__
 from megatron_rl.errors import InputError
+
+if TYPE_CHECKING:
+    from megatron_rl.training.job import Job
 
 _WITH_CONFIG = {
     "train": "train, or resume the run in the config's `save` folder",
@@ -61,6 +66,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command.add_argument("run_dir", type=Path)
     command.add_argument("out_dir", type=Path)
     command.add_argument("--adapter", action="store_true", help="write a LoRA run's adapters alone, as a PEFT folder")
+    command.add_argument(
+        "--float32", action="store_true", help="write float32, which keeps all of a merged LoRA update"
+    )
     words = list(sys.argv[1:] if argv is None else argv)
     end = words.index("--") if "--" in words else len(words)
     arguments, rest = parser.parse_known_args(words[:end])
@@ -77,7 +85,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(arguments)
     except (InputError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        from megatron_rl.training.terminal import printable
+
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
@@ -101,19 +111,22 @@ def _run(arguments: argparse.Namespace) -> int:
 
     from megatron_rl.commands import check, evaluate, export, score, show, train, verify
     from megatron_rl.models import layout
-    from megatron_rl.training.job import Job
-    from megatron_rl.training.run_folder import as_it_began
+    from megatron_rl.training.sampling import match_nccl_to_servers
+    from megatron_rl.training.terminal import printable
 
     transformers.utils.logging.disable_progress_bar()
     if arguments.command == "export":
-        return launch.run(export.export, (arguments.run_dir, arguments.out_dir, arguments.adapter), 1, 10, threads)
-    job = Job(arguments.config, arguments.overrides, reads_weights=arguments.command != "show")
+        options = (arguments.run_dir, arguments.out_dir, arguments.adapter, arguments.float32)
+        return launch.run(export.export, options, 1, 10, threads)
+    job = _load_job(arguments)
     if arguments.command == "show":
         with job.blame():
             show.show(job, arguments.rows, arguments.json)
         return 0
-    if arguments.command in ("check", "train"):
-        job = as_it_began(job)
+    match_nccl_to_servers(job)
+    if _broadcasts_to_other_hosts(job):
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "")  # The libraries then choose an interface, where we would choose loopback.
     if job.config.tensor_model_parallel_size > 1:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron overlaps TP's collectives only then.
     size = launch.world_size(arguments.nproc, layout.fewest_ranks(job.config))
@@ -121,7 +134,7 @@ def _run(arguments: argparse.Namespace) -> int:
     with job.blame():
         layout.data_parallel_size(job.config, size)
         if arguments.command == "check":
-            print(check.check(job, size))
+            print(printable(check.check(job, size)))
             return 0
         if arguments.command == "verify":
             return launch.run(verify.verify_command, (job,), *limits)
@@ -132,3 +145,26 @@ def _run(arguments: argparse.Namespace) -> int:
             score.check_score(job, arguments.out)
             return launch.run(score.score, (job, arguments.out), *limits)
     return train.train(job, *limits)
+
+
+def _load_job(arguments: argparse.Namespace) -> "Job":
+    """Load the config. A command that concerns a run which has begun gets the settings that the run began with."""
+    from megatron_rl.config.load import save_folder
+    from megatron_rl.training.job import Job
+    from megatron_rl.training.resume import job_of_run
+    from megatron_rl.training.run_folder import step_of
+
+    name, overrides = arguments.config, arguments.overrides
+    if arguments.command in ("train", "check", "show"):
+        return job_of_run(save_folder(name, overrides), name, overrides, reads_weights=arguments.command == "train")
+    if arguments.command == "eval" and arguments.checkpoint:
+        folder = arguments.checkpoint.expanduser().resolve()
+        return job_of_run(folder if step_of(folder) is None else folder.parent, name, overrides)
+    return Job(name, overrides)
+
+
+def _broadcasts_to_other_hosts(job: "Job") -> bool:
+    options = job.rl.sampler_options[1]
+    if getattr(options, "weights", None) != "broadcast":
+        return False
+    return any(urlsplit(url).hostname not in ("localhost", "127.0.0.1") for url in options.urls)

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from megatron_rl.errors import require
+from megatron_rl.options import require_local
 
 
 class Staged:
     """A hidden `path` beside `target`. Several ranks may write there between one rank's `begin` and `commit`."""
 
     def __init__(self, target: Path) -> None:
+        require_local(target, "path")
         self.target = target
         self.path = target.with_name(f".{target.name}.partial")
 
@@ -45,6 +47,7 @@ def staged(target: Path, *, folder: bool = False) -> Iterator[Path]:
 
 
 def require_unused(directory: Path) -> None:
+    require_local(directory, "path")
     require(
         not directory.exists() or (directory.is_dir() and not any(directory.iterdir())),
         f"{directory} is not empty, and nothing is ever overwritten. Choose a new folder, or remove this one.",

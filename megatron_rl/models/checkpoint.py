@@ -12,17 +12,16 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
-from megatron.core import dist_checkpointing, parallel_state
+from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor, ShardedTensorFactory
 from torch import Tensor
-from torch.distributed.checkpoint import FileSystemReader
 
-from megatron_rl import compat, ranks
-from megatron_rl.errors import InputError, require
+from megatron_rl import ranks
+from megatron_rl.errors import InputError, MissingHereError, require
 from megatron_rl.files import Staged, require_unused
+from megatron_rl.models import migrations, torch_dist
 from megatron_rl.schedule.model import Model
 
-FORMAT_VERSION = 1
 MANIFEST = "megatron_rl.json"
 TRACKER = "latest_checkpointed_iteration.txt"
 FUSED_NORMS = (
@@ -32,8 +31,6 @@ FUSED_NORMS = (
     ("self_attention.kv_layernorm.", "self_attention.linear_kv_up_proj.layer_norm_"),
     ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"),
 )
-# Without the version, megatron.training would take the weights for an ancient layout, and reorder them.
-_FOR_MEGATRON = {"checkpoint_version": 3.0, "iteration": 0}
 
 Entry: TypeAlias = ShardedTensor | ShardedTensorFactory  # Megatron's description of one tensor's shard, with its data
 Entries = dict[str, Entry]
@@ -63,19 +60,21 @@ class Stateful:
 
 
 def find_checkpoint(path: str | Path, where: str) -> Path:
-    """A checkpoint's own folder, from that or from the folder that Megatron's `save` names."""
+    """Find a checkpoint's own folder from that or from Megatron's `save` folder, and refuse one that is unsafe."""
     path = Path(path).expanduser()
     hint = ", or set load to null; a run resumes from `save` by itself" if where == "load" else ""
-    require(path.exists(), f"{where}: {path} does not exist. Name a Megatron distributed checkpoint{hint}.")
+    if not path.exists():
+        raise MissingHereError(f"{where}: {path} does not exist. Name a Megatron distributed checkpoint{hint}.")
     require(not any(path.glob("*.safetensors")), f"{where}: {path} is a Hugging Face folder. Name it in hf_model.")
     if (path / TRACKER).is_file():
         newest = (path / TRACKER).read_text().strip()
         path = path / (f"iter_{int(newest):07}" if newest.isdigit() else "release")
     require(
-        (path / "metadata.json").is_file() and (path / ".metadata").is_file(),
+        (path / "metadata.json").is_file() and (path / torch_dist.METADATA).is_file(),
         f"{where}: {path} is no Megatron distributed checkpoint. Name a folder with {TRACKER}, or one with "
         "metadata.json, in the torch_dist format.",
     )
+    torch_dist.read_metadata(path)
     return path
 
 
@@ -86,12 +85,7 @@ def read_manifest(directory: Path) -> Manifest:
         raise InputError(
             f"{directory} is no whole megatron_rl checkpoint ({error}). For weights alone, use `load`."
         ) from None
-    require(
-        manifest["format_version"] <= FORMAT_VERSION,
-        f"{directory} has checkpoint format {manifest['format_version']}; this release reads up to {FORMAT_VERSION}. "
-        "Upgrade megatron_rl.",
-    )
-    return manifest
+    return migrations.manifest(manifest, directory)
 
 
 def _described(model: Model, *, by_layer: bool = False) -> Iterator[tuple[str, Entry | ShardedObject]]:
@@ -132,7 +126,7 @@ def extra_states(model: Model) -> Entries:
 def empty_objects(directory: Path, prefix: str) -> Entries:
     """An empty extra state for each that a checkpoint has under `prefix`."""
     objects = {}
-    for name in FileSystemReader(directory).read_metadata().state_dict_metadata:
+    for name in torch_dist.read_metadata(directory).state_dict_metadata:
         if found := re.fullmatch(rf"({re.escape(prefix)}.*_extra_state)/shard_([\d.]+)_([\d.]+)", name):
             offset, shape = (tuple(map(int, numbers.split("."))) for numbers in found.groups()[1:])
             objects[name] = ShardedObject(found[1], None, shape, offset)
@@ -147,7 +141,7 @@ def as_sole_replica(entries: Entries) -> Entries:
 def save(directory: Path, parts: Sequence[Stateful], extra: Callable[[Path], None] | None = None) -> None:
     """Written beside `directory` and then renamed, so that a checkpoint is whole or absent."""
     staging = Staged(directory)
-    manifest: Manifest = {"format_version": FORMAT_VERSION}
+    manifest: Manifest = {"format_version": migrations.FORMAT_VERSION}
     entries: Entries = {}
     for part in parts:
         manifest |= part.manifest()
@@ -169,9 +163,12 @@ def save(directory: Path, parts: Sequence[Stateful], extra: Callable[[Path], Non
     ranks.on_every_rank(
         lambda: require(staging.path.is_dir(), f"Not every node sees {staging.path}. Save to a shared file system.")
     )
-    with compat.saving_without_helper_process():
-        dist_checkpointing.save(entries | _FOR_MEGATRON, str(staging.path))
-    ranks.on_first_rank(commit)
+    try:
+        torch_dist.save(staging.path, entries)
+        ranks.on_first_rank(commit)
+    except ranks.SharedError:
+        ranks.on_first_rank(staging.discard)  # On a full disk, the part that was written is in the way.
+        raise
 
 
 def restore(directory: Path, parts: Sequence[Stateful]) -> None:
@@ -185,10 +182,7 @@ def restore(directory: Path, parts: Sequence[Stateful]) -> None:
 @torch.no_grad()
 def load(directory: Path, entries: Entries, where: str) -> None:
     """Fill the tensors of `entries`, once the checkpoint is known to fit them."""
-    stored = {
-        key: tuple(entry.global_shape)
-        for key, entry in dist_checkpointing.load_tensors_metadata(str(directory)).items()
-    }
+    stored = torch_dist.stored_shapes(directory)
     entries = {name: _under_stored_key(entry, stored) for name, entry in entries.items()}
 
     def check() -> None:
@@ -206,14 +200,14 @@ def load(directory: Path, entries: Entries, where: str) -> None:
 
     ranks.on_every_rank(check)
     targets = {name: entry.data for name, entry in entries.items()}
-    loaded = dist_checkpointing.load(entries, str(directory))
+    loaded = torch_dist.load(directory, entries)
     for name, target in targets.items():
         target.copy_(loaded[name])
 
 
 def load_model(directory: Path, model: Model, vocab_size: int, where: str) -> None:
     """Weights alone, from any megatron-core checkpoint of the same architecture."""
-    stored = dist_checkpointing.load_tensors_metadata(str(directory))
+    stored = torch_dist.stored_shapes(directory)
     require(
         not any(key.startswith("lora.") for key in stored),
         f"{where}: {directory} holds adapters alone. Export it with --adapter, and name that folder in lora.adapter.",
@@ -224,7 +218,7 @@ def load_model(directory: Path, model: Model, vocab_size: int, where: str) -> No
     unused = sorted(key for key in weights.difference(*ranks.gather(used)) if _EXTRA_STATE not in key)
     load(directory, entries, where)
     require(not unused, f"{where}: {directory} also holds {', '.join(unused[:3])}. Describe the model that it holds.")
-    rows = stored["embedding.word_embeddings.weight"].global_shape[0]
+    rows = stored["embedding.word_embeddings.weight"][0]
     require(rows >= vocab_size, f"{where}: {directory} has {rows} embeddings, fewer than vocab_size. Correct that.")
 
 

@@ -1,114 +1,223 @@
-"""What makes a run this run. The layout, its length, and how often it saves or evaluates may change on a resume."""
+"""What run.json records of a run, and whether a config is that same run."""
 
+import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import MISSING, asdict, fields, is_dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from operator import attrgetter
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
-from megatron_rl.config.schema import Config, RLConfig
+from megatron_rl.config.load import shipped_recipe
+from megatron_rl.config.unread import unread_keys
 from megatron_rl.data.records import Row
 from megatron_rl.errors import brief
+from megatron_rl.models.migrations import FORMAT_VERSION
 from megatron_rl.registry import named, short_name
+from megatron_rl.training import stored_keys as keys
 from megatron_rl.training.job import Job
 
-DATA_FORMAT = "data_format"  # A run without it began when fewer of a row's columns were read.
-
-_FIXED = ("seed", "optimizer", "global_batch_size")
-_FIXED_RL = (
-    "temperature", "aggregation", "loss_scale_factor", "group_size", "prompts_per_rollout", "epochs_per_rollout",
-    "refill_tries", "max_new_tokens", "prompt_column", "answer_column", "completion_column", "messages_column",
-    "system_prompt", "chat_template", "chat_template_kwargs", "stop",
-)  # fmt: skip
-_SCHEDULE = (
-    "lr", "min_lr", "lr_decay_style", "lr_decay_iters", "lr_warmup_iters", "lr_warmup_fraction", "lr_warmup_init",
-    "lr_wsd_decay_style", "lr_wsd_decay_iters", "weight_decay", "clip_grad", "adam_beta1", "adam_beta2", "adam_eps",
-    "sgd_momentum",
-)  # fmt: skip
-
-
-def identity_of(job: Job) -> Row:
-    """As run.json stores it. Its keys, and the names of the fields within them, are released."""
-    config, rl = job.config, job.rl
-    identity = {name: getattr(config, name) for name in (*_FIXED, *_SCHEDULE)}
-    identity |= {f"rl.{name}": getattr(rl, name) for name in _FIXED_RL}
-    for name in ("hf_model", "load"):
-        source = getattr(config, name)
-        identity[name] = str(Path(source).resolve()) if source and Path(source).exists() else source
-    identity["architecture"] = asdict(job.architecture.shape)
-    identity["rl.shuffle"] = rl.shuffle is not False  # A checkpoint's data.json has the order of samples.
-    identity["data"] = job.data[rl.training_key].digest
-    identity[DATA_FORMAT] = 2
-    identity["rl.losses"] = {name: vars(loss) for name, loss in rl.objective.losses.items()}
-    identity["rl.rewards"] = {reward.name: reward.weight for reward in rl.reward_functions}
-    identity["rl.teacher"] = rl.teacher and asdict(rl.teacher)
-    identity["rl.teachers"] = rl.teachers and {name: asdict(teacher) for name, teacher in rl.teachers.items()}
-    identity["rl.critic"] = rl.critic and {"kind": rl.critic.kind, "warmup_steps": rl.critic.warmup_steps}
-    identity["rl.router_replay"] = rl.router_replay
-    identity["rl.self_distillation"] = rl.self_distillation and asdict(rl.self_distillation)
-    identity["rl.rollout"] = rl.rollout and short_name(rl.rollout)
-    identity["rl.model_provider"] = rl.model_provider and short_name(rl.model_provider)
-    identity["rl.lora"] = job.lora and job.lora.summary()
-    identity["spec"] = config.spec and config.spec[-1]
-    identity["rl.episode"] = rl.episode and short_name(rl.episode)
-    as_written = {
-        "rl.advantage": {short_name(name): options or {} for name, options in named(rl.advantage)},
-        "rl.rollout_correction": rl.rollout_correction,
-        "options under rl.rewards": {reward.name: reward.options for reward in rl.reward_functions},
-    }
-    identity |= {key: json.dumps(value, sort_keys=True, default=str) for key, value in as_written.items()}
-    return as_stored(identity)
+_CORRECTION = "rl.rollout_correction"
+_DECIDE_THE_CORRECTION = ("rl.max_staleness", "rl.sampler", "bf16", "fp16")
 
 
 def as_stored(values: Mapping[str, object]) -> Row:
+    """Give the values as they come back from a JSON file."""
     return json.loads(json.dumps(values, default=str))
 
 
-def difference(job: Job, stored: Row, stored_config: Row) -> str | None:
-    """How a stored run differs from this one, if it does.
+def record_of(job: Job, first_format: int = FORMAT_VERSION) -> Row:
+    """Build the contents of run.json. docs/checkpoints.md describes its keys."""
+    settings = settings_of(job)
+    restored = {".".join(map(short_name, path)) for path in job.kept.defaults} if job.kept else set()
+    chosen = given_settings(job.loaded.values).keys() - restored
+    name, recipe = shipped_recipe(job.name, job.overrides)
+    recipe = by_dotted_key(job.kept.recipe if job.kept else recipe)
+    return as_stored(
+        {
+            "format_version": FORMAT_VERSION,
+            "first_format": first_format,
+            "settings": settings,
+            "defaults": [key for key in settings if key not in chosen],
+            "recipes": {name: {key: recipe[key] for key in keys.FROM_RECIPE if key in recipe}} if name else {},
+            "architecture": _architecture_of(job),
+            "data": _data_of(job),
+        }
+    )
 
-    An older release recorded fewer keys. One that it left out has its default, unless that run's config set it.
-    """
-    stored = _with_new_options(job, stored)
-    for key, now in identity_of(job).items():
-        if key in _SCHEDULE and job.config.override_opt_param_scheduler:
-            continue
-        if key in stored:
-            then = stored[key]
-        else:
-            key = key.removeprefix("options under ")
-            then, now = _as_written(stored_config, key), _as_written(as_stored(job.loaded.values), key)
-        if then != now:
-            hint = " To go on with the new value, set override_opt_param_scheduler." if key in _SCHEDULE else ""
-            return f"its {key} was {brief(then, 200)}, and is now {brief(now, 200)}.{hint}"
-    return None
 
+def settings_of(job: Job) -> Row:
+    """Give the value in effect of each recorded config key, by its dotted name."""
+    config, rl, shape = job.config, job.rl, job.architecture.shape
+    plain = [key for key in (*keys.FIXED, *keys.SCHEDULE, *keys.ADJUSTABLE) if key != "rl.critic.lr"]
+    settings = {key: attrgetter(key)(config) for key in plain}
+    for key in ("hf_model", "load"):
+        if settings[key] and Path(settings[key]).exists():
+            settings[key] = str(Path(settings[key]).resolve())
+    for key in ("rl.model_provider", "rl.rollout", "rl.episode"):
+        settings[key] = settings[key] and short_name(settings[key])
+    settings["spec"] = config.spec and config.spec[-1]
+    settings["rl.shuffle"] = rl.shuffles
+    settings["rl.sampler"] = rl.sampler_options[0]
+    settings["rl.teachers"] = rl.teachers and {name: {"hf_model": one.hf_model} for name, one in rl.teachers.items()}
+    if config.hf_model or shape.is_gated or shape["squared_relu"]:
+        del settings["bias_gelu_fusion"]  # It has no say in this model's activation.
 
-def _with_new_options(job: Job, stored: Row) -> Row:
-    stored = dict(stored)
+    lora = job.lora
     sections = {
-        "architecture": job.architecture.shape,
-        "rl.teacher": job.rl.teacher,
-        "rl.self_distillation": job.rl.self_distillation,
+        "rl.teacher": rl.teacher,
+        "rl.critic": rl.critic,
+        "rl.lora": lora and SimpleNamespace(rank=lora.rank, alpha=lora.scale * lora.rank, targets=lora.targets),
+        "rl.self_distillation": rl.self_distillation,
+        _CORRECTION: rl.objective.correction,
     }
     for key, section in sections.items():
-        if stored.get(key):
-            stored[key] = _defaults(section) | stored[key]
-    if "rl.losses" in stored:
-        losses = job.rl.objective.losses
-        stored["rl.losses"] = {name: _defaults(losses.get(name)) | held for name, held in stored["rl.losses"].items()}
-    return stored
+        settings[key] = section is not None
+        if section is not None:
+            settings |= {f"{key}.{option}": getattr(section, option) for option in keys.SECTIONS[key]}
+
+    choices = {
+        "rl.losses": {name: _options_of(loss) for name, loss in rl.objective.losses.items()},
+        "rl.advantage": {short_name(name): _options_of(rl.objective.advantage) for name, _ in named(rl.advantage)},
+        "rl.rewards": {reward.name: reward.options | {"weight": reward.weight} for reward in rl.reward_functions},
+    }
+    for key, options_by_name in choices.items():
+        settings |= _flattened(key, options_by_name)
+    return as_stored(settings)
 
 
-def _as_written(values: Row, key: str) -> object:
-    if key.startswith("rl."):
-        return (_defaults(RLConfig) | values.get("rl", {})).get(key.removeprefix("rl."))
-    return (_defaults(Config) | values).get(key)
+def given_settings(values: Mapping[str, Any]) -> Row:
+    """Give what a config's files and overrides have set, under the names that `settings_of` uses."""
+    given = by_dotted_key(values)
+    for key in ("bf16", _CORRECTION):
+        if given.get(key) is None:  # Here null asks for the default.
+            given.pop(key, None)
+    for key in keys.SECTIONS:
+        if isinstance(given.get(key), Mapping):
+            given |= {f"{key}.{option}": value for option, value in given[key].items()}
+    for key in keys.CHOICES:
+        if key in given:
+            given |= _flattened(key, {short_name(name): options or {} for name, options in named(given[key] or [])})
+    if given.get("rl.lora.adapter"):  # The adapter's folder sets these.
+        given |= dict.fromkeys(("rl.lora.rank", "rl.lora.alpha", "rl.lora.targets"))
+    return given
 
 
-def _defaults(options: object) -> Row:
-    defaults = {}
-    for field in fields(options) if is_dataclass(options) else ():
-        default = field.default if field.default_factory is MISSING else field.default_factory()
-        if field.init and default is not MISSING:
-            defaults[field.name] = default
-    return as_stored(defaults)
+def by_dotted_key(values: Mapping[str, Any]) -> Row:
+    """Lift the keys under `rl` to the top level, as "rl.temperature"."""
+    top = {key: value for key, value in values.items() if key != "rl"}
+    return top | {f"rl.{key}": value for key, value in values.get("rl", {}).items()}
+
+
+def changed_settings(job: Job, stored: Row) -> dict[str, tuple[object, object]]:
+    """Give the stored and the present value of each setting that differs, and that this run reads."""
+    then, now, given = stored["settings"], settings_of(job), given_settings(job.loaded.values)
+    ignored = set(unread_keys(job.config))
+    # A default correction follows the user's changes to what it corrects for.
+    is_default = _CORRECTION in stored["defaults"] and _CORRECTION not in given
+    if is_default and any(then[key] != now[key] for key in _DECIDE_THE_CORRECTION):
+        ignored.add(_CORRECTION)
+    if not any(term.corrected for term in job.rl.objective.total().terms):
+        ignored.add(_CORRECTION)
+    changed = {}
+    for key in now | then:
+        section = ".".join(key.split(".")[:2])
+        if key in ignored or section in ignored:
+            continue
+        if key not in then and key not in given:  # It is an option that is newer than the run, at its default.
+            continue
+        if key not in now and section not in keys.CHOICES:
+            continue
+        if then.get(key) != now.get(key):
+            changed[key] = then.get(key), now.get(key)
+    return changed
+
+
+def difference(job: Job, stored: Row) -> str | None:
+    """Say how the stored run differs from this config's, or give None if it is the same run."""
+    return next(_differences(job, stored), None)
+
+
+def _differences(job: Job, stored: Row) -> Iterator[str]:
+    for key, (then, now) in changed_settings(job, stored).items():
+        if key in keys.ADJUSTABLE or (key in keys.SCHEDULE and job.config.override_opt_param_scheduler):
+            continue
+        remedy = ""
+        if key in (*keys.FIXED, *keys.SCHEDULE) and key not in keys.NEVER_RESTORED:
+            remedy = f" To go on with that run, set {key} to {json.dumps(then)}."
+        if key in keys.SCHEDULE:
+            remedy += " To go on with the new value, set override_opt_param_scheduler."
+        yield f"its {key} was {brief(then, 200)}, and is now {brief(now, 200)}.{remedy}"
+    for key, now in _architecture_of(job).items():
+        then = stored["architecture"][key]
+        # Unless positions are learned, this is only a limit on seq_length, which the user may have to raise.
+        is_only_a_limit = key == "max_position_embeddings" and job.architecture.shape.most_positions is None
+        if then != now and not is_only_a_limit:
+            yield f"its architecture's {key} was {brief(then, 200)}, and is now {brief(now, 200)}."
+    then, now = stored["data"], _data_of(job)
+    if then["digest"] != now["digest"]:
+        yield _changed_data(f"rl.{job.rl.training_key}", then["sets"], now["sets"])
+    yield from _changed_rows(job, stored, now)
+
+
+def _changed_data(key: str, then: list[Row], now: list[Row]) -> str:
+    names_then, names_now = ([one["name"] for one in sets] for sets in (then, now))
+    if len(then) != len(now) or (names_then != names_now and set(names_then) == set(names_now)):
+        return f"its {key} had the sets {brief(names_then, 200)}, and now has {brief(names_now, 200)}."
+    for before, after in zip(then, now, strict=True):
+        if len(now) > 1 and before["weight"] != after["weight"]:
+            return f"its {key}.{after['name']}.weight was {before['weight']:g}, and is now {after['weight']:g}."
+    for before, after in zip(then, now, strict=True):
+        if before["files"] and before["files"] != after["files"]:
+            name = key if after["name"] is None else f"{key}.{after['name']}"
+            return f"the files of its {name}, in {after['path']}, are not those that it began with."
+    return f"the files of its {key} are not those that it began with."
+
+
+def _changed_rows(job: Job, stored: Row, now: Row) -> Iterator[str]:
+    """The position in the data counts among the rows that fit, so those must stay the same."""
+    then, length = stored["data"], stored["settings"]["seq_length"]
+    remedy = f"To go on with that run, set seq_length to {json.dumps(length)}"
+    if then["skipped"] is not None:
+        if then["kept"] != now["kept"]:
+            yield (
+                f"it skipped {then['skipped']} rows as too long, and this config skips {now['skipped']}, or other "
+                f"ones. Going on would repeat some rows and miss others. {remedy}."
+            )
+    elif length != job.config.seq_length and (now["skipped"] or length is None or length < job.seq_length):
+        yield (
+            "it has not recorded which rows it skipped as too long, and another seq_length may skip others. "
+            f"{remedy}; from then on, any length that keeps the same rows is allowed."
+        )
+
+
+def _architecture_of(job: Job) -> Row:
+    return as_stored({key: getattr(job.architecture.shape, key) for key in keys.ARCHITECTURE})
+
+
+def _data_of(job: Job) -> Row:
+    dataset = job.data[job.rl.training_key]
+    sets = [
+        {
+            "name": one.name,
+            "path": str(one.source),
+            "weight": one.source.weight,
+            "files": [table.digest for table in one.tables],
+        }
+        for one in dataset.index.files.sets
+    ]
+    kept = hashlib.sha256(dataset.index.findings.kept.tobytes()).hexdigest() if dataset.skipped else None
+    return {"digest": dataset.digest, "sets": sets, "skipped": dataset.skipped, "kept": kept}
+
+
+def _options_of(term: Any) -> Row:
+    """Give a loss's or an advantage's options under their config keys."""
+    return {field.name: getattr(term, field.name) for field in fields(term) if field.init} if is_dataclass(term) else {}
+
+
+def _flattened(key: str, options_by_name: Mapping[str, Mapping[str, object]]) -> Row:
+    flat: Row = {key: sorted(options_by_name)}
+    for name, options in options_by_name.items():
+        flat |= {f"{key}.{name}.{option}": value for option, value in options.items()}
+    return flat

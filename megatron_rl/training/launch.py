@@ -1,6 +1,7 @@
 """Starting local ranks, and ending all of them when one ends badly or a signal comes."""
 
 import contextlib
+import ctypes
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -15,6 +16,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
+from typing import Any, NoReturn
 
 import psutil
 import torch
@@ -22,19 +24,34 @@ import torch.distributed as dist
 
 from megatron_rl import ranks
 from megatron_rl.errors import InputError, SetupWarning
+from megatron_rl.training.terminal import printable
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_NOISY_LIBRARIES = (
+    "megatron", "torch", "transformers", "huggingface_hub", "transformer_engine", "apex", "triton", "torchao",
+    "nvidia_resiliency_ext", "modelopt", "fla", "matplotlib",
+)  # fmt: skip
+_FORMAT_WARNING = warnings.formatwarning
+_PR_SET_CHILD_SUBREAPER = 36
 _LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe", "remote process exited", "Connection closed")
 
 
 def quiet() -> None:
-    """Megatron warns of every optional package that is missing. MEGATRON_RL_VERBOSE=1 shows it all."""
-    if not os.environ.get("MEGATRON_RL_VERBOSE"):
-        warnings.simplefilter("ignore")
-        warnings.simplefilter("default", SetupWarning)
-        logging.disable(logging.WARNING)
-        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    """Hide the libraries' warnings, and show the user's own. MEGATRON_RL_VERBOSE=1 shows them all."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    warnings.formatwarning = lambda *parts, **named: printable(_FORMAT_WARNING(*parts, **named))
+    if os.environ.get("MEGATRON_RL_VERBOSE"):
+        return
+    # A library's warning may be filed under its caller, which is then this package or an import.
+    modules = "|".join([*_NOISY_LIBRARIES, "megatron_rl", "importlib", "multiprocessing"])
+    warnings.filterwarnings("ignore", module=rf"({modules})(\.|$)")
+    warnings.simplefilter("default", SetupWarning)
+    # torch gives many of its loggers a level of their own, and these two libraries set theirs when they are imported.
+    for name in (*_NOISY_LIBRARIES, *logging.root.manager.loggerDict):
+        if name.partition(".")[0] in _NOISY_LIBRARIES:
+            logging.getLogger(name).setLevel(logging.ERROR)
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
 class StopRequest:
@@ -83,37 +100,43 @@ def world_size(requested: int | None, fewest: int) -> int:
 def run(
     work: Callable[..., int | None], arguments: Sequence[object], size: int, timeout_minutes: float, threads: int
 ) -> int:
-    """Run `work` as one of a launcher's ranks, or on `size` new local ones. Returns the exit code."""
-    if ranks.launched() or size == 1:
-        return _as_rank(work, arguments, timeout_minutes, threads)
+    """Run `work` as one of a launcher's ranks, or on `size` new local ones, and return the exit code.
+
+    Even a lone local rank is a child process, since only a parent can tell that it exited before its work was done.
+    """
+    if ranks.launched():
+        code = _as_rank(work, arguments, timeout_minutes, threads)
+        if code and size > 1:
+            _exit_at_once(code)
+        return code
     if 0 < torch.cuda.device_count() < size:
         raise InputError(
             f"--nproc: {size} ranks need as many GPUs, and there are {torch.cuda.device_count()}. Use fewer."
         )
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
         environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(size)}
     context = multiprocessing.get_context("fork") if _can_fork() else multiprocessing.get_context("spawn")
     shared: bytes | tuple = (work, arguments, timeout_minutes, max(1, threads // size))
     if not _can_fork():
         shared = pickle.dumps(shared)  # Unpickling imports Megatron, which must wait until the rank is quiet.
-    processes = [
-        context.Process(target=_child, args=(environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, shared))
-        for rank in range(size)
-    ]
+    returned = context.RawArray("b", size)  # Each rank sets its flag when its work has returned or raised.
+    processes = [context.Process(target=_child, args=(rank, environment, shared, returned)) for rank in range(size)]
+    _adopt_orphans()
     sys.stdout.flush()
     for process in processes:
         process.start()
-    descendants: set[psutil.Process] = set()
+    # Besides the ranks, these are helpers of this process, such as multiprocessing's own.
+    started = set(psutil.Process().children())
     try:
-        return _supervise(processes, descendants)
+        return _supervise(processes, returned, started)
     finally:
         for process in processes:
             process.kill()
             process.join()
-        for descendant in descendants:
-            with contextlib.suppress(psutil.Error):
-                descendant.kill()
+        while orphans := set(psutil.Process().children()) - started:
+            for orphan in orphans:
+                orphan.kill()
+                orphan.wait()
 
 
 def _can_fork() -> bool:
@@ -121,8 +144,14 @@ def _can_fork() -> bool:
     return sys.platform == "linux" and not torch.cuda.device_count()
 
 
-def _supervise(processes: Sequence[BaseProcess], descendants: set[psutil.Process]) -> int:
-    """It notes the ranks' `descendants` as it goes, since those of a killed rank can no longer be found."""
+def _adopt_orphans() -> None:
+    """Have Linux make this process the parent of whatever a dead rank leaves behind, so that it can be found."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _supervise(processes: Sequence[BaseProcess], returned: Any, started: set[psutil.Process]) -> int:
+    """Wait until all ranks have finished or one has failed, and return the exit code."""
 
     def forward(*_: object) -> None:
         for process in processes:
@@ -130,37 +159,60 @@ def _supervise(processes: Sequence[BaseProcess], descendants: set[psutil.Process
 
     for number in _STOP_SIGNALS:
         signal.signal(number, forward)
-    running = {process.sentinel: rank for rank, process in enumerate(processes)}
+    running = dict(enumerate(processes))
     while running:
-        descendants.difference_update([found for found in descendants if not found.is_running()])
-        for rank in running.values():
-            with contextlib.suppress(psutil.Error):
-                descendants.update(psutil.Process(processes[rank].pid).children(recursive=True))
-        # A rank's forked children hold its sentinel open after its death.
-        ended = multiprocessing.connection.wait(list(running), timeout=1)
-        for sentinel in [one for one, rank in running.items() if one in ended or not processes[rank].is_alive()]:
-            rank = running.pop(sentinel)
-            processes[rank].join()
-            if (code := processes[rank].exitcode or 0) < 0:
+        # A rank's forked children hold its sentinel open after its death, so the wait has a limit.
+        multiprocessing.connection.wait([process.sentinel for process in running.values()], timeout=1)
+        for orphan in set(psutil.Process().children()) - started:
+            os.waitpid(orphan.pid, os.WNOHANG)  # One that has ended would otherwise stay a zombie.
+        for rank, process in list(running.items()):
+            code = process.exitcode
+            if code is None:
+                continue
+            del running[rank]
+            if code < 0:
                 hint = " Running out of memory is the usual cause." if code == -signal.SIGKILL else ""
                 print(f"error: rank {rank} was ended by {signal.Signals(-code).name}.{hint}", file=sys.stderr)
+                return 128 - code
+            if not returned[rank]:
+                print(
+                    f"error: rank {rank} exited with code {code} before its work was done. Look for a call of "
+                    "os._exit in your own code, or in a library that it uses.",
+                    file=sys.stderr,
+                )
+                return 1
             if code:
-                return code if code > 0 else 128 - code
+                return code
     return 0
 
 
-def _child(environment: dict[str, str], shared: bytes | tuple) -> None:
+def _child(rank: int, environment: dict[str, str], shared: bytes | tuple, returned: Any) -> None:
     def follow_parent() -> None:
         parent = multiprocessing.parent_process()
         assert parent is not None
         parent.join()
+        for descendant in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                descendant.kill()
         os._exit(1)
 
     threading.Thread(target=follow_parent, daemon=True).start()
-    os.environ.update(environment)
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    if len(returned) > 1:
+        os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    if rank == 0:
+        with contextlib.suppress(OSError):  # multiprocessing has closed it, and a breakpoint in a reward needs it.
+            sys.stdin = open(0, closefd=False)  # noqa: SIM115
     quiet()
-    sys.exit(_as_rank(*(pickle.loads(shared) if isinstance(shared, bytes) else shared)))
+    code = _as_rank(*(pickle.loads(shared) if isinstance(shared, bytes) else shared))
+    returned[rank] = 1
+    if code:
+        _exit_at_once(code)
+
+
+def _exit_at_once(code: int) -> NoReturn:
+    """Skip Python's orderly exit, which could wait for ranks that are inside a collective."""
+    sys.stdout.flush()
+    os._exit(code)
 
 
 def _as_rank(work: Callable[..., int | None], arguments: Sequence[object], timeout_minutes: float, threads: int) -> int:
@@ -171,27 +223,25 @@ def _as_rank(work: Callable[..., int | None], arguments: Sequence[object], timeo
         dist.barrier()
         dist.destroy_process_group()
         return code
-    except Exception as error:
-        code = _explain(error)
+    except KeyboardInterrupt:
+        return 130
+    except BaseException as error:  # A user's sys.exit(0) is a failure too.
+        return _explain(error)
     finally:
         for child in multiprocessing.active_children():  # such as a reward's pool, which exiting would wait for
             child.kill()
-    if dist.is_initialized() and dist.get_world_size() > 1:
-        sys.stdout.flush()
-        os._exit(code)  # An orderly exit could wait for ranks that are inside a collective.
-    return code
 
 
-def _explain(error: Exception) -> int:
+def _explain(error: BaseException) -> int:
     """Print the first cause first. Ranks that only echo it hold back, and are usually ended meanwhile."""
     rank = dist.get_rank() if dist.is_initialized() else 0
     if isinstance(error, InputError):
         time.sleep(2 if rank else 0)
-        print(f"error: {error}", file=sys.stderr, flush=True)
+        print(printable(f"error: {error}"), file=sys.stderr, flush=True)
         return 2
     if isinstance(error, RuntimeError) and any(text in str(error) for text in _LOST_PEER):
         time.sleep(4)
         print(f"error: rank {rank} lost another rank, whose own output has the cause.", file=sys.stderr, flush=True)
         return 1
-    print(f"error: rank {rank} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+    print(printable(f"error: rank {rank} failed:\n{traceback.format_exc()}"), file=sys.stderr, flush=True)
     return 1

@@ -5,17 +5,14 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
-
-from safetensors import safe_open
-from safetensors.torch import save_file
-from torch import Tensor
+from typing import Any, TypeVar
 
 from megatron_rl import ranks
 from megatron_rl.data.datasets import Dataset
 from megatron_rl.data.records import Row
-from megatron_rl.errors import warn
+from megatron_rl.models import migrations
 from megatron_rl.samples import Sample, as_sample
+from megatron_rl.training import pending as pending_files
 
 T = TypeVar("T")
 
@@ -53,76 +50,60 @@ class Progress:
     def rows(self, dataset: Dataset[T], position: int, count: int, seed: int) -> list[int]:
         return dataset.mixture.indices(position, count, seed if self.shuffles else None)
 
+    def hold(self, updates: list[Update]) -> None:
+        """Take a new rollout's updates, once it is known that a checkpoint could store them. Every rank must call."""
+        self.pending = updates
+        if len(updates) > 1:  # A rollout's only update is trained before any checkpoint.
+            ranks.together(
+                lambda: pending_files.check(sample for batch in self._batches().values() for sample in batch)
+            )
+
     def write_share(self, scratch: Path, replica: ranks.Replica) -> None:
-        """Each replica's first rank writes its pending samples, as tensors."""
-        if replica.member or not self.pending:
-            return
-        tensors: dict[str, Tensor] = {}
-        others: list[Row] = []
-        for batch, samples in enumerate(self._batches().values()):
-            for sample in samples:
-                own = {name: value for name, value in sample.items() if isinstance(value, Tensor)}
-                tensors |= {f"{len(others)}/{name}": value.contiguous().clone() for name, value in own.items()}
-                rest = {name: value for name, value in sample.items() if name not in own}
-                others.append({"batch": batch, "tensors": list(own), "fields": rest})
-        scratch.mkdir(exist_ok=True)
-        tensors_file, index_file = share_files(scratch, replica.number)
-        index_file.write_text(json.dumps(others, default=str))
-        save_file(tensors, tensors_file)
-        tensors_file.chmod(index_file.stat().st_mode)  # safetensors writes for the owner alone.
+        """Write this replica's pending samples, if this is its first rank."""
+        if replica.member == 0 and self.pending:
+            scratch.mkdir(exist_ok=True)
+            pending_files.write(scratch, replica.number, list(self._batches().values()))
 
     def write(self, directory: Path, scratch: Path, replica: ranks.Replica) -> None:
-        """On the first rank, after `write_share`."""
+        """Put data.json and every replica's files in a checkpoint. The first rank calls it after `write_share`."""
         batches = list(self._batches())
-        shares = replica.count if self.pending else 0
-        for number in range(shares):
-            for path in share_files(scratch, number):
+        count = replica.count if self.pending else 0
+        for number in range(count):
+            for path in pending_files.paths(scratch, number):
                 path.rename(directory / path.name)
         shutil.rmtree(scratch, ignore_errors=True)
-        pending = [{"batch": batches.index(id(one.samples)), "metrics": one.metrics} for one in self.pending]
-        state = {"position": self.position, "shuffles": self.shuffles, "started": self.started}
-        (directory / FILE).write_text(json.dumps(state | {"pending": pending, "shares": shares}))
+        state = {
+            "format_version": migrations.FORMAT_VERSION,
+            "position": self.position,
+            "started": self.started,
+            "pending": [{"batch": batches.index(id(one.samples)), "metrics": one.metrics} for one in self.pending],
+            "pending_files": count,
+        }
+        (directory / FILE).write_text(json.dumps(state))
 
-    def load(self, directory: Path, replica: ranks.Replica, *, of_samples: bool) -> None:
-        """Groups are dealt out anew, since the layout may have changed."""
-        path = directory / FILE
-        state = json.loads(path.read_text())
-        self.position = state["position"]
-        self.started = state.get("started", [])
-        # Another order would repeat some rows of this epoch and miss others. Older runs never shuffled samples.
-        if of_samples and state.get("shuffles", False) != self.shuffles:
-            self.shuffles = not self.shuffles
-            if ranks.is_first():
-                warn(f"rl.shuffle: this run goes on as it began, {'shuffled' if self.shuffles else 'in file order'}.")
-        batches = _read_shares(directory, state.get("shares", 0), replica)
-        for one in state["pending"]:
-            if "samples" in one:  # Older runs held them as JSON.
-                samples = [as_sample(fields, str(path)) for fields in one["samples"] if _is_ours(fields, replica)]
-            else:
-                samples = batches.setdefault(one["batch"], [])
-            self.pending.append(Update(samples, one["metrics"]))
+    def load(self, directory: Path, replica: ranks.Replica, **_: object) -> None:
+        """Go on from a checkpoint. Groups are divided over the replicas anew, since the layout may have changed."""
+
+        def is_ours(fields: Mapping[str, Any]) -> bool:
+            return fields["group"] % replica.count == replica.number
+
+        state = read_state(directory)
+        self.position, self.started = state["position"], state["started"]
+        batches: dict[int, list[Sample]] = {one["batch"]: [] for one in state["pending"]}
+        for batch, rows in enumerate(state.get("samples", [])):
+            batches[batch] = [as_sample(fields, str(directory / FILE)) for fields in rows if is_ours(fields)]
+        for number in range(state["pending_files"]):
+            for batch, sample in pending_files.read(directory, number, is_ours):
+                batches[batch].append(sample)
+        for samples in batches.values():
+            samples.sort(key=lambda sample: sample["group"])
+        self.pending = [Update(batches[one["batch"]], one["metrics"]) for one in state["pending"]]
 
     def _batches(self) -> dict[int, list[Sample]]:
-        """Each once, though every epoch has an update for it."""
+        """Give each pending batch once, though every epoch has an update for it."""
         return {id(update.samples): update.samples for update in self.pending}
 
 
-def share_files(directory: Path, number: int) -> tuple[Path, Path]:
-    """The first is in the safetensors format, whose own ending would make the folder pass for a model's."""
-    return directory / f"pending-{number}.tensors", directory / f"pending-{number}.json"
-
-
-def _read_shares(directory: Path, shares: int, replica: ranks.Replica) -> dict[int, list[Sample]]:
-    batches: dict[int, list[Sample]] = {}
-    for number in range(shares):
-        tensors_file, index_file = share_files(directory, number)
-        with safe_open(tensors_file, "pt") as tensors:
-            for place, entry in enumerate(json.loads(index_file.read_text())):
-                if _is_ours(entry["fields"], replica):
-                    fields = {name: tensors.get_tensor(f"{place}/{name}").clone() for name in entry["tensors"]}
-                    batches.setdefault(entry["batch"], []).append(Sample(entry["fields"] | fields, str(tensors_file)))
-    return {batch: sorted(samples, key=lambda sample: sample["group"]) for batch, samples in batches.items()}
-
-
-def _is_ours(fields: Mapping[str, int], replica: ranks.Replica) -> bool:
-    return fields["group"] % replica.count == replica.number
+def read_state(directory: Path) -> Row:
+    """Read a checkpoint's data.json, in today's format."""
+    return migrations.data_state(json.loads((directory / FILE).read_text()), directory / FILE)

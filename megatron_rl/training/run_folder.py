@@ -12,22 +12,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from safetensors import SafetensorError, safe_open
-from torch.distributed.checkpoint import CheckpointException, FileSystemReader
+from safetensors import safe_open
 
-from megatron_rl import ranks
-from megatron_rl.config.load import split_overrides
 from megatron_rl.data.records import Row
-from megatron_rl.errors import InputError, brief, require, warn
+from megatron_rl.errors import InputError, brief, require
 from megatron_rl.files import staged
+from megatron_rl.models import migrations, torch_dist
 from megatron_rl.models.checkpoint import MANIFEST, TRACKER
-from megatron_rl.training import progress
-from megatron_rl.training.identity import DATA_FORMAT, as_stored, difference, identity_of
+from megatron_rl.training import pending, progress
+from megatron_rl.training.identity import as_stored, difference, given_settings, record_of
 from megatron_rl.training.job import Job
 
-_IDENTITY = "run.json"
+RECORD = "run.json"
 _CONFIG = "config.json"
 METRICS, EVALUATIONS = "metrics.jsonl", "eval.jsonl"
+AUTOSAVE = "autosave"  # an empty file that marks a checkpoint which was saved by the clock alone
 
 
 def step_of(checkpoint: Path) -> int | None:
@@ -57,21 +56,25 @@ def _damage(checkpoint: Path) -> str | None:
     try:
         for path in (checkpoint / MANIFEST, checkpoint / "metadata.json"):
             json.loads(path.read_text())
-        path = checkpoint / ".metadata"
+        path = checkpoint / torch_dist.METADATA
+        path.stat()
         sizes: dict[str, int] = {}
-        for stored in FileSystemReader(checkpoint).read_metadata().storage_data.values():
+        for stored in torch_dist.read_metadata(checkpoint).storage_data.values():
             sizes[stored.relative_path] = max(sizes.get(stored.relative_path, 0), stored.offset + stored.length)
         for name, size in sizes.items():
             path = checkpoint / name
-            require(path.stat().st_size >= size, f"it has {path.stat().st_size} of {size} bytes")
+            if path.stat().st_size < size:
+                return f"{path} is damaged (it has {path.stat().st_size} of {size} bytes)"
         path = checkpoint / progress.FILE
         is_a_runs = (checkpoint.parent / _CONFIG).exists()  # `Engine.save_state` alone writes no such file.
-        for number in range(json.loads(path.read_text()).get("shares", 0) if is_a_runs else 0):
-            tensors, index = progress.share_files(checkpoint, number)
+        for number in range(progress.read_state(checkpoint)["pending_files"] if is_a_runs else 0):
+            tensors, index = pending.paths(checkpoint, number)
             safe_open(path := tensors, "pt")
             json.loads((path := index).read_text())
     except FileNotFoundError:
         return f"{path} is missing"
+    except InputError as error:
+        return str(error).removesuffix(".")
     except Exception as error:  # Each reader has errors of its own.
         return f"{path} is damaged ({error})"
     return None
@@ -90,20 +93,21 @@ def _holds_a_line(path: Path) -> bool:
     return path.is_file() and path.read_text().endswith("\n")
 
 
-def as_it_began(job: Job) -> Job:
-    """The `dapo` recipe has gained a length penalty. A run that began without one goes on without it."""
-    folder = Path(job.config.save).expanduser()
-    if not any(reward.is_length_penalty for reward in job.rl.reward_functions) or not checkpoints(folder):
-        return job
-    stored = read_lines(folder / _IDENTITY) or [{}]
-    if stored[0].get("rl.rewards", {}).keys() != {r.name for r in job.rl.reward_functions if not r.is_length_penalty}:
-        return job
-    if ranks.is_first():
-        warn(
-            f"rl.rewards: {folder} began without length_penalty, and goes on so. To use it, set `save` to a new folder."
-        )
-    overrides, flags = split_overrides(job.overrides)
-    return Job(job.name, [*overrides, "rl.rewards.length_penalty=false", "--", *flags])
+def read_record(folder: Path) -> Row | None:
+    """Read run.json in today's format, or give None if no run in this folder has taken a step."""
+    path = folder / RECORD
+    if not _holds_a_line(path) or not (checkpoints(folder) or read_lines(folder / METRICS)):
+        return None
+    newest = _newest_whole(folder)
+    stored, config = read_lines(path)[:1], read_lines(folder / _CONFIG) or [{}]
+    try:
+        record = migrations.run_record(stored[0], path, given_settings(config[0]), newest and newest / progress.FILE)
+        parts = {
+            key: record[key] for key in ("first_format", "settings", "defaults", "recipes", "architecture", "data")
+        }
+    except (AttributeError, LookupError, TypeError) as error:
+        raise InputError(f"{path} or {_CONFIG} beside it is damaged ({error!r}). Restore it.") from None
+    return parts
 
 
 class RunFolder:
@@ -121,28 +125,21 @@ class RunFolder:
         require(not self.path.is_file(), f"save: {self.path} is a file. {remedy}")
         step = max(checkpoints(self.path), default=0)
         is_ours = step and (self.checkpoint(step) / MANIFEST).is_file()
-        if is_ours and not _holds_a_line(self.path / _IDENTITY):
+        if is_ours and not _holds_a_line(self.path / RECORD):
             raise InputError(
-                f"save: {self.path / _IDENTITY} is missing or cut, so nothing shows that this is the same run. Restore "
+                f"save: {self.path / RECORD} is missing or cut, so nothing shows that this is the same run. Restore "
                 f"it, or start a new run from the weights with load={_newest_whole(self.path) or 'A_CHECKPOINT'}."
             )
-        if not _holds_a_line(self.path / _IDENTITY):
+        if not _holds_a_line(self.path / RECORD):
             # A launcher's log may be there already.
             foreign = [p.name for p in self.path.glob("[!.]*") if p.suffix not in (".log", ".out", ".err")]
             require(not foreign, f"save: {self.path} holds {brief(sorted(foreign))}, which is not this run's. {remedy}")
             return 0
         if step:
             check_whole(self.checkpoint(step))
-        if step or read_lines(self.path / METRICS):
-            stored_config = read_lines(self.path / _CONFIG) or [{}]
-            stored = read_lines(self.path / _IDENTITY)[0]
-            found = difference(self._job, stored, stored_config[0])
-            require(found is None, f"save: {self.path} holds another run: {found} {remedy}")
-            if DATA_FORMAT not in stored and (changes := self._job.changed_rows()):
-                warn(
-                    f"save: {self.path} began under an earlier release. From here on it trains on other tokens, since "
-                    f"{'; '.join(changes)}. To train on these from the start, set `save` to a new folder."
-                )
+        if record := read_record(self.path):
+            found = difference(self._job, record)
+            require(found is None, f"save: {self.path} holds another run: {found} For a new run, set another `save`.")
         return step
 
     def claim(self) -> int:
@@ -159,7 +156,9 @@ class RunFolder:
 
     def begin(self, step: int) -> None:
         """Forget what was logged after the checkpoint, since those steps are about to be taken again."""
-        self._replace(_IDENTITY, [identity_of(self._job)])
+        earlier = read_record(self.path)
+        first_format = earlier["first_format"] if earlier else migrations.FORMAT_VERSION
+        self._replace(RECORD, [record_of(self._job, first_format)])
         self._replace(_CONFIG, [as_stored(self._job.loaded.values)])
         for name in (METRICS, EVALUATIONS):
             if (self.path / name).exists():
@@ -177,11 +176,16 @@ class RunFolder:
         self._replace(TRACKER, [step])
         config = self._job.config
         keep = config.rl.keep_checkpoints or (1 if config.save_retain_interval else None)
-        if keep is None:
-            return
-        for old, path in list(checkpoints(self.path).items())[:-keep]:
-            if not config.save_retain_interval or old % config.save_retain_interval:
-                shutil.rmtree(path.rename(path.with_name(f".{path.name}.old")))
+        found = checkpoints(self.path)
+        autosaves = {old for old, path in found.items() if (path / AUTOSAVE).exists()}
+        # An autosave only insures against a kill, so it goes once newer checkpoints do that, and displaces no other.
+        stale = autosaves - set(list(found)[-min(keep or 2, 2) :])
+        if keep is not None:
+            interval = config.save_retain_interval
+            others = [old for old in found if old not in autosaves]
+            stale |= {old for old in others[:-keep] if not interval or old % interval}
+        for old in sorted(stale):
+            shutil.rmtree(found[old].rename(found[old].with_name(f".{found[old].name}.old")))
 
     def log(self, name: str, metrics: dict[str, float]) -> None:
         with self.writing(self.path / name), (self.path / name).open("a") as file:
@@ -200,11 +204,11 @@ class RunFolder:
         """Say what a failed write means for the run."""
         try:
             yield
-        except (OSError, InputError, SafetensorError, CheckpointException) as error:
-            cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+        except (OSError, InputError) as error:
+            advice = ". Check the free space, the quota and the permissions." if isinstance(error, OSError) else ""
             whole = _newest_whole(self.path)
             then = f"The newest whole checkpoint is {whole}." if whole else "There is no checkpoint yet."
-            raise InputError(f"cannot write {path}: {cause}. Check the free space and the quota. {then}") from None
+            raise InputError(f"cannot write {path}: {error}{advice} {then}") from None
 
     def _replace(self, name: str, lines: Iterable[object]) -> None:
         with self.writing(self.path / name), staged(self.path / name) as path:

@@ -1,0 +1,93 @@
+"""A run that has begun keeps its settings, even where a default or a shipped recipe has changed since."""
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from megatron_rl import ranks
+from megatron_rl.config.load import Kept, shipped_recipe
+from megatron_rl.config.megatron_arguments import Layer
+from megatron_rl.data.records import Row
+from megatron_rl.errors import require
+from megatron_rl.models import migrations
+from megatron_rl.registry import named, short_name
+from megatron_rl.training import stored_keys as keys
+from megatron_rl.training.identity import by_dotted_key, changed_settings, given_settings, settings_of
+from megatron_rl.training.job import Job
+from megatron_rl.training.run_folder import RECORD, read_record
+from megatron_rl.training.terminal import printable
+
+
+def job_of_run(folder: Path, name: str, overrides: Sequence[str], *, reads_weights: bool = True) -> Job:
+    """Load a config as the run in `folder` began with it. What the user has set still counts as they set it."""
+    record = read_record(folder)
+    if record is None:
+        return Job(name, overrides, reads_weights=reads_weights)
+    file = folder / RECORD
+    recipe_name, today = shipped_recipe(name, overrides)
+    recipe = _recipe_as_it_was(today, record["recipes"].get(recipe_name), file)
+    ignored = migrations.ignored_settings(record["first_format"])
+    kept = Kept(str(file), recipe, {(key,): value for key, value in ignored.items()}, is_lenient=bool(ignored))
+    job = Job(name, overrides, reads_weights=reads_weights, kept=kept)
+    # One default may follow from another, as the rollout correction does from the precision.
+    while defaults := _changed_defaults(job, record, file):
+        kept = replace(kept, defaults={**kept.defaults, **defaults})
+        job = Job(name, overrides, reads_weights=reads_weights, kept=kept)
+    _report(job, kept, today, ignored, folder)
+    return job
+
+
+def _recipe_as_it_was(today: Layer, stored: Row | None, file: Path) -> Layer:
+    if stored is None:
+        return today
+    values = {key: value for key, value in by_dotted_key(today).items() if key not in keys.FROM_RECIPE}
+    values |= {key: value for key, value in stored.items() if key in keys.FROM_RECIPE}
+    recipe: Layer = {"rl": {}}
+    for key, value in values.items():
+        _refuse_code(key, value, file)
+        place = recipe["rl"] if key.startswith("rl.") else recipe
+        place[key.removeprefix("rl.")] = value
+    return recipe
+
+
+def _changed_defaults(job: Job, record: Row, file: Path) -> dict[tuple[str, ...], object]:
+    """Find the settings that were left to their default then and now, and give their old values by path."""
+    given = given_settings(job.loaded.values)
+    changed, present = changed_settings(job, record), settings_of(job)
+    defaults = {}
+    for key, (then, _) in changed.items():
+        path = key.split(".")
+        section = ".".join(path[:2])
+        if key not in record["defaults"] or key in given or key in keys.NEVER_RESTORED:
+            continue
+        if key not in present or (key != section and section in changed):  # Its section or its choice comes first.
+            continue
+        if key != section and section in keys.CHOICES:
+            written = {short_name(name): name for name, _ in named(getattr(job.rl, path[1]))}
+            path[2] = written[path[2]]
+        _refuse_code(key, then, file)
+        defaults[tuple(path)] = then
+    return defaults
+
+
+def _refuse_code(key: str, value: object, file: Path) -> None:
+    if key in keys.CHOICES:
+        for name, _ in named(value):
+            require(
+                ":" not in str(name), f"{file}: its {key} names code, which only your config may. Restore the file."
+            )
+
+
+def _report(job: Job, kept: Kept, today: Layer, ignored: Row, folder: Path) -> None:
+    then, now, in_effect = by_dotted_key(kept.recipe), by_dotted_key(today), by_dotted_key(job.loaded.values)
+    values = {key: then.get(key) for key in then | now if now.get(key) != then.get(key) == in_effect.get(key)}
+    values |= {".".join(path): value for path, value in kept.defaults.items()}
+    for key, value in ignored.items():
+        if value is None or key not in settings_of(job):  # These say nothing about this run.
+            del values[key]
+    if values and ranks.is_first():
+        settings = ", ".join(f"{key}={json.dumps(value)}" for key, value in values.items())
+        note = f"{folder} keeps the settings that it began with, though a default or a recipe has changed: {settings}."
+        print(printable(note), file=sys.stderr)
