@@ -14,6 +14,7 @@ from megatron_rl.models.architecture import find_architecture, read_architecture
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.builder import check_weights
 from megatron_rl.models.description import Description
+from megatron_rl.training.job import Job
 
 
 @pytest.fixture
@@ -47,6 +48,12 @@ def test_weights_are_downloaded_only_when_asked_for(server, is_sharded):
     assert name not in server.downloads
     check_weights(NAME, architecture, "hf_model", download=True)
     assert name in server.downloads
+
+
+def test_a_plan_downloads_the_weights_of_neither_the_model_nor_its_teacher(server):
+    options = [f"hf_model={NAME}", f"rl.teacher.hf_model={NAME}", "rl.losses=distill", "rl.samples=rows.jsonl"]
+    Job("base", [*options, "rl.prompts=null", "rl.rewards=null", "seq_length=16"], reads_weights=False).check_machine()
+    assert server.downloads == ["config.json"]
 
 
 def test_a_repository_of_pickles_is_refused_without_a_download(server):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import oracle
+from support.commands import Command, train
 from support.ranks import new_engine, on_ranks
 
 from megatron_rl.errors import InputError, MissingHereError, SetupWarning
@@ -171,6 +172,21 @@ def test_only_a_loaders_files_and_the_license_are_passed_on(changed, tmp_path):
     for out in (tmp_path / "checkpoint", tmp_path / "export"):
         assert {path.name for path in out.iterdir()} == {"config.json", "generation_config.json", *needed}
         assert {name: (out / name).read_text() for name in needed} == needed
+
+
+def test_a_run_on_token_ids_saves_and_exports_without_running_the_tokenizers_code(changed, tmp_path):
+    files = {
+        "tokenizer_config.json": json.dumps({"auto_map": {"AutoTokenizer": ["tokenization_moonshot.Tokenizer", None]}}),
+        "tokenization_moonshot.py": "raise SystemExit('It was run.')\n",
+        "tiktoken.model": "IQ== 0\n",
+    }
+    config = {"hf_model": changed("llama", files=files), "train_iters": 1, "global_batch_size": 1, "lr": 1e-3}
+    config["rl"] = {"samples": "rows.jsonl", "losses": "cross_entropy"}
+    (tmp_path / "run.yaml").write_text(json.dumps(config))
+    (tmp_path / "rows.jsonl").write_text('{"tokens": [1, 2, 3]}\n')
+    train(tmp_path, config="run.yaml")
+    Command(tmp_path, "export", "run", "out").wait()
+    assert {name: (tmp_path / "out" / name).read_text() for name in files} == files
 
 
 def export_without_source(folder, out):
