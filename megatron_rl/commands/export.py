@@ -27,7 +27,7 @@ def export(run: Path, out: Path, adapter: bool = False, float32: bool = False) -
     require(found, f"{run} holds no checkpoint. Name the folder that a run's `save` names.")
     require_unused(out)
     manifest = checkpoint.read_manifest(found[-1])
-    source = manifest.get("hf_model")
+    source = manifest["hf_model"]
     require("lora" in manifest or not adapter, f"--adapter: {run} trained all of its weights. Leave that flag out.")
     description = found[-1] / "hugging_face"
     require(

@@ -87,11 +87,11 @@ class OptimizerState(Stateful):
     def _of(self, kind: str) -> Entries:
         """One kind of state, whole for each parameter that this rank keeps. Sharded state is gathered onto its host."""
         tensors = {}
-        for parameter, part, master, own in self.optimizer.masters():
+        for parameter, _, master, own in self.optimizer.masters():
             keeper = self.optimizer.keepers[parameter]
             state = None
             if master is not None:
-                state = master.detach() if kind == _MASTER else part.optimizer.state[master].get(kind)
+                state = master.detach() if kind == _MASTER else self.optimizer.state_of(master).get(kind)
             if state is None or self.optimizer.is_sharded:
                 whole = torch.zeros_like(parameter, dtype=torch.float32)
                 if state is not None:
@@ -118,13 +118,12 @@ class OptimizerState(Stateful):
     def load(self, directory: Path, manifest: Manifest) -> None:
         optimizer = self.optimizer
         optimizer.megatron.reload_model_params()
-        for part in optimizer.parts:
-            part.optimizer.state.clear()
+        optimizer.clear_state()
         for kind in manifest["optimizer_state"]:
             kept = [parameter for parameter, keeper in optimizer.keepers.items() if keeper.is_me]
             tensors = {p: torch.zeros(p.shape, dtype=torch.float32, device="cpu") for p in kept}
             checkpoint.load(directory, self._entries(kind, tensors), "load_state")
-            for parameter, part, master, own in optimizer.masters():
+            for parameter, _, master, own in optimizer.masters():
                 keeper = optimizer.keepers[parameter]
                 whole = torch.empty_like(parameter, dtype=torch.float32)
                 if keeper.is_me:
@@ -132,11 +131,11 @@ class OptimizerState(Stateful):
                 dist.broadcast(whole, group_src=keeper.rank, group=keeper.group)
                 if master is None:
                     continue
-                values = whole.view(-1)[own].view_as(master).clone()
+                values = whole.view(-1)[own].view_as(master).to(master.device, copy=True)
                 if kind == _MASTER:
                     master.copy_(values)
                 else:
-                    part.optimizer.state[master][kind] = values
+                    optimizer.state_of(master)[kind] = values
         optimizer.resume_at(manifest["updates"])
 
 

@@ -81,6 +81,27 @@ def _reduces_experts_wrongly(model: Model) -> bool:
     return any(".experts." in name and p.requires_grad and getattr(p, "allreduce", True) for name, p in named)
 
 
+def _check_latent_attention(model: Model) -> None:
+    """Refuse the cases in which Megatron doesn't sum the gradient of the keys' shared RoPE part over the TP ranks."""
+    config = model.config
+    if not config.multi_latent_attention or config.tensor_model_parallel_size == 1:
+        return
+    require(
+        config.sequence_parallel,
+        "sequence_parallel: without it, latent attention has a wrong gradient under TP. Turn it on.",
+    )
+    for chunk in model.chunks:
+        for module in chunk.modules():
+            projection = getattr(module, "linear_kv_down_proj", None)
+            if projection is None or not type(module).__module__.startswith("megatron."):
+                continue
+            require(
+                len(projection.weight) == config.kv_lora_rank + config.qk_pos_emb_head_dim,
+                "Megatron's latent attention has a wrong gradient where linear_kv_down_proj is sharded over TP, as in "
+                "its local layer spec. Use local_layer_spec, or Transformer Engine's spec.",
+            )
+
+
 def check_gradients(model: Model, objective: Objective, *, allow_dropout: bool, manual_grad_sync: bool) -> None:
     """Refuse what gives a wrong gradient. Call it before each pass: `megatron.training` completes its config late."""
     require(
@@ -89,6 +110,7 @@ def check_gradients(model: Model, objective: Objective, *, allow_dropout: bool, 
         "the wrong ranks. Make it equal to tensor_model_parallel_size, raise expert_model_parallel_size, or upgrade "
         "to megatron-core 0.21.",
     )
+    _check_latent_attention(model)
     config = model.config
     is_split = parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1 or config.sequence_parallel
     is_tied = config.pipeline_model_parallel_size > 1 and model.setting("share_embeddings_and_output_weights")

@@ -46,11 +46,11 @@ class AdapterWeights(Stateful):
         )
         # Folders may move, so only the kind of base is compared.
         a, base = self.arguments, manifest["base"]
-        was_random = not (base["load"] or manifest.get("hf_model"))
+        was_random = not (base["load"] or manifest["hf_model"])
         require(
             bool(base["load"]) == bool(a.load) and was_random == (not a.load and not a.hf_model),
             f"lora: {directory} was trained on another base, with load {base['load']} and hf_model "
-            f"{manifest.get('hf_model')}. Name the same weights.",
+            f"{manifest['hf_model']}. Name the same weights.",
         )
         require(
             not was_random or (base["seed"], base["init_method_std"]) == (a.seed, a.init_method_std),
@@ -80,7 +80,7 @@ class ReferenceAdapters(Stateful):
         return {"reference_adapter": self.is_adapted}
 
     def load(self, directory: Path, manifest: Manifest) -> None:
-        self.is_adapted = manifest.get("reference_adapter", False)
+        self.is_adapted = manifest["reference_adapter"]
         set_reference(self.model, is_adapted=self.is_adapted)
         if self.is_adapted:
             checkpoint.load(directory, self.entries(), "load_state")
