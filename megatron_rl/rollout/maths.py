@@ -4,6 +4,7 @@ Its time limits are off, since it would give 0 without a word where ours reports
 """
 
 import functools
+import logging
 import re
 from decimal import Decimal
 
@@ -16,6 +17,9 @@ _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{|\s+([^\s${}]*[^\s${}.,;]))
 _ANNOUNCEMENT = re.compile(r"(?:answer(?:\W{0,2}:|\s+is:?)|####)[\s*]*", re.IGNORECASE)
 _WORD = re.compile(r"(?:\\[a-z]+\{[^{}]*\}|\S)+")
 _PROSE = re.compile(r"[^\W\d]{2,}(?:'\w+)?[.,:;!?]?|I")
+
+for _logger in ("math_verify.parser", "math_verify.grader"):  # They would tell the user to provide a time limit.
+    logging.getLogger(_logger).addFilter(lambda record: "Timeout is disabled" not in record.getMessage())
 
 
 @functools.lru_cache(maxsize=2**16)

@@ -98,6 +98,11 @@ def test_trl_style_rewards_get_the_other_columns():
     assert [response.rewards for response in responses] == [{"as_in_trl": 23}, {}]
 
 
+def test_math_verify_does_not_warn_that_its_own_time_limit_is_off(capfd):
+    assert scored({"math": {"weight": 2}}, ["$1/2$"], "0.5")[0].rewards == {"math": 1}  # in a worker of its own
+    assert not capfd.readouterr().err
+
+
 def test_a_dict_without_a_reward_is_no_abstention():
     assert "no 'reward' key, only ['value']" in scored("wrong_key", ["a"])[0].failure
 
