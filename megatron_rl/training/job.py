@@ -13,7 +13,6 @@ from megatron_rl.config.schema import Config
 from megatron_rl.data.datasets import Dataset
 from megatron_rl.data.formats import Format, Prompt, PromptFormat, SampleFormat
 from megatron_rl.data.index import Index, make_index
-from megatron_rl.data.notes import CHANGES
 from megatron_rl.data.preferences import unpaired
 from megatron_rl.data.text import Encoder
 from megatron_rl.errors import InputError, MissingHereError, require
@@ -151,11 +150,6 @@ class Job:
         if key not in self._datasets:
             self._datasets[key] = self._prompts(key) if key.endswith("prompts") else self.samples(key)
         return self._datasets[key]
-
-    def changed_rows(self) -> list[str]:
-        """What is done to the training data now that the first release didn't do."""
-        notes = self.data[self.rl.training_key].index.findings.notes
-        return sorted(note.value for note in notes.keys() & CHANGES)
 
     def format_of(self, key: str) -> Format[Any]:
         if key.endswith("prompts"):

@@ -43,7 +43,7 @@ class Trainer:
             with self.clock.phase("scoring"):  # The source takes out the time of sampling and of rewards.
                 rollout = stages.draw(job, self.supply, step)
                 rollout = stages.complete(job, engine, rollout, self.replica)
-                progress.pending = stages.cut(job, rollout, self.replica)
+                progress.hold(stages.cut(job, rollout, self.replica))
         update = progress.pending.pop(0)
         with self.clock.phase("training"):
             metrics = self._forward_backward(update)
@@ -78,7 +78,7 @@ def train(job: Job) -> None:
     start = ranks.on_first_rank(folder.claim)
     if start:
         engine.load_state(folder.checkpoint(start))
-        progress.load(folder.checkpoint(start), replica, of_samples=job.rl.prompts is None)
+        progress.load(folder.checkpoint(start), replica)
         say(f"Resuming from step {start}.")
     ranks.on_first_rank(lambda: folder.begin(start))
     supply = Supply(job, source, progress) if source and job.rl.prompts is not None else None

@@ -10,9 +10,7 @@ from megatron_rl import ranks
 from megatron_rl.engine import Engine
 from megatron_rl.errors import InputError
 from megatron_rl.training.progress import Progress
-from megatron_rl.training.run_folder import RunFolder
-
-AUTOSAVE = "autosave"
+from megatron_rl.training.run_folder import AUTOSAVE, RunFolder
 
 
 class Saver:
