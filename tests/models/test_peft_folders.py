@@ -205,6 +205,31 @@ def test_an_adapter_names_no_base_that_it_was_not_trained_on(models, tmp_path):
         assert_same(peft_logprobs(oracle.load(tmp_path / "base"), tmp_path / name), trained)
 
 
+def train_on_a_run_that_goes_on(model, out):
+    tuning = new_engine(model, lr=1e-2)
+
+    def save(step):
+        learn(tuning, steps=1)
+        tuning.save_state(out / f"run/iter_{step:07}")
+        (out / "run/latest_checkpointed_iteration.txt").write_text(str(step))
+
+    save(1)
+    options = {"load": str(out / "run"), "lora": {"rank": 2}, "lr": 1e-2}
+    engine = new_engine(model, **options)
+    trained = learn(engine)
+    save(2)
+    engine.save_state(out / "lora")
+    export(out / "lora", out / "merged")
+    with pytest.raises(InputError, match="was trained on .*iter_0000001"):
+        new_engine(model, **options).load_state(out / "lora")
+    return trained
+
+
+def test_adapters_stay_with_the_checkpoint_that_they_were_trained_on(models, tmp_path):
+    trained = on_ranks(1, train_on_a_run_that_goes_on, models["llama"], tmp_path)[0]
+    assert_same(oracle.logprobs(oracle.load(tmp_path / "merged"), TOKENS).detach().float(), trained)
+
+
 def train_in_bf16(model, out):
     engine = new_engine(model, bf16=True, lora={"rank": 4}, lr=1e-4, tensor_model_parallel_size=2)
     learn(engine, steps=5)

@@ -28,13 +28,18 @@ class AdapterWeights(Stateful):
     plan: LoraPlan
     arguments: Arguments
 
+    def __post_init__(self) -> None:
+        # The run that `load` names may train on, so note now which of its checkpoints is the base.
+        load = self.arguments.load
+        self._base_checkpoint = checkpoint.find_checkpoint(load, "load").resolve() if load else None
+
     def entries(self) -> Entries:
         trained = {parameter: parameter.detach() for parameter in self.model.parameters() if parameter.requires_grad}
         return checkpoint.sharded(self.model, "", trained)
 
     def manifest(self) -> Manifest:
         a = self.arguments
-        load = a.load and str(Path(a.load).expanduser().resolve())
+        load = self._base_checkpoint and str(self._base_checkpoint)
         base = {"load": load, "seed": a.seed, "init_method_std": a.init_method_std}
         return {"lora": self.plan.summary(), "base": base}
 
@@ -44,7 +49,7 @@ class AdapterWeights(Stateful):
             manifest["lora"] == self.plan.summary(),
             f"lora: {directory} was trained with other adapters: {brief(manifest['lora'], 400)}. Set lora to match.",
         )
-        # Folders may move, so only the kind of base is compared.
+        # Folders may move, so only the kind of base and its iteration are compared.
         a, base = self.arguments, manifest["base"]
         was_random = not (base["load"] or manifest["hf_model"])
         require(
@@ -52,6 +57,11 @@ class AdapterWeights(Stateful):
             f"lora: {directory} was trained on another base, with load {base['load']} and hf_model "
             f"{manifest['hf_model']}. Name the same weights.",
         )
+        if self._base_checkpoint and Path(base["load"]).name.startswith("iter_"):
+            require(
+                Path(base["load"]).name == self._base_checkpoint.name,
+                f"load: {directory} was trained on {base['load']}, not on {self._base_checkpoint}. Name that one.",
+            )
         require(
             not was_random or (base["seed"], base["init_method_std"]) == (a.seed, a.init_method_std),
             f"lora: {directory} was trained on a random base, from seed {base['seed']} and init_method_std "
