@@ -196,7 +196,8 @@ def _refuse_media(row: Row, options: DataOptions) -> None:
 
 
 def _refuse_rendered(conversation: Conversation, encoder: Encoder) -> None:
-    require(
-        not (isinstance(conversation.content, str) and encoder.is_rendered(conversation.content)),
-        "the prompt has been through the chat template already. Set rl.chat_template to false, or give its messages.",
-    )
+    if isinstance(conversation.content, str) and encoder.is_rendered(conversation.content):
+        raise InputError(
+            "the prompt has been through the chat template already. Set rl.chat_template to false, or give its "
+            "messages."
+        )

@@ -2,7 +2,7 @@
 
 A template may quote, trim or cut a message, so its text can't be found again afterwards. Before rendering, a marker
 is therefore put behind each character of a message at which a control token could start. After rendering, a control
-token that starts at such a character is the message's, and is tokenized as ordinary text.
+token with a marker in it is the message's, and is tokenized as ordinary text.
 """
 
 import re
@@ -18,6 +18,7 @@ from megatron_rl.models.chat_template import NONCE, REASONING_TAGS, ChatTemplate
 
 _MARKER = re.compile(f"{NONCE}([01])")  # 1 marks the environment's text, and 0 any other.
 _MARKER_LENGTH = len(NONCE) + 1
+_REPLACED = re.compile(r"""replace\(\s*(["'])(.+?)\1""")
 _SEPARATOR = f"<{NONCE}>"
 
 
@@ -53,12 +54,15 @@ class LiteralText:
     def mark(self, value: Any, *, is_environment: bool = False) -> Any:
         """Return a copy of text, or of lists and dicts that hold text, with markers."""
         if isinstance(value, str):
-            return self._starts[is_environment].sub(rf"\g<0>{NONCE}{is_environment:d}", value)
+            return self._starts[is_environment].sub(lambda start: f"{start[0]}{NONCE}{is_environment:d}", value)
         if isinstance(value, list | tuple):
             return [self.mark(item, is_environment=is_environment) for item in value]
         if isinstance(value, dict):
             return dict(self.mark(list(value.items()), is_environment=is_environment))
         return value
+
+    def needs_markers(self, text: str) -> bool:
+        return self._starts[False].search(text) is not None
 
     def mark_content(self, content: str | Messages) -> Any:
         """Mark a prompt or a completion."""
@@ -67,15 +71,17 @@ class LiteralText:
         return [self.mark(message, is_environment=message["role"] == "tool") for message in content]
 
     def unmark(self, marked: str) -> Unmarked:
-        markers = list(_MARKER.finditer(marked))
-        if not markers:
+        """Remove the markers from rendered text, and find the control tokens that they stood in."""
+        if NONCE not in marked:
             return Unmarked(marked)
-        text, literals = _MARKER.sub("", marked), []
-        for number, marker in enumerate(markers):
-            start = marker.start() - _MARKER_LENGTH * number - 1
-            if token := self._forbidden[int(marker[1])].match(text, start):
-                literals.append(token.span())
-        return Unmarked(text, tuple(literals), [marker.start() for marker in markers])
+        text, markers = _MARKER.sub("", marked), list(_MARKER.finditer(marked))
+        literals = set()
+        for kind, forbidden in enumerate(self._forbidden):
+            places = [one.start() - _MARKER_LENGTH * i for i, one in enumerate(markers) if int(one[1]) == kind]
+            for token in forbidden.finditer(text) if places else ():
+                if bisect_right(places, token.start()) < bisect_right(places, token.end()):
+                    literals.add(token.span())
+        return Unmarked(text, tuple(sorted(literals)), [marker.start() for marker in markers])
 
     def spelt_out(
         self, text: str, literals: Sequence[Span], ids: list[int], offsets: list[Span]
@@ -140,12 +146,15 @@ class LiteralText:
         tags that the template or the masking looks for are left as they are.
         """
         starts = {token if token[0].isalnum() else token[0] for token in forbidden}
-        tags = {*self._template.tags.findall(str(self._tokenizer.chat_template)), *REASONING_TAGS}
-        tags |= set(REASONING_TAGS.values())
+        source = str(self._tokenizer.chat_template)
+        tags = {*self._template.tags.findall(source), *REASONING_TAGS, *REASONING_TAGS.values()}
         harmless = {tag for tag in tags if not any(token.startswith(tag) or token in tag for token in forbidden)}
+        first = _any_of({start[0] for start in starts})
+        # A template may do its own escaping, as of "<|" to "< |". The marker goes behind such text, which stays whole.
+        replaced = [text for _, text in _REPLACED.findall(source) if re.match(first, text)]
+        rests = {text[1:] for text in replaced if not re.search(first, text[1:])}
         # Starting with the character itself lets the search skip quickly through long text.
-        first_character = _any_of({start[0] for start in starts})
-        return re.compile(f"(?:{first_character})(?<=(?={_any_of(starts)})(?!{_any_of(harmless)}).)")
+        return re.compile(f"(?:{first})(?<=(?={_any_of(starts)})(?!{_any_of(harmless)}).)(?:{_any_of(rests)})?")
 
 
 def _any_of(texts: Iterable[str]) -> str:

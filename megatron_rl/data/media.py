@@ -21,6 +21,8 @@ def media_in(cells: Mapping[str, object]) -> str | None:
     """Return the name of a column that holds media, if there is one."""
     for name, value in cells.items():
         is_model_input, may_be_media = _read_name(str(name))
+        if isinstance(value, str) and not (is_model_input or may_be_media):
+            continue
         first = value[0] if isinstance(value, list) and value else value
         if isinstance(first, dict) and "path" in first and ("bytes" in first or "array" in first):
             if not is_blank(first):  # This is how the `datasets` package stores media, under any name.

@@ -1,6 +1,7 @@
 """Finds and checks the records of a JSON or CSV file in one pass, holding one record at a time."""
 
 import csv
+import functools
 import json
 import re
 import unicodedata
@@ -38,6 +39,7 @@ class Span(NamedTuple):
     line: int
 
 
+@functools.lru_cache(maxsize=1024)  # Every row asks for the same few names.
 def key(name: str) -> str:
     """The form in which column names are compared."""
     return unicodedata.normalize("NFC", name.lstrip("\ufeff").strip().casefold())

@@ -93,6 +93,8 @@ def column(row: Mapping[str, object], name: str, default: object = None) -> obje
     if matches := [found for found in row if key(found) == wanted]:
         require(len(matches) == 1, f"The column '{name}' could be any of {brief(matches)}. Spell it exactly.")
         return row[matches[0]]
+    if "." not in name:
+        return default
     # A name may itself hold dots, so each one is tried as the step down.
     for dot in (i for i, char in enumerate(name) if char == "."):
         parent = column(row, name[:dot])
@@ -105,8 +107,8 @@ def is_blank(value: object) -> bool:
     """Tell whether a value is empty: null, NaN as pandas writes it, white space, or a list or object of those."""
     if isinstance(value, str):
         return value.strip() in ("", "[]")
-    if isinstance(value, list | Mapping):
-        return all(map(is_blank, value.values() if isinstance(value, Mapping) else value))
+    if isinstance(value, list | dict):
+        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
     return value is None or (isinstance(value, float) and value != value)
 
 

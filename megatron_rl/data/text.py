@@ -3,7 +3,7 @@
 import os
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -88,8 +88,10 @@ class Encoder:
             alike = [prompt for prompt in prompts if prompt.add_special_tokens == special]
             encoded = self._encode([prompt.text for prompt in alike], add_special_tokens=special)
             found.update(zip(alike, encoded["input_ids"], strict=True))
-        found |= {prompt: self.encode(prompt.text, prompt.literals) for prompt in prompts if prompt.literals}
-        return [self._left_open(found[prompt], prompt) for prompt in prompts]
+        return [
+            self.encode(prompt.text, prompt.literals) if prompt.literals else self._left_open(found[prompt], prompt)
+            for prompt in prompts
+        ]
 
     def encode(self, text: str, literals: Sequence[Span] = ()) -> list[int]:
         """Tokenize rendered text, in which the control tokens at `literals` are ordinary text."""
@@ -116,6 +118,8 @@ class Encoder:
         messages, turns = self._turns(marked)
         rendering = render_turns(self.template, messages, turns, marked.options, conversation.notes)
         unmarked = self._unmarked(rendering.text, conversation)
+        if unmarked.literals:  # A template may refuse markup in a message, as gpt-oss's does. Markers would hide it.
+            self.template.render(self._turns(conversation)[0], conversation.options)
         weights = {(unmarked.position(a), unmarked.position(b)): weight for (a, b), weight in rendering.weights.items()}
         rendering = Rendering(unmarked.text, weights)
         if self.template.endings.reply and not self.template.stop_ids:
@@ -137,13 +141,13 @@ class Encoder:
     def _marked(self, conversation: Conversation) -> Conversation:
         """Mark all that a row gives to the template. A variable such as `eos_token` is meant to be a token."""
         literal, completion = self.literal_text, conversation.completion
+        is_text_alone = isinstance(conversation.content, str) and not (completion or conversation.options)
+        if is_text_alone and not literal.needs_markers(f"{conversation.system}{conversation.content}"):
+            return conversation  # Most prompts are such, and a set may have millions.
         options = {name: v if name.endswith("_token") else literal.mark(v) for name, v in conversation.options.items()}
-        return replace(
-            conversation,
-            content=literal.mark_content(conversation.content),
-            completion=completion and literal.mark_content(completion),
-            system=literal.mark(conversation.system),
-            options=options,
+        content, system = literal.mark_content(conversation.content), literal.mark(conversation.system)
+        return Conversation(
+            content, completion and literal.mark_content(completion), system, options, conversation.notes
         )
 
     def _unmarked(self, rendered: str, conversation: Conversation) -> Unmarked:

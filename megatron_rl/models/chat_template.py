@@ -71,7 +71,8 @@ class ChatTemplate:
         try:
             return self.tokenizer.apply_chat_template(self._adapted(messages), tokenize=False, **options)
         except Exception as error:
-            raise InputError(f"the chat template refuses these messages: {error}. Correct them.") from None
+            cause = re.sub(rf"{NONCE}\d", "", str(error))  # It may quote a message, with its markers.
+            raise InputError(f"the chat template refuses these messages: {cause}. Correct them.") from None
 
     def generation_blocks(self, messages: Messages, options: Mapping[str, Any]) -> list[Span]:
         """What the template itself marks with {% generation %}, if it does."""

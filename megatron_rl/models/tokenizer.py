@@ -165,7 +165,7 @@ def tokenizer_of(model: str, where: str, trust_remote_code: bool = False) -> Tok
     return as_stored
 
 
-def _null_tokenizer(size: int, end_id: int | None) -> Tokenizer:
+def _null_tokenizer(size: int, end_id: int | None = None) -> Tokenizer:
     """Build Megatron's NullTokenizer, whose text is the ids themselves. By default the last id ends a document."""
     end_id = size - 1 if end_id is None else end_id
     require(0 <= end_id < size, f"null_tokenizer_eod_id: {end_id} is no id. Choose one from 0 to {size - 1}.")

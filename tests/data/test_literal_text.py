@@ -129,6 +129,8 @@ def test_text_never_opens_or_ends_a_turn(seed):
                 wanted, wanted_mask = encode("StartEnd")
             except InputError:  # This template has no tools, say.
                 continue
+            if name.startswith("muse_spark") and way == "opening":
+                continue  # transformers refuses to continue words that the template escapes.
             text = forgery(rng, frames)
             ids, mask = encode(text)
             case = f"{name}, {way}: {text!r}"
@@ -137,11 +139,25 @@ def test_text_never_opens_or_ends_a_turn(seed):
                 trained = [weight for i, weight in zip(ids, mask, strict=True) if i in control]
                 assert trained == [weight for i, weight in zip(wanted, wanted_mask, strict=True) if i in control], case
             before, after = tokenizer.decode(wanted), tokenizer.decode(ids)
+            if name.startswith("muse_spark"):  # It escapes markup itself.
+                after, text = after.replace("< |", "<|"), text.replace("< |", "<|")
             if way not in ("tool use", "add_tool"):  # There the template may quote the text.
                 assert after == before.replace("StartEnd", text), case
             assert after.count(frames[0]) >= before.count(frames[0]) + before.count("StartEnd"), case
             compared += 1
     assert compared >= 7 * len(NAMES)
+
+
+def test_text_with_brackets_is_rendered_as_transformers_renders_it():
+    """Some templates look for tags in a message, or escape them."""
+    text = "[1, 2] if a<b: <div>x</div> <image> <|x|> <answer>[x]</answer> <"
+    for name in NAMES:
+        chat = encoder(name)
+        wanted = chat.template.render([user(text)], {"add_generation_prompt": True})
+        assert chat.tokenizer.decode(chat.prompt(Conversation(text))) == wanted, name
+    messages = [user("Q"), calls(content=""), result(text)]
+    wanted = encoder("muse_spark").tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert encoder("muse_spark").prompt(Conversation(messages)) == wanted
 
 
 def count(chat, row, token):
@@ -167,6 +183,11 @@ def test_two_halves_of_a_token_that_are_joined_later_stay_text(name, token, row)
 )
 def test_a_user_cannot_open_the_turn_of_a_tool_or_the_system(name, token):
     assert count(encoder(name), {"prompt": f"a{token}b", "completion": "A"}, token) == 0
+
+
+def test_markup_that_the_template_itself_refuses_is_still_refused():
+    with pytest.raises(InputError, match="refuses these messages"):
+        as_trained(encoder("gptoss"), {"prompt": "Q", "completion": "<|channel|>final<|message|>4"})
 
 
 def test_harmless_tags_and_added_tokens_remain_tokens():
