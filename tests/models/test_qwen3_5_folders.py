@@ -8,6 +8,7 @@ import torch
 from megatron.core import dist_checkpointing
 from safetensors.torch import load_file, save_file
 from support.ranks import layout, new_engine, on_ranks
+from support.te import close_te_worlds, on_te_ranks
 
 from megatron_rl import InputError, compat
 from megatron_rl.models.architecture import read_architecture
@@ -62,10 +63,23 @@ def unbroken_and_resumed(folder, out, **options):
         engine.export(out / name)
 
 
-@pytest.mark.parametrize("shape", [layout(tp=2), layout(dp=2, use_distributed_optimizer=True)])
-def test_the_float32_tensors_take_small_steps_and_resume(models, tmp_path, shape):
+@pytest.fixture(scope="module", autouse=True)
+def _close_te_worlds():
+    yield
+    close_te_worlds()
+
+
+@pytest.mark.parametrize(
+    ("run", "shape"),
+    [
+        (on_ranks, layout(tp=2)),
+        (on_ranks, layout(dp=2, use_distributed_optimizer=True)),
+        pytest.param(on_te_ranks, layout(transformer_impl="transformer_engine"), marks=pytest.mark.slow),
+    ],
+)
+def test_the_float32_tensors_take_small_steps_and_resume(models, tmp_path, run, shape):
     tensors = in_bf16(models, tmp_path / "source")
-    on_ranks(shape[0], unbroken_and_resumed, str(tmp_path / "source"), tmp_path, **shape[1])
+    run(shape[0], unbroken_and_resumed, str(tmp_path / "source"), tmp_path, **shape[1])
     first, unbroken, resumed = (
         load_file(tmp_path / name / "model.safetensors") for name in ("first", "unbroken", "resumed")
     )
