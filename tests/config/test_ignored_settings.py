@@ -11,6 +11,7 @@ from support import ROOT
 from support.commands import write
 
 from megatron_rl import InputError
+from megatron_rl.commands import check
 from megatron_rl.config import schema
 from megatron_rl.config.load import load_config
 from megatron_rl.config.schema import RLConfig
@@ -46,6 +47,13 @@ def test_a_recipe_brings_no_toy_setting_to_other_data(recipe, in_file):
     assert "Q: " not in repr(rl.self_distillation)
     assert (rl.losses, rl.aggregation, rl.group_size) == (toy.rl.losses, toy.rl.aggregation, toy.rl.group_size)
     assert (toy.rl.system_prompt, toy.rl.max_new_tokens, toy.seq_length) == ("Be brief.", 16, 512)
+
+
+def test_the_plan_shows_what_a_config_inherits():
+    plan = check.plan(Job("tiny", ["rl.system_prompt=1 2", "lr_decay_style=cosine", "lr_warmup_iters=3"]), 4)
+    assert plan["system prompt"] == "'1 2'" and plan["rewards"] == "last_number"
+    assert plan["lengths"] == "up to 16 tokens a sample, of which up to 2 are new"
+    assert plan["learning rate"] == "0.005, warm-up over 3 steps, then cosine decay to 0 at step 30"
 
 
 def test_other_prompts_need_their_own_reward():
@@ -221,7 +229,7 @@ OWN_ATTENTION = """
 def test_an_attention_that_the_sampler_cannot_decode_with_is_found_before_the_model_is_built(tmp_path):
     write(tmp_path, "mine.py", OWN_ATTENTION)
     with pytest.raises(InputError, match="spec: the sharded sampler can't decode with your own Mine"):
-        _ = Job("tiny", ["spec=[mine.py, layers]"]).sampler
+        check.check(Job("tiny", ["spec=[mine.py, layers]"]), 4)
     assert Job("tiny", [f"spec=[{ROOT}/examples/own_model.py, sandwich_layers]"]).sampler[0] == "sharded"
     assert parallel_state._MPU_PIPELINE_MODEL_PARALLEL_RANK is None
 

@@ -47,7 +47,7 @@ def test_a_killed_run_goes_on_from_a_recent_autosave(tmp_path):
     killed = Command(
         tmp_path, "train", "tiny", *options, "rl.imports=slow.py", "save=run", environment={"KILL_IN_STEP": "9"}
     )
-    killed.wait(-signal.SIGKILL)
+    killed.wait(128 + signal.SIGKILL)
     assert list(checkpoints(tmp_path / "run")) == [6, 8]
     assert train(tmp_path, *options) == train(tmp_path, *options, save="unbroken")
     assert list(checkpoints(tmp_path / "unbroken")) == [10]
