@@ -177,6 +177,9 @@ def tokenized(items: Iterable[object], encoder: Callable[[], Encoder], place: st
         if isinstance(item, Mapping) and names & _TEXT_COLUMNS:
             rows_as = SampleFormat(DataOptions(), encoder, pairs="chosen" in names)
             item = rows_as.read([Row(item, f"sample {index}{place}")])[0].item
+        elif isinstance(item, dict):
+            with located(f"sample {index}{place}"):
+                _refuse_media(Row(item, ""), DataOptions())
         found += unpaired(item) if isinstance(item, Sample) else [item]
     return found
 

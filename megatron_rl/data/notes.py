@@ -33,10 +33,3 @@ class Note(Enum):
     NO_END = "no special token ends the assistant's turn, so sampling won't stop there. Add one to the template"
     RENDERED = "the text starts with chat markup, which is put in a user's message as text. See rl.chat_template"
     GARBLED = "the tokenizer doesn't give the text back as it was. See `megatron-rl show`, and check the tokenizer"
-
-
-# Rows with these notes gave other tokens, or another mask, in runs whose run.json has no data format.
-CHANGES = frozenset({
-    Note.SYSTEM, Note.INPUT, Note.HISTORY, Note.TOOLS, Note.OPTIONS, Note.ROLES, Note.WEIGHTS, Note.ARGUMENTS,
-    Note.CONTINUED, Note.MARKED_ALREADY, Note.REASONING_KEPT, Note.BOUNDS, Note.UNMARKED,
-})  # fmt: skip

@@ -140,6 +140,8 @@ def test_media_is_refused_wherever_it_is(columns):
     for pairs in (False, True):
         with pytest.raises(InputError, match="only text is supported"):
             sample({"prompt": "Q", "completion": "A", "chosen": "A", "rejected": "B"} | columns, pairs)
+    with pytest.raises(InputError, match=r"sample 0: .*only text is supported"):
+        tokenized([{"prompt": "Q", "completion": "A"} | columns], lambda: encoder("qwen2_5"), "")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from megatron_rl.data.conversations import Conversation
 from megatron_rl.data.formats import Prompt
 from megatron_rl.data.text import Encoder
 from megatron_rl.rollout.responses import names_reasoning_tag, read_response
+from megatron_rl.rollout.rewards import as_rewards
 from megatron_rl.samples import as_sample
 
 
@@ -58,6 +59,15 @@ def test_each_message_is_given_as_it_was_added():
     assert response.final_answer == "yes"
 
 
+def test_a_reward_of_trls_gets_the_tools_output_as_the_tools_message(tmp_path):
+    (tmp_path / "trl_style.py").write_text("def reward(completions): ...")
+    (reward,) = as_rewards(f"{tmp_path}/trl_style.py:reward")
+    response = respond(two_tools, "call<|im_end|>", "no<|im_end|>", "", content=[user("Q")])
+    (completion,) = reward.arguments([response], 0)["completions"]
+    assert [message["role"] for message in completion] == ["assistant", "tool", "tool", "assistant"]
+    assert completion[-1] == assistant("no")
+
+
 def test_what_the_model_never_answered_is_not_its_last_message():
     assert respond(two_tools, "call<|im_end|>", "", "").completion_messages == [assistant("call")]
     assert respond(one_turn, "").completion_messages == [assistant("")]
@@ -98,7 +108,8 @@ def test_the_channels_of_gpt_oss_are_kept():
 )
 def test_the_whole_turn_has_the_tag_that_the_prompt_opened(name, content, begun):
     response = respond(one_turn, "3?</think>4<|im_end|>", name=name, content=content)
-    assert response.last_turn == f"{begun}3?</think>4"
+    (regex,) = as_rewards({"regex": {"pattern": "(?s)^<think>.*</think>"}})
+    assert regex.arguments([response], 0)["completion"] == f"{begun}3?</think>4"
     assert response.messages == [user("Q"), assistant(response.last_turn)]
     assert (response.text, response.final_answer) == ("3?</think>4", "4")
 
