@@ -59,6 +59,14 @@ class Stateful:
         """Collective."""
 
 
+def newest_in(folder: Path) -> Path:
+    """Give the checkpoint that a folder's tracker file names, or the folder itself if it has no such file."""
+    if not (folder / TRACKER).is_file():
+        return folder
+    newest = (folder / TRACKER).read_text().strip()
+    return folder / (f"iter_{int(newest):07}" if newest.isdigit() else "release")
+
+
 def find_checkpoint(path: str | Path, where: str) -> Path:
     """Find a checkpoint's own folder from that or from Megatron's `save` folder, and refuse one that is unsafe."""
     path = Path(path).expanduser()
@@ -66,9 +74,7 @@ def find_checkpoint(path: str | Path, where: str) -> Path:
     if not path.exists():
         raise MissingHereError(f"{where}: {path} does not exist. Name a Megatron distributed checkpoint{hint}.")
     require(not any(path.glob("*.safetensors")), f"{where}: {path} is a Hugging Face folder. Name it in hf_model.")
-    if (path / TRACKER).is_file():
-        newest = (path / TRACKER).read_text().strip()
-        path = path / (f"iter_{int(newest):07}" if newest.isdigit() else "release")
+    path = newest_in(path)
     require(
         (path / "metadata.json").is_file() and (path / torch_dist.METADATA).is_file(),
         f"{where}: {path} is no Megatron distributed checkpoint. Name a folder with {TRACKER}, or one with "

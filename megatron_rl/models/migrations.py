@@ -92,6 +92,7 @@ def run_record(stored: Stored, path: Path, given: Mapping[str, Any], newest_data
         "settings": settings,
         "defaults": [key for key in settings if key not in given],
         "recipes": release["recipes"],
+        "frozen_base": None,
         "architecture": {"block": {}} | stored["architecture"],
         "data": {
             "digest": stored["data"],

@@ -13,6 +13,7 @@ from megatron_rl.config.load import shipped_recipe
 from megatron_rl.config.unread import unread_keys
 from megatron_rl.data.records import Row
 from megatron_rl.errors import brief
+from megatron_rl.models.checkpoint import newest_in
 from megatron_rl.models.migrations import FORMAT_VERSION
 from megatron_rl.registry import named, short_name
 from megatron_rl.training import stored_keys as keys
@@ -41,6 +42,7 @@ def record_of(job: Job, first_format: int = FORMAT_VERSION) -> Row:
             "settings": settings,
             "defaults": [key for key in settings if key not in chosen],
             "recipes": {name: {key: recipe[key] for key in keys.FROM_RECIPE if key in recipe}} if name else {},
+            "frozen_base": _frozen_base_of(job),
             "architecture": _architecture_of(job),
             "data": _data_of(job),
         }
@@ -140,7 +142,13 @@ def difference(job: Job, stored: Row) -> str | None:
 
 
 def _differences(job: Job, stored: Row) -> Iterator[str]:
-    for key, (then, now) in changed_settings(job, stored).items():
+    changed = changed_settings(job, stored)
+    base_then, base_now = stored["frozen_base"], _frozen_base_of(job)
+    if base_then and base_now:
+        changed.pop("load", None)
+        if base_then != base_now:
+            yield f"its adapters were trained on {base_then}, and load now gives {base_now}. Set load to the former."
+    for key, (then, now) in changed.items():
         if key in keys.ADJUSTABLE or (key in keys.SCHEDULE and job.config.override_opt_param_scheduler):
             continue
         remedy = ""
@@ -190,6 +198,13 @@ def _changed_rows(job: Job, stored: Row, now: Row) -> Iterator[str]:
             "it has not recorded which rows it skipped as too long, and another seq_length may skip others. "
             f"{remedy}; from then on, any length that keeps the same rows is allowed."
         )
+
+
+def _frozen_base_of(job: Job) -> str | None:
+    """Name the checkpoint under a LoRA run's adapters. The folder in `load` may gain newer ones while the run lasts."""
+    if job.lora is None or job.config.load is None:
+        return None
+    return str(newest_in(Path(job.config.load).expanduser()).resolve())
 
 
 def _architecture_of(job: Job) -> Row:

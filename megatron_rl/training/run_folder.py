@@ -19,7 +19,7 @@ from megatron_rl.errors import InputError, brief, require
 from megatron_rl.files import staged
 from megatron_rl.models import migrations, torch_dist
 from megatron_rl.models.checkpoint import MANIFEST, TRACKER
-from megatron_rl.training import pending, progress
+from megatron_rl.training import pending, progress, stored_keys
 from megatron_rl.training.identity import as_stored, difference, given_settings, record_of
 from megatron_rl.training.job import Job
 
@@ -102,12 +102,9 @@ def read_record(folder: Path) -> Row | None:
     stored, config = read_lines(path)[:1], read_lines(folder / _CONFIG) or [{}]
     try:
         record = migrations.run_record(stored[0], path, given_settings(config[0]), newest and newest / progress.FILE)
-        parts = {
-            key: record[key] for key in ("first_format", "settings", "defaults", "recipes", "architecture", "data")
-        }
+        return {key: record[key] for key in stored_keys.RECORD}
     except (AttributeError, LookupError, TypeError) as error:
         raise InputError(f"{path} or {_CONFIG} beside it is damaged ({error!r}). Restore it.") from None
-    return parts
 
 
 class RunFolder:

@@ -1,6 +1,8 @@
-"""The config keys that run.json records. They are written out, so that renaming a field can't change a file."""
+"""The keys that run.json has. They are written out, so that renaming a field can't change a file."""
 
-# With another value of one of these, it is another run.
+RECORD = ("first_format", "settings", "defaults", "recipes", "frozen_base", "architecture", "data")
+
+# These are config keys, under `settings`. With another value of one of them, it is another run.
 FIXED = (
     "hf_model", "load", "spec", "seed", "optimizer", "global_batch_size", "bias_gelu_fusion", "null_tokenizer_eod_id",
     "rl.model_provider", "rl.rollout", "rl.episode", "rl.temperature", "rl.aggregation", "rl.loss_scale_factor",

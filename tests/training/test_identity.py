@@ -113,6 +113,16 @@ def test_a_runs_folder_cannot_name_code_or_servers(tmp_path):
     assert not (tmp_path / "imported").exists()
 
 
+def test_adapters_stay_on_the_checkpoint_that_they_began_on(tmp_path):
+    tracker = tmp_path / "base" / "latest_checkpointed_iteration.txt"
+    tracker.parent.mkdir()
+    tracker.write_text("5")
+    run = begin("tiny", "rl.lora=true", "load=base")
+    tracker.write_text("9")
+    assert "iter_0000005, and load now gives" in resumed(run, "tiny", "rl.lora=true", "load=base")[1]
+    assert resumed(run, "tiny", "rl.lora=true", "load=base/iter_0000005")[1] is None
+
+
 def write_samples(path, lengths):
     path.write_text("".join(json.dumps({"tokens": [1] * (length + 1)}) + "\n" for length in lengths))
 

@@ -2,6 +2,8 @@
 
 import ipaddress
 import json
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -55,20 +57,24 @@ def test_a_killed_rank_leaves_no_process_however_new(tmp_path):
     assert "rank 1 was ended by SIGKILL" in run(tmp_path, "dies_with_children", TWO_STAGES, 137)
 
 
-@pytest.fixture(scope="module", params=[ONE_RANK, TWO_STAGES], ids=["one rank", "two ranks"])
-def spoken(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("spoken")
-    return folder, run(folder, "speaks_and_lists_sockets", request.param, 0)
+def test_the_users_own_messages_are_shown_and_no_librarys(tmp_path):
+    """It takes a new interpreter, since most of the libraries' warnings come while they are imported."""
+    write(tmp_path, "mine.py", MINE)
+    options = [*ONE_RANK, "train_iters=1", "global_batch_size=16", "rl.rollout=mine.py:speaks_and_lists_sockets"]
+    command = [sys.executable, "-m", "megatron_rl", "train", "tiny", *options]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True, timeout=240)
+    gave_up, slow, odd, _source_line = result.stderr.splitlines()
+    assert gave_up.endswith("the judge gave up") and slow.endswith("it is slow") and odd.endswith("it is \\x1b[2Jodd")
+    assert_on_loopback(tmp_path)
 
 
-def test_the_users_own_messages_are_shown_and_no_librarys(spoken):
-    _, output = spoken
-    assert "the judge gave up" in output and "it is slow" in output and "it is \\x1b[2Jodd" in output
-    assert "a library's line" not in output
+def test_nothing_listens_beyond_loopback(tmp_path):
+    run(tmp_path, "speaks_and_lists_sockets", TWO_STAGES, 0)
+    assert_on_loopback(tmp_path)
 
 
-def test_nothing_listens_beyond_loopback(spoken):
-    files = list(spoken[0].glob("listening-*.json"))
+def assert_on_loopback(folder):
+    files = list(folder.glob("listening-*.json"))
     assert files
     for file in files:
         addresses, nccl_interface = json.loads(file.read_text())
