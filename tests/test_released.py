@@ -1,5 +1,7 @@
 """What earlier releases promised and stored."""
 
+import json
+
 import pytest
 from support.commands import Command, history, train
 from support.released import RELEASED, copy_of
@@ -17,6 +19,17 @@ def test_a_released_run_resumes_under_another_layout(tmp_path, name):
     steps = len(history(folder, "expected.jsonl"))
     train(folder, f"train_iters={steps}", "pipeline_model_parallel_size=2", config="run.yaml")
     assert_as_expected(folder)
+    if name == "format-2":  # It is today's format, so no key of its files may have gone or changed its name.
+        for stored, written in (
+            ("run.json", "run.json"),
+            *((f"iter_0000001/{file}", f"iter_0000005/{file}") for file in ("megatron_rl.json", "data.json")),
+        ):
+            assert keys_in(RELEASED / name / "run" / stored) <= keys_in(folder / "run" / written)
+
+
+def keys_in(path):
+    stored = json.loads(path.read_text())
+    return {*stored, *((key, inner) for key, value in stored.items() if isinstance(value, dict) for inner in value)}
 
 
 def test_what_an_older_run_keeps_outlasts_its_move_to_the_new_format(tmp_path):

@@ -5,6 +5,7 @@ format_1.json holds the defaults and the shipped recipes of that time. Names her
 as they are when the code's own change.
 """
 
+import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -79,7 +80,8 @@ def run_record(stored: Stored, path: Path, given: Mapping[str, Any], newest_data
     if not is_online:  # Samples went on in the order in which they began, whatever the config said later.
         settings["rl.shuffle"] = bool(given.get("rl.shuffle"))
         if newest_data_file is not None:
-            settings["rl.shuffle"] = json.loads(newest_data_file.read_text()).get("shuffles", False)
+            with contextlib.suppress(OSError, ValueError):  # The check for damage names such a file.
+                settings["rl.shuffle"] = json.loads(newest_data_file.read_text()).get("shuffles", False)
     if "length_penalty" not in stored["rl.rewards"]:  # The dapo recipe had none at first.
         release["recipes"]["rl/dapo.yaml"]["rl.rewards"] = "last_number"
     reads_samples = not is_online or given.get("rl.eval_samples") is not None

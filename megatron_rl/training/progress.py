@@ -81,7 +81,7 @@ class Progress:
         }
         (directory / FILE).write_text(json.dumps(state))
 
-    def load(self, directory: Path, replica: ranks.Replica, **_: object) -> None:
+    def load(self, directory: Path, replica: ranks.Replica) -> None:
         """Go on from a checkpoint. Groups are divided over the replicas anew, since the layout may have changed."""
 
         def is_ours(fields: Mapping[str, Any]) -> bool:

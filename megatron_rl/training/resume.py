@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from megatron_rl import ranks
-from megatron_rl.config.load import Kept, shipped_recipe
+from megatron_rl.config.load import Kept, load_config, shipped_recipe
 from megatron_rl.config.megatron_arguments import Layer
 from megatron_rl.data.records import Row
 from megatron_rl.errors import require
@@ -30,12 +30,20 @@ def job_of_run(folder: Path, name: str, overrides: Sequence[str], *, reads_weigh
     recipe = _recipe_as_it_was(today, record["recipes"].get(recipe_name), file)
     ignored = migrations.ignored_settings(record["first_format"])
     kept = Kept(str(file), recipe, {(key,): value for key, value in ignored.items()}, is_lenient=bool(ignored))
-    job = Job(name, overrides, reads_weights=reads_weights, kept=kept)
-    # One default may follow from another, as the rollout correction does from the precision.
-    while defaults := _changed_defaults(job, record, file):
-        kept = replace(kept, defaults={**kept.defaults, **defaults})
+    while True:  # One default may follow from another, as the rollout correction does from the precision.
+        restored = _restored_values(name, overrides, kept, today)
         job = Job(name, overrides, reads_weights=reads_weights, kept=kept)
-    _report(job, kept, today, ignored, folder)
+        defaults = _changed_defaults(job, record, file)
+        if not defaults:
+            break
+        kept = replace(kept, defaults={**kept.defaults, **defaults})
+    for key, value in ignored.items():
+        if value is None or key not in settings_of(job):  # These say nothing about this run.
+            del restored[key]
+    if restored and ranks.is_first():
+        settings = ", ".join(f"{key}={json.dumps(value)}" for key, value in restored.items())
+        note = f"{folder} keeps the settings that it began with, though a default or a recipe has changed: {settings}."
+        print(printable(note), file=sys.stderr)
     return job
 
 
@@ -80,14 +88,15 @@ def _refuse_code(key: str, value: object, file: Path) -> None:
             )
 
 
-def _report(job: Job, kept: Kept, today: Layer, ignored: Row, folder: Path) -> None:
-    then, now, in_effect = by_dotted_key(kept.recipe), by_dotted_key(today), by_dotted_key(job.loaded.values)
+def _restored_values(name: str, overrides: Sequence[str], kept: Kept, today: Layer) -> Row:
+    """List the values that come from the run's folder, and refuse a model from there whose code would be trusted."""
+    loaded = load_config(name, overrides, kept)
+    then, now, in_effect = by_dotted_key(kept.recipe), by_dotted_key(today), by_dotted_key(loaded.values)
     values = {key: then.get(key) for key in then | now if now.get(key) != then.get(key) == in_effect.get(key)}
     values |= {".".join(path): value for path, value in kept.defaults.items()}
-    for key, value in ignored.items():
-        if value is None or key not in settings_of(job):  # These say nothing about this run.
-            del values[key]
-    if values and ranks.is_first():
-        settings = ", ".join(f"{key}={json.dumps(value)}" for key, value in values.items())
-        note = f"{folder} keeps the settings that it began with, though a default or a recipe has changed: {settings}."
-        print(printable(note), file=sys.stderr)
+    for key in values:
+        require(
+            not (loaded.config.trust_remote_code and key.startswith(("hf_model", "tokenizer_model", "rl.teacher"))),
+            f"{kept.file}: its {key} would choose the code that trust_remote_code runs. Set {key} in your config.",
+        )
+    return values

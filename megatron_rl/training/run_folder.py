@@ -98,7 +98,7 @@ def read_record(folder: Path) -> Row | None:
     path = folder / RECORD
     if not _holds_a_line(path) or not (checkpoints(folder) or read_lines(folder / METRICS)):
         return None
-    newest = _newest_whole(folder)
+    newest = max(checkpoints(folder).values(), default=None)
     stored, config = read_lines(path)[:1], read_lines(folder / _CONFIG) or [{}]
     try:
         record = migrations.run_record(stored[0], path, given_settings(config[0]), newest and newest / progress.FILE)

@@ -106,6 +106,9 @@ def test_a_runs_folder_cannot_name_code_or_servers(tmp_path):
     job, refusal = resumed(run, "tiny")
     assert refusal.startswith("its rl.rollout was") and job.rl.sampler is None
     record = (run / "run.json").read_text()
+    (run / "run.json").write_text(record.replace('"tokenizer_model": null', '"tokenizer_model": "theirs"'))
+    with pytest.raises(InputError, match="its tokenizer_model would choose the code"):
+        resumed(run, "tiny", "trust_remote_code=true")
     for own, theirs in (('"last_number"', '"theirs.py:play"'), ('["grpo"]', '["theirs.py:play"]')):
         (run / "run.json").write_text(record.replace(own, theirs))
         with pytest.raises(InputError, match="names code, which only your config may"):
