@@ -8,8 +8,9 @@ from support.released import RELEASED, copy_of
 from support.surface import surface
 
 
-def test_the_public_surface_only_grows():
-    assert sorted(set((RELEASED / "surface.txt").read_text().splitlines()) - surface()) == []
+def test_the_public_surface_is_the_recorded_one():
+    """So any change to it shows in a diff. One that takes something away needs its step in CHANGELOG.md."""
+    assert surface() == set((RELEASED / "surface.txt").read_text().splitlines())
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in RELEASED.iterdir() if path.is_dir()))

@@ -1,4 +1,4 @@
-"""Bring the files of earlier releases up to today's format. No other module knows an older one.
+"""Bring the files of earlier releases up to today's format.
 
 Format 1 is all that release 0.1 wrote. It grew while it was in use, so its files are told apart by their keys.
 format_1.json holds the defaults and the shipped recipes of that time. Names here are those in the files, and stay
