@@ -1,6 +1,8 @@
 """Settings of a user's own model under which a step would fail obscurely, or give a wrong gradient."""
 
+import torch
 from megatron.core import parallel_state
+from megatron.core.transformer import TransformerLayer
 
 from megatron_rl import compat
 from megatron_rl.errors import InputError, require
@@ -102,6 +104,20 @@ def _check_latent_attention(model: Model) -> None:
             )
 
 
+def _has_dropout(model: Model) -> bool:
+    """Tell whether a training pass is random. The config's rates act only in Megatron's own layers."""
+    config = model.config
+    has_jitter = config.num_moe_experts and config.moe_input_jitter_eps
+    layers_are_random = config.hidden_dropout or config.attention_dropout or has_jitter
+    for chunk in model.chunks:
+        for module in chunk.modules():
+            if module.training and isinstance(module, TransformerLayer) and layers_are_random:
+                return True
+            if module.training and isinstance(module, torch.nn.Dropout) and module.p > 0:
+                return True
+    return False
+
+
 def check_gradients(model: Model, objective: Objective, *, allow_dropout: bool, manual_grad_sync: bool) -> None:
     """Refuse what gives a wrong gradient. Call it before each pass: `megatron.training` completes its config late."""
     require(
@@ -124,9 +140,7 @@ def check_gradients(model: Model, objective: Objective, *, allow_dropout: bool, 
         )
     compared = {*BEHAVIOUR, "reference_logprobs"}
     compares = any(not compared.isdisjoint(term.needs) for term in objective.total().terms)
-    has_jitter = config.num_moe_experts and config.moe_input_jitter_eps
-    is_random = config.hidden_dropout or config.attention_dropout or has_jitter
-    if compares and is_random and model.chunks[0].training and not allow_dropout:
+    if compares and not allow_dropout and _has_dropout(model):
         raise InputError(
             "The model has dropout or router jitter, which makes its log-probs random, and so every ratio to earlier "
             "ones. Set hidden_dropout and attention_dropout to 0 (Megatron's default is 0.1), and leave "

@@ -155,6 +155,18 @@ def test_a_sound_set_up_gets_no_warning(size, losses, settings):
     assert on_ranks(size, warnings_of, losses, **settings) == [""] * size
 
 
+def step_with_own_dropout():
+    model = plain_model()
+    model.module.own_dropout = torch.nn.Dropout(0.1)
+    with pytest.raises(InputError, match="has dropout"):
+        Hooks(model).step(SAMPLES, "ppo", on_policy=True)
+    return Hooks(model.eval()).step(SAMPLES, "ppo", on_policy=True).num_microbatches
+
+
+def test_a_dropout_module_that_the_config_does_not_show_is_refused_while_it_is_on():
+    assert on_ranks(1, step_with_own_dropout) == [len(SAMPLES)]
+
+
 def refusal_of(name, value):
     model = plain_model()
     setattr(model.config, name, value)  # Afterwards: building a model with these needs a GPU.
