@@ -15,7 +15,7 @@ SERVERS := $(VENV)/servers/sglang/.installed $(VENV)/servers/vllm/.installed
 quickstart: $(VENV)/.installed
 	$(BIN)/megatron-rl train quickstart $(ARGS)
 
-test: $(VENV)/.installed-test
+test: $(VENV)/.installed-test $(VENV)/transformer-engine/.installed
 	$(BIN)/python -m pytest -m 'not slow'
 
 # Also the largest layouts, and the tests against outside packages.

@@ -8,7 +8,7 @@ import torch
 from support import oracle
 from support.parity import EP2, OVERLAPPED, RECOMPUTED, VIRTUAL, train
 from support.ranks import layout, new_engine, on_ranks, use_layout
-from support.te import HAS_APEX, close_te_worlds, on_te_ranks
+from support.te import close_te_worlds, on_te_ranks
 from support.te.parity import DTYPE, LOSSES, Expected, check, make_samples, options_for
 from support.trees import assert_shared, samples_of
 
@@ -32,7 +32,7 @@ def test_dense_models(models, name, packing):
     check(models[name], layout(), packing=packing)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "mixtral", "qwen2_moe", "glm4_moe", "deepseek_v3", "qwen3_5"])
+@pytest.mark.parametrize("name", ["gpt2", "mixtral", "qwen2_moe", "glm4_moe", "deepseek_v3", "qwen3_5", "mistral", "gpt_oss"])
 def test_other_families(models, name):
     check(models[name], layout(tp=2, **SP, **GROUPED))
 
@@ -138,7 +138,7 @@ def test_fusions(models, name, shape, fused):
     if not fused:
         options |= {"gradient_accumulation_fusion": False, "moe_permute_fusion": False}
     for accumulated, permuted, result in on_te_ranks(shape[0], fusions_in_a_step, models[name], samples, **options):
-        assert accumulated == {fused and HAS_APEX}
+        assert accumulated == {fused}
         assert permuted == (fused and name == "moe")
         Expected(models[name], samples).assert_matches(result)
 
@@ -146,7 +146,7 @@ def test_fusions(models, name, shape, fused):
 def test_bf16_alone_chooses_transformer_engine(models):
     samples = make_samples(models["qwen3"])
     [(accumulated, _, result)] = on_te_ranks(1, fusions_in_a_step, models["qwen3"], samples, bf16=True)
-    assert accumulated == {HAS_APEX}
+    assert accumulated == {True}
     Expected(models["qwen3"], samples, dtype=torch.bfloat16).assert_matches(result)
 
 

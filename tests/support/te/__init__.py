@@ -17,8 +17,6 @@ from support import ranks
 
 FOLDER = Path(sys.prefix) / "transformer-engine"
 ON_GPU = torch.cuda.is_available()
-# Megatron needs this kernel of Apex's for gradient_accumulation_fusion. On a CPU it has a stand-in.
-HAS_APEX = not ON_GPU or importlib.util.find_spec("fused_weight_gradient_mlp_cuda") is not None
 
 _server = forkserver.ForkServer()
 _server.set_forkserver_preload(["support.te.preload"])

@@ -57,39 +57,43 @@ def _sequences(layout, mask, bounds, padded_bounds, longest):
     return [slice(start, start + length) for start, length in zip(starts, lengths, strict=True)]
 
 
-def _scores(query, key, scale, mask):
+def _scores(query, key, scale, mask, window):
     """[heads, queries, keys]"""
     scores = torch.einsum("qhd,khd->hqk", query, key) * scale
+    assert tuple(window) == (-1, -1) or window[1] == 0
     if "CAUSAL" not in mask.name:
+        assert window[0] == -1
         return scores
     shift = len(key) - len(query) if "BOTTOM_RIGHT" in mask.name else 0
-    return scores.masked_fill(torch.ones(scores.shape[1:], dtype=torch.bool).triu(1 + shift), -math.inf)
+    ago = torch.arange(len(query))[:, None] + shift - torch.arange(len(key))
+    return scores.masked_fill((ago < 0) | (ago > (math.inf if window[0] == -1 else window[0])), -math.inf)
 
 
 def _for_every_head(query, *grouped):
     return [tensor.float().repeat_interleave(query.shape[-2] // tensor.shape[-2], -2) for tensor in grouped]
 
 
-def _require_plain(dropout, bias_kind, softmax, window):
-    assert (dropout, bias_kind.name, softmax.name) == (0, "NVTE_NO_BIAS", "NVTE_VANILLA_SOFTMAX")
-    assert tuple(window) in ((-1, -1), (-1, 0))
-
-
 def fused_attn_fwd(
     longest_q, longest_k, training, scale, dropout, zero_fill, layout, out_format, scale_format, bias_kind, mask,
-    softmax, window, bottom_right, bounds_q, bounds_k, q, k, v, dtype, padded_q, padded_k, *_,
+    softmax, window, bottom_right, bounds_q, bounds_k, q, k, v, dtype, padded_q, padded_k, pages_k, pages_v,
+    scores_quantizer, out_quantizer, bias, sinks, *_,
 ):  # fmt: skip
-    """The output; each query's logsumexp, as [tokens, heads, 1] or [rows, heads, positions, 1]; an RNG state."""
-    _require_plain(dropout, bias_kind, softmax, window)
+    """The output; each query's logsumexp, as [tokens, heads, 1] or [rows, heads, positions, 1]; an RNG state; sinks."""
+    assert (dropout, bias_kind.name) == (0, "NVTE_NO_BIAS")
+    assert (sinks is None) == (softmax.name == "NVTE_VANILLA_SOFTMAX")
     query, key, value = _for_every_head(q, q, k, v)
     out, totals = torch.zeros(*q.shape[:-1], v.shape[-1]), torch.zeros(q.shape[:-1])
     queries = _sequences(layout, mask, bounds_q, padded_q, longest_q)
     for own, seen in zip(queries, _sequences(layout, mask, bounds_k, padded_k, longest_k), strict=True):
-        scores = _scores(query[own], key[seen], scale, mask)
-        totals[own] = scores.logsumexp(-1).T
-        out[own] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), value[seen])
+        scores = _scores(query[own], key[seen], scale, mask, window)
+        total = scores.logsumexp(-1)
+        if sinks is not None:
+            total = total.logaddexp(sinks.float().view(-1, 1))
+        totals[own] = total.T
+        out[own] = torch.einsum("hqk,khd->qhd", (scores - total[..., None]).exp(), value[seen])
     totals = totals if q.dim() == 3 else totals.permute(1, 2, 0)
-    return [out.to(q.dtype), totals[..., None].contiguous(), torch.zeros(2, dtype=torch.long)]
+    saved = [totals[..., None].contiguous(), torch.zeros(2, dtype=torch.long)]
+    return [out.to(q.dtype), *saved, *([] if sinks is None else [sinks])]
 
 
 def fused_attn_bwd(
@@ -103,14 +107,19 @@ def fused_attn_bwd(
     query_grad, key_grad, value_grad = (torch.zeros(tensor.shape) for tensor in (query, key, value))
     queries = _sequences(layout, mask, bounds_q, padded_q, longest_q)
     for own, seen in zip(queries, _sequences(layout, mask, bounds_k, padded_k, longest_k), strict=True):
-        shares = (_scores(query[own], key[seen], scale, mask) - totals[own].T[..., None]).exp()
+        shares = (_scores(query[own], key[seen], scale, mask, window) - totals[own].T[..., None]).exp()
         shares_grad = torch.einsum("qhd,khd->hqk", out_grad[own], value[seen])
         scores_grad = scale * shares * (shares_grad - (out_grad[own] * out[own]).sum(-1).T[..., None])
         query_grad[own] = torch.einsum("hqk,khd->qhd", scores_grad, key[seen])
         key_grad[seen] = torch.einsum("hqk,qhd->khd", scores_grad, query[own])
         value_grad[seen] = torch.einsum("hqk,qhd->khd", shares, out_grad[own])
     key_grad, value_grad = (grad.unflatten(-2, (k.shape[-2], -1)).sum(-2) for grad in (key_grad, value_grad))
-    return [query_grad.to(q.dtype), key_grad.to(q.dtype), value_grad.to(q.dtype), None, None]
+    sinks_grad = None
+    if softmax.name != "NVTE_VANILLA_SOFTMAX":
+        sinks = saved[-1]
+        by_query = (sinks.float().flatten() - totals).exp() * (out_grad * out).sum(-1)
+        sinks_grad = -by_query.flatten(0, -2).sum(0).view_as(sinks).to(sinks.dtype)
+    return [query_grad.to(q.dtype), key_grad.to(q.dtype), value_grad.to(q.dtype), None, sinks_grad]
 
 
 def _half(bounds, which):

@@ -11,6 +11,10 @@ from support.te import attention
 
 # Those that are also read through `import *`.
 __all__ = ["get_cudnn_version", "layernorm_bwd", "layernorm_fwd", "rmsnorm_bwd", "rmsnorm_fwd"]
+KERNELS = [
+    "generic_gemm", "te_general_grouped_gemm", "rmsnorm_fwd", "rmsnorm_bwd", "layernorm_fwd", "layernorm_bwd",
+    "multi_tensor_l2norm", "multi_tensor_scale", "multi_tensor_adam", "multi_tensor_sgd",
+]  # fmt: skip
 
 DType = enum.IntEnum("DType", "kByte kInt32 kFloat32 kFloat16 kBFloat16 kFloat8E4M3 kFloat8E5M2 kFloat4E2M1")
 NVTE_Fused_Attn_Backend = enum.IntEnum("Backend", "NVTE_No_Backend NVTE_F16_arbitrary_seqlen NVTE_FP8")

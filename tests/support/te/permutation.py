@@ -2,6 +2,10 @@
 
 import torch
 
+KERNELS = [
+    "make_row_id_map", "permute_with_mask_map", "unpermute_with_mask_map", "make_chunk_sort_map", "sort_chunks_by_map",
+]  # fmt: skip
+
 
 def make_row_id_map(routed_TE, tokens, experts):
     """For each token and expert, the row among the permuted tokens, or -1."""

@@ -13,22 +13,31 @@ from megatron_rl import compat
 from support.te import FOLDER, extension, permutation
 
 _REWRITES = {
+    "if not torch.cuda.is_available():": "if False:",
+    'load_framework_extension("torch")': "",
+}
+_REWRITES_FOR_CPU = {
     'torch.device("cuda", torch.cuda.current_device())': 'torch.device("cpu")',
     'device="cuda"': 'device="cpu"',
     '= "cuda",': '= "cpu",',
-    "if not torch.cuda.is_available():": "if False:",
     ".is_cuda": ".is_cpu",
     ".record_event(fwd_results_correction_done)": ".record_event()",
     # Our attention takes float32 too, which lets the tests be exact.
     "in [torch.float16, torch.bfloat16]": "in [torch.float32, torch.float16, torch.bfloat16]",
     "in [torch.bfloat16, torch.float16, ": "in [torch.float32, torch.bfloat16, torch.float16, ",
-    'load_framework_extension("torch")': "",
 }
 _HOPPER = types.SimpleNamespace(major=9, minor=0, multi_processor_count=132)
 
 
-def load():
-    """Before anything imports Megatron, which looks for Transformer Engine once."""
+def load(*, on_device=False):
+    """Call it before anything imports Megatron, which looks for Transformer Engine once.
+
+    `on_device` is for the simulated device, where the package keeps its checks for CUDA and half precision.
+    """
+    if not on_device:
+        _REWRITES.update(_REWRITES_FOR_CPU)
+        # Apex's, as in NVIDIA's containers. Megatron's own output layer needs it for gradient_accumulation_fusion.
+        sys.modules["fused_weight_gradient_mlp_cuda"] = types.SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
     sys.path.append(str(FOLDER))
     sys.meta_path.insert(0, _Finder())
     os.environ["NVTE_PROJECT_BUILDING"] = "1"  # So that it loads no shared library.
@@ -37,8 +46,6 @@ def load():
     torch.cuda.get_device_capability = lambda *_: (_HOPPER.major, _HOPPER.minor)
     sys.modules |= {
         "transformer_engine_torch": extension,
-        # Apex's, as in NVIDIA's containers. Megatron's output layer refuses gradient_accumulation_fusion without it.
-        "fused_weight_gradient_mlp_cuda": types.SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient),
         "transformer_engine.pytorch.triton.permutation": permutation,
         "transformer_engine.pytorch.onnx_extensions": mock.Mock(),  # For export alone, and it needs two packages.
         "transformer_engine.jax": None,
@@ -48,9 +55,10 @@ def load():
     ring = sys.modules["transformer_engine.pytorch.attention.dot_product_attention.context_parallel"]
     exchange = ring.flash_attn_p2p_communicate
     ring.flash_attn_p2p_communicate = lambda *args: [_Request(request) for request in exchange(*args)]
-    importlib.import_module("megatron.core.transformer.moe.token_dispatcher").torch = _TorchWithoutDevices()
     compat.has_transformer_engine = lambda: True
-    compat.fused_attention_takes = lambda dtype: True
+    if not on_device:
+        importlib.import_module("megatron.core.transformer.moe.token_dispatcher").torch = _TorchWithoutDevices()
+        compat.fused_attention_takes = lambda dtype: True
 
 
 def _add_weight_gradient(inputs_TH, grad_TW, main_grad_WH):

@@ -1,0 +1,53 @@
+"""Small models whose heads FlashAttention accepts, and samples for them."""
+
+import random
+
+import torch
+import transformers
+
+from support.oracle import VOCAB
+
+_SHAPE = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+_SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 4096}
+_SHAPE |= {"tie_word_embeddings": False, "bos_token_id": None, "eos_token_id": None}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
+_KINDS = {
+    "dense": ("qwen3", {}),
+    "deep": ("qwen3", {"num_hidden_layers": 4}),
+    "moe": ("qwen3_moe", _EXPERTS | {"num_experts": 4}),
+    "window": ("mistral", {"sliding_window": 8}),
+    # Every token goes to both experts, so that rounding can't reroute one.
+    "sinks": ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 8}),
+    "latent": (
+        "deepseek_v3",
+        _EXPERTS | _LATENT | {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1},
+    ),
+}
+
+
+def write_model(folder, kind, **changes):
+    """Return the path of a random Hugging Face model, which is written at the first call."""
+    path = folder / "-".join([kind, *map(str, changes.values())])
+    if not path.exists():
+        family, options = _KINDS[kind]
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **_SHAPE | options | changes)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for name, parameter in model.named_parameters():
+            torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.08)
+        model.save_pretrained(path)
+    return str(path)
+
+
+def rollout(groups=2, *, prompt=12, seed=0):
+    """Return groups of four samples, each with a common prompt."""
+    generator, samples = random.Random(seed), []
+    for group in range(groups):
+        start = generator.choices(range(VOCAB), k=prompt)
+        for number in range(4):
+            own = generator.choices(range(VOCAB), k=2 + number)
+            sample = {"tokens": start + own, "loss_mask": [0] * prompt + [1] * len(own)}
+            sample["sampling_logprobs"] = [0.0] * prompt + [-3.5] * len(own)
+            samples.append(sample | {"reward": float(number), "group": f"{seed} {group}"})
+    return samples
