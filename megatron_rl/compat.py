@@ -99,6 +99,16 @@ def building_without_apex() -> Iterator[list[torch.nn.Module]]:
                 module.gradient_accumulation_fusion = False
 
 
+def offload_whole_optimizer(config: Any) -> None:
+    """Make an `OptimizerConfig` keep the moments and the master weights on the host.
+
+    The fields are set after its own checks, which ask for Transformer Engine's version even where there is none.
+    """
+    config.optimizer_cpu_offload = True
+    config.optimizer_offload_fraction = 1.0
+    config.use_precision_aware_optimizer = config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = True
+
+
 def mend_host_copies(optimizer: Any) -> None:
     """Make an offloaded optimizer reload all of its host copies. 0.16 leaves those of float32 weights stale."""
 

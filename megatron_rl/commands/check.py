@@ -1,83 +1,24 @@
 """`megatron-rl check`: the plan of a run, from arithmetic alone."""
 
 import math
-import statistics
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from megatron_rl.commands.saving import expected_saving
 from megatron_rl.config.files import SHIPPED
-from megatron_rl.config.schema import Config
 from megatron_rl.data.datasets import Dataset
-from megatron_rl.errors import InputError, brief
+from megatron_rl.errors import MissingHereError, brief
 from megatron_rl.models import layout
 from megatron_rl.models.block import SPEED
-from megatron_rl.models.families.family import Shape
-from megatron_rl.models.size import cached_channels, layer_parameters, total_parameters
+from megatron_rl.models.size import total_parameters
 from megatron_rl.models.tokenizer import declared_stop_ids
 from megatron_rl.training.job import Job
+from megatron_rl.training.memory.estimate import GIB
+from megatron_rl.training.memory.report import memory_lines, verdict
+from megatron_rl.training.memory.workload import workload_of
 from megatron_rl.training.run_folder import RunFolder
-
-_GIB = 2**30
-
-
-def _held(c: Config, shape: Shape, layers: float) -> tuple[float, float]:
-    """The dense and the expert parameters of a rank on the first stage, with layers of the average size."""
-    sizes = [layer_parameters(shape, layer) for layer in range(shape.num_layers)]
-    dense, experts = (layers * statistics.fmean(part) for part in zip(*sizes, strict=True))
-    embeddings = 2 if c.pipeline_model_parallel_size == 1 and shape.untie_embeddings_and_output_weights else 1
-    dense += embeddings * shape.vocab_size * shape.hidden_size
-    expert_ranks = c.expert_model_parallel_size * (c.expert_tensor_parallel_size or c.tensor_model_parallel_size)
-    return dense / c.tensor_model_parallel_size, experts / expert_ranks
-
-
-def memory(job: Job, world: int, micro_batches: int) -> dict[str, float]:
-    """Bytes on the fullest rank, with every sample as long as seq_length."""
-    c, rl = job.config, job.rl
-    shape = job.architecture.shape
-    size = c.dtype.itemsize
-    tp, pp, cp = c.tensor_model_parallel_size, c.pipeline_model_parallel_size, c.context_parallel_size
-    layers = max(layout.layers_by_stage(c, shape))
-    dense, experts = _held(c, shape, layers)
-    expert_replicas = world / (pp * c.expert_model_parallel_size * (c.expert_tensor_parallel_size or tp))
-    stateful = (
-        dense / (world / (tp * pp)) + experts / expert_replicas if c.use_distributed_optimizer else dense + experts
-    )
-    trained = job.lora.parameters / total_parameters(shape) if job.lora else 1
-    kind = rl.teacher.kind if rl.teacher else None
-    has_reference = (rl.inputs.uses("reference") and not job.lora) or kind == "trust_region"
-    frozen = (dense + experts) * (size * has_reference + (size + 4 * (size < 4)) * (kind == "ema"))
-    for teacher in job.teacher_architectures.values():
-        frozen += size * sum(_held(c, teacher.shape, teacher.shape.num_layers / pp))
-    states = ((8 if c.optimizer == "adam" else 4) + 4 * (size < 4)) * stateful
-
-    tokens = max(rl.max_tokens_per_micro_batch or c.micro_batch_size * job.seq_length, job.seq_length) / cp
-    stream = shape.hidden_size / (tp if c.sequence_parallel else 1)
-    chosen = shape.moe_router_topk or 0
-    inner = (shape.moe_ffn_hidden_size or 0) * chosen or shape.ffn_hidden_size
-    routed = 2 * stream * chosen
-    per_layer = 4 * stream + routed + (5 * shape.num_attention_heads * shape.kv_channels + 4 * inner) / tp
-    kept = layers * min(pp, micro_batches)
-    per_token = stream * kept + per_layer if c.recompute_granularity == "full" else per_layer * kept
-    parts = {
-        "weights": size * (dense + experts),
-        "gradients": 4 * (dense + experts) * trained,
-        "optimizer": states * trained,
-        "critic": (size + 4) * (dense + experts) + states if rl.critic and rl.critic.kind == "model" else 0,
-        "reference and teacher": frozen,
-        "activations": size * tokens * per_token,
-        "logits": min(_GIB, size * tokens * shape.vocab_size / tp) * (1 + bool(kind or rl.teachers)),
-    }
-    sampler, options = job.sampler if rl.prompts is not None else (None, rl.sampler_options[1])
-    if sampler == "embedded":
-        sequences = min(options.batch_size, math.ceil(c.prompts_per_rollout / world) * rl.group_size)
-        cache = shape.num_layers * cached_channels(shape) * job.seq_length * sequences
-        parts["embedded sampler"] = size * (total_parameters(shape) + cache)
-    if sampler == "sharded":
-        sequences = min(options.batch_size, math.ceil(c.prompts_per_rollout / (world / (tp * pp))) * rl.group_size)
-        positions = (job.seq_length + rl.max_new_tokens) * sequences  # At worst each has a prompt of its own.
-        parts["sampler's cache"] = size * layers * cached_channels(shape) / min(tp, shape.num_query_groups) * positions
-    return {name: part for name, part in parts.items() if part}
 
 
 def plan(job: Job, world: int) -> dict[str, str]:
@@ -92,7 +33,6 @@ def plan(job: Job, world: int) -> dict[str, str]:
         / (max(1, budget // job.seq_length) if budget else c.micro_batch_size)
     )
     micro_batches = math.ceil(micro_batches / pp) * pp if virtual else micro_batches
-    parts = memory(job, world, micro_batches)
     lines = {
         "model": f"{job.architecture.kind}, {total_parameters(job.architecture.shape):,} parameters, "
         f"{str(c.dtype).removeprefix('torch.')}, from {c.load or c.hf_model or 'random weights'}",
@@ -102,8 +42,6 @@ def plan(job: Job, world: int) -> dict[str, str]:
         "steps": f"{c.train_iters} of {c.global_batch_size} {'pairs' if has_pairs else 'samples'}, "
         f"in up to {micro_batches} micro-batches a rank",
         "pipeline bubble": f"{(pp - 1) / ((virtual or 1) * micro_batches + pp - 1):.0%} of a step's training pass",
-        "memory a rank": f"up to about {sum(parts.values()) / _GIB:.1f} GiB: "
-        + ", ".join(f"{name} {part / _GIB:.1f}" for name, part in parts.items()),
     }
     if rl.prompts is not None:
         lines["rollouts"] = (
@@ -201,23 +139,38 @@ def show(lines: dict[str, str]) -> str:
     return "\n".join(f"{name:>17}  " + text.replace("\n", "\n" + " " * 19) for name, text in lines.items())
 
 
-def check(job: Job, world: int) -> str:
-    """A plan may be made far from the cluster, so what only the cluster has is noted, not refused."""
+def check(job: Job, world: int, gpu_memory: float | None = None) -> int:
+    """Print the plan, and whether it fits GPUs of `gpu_memory` GiB, by default this machine's. Return the exit code.
+
+    A plan may be made far from the cluster, so what only the cluster has is noted, not refused.
+    """
     lines, notes = plan(job, world), []
     try:
         job.check_machine()
-    except InputError as error:
+    except MissingHereError as error:
         notes.append(str(error))
     try:
         _find_data(job)
-    except InputError as error:
+    except MissingHereError as error:
         notes.append(str(error))
+        has_data = False
     else:
+        has_data = True
         lines |= data_lines(job)
         lines["shared prefixes"] = expected_saving(job)
         step = RunFolder(job).check()
         lines["run folder"] = job.config.save + (f", resuming from step {step}" if step else "")
-    return show(lines) + "".join(f"\nNot checked here: {note}" for note in notes)
+    if gpu_memory is None and torch.cuda.is_available():
+        gpu_memory = torch.cuda.get_device_properties(0).total_memory / GIB
+    work = workload_of(job, world, on_gpu=gpu_memory is not None, has_data=has_data)
+    if work.config.dtype != job.config.dtype:
+        lines["model"] += "; bfloat16 on the GPUs"
+    print(show(lines | memory_lines(work)) + "".join(f"\nNot checked here: {note}" for note in notes))
+    if gpu_memory is None:
+        return 0
+    fits, text = verdict(work, gpu_memory * GIB)
+    print(f"\n{text}")
+    return 0 if fits else 2
 
 
 def _find_data(job: Job) -> None:
@@ -225,6 +178,6 @@ def _find_data(job: Job) -> None:
     key = job.rl.training_key
     source, origin = str(getattr(job.rl, key)), job.loaded.origins.of(f"rl.{key}") or ""
     if Path(origin).resolve().is_relative_to(SHIPPED) and ":" not in source and not Path(source).exists():
-        raise InputError(f"rl.{key}: {source} is not there yet.")
+        raise MissingHereError(f"rl.{key}: {source} is not there yet.")
     if job.rl.prompts is not None:
         _ = job.encoder  # Prompts can't be read without the tokenizer.

@@ -18,8 +18,8 @@ from megatron_rl.head.source import Source, precise
 from megatron_rl.head.top_k import BLOCK, best_columns, shard_top_k
 
 # Bytes of logits in one chunk. Fewer rows make the weight gradient's product bound by memory traffic.
-_CPU_CHUNK_BYTES = 96 * 2**20  # over all ranks
-_GPU_CHUNK_BYTES = 2**30  # on each rank, or its products would take less time than launching the small kernels
+CPU_CHUNK_BYTES = 96 * 2**20  # over all ranks
+GPU_CHUNK_BYTES = 2**30  # on each rank, or its products would take less time than launching the small kernels
 
 Scores = dict[str, Tensor]
 """Per-token results, by name.
@@ -80,7 +80,7 @@ class Head:
         self.start = self.rank * student.width
         self.width = max(0, min(student.width, self.vocab_size - self.start))
         self.dtype, self.device = precise(student.dtype), student.values.device
-        budget = _CPU_CHUNK_BYTES // self.ranks if self.device.type == "cpu" else _GPU_CHUNK_BYTES
+        budget = CPU_CHUNK_BYTES // self.ranks if self.device.type == "cpu" else GPU_CHUNK_BYTES
         # From the padded width, which every rank shares: they must agree on the number of collectives.
         fitting = budget // (student.width * student.dtype.itemsize)
         self.chunk_size = request.chunk_size or max(128, fitting // 128 * 128)

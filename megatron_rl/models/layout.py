@@ -9,7 +9,7 @@ from megatron.core.transformer.enums import LayerType
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
 
 from megatron_rl import compat
-from megatron_rl.errors import raise_all, require, warn
+from megatron_rl.errors import MissingHereError, raise_all, require, warn
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.families.family import Shape
 
@@ -161,10 +161,10 @@ def check_layout(a: Arguments, shape: Shape) -> None:
 
 
 def check_release(shape: Shape) -> None:
-    require(
-        not any(shape.linear_layers) or compat.has_linear_attention(),
-        "experimental_attention_variant: linear attention needs megatron-core 0.21, and so Python 3.12. Upgrade.",
-    )
+    if any(shape.linear_layers) and not compat.has_linear_attention():
+        raise MissingHereError(
+            "experimental_attention_variant: linear attention needs megatron-core 0.21, and so Python 3.12. Upgrade."
+        )
 
 
 def uses_transformer_engine(a: Arguments) -> bool:
@@ -178,20 +178,20 @@ def uses_transformer_engine(a: Arguments) -> bool:
         compat.fused_attention_takes(a.dtype) or a.context_parallel_size == 1,
         "transformer_impl: Transformer Engine has no context parallelism in float32. Set bf16, or use local.",
     )
-    require(
-        usable,
-        "transformer_impl: Transformer Engine needs a GPU and its package. Install it with `pip install "
-        "--no-build-isolation 'transformer-engine[pytorch]'`, or set transformer_impl to local.",
-    )
+    if not usable:
+        raise MissingHereError(
+            "transformer_impl: Transformer Engine needs a GPU and its package. Install it with `pip install "
+            "--no-build-isolation 'transformer-engine[pytorch]'`, or set transformer_impl to local."
+        )
     return True
 
 
 def check_attention(a: Arguments, *, packing: bool) -> None:
-    require(
-        not (uses_transformer_engine(a) and packing) or compat.fuses_packed_attention(),
-        "transformer_impl: before Hopper, Transformer Engine needs flash-attn for packed rows. Install it with `pip "
-        "install --no-build-isolation flash-attn`, set transformer_impl to local, or turn packing off.",
-    )
+    if uses_transformer_engine(a) and packing and not compat.fuses_packed_attention():
+        raise MissingHereError(
+            "transformer_impl: before Hopper, Transformer Engine needs flash-attn for packed rows. Install it with "
+            "`pip install --no-build-isolation flash-attn`, set transformer_impl to local, or turn packing off."
+        )
 
 
 def padded_vocab_size(a: Arguments, vocab_size: int) -> int:

@@ -63,12 +63,10 @@ class Optimizer:
         ]
         options = {name: getattr(a, name) for name in _SAME_NAME}
         self._offloads = a.optimizer_cpu_offload and torch.cuda.is_available()
-        if self._offloads:  # The second key moves the master weights into the optimizer, and so to the host too.
-            options |= {"optimizer_cpu_offload": True, "use_precision_aware_optimizer": True}
-            options |= {"optimizer_offload_fraction": 1.0}
-        self.megatron = get_megatron_optimizer(
-            OptimizerConfig(lr=a.lr or 0.0, bf16=bool(a.bf16), params_dtype=a.dtype, **options), self.model.chunks
-        )
+        optimizer_config = OptimizerConfig(lr=a.lr or 0.0, bf16=bool(a.bf16), params_dtype=a.dtype, **options)
+        if self._offloads:
+            compat.offload_whole_optimizer(optimizer_config)
+        self.megatron = get_megatron_optimizer(optimizer_config, self.model.chunks)
         chained = getattr(self.megatron, "chained_optimizers", [self.megatron])
         self.parts = [part for part in chained if not part.is_stub_optimizer]
         self._torch_optimizers: list[torch.optim.Optimizer] = []

@@ -128,7 +128,7 @@ def test_the_samplers_agree(model):
 def plain_loop():
     from support.device.ledger import LEDGER
 
-    runpy.run_path(str(ROOT / "examples" / "plain_loop.py"), run_name="__main__")
+    runpy.run_path(str(ROOT / "examples" / "plain_loop.py"))["train"](steps=1)
     return ranks.device().type, any("triton" in where for where in LEDGER.counts.launches)
 
 
