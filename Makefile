@@ -37,11 +37,9 @@ bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.rollouts
 	$(BIN)/python -m benchmarks.trl_step
 
-# Installs nothing, so that it runs in the container that you train in. It skips what is missing.
+# Installs nothing and needs no network, so that it runs in the container that you train in.
 gpu-check:
-	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a GPU')"
-	$(PYTHON) -m pytest tests/head tests/schedule tests/models tests/rollout/test_samplers.py tests/test_compat.py
-	$(PYTHON) -m benchmarks.head
+	$(PYTHON) -m benchmarks.gpu_check
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -38,10 +38,10 @@ class OutputLayerOnly(torch.nn.Module):
         self.output_layer = tensor_parallel.ColumnParallelLinear(
             shape.hidden, shape.vocab, config=self.config, init_method=None, bias=False
         )
-        generator = torch.Generator(device).manual_seed(seed)
-        self.hidden_TH = torch.randn(shape.tokens, shape.hidden, generator=generator, dtype=dtype, device=device)
-        generator.manual_seed(seed + 1 + dist.get_rank())
-        self.output_layer.weight.data.normal_(std=shape.hidden**-0.5, generator=generator)  # Logits of variance 1.
+        torch.manual_seed(seed)
+        self.hidden_TH = torch.randn(shape.tokens, shape.hidden, dtype=dtype, device=device)
+        torch.manual_seed(seed + 1 + dist.get_rank())
+        self.output_layer.weight.data.normal_(std=shape.hidden**-0.5)  # Logits of variance 1.
 
     def set_input_tensor(self, _):
         pass

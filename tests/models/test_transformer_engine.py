@@ -9,7 +9,8 @@ from support import oracle
 from support.parity import EP2, OVERLAPPED, RECOMPUTED, VIRTUAL, train
 from support.ranks import layout, new_engine, on_ranks, use_layout
 from support.te import close_te_worlds, on_te_ranks
-from support.te.parity import DTYPE, LOSSES, Expected, check, make_samples, options_for
+from support.rounding import LOSSES, samples_without_ties
+from support.te.parity import DTYPE, Expected, check, options_for
 from support.trees import assert_shared, samples_of
 
 from megatron_rl import Hooks, ranks
@@ -134,7 +135,7 @@ def fusions_in_a_step(model, samples, **options):
     ids=["tied", "tied-overlapped", "ep2-overlapped"],
 )
 def test_fusions(models, name, shape, fused):
-    samples, options = make_samples(models[name]), shape[1] | options_for(DTYPE)
+    samples, options = samples_without_ties(models[name]), shape[1] | options_for(DTYPE)
     if not fused:
         options |= {"gradient_accumulation_fusion": False, "moe_permute_fusion": False}
     for accumulated, permuted, result in on_te_ranks(shape[0], fusions_in_a_step, models[name], samples, **options):
@@ -144,7 +145,7 @@ def test_fusions(models, name, shape, fused):
 
 
 def test_bf16_alone_chooses_transformer_engine(models):
-    samples = make_samples(models["qwen3"])
+    samples = samples_without_ties(models["qwen3"])
     [(accumulated, _, result)] = on_te_ranks(1, fusions_in_a_step, models["qwen3"], samples, bf16=True)
     assert accumulated == {True}
     Expected(models["qwen3"], samples, dtype=torch.bfloat16).assert_matches(result)
@@ -159,14 +160,14 @@ def twice(model, samples, **options):
 
 def test_a_second_backward_adds_to_the_first(models):
     """Transformer Engine overwrites `main_grad` in what it takes for a step's first micro-batch."""
-    samples = make_samples(models["qwen3"])
+    samples = samples_without_ties(models["qwen3"])
     [result] = on_te_ranks(1, twice, models["qwen3"], samples, **options_for(DTYPE))
     Expected(models["qwen3"], samples).assert_matches(result)
 
 
 def test_experts_and_ranks_without_tokens(models):
     """The one sample has one input token."""
-    samples, (size, options) = make_samples(models["moe"])[:1], layout(dp=2, **EP2, **GROUPED, **OVERLAPPED)
+    samples, (size, options) = samples_without_ties(models["moe"])[:1], layout(dp=2, **EP2, **GROUPED, **OVERLAPPED)
     for result in on_te_ranks(size, train, models["moe"], samples, LOSSES, **options, **options_for(DTYPE)):
         Expected(models["moe"], samples).assert_matches(result)
 
@@ -191,7 +192,7 @@ def three_steps(model, samples, **options):
 @pytest.mark.parametrize("shape", [layout(), LAYOUTS["tp2-pp2-sp-distributed"][1], layout(dp=2, **OVERLAPPED)])
 def test_fused_adam_follows_torchs_for_three_steps(models, shape):
     """Torch's Adam gets the Engine's gradients, once they are checked, so that bf16's noise doesn't add up."""
-    folder, samples = models["qwen3"], make_samples(models["qwen3"])
+    folder, samples = models["qwen3"], samples_without_ties(models["qwen3"])
     history, weights = on_te_ranks(shape[0], three_steps, folder, samples, **shape[1], **options_for(DTYPE))[-1]
     model = oracle.load(folder, DTYPE).float()
     groups = [
@@ -221,7 +222,7 @@ def test_the_norm_counts_every_expert_once(models, name):
     """Transformer Engine's layers mark their weights as sharded or replicated in their own way."""
     model, (size, options) = LAYOUTS[name]
     options = options | options_for(DTYPE) | {"use_distributed_optimizer": True}
-    for found, wanted in on_te_ranks(size, clipping_norm, models[model], make_samples(models[model]), **options):
+    for found, wanted in on_te_ranks(size, clipping_norm, models[model], samples_without_ties(models[model]), **options):
         assert found == pytest.approx(wanted, rel=1e-5)
 
 
@@ -303,7 +304,7 @@ def in_a_plain_loop(weights, samples, tp, cp, hook_options):
 @pytest.mark.parametrize("hook_options", [{}, {"packing": True}, {"fused": False}], ids=str)
 @pytest.mark.parametrize(("tp", "cp"), [(1, 1), (2, 2)])
 def test_hooks_on_a_model_that_no_engine_built(models, tp, cp, hook_options):
-    samples, weights = make_samples(models["qwen3"]), oracle.named(oracle.load(models["qwen3"]), lambda weight: weight)
+    samples, weights = samples_without_ties(models["qwen3"]), oracle.named(oracle.load(models["qwen3"]), lambda weight: weight)
     expected = Expected(models["qwen3"], samples)
     for rank, result in enumerate(on_te_ranks(tp * cp, in_a_plain_loop, weights, samples, tp, cp, hook_options)):
         expected.assert_matches(result, functools.partial(as_megatrons, rank=rank % tp, size=tp))
@@ -353,7 +354,7 @@ def stored_tensors(directory):
 )
 def test_a_checkpoint_crosses_between_the_specs(models, tmp_path, name, shape, optimizer, saver):
     """On a CPU, the local spec's rank has no Transformer Engine at all, and so has torch's optimizer."""
-    samples, options = make_samples(models[name]), options_for(DTYPE) | {"optimizer": optimizer}
+    samples, options = samples_without_ties(models[name]), options_for(DTYPE) | {"optimizer": optimizer}
 
     def run(spec, load, save):
         if spec == "local":

@@ -1,7 +1,7 @@
 import functools
 
 import pytest
-from support.device.cases import write_model
+from support.device_models import write_model
 
 
 @pytest.fixture(scope="session")

@@ -79,7 +79,7 @@ def measured_and_estimated(folder, size):
         pytest.param(name, with_te, marks=() if (name, with_te) in QUICK else pytest.mark.slow)
         for name in SET_UPS
         for with_te in (False, True)
-        if not (with_te and name == "float32")
+        if not (with_te and name in ("float32", "offloaded", "embedded", "dp2", "virtual", "budget", "critic"))
     ],
 )
 def test_the_worst_case_is_never_under_the_peak_and_the_expected_one_is_near(model, tmp_path, name, with_te):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import ROOT
 from support.device import on_device
-from support.device.cases import rollout
+from support.device_models import rollout
 from support.parity import OVERLAPPED, RECOMPUTED, VIRTUAL
 
 from megatron_rl import Engine, Objective, SamplingRequest, ranks

@@ -52,14 +52,18 @@ def layer_bytes(work: Workload, shape: Shape, *, has_experts: bool, is_worst: bo
     norms = (4 if work.on_gpu else 6) * stream  # The two norms' inputs and outputs.
     if not work.on_gpu:
         attention += shape.qk_layernorm * (queries + pairs / 2)
-    if work.trained_fraction < 1 and work.uses_transformer_engine:
-        norms += 4 * stream * 4 / size  # Adapters compute the norms again, in float32.
+    if work.trained_fraction < 1:
+        # Where one product serves several modules, their adapters' outputs are saved too.
+        attention += queries + pairs
+        mlp += 2 * inner
+        if work.uses_transformer_engine:
+            norms += 2 * stream * 4 / size  # Adapters compute the norms again, in float32.
     widest = max(attention, mlp + routed)
     return LayerBytes(
         stream=size * stream,
         saved=size * (norms + attention + mlp + routed),
         forward=size * (3 * stream + hidden + widest),
-        backward=size * (2 * stream + hidden + max(2 * inner + routed, 2 * queries + pairs)),
+        backward=size * (2 * stream + hidden + max(3 * inner + routed, 3 * queries + 2 * pairs)),
     )
 
 

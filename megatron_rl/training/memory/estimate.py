@@ -4,7 +4,8 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from megatron_rl.head.chunk import CPU_CHUNK_BYTES, GPU_CHUNK_BYTES
+from megatron_rl.head.chunk import CPU_CHUNK_BYTES, GPU_CHUNK_BYTES, Request
+from megatron_rl.head.top_k import BLOCK
 from megatron_rl.models import layout
 from megatron_rl.models.decoding.cohort import READ_TOKENS
 from megatron_rl.models.families.family import Shape
@@ -14,6 +15,7 @@ from megatron_rl.training.memory.activations import LayerBytes, kv_channels, lay
 from megatron_rl.training.memory.workload import Lengths, Workload
 
 GIB = 2**30
+_BYTES_PER_CANDIDATE = 26  # for the top k: its logit, its column and the keys that sort it
 Parts = dict[str, float]  # bytes, by what takes them
 
 
@@ -166,12 +168,15 @@ class _Stage:
         layers = self._bytes_of(work.shape, self._layers)
         chunks = len(self._split) // self._pp
         in_flight: float = min(self._pp - self._number, count)
+        messages = 0
         if chunks > 1:
+            messages = 4  # They overlap with the work: one to and one from each neighbour.
             warm_up = 2 * (self._pp - self._number - 1) + (chunks - 1) * self._pp
             in_flight = min(warm_up + 1, math.ceil(count / self._pp) * self._pp * chunks) / chunks
 
         saved = sum(layer.saved for layer in layers)
         working = max(layer.backward for layer in layers)
+        working += messages * layers[0].stream
         if config.recompute_granularity == "full":
             unit = config.recompute_num_layers or 1
             if config.recompute_method == "block":
@@ -181,7 +186,7 @@ class _Stage:
             kept = layers[recomputed:]
             saved = sum(layer.saved for layer in kept) + math.ceil(recomputed / unit) * layers[0].stream
             working += min(unit, len(layers)) * max(layer.saved for layer in layers)
-        saved += 2 * layers[0].stream  # the stage's output, or the final norm
+        saved += 2 * chunks * layers[0].stream  # each chunk's output, or the final norm
 
         hidden = work.shape.hidden_size
         is_trained = work.trained_fraction == 1
@@ -195,7 +200,10 @@ class _Stage:
             models = 2 if config.rl.teacher or config.rl.teachers else 1
             # The hidden states, gathered and picked, and their gradient, which is summed in float32.
             states = tokens * hidden * (size * (2 + models) + 4)
-            candidates.append({"logits": models * rows * self._vocab * size + states})
+            # The top k are sought among k blocks of logits, and then exchanged over TP.
+            top_k = config.rl.inputs.request(Request()).top_k
+            chosen = _BYTES_PER_CANDIDATE * min(top_k * BLOCK, self._vocab) + 24 * top_k * self._tp
+            candidates.append({"logits": rows * (models * self._vocab * size + chosen) + states})
             candidates.append({"backward": table * config.overlap_grad_reduce + tokens * working})
         activations = tokens * saved * in_flight
         if self._is_first:  # By then this micro-batch's activations are free.

@@ -71,8 +71,7 @@ def _check(op, name, inputs, places, args, kwargs):
             LEDGER.fault(f"{name}: host and device tensors")
     if name in _WAITING or (op is torch.ops.aten.repeat_interleave.Tensor and kwargs.get("output_size") is None):
         LEDGER.wait(name)
-    generator = kwargs.get("generator")
-    if generator is not None and generator not in kernels.DEVICE_GENERATORS:
+    if kwargs.get("generator") is not None:
         LEDGER.fault(f"{name}: a host generator")
     if not op.is_view and name not in _NO_LAUNCH:
         LEDGER.launch(name)

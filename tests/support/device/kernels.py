@@ -9,7 +9,6 @@ from support.device.ledger import LEDGER
 from support.device.placement import DEVICE, HOST, is_on_device, kernel, place_of, put, tensors_in
 
 aten = torch.ops.aten
-DEVICE_GENERATORS = []  # those that were asked for with a CUDA device
 
 
 def as_kernel(name, function):

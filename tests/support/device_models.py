@@ -21,7 +21,7 @@ _KINDS = {
     "sinks": ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 8}),
     "latent": (
         "deepseek_v3",
-        _EXPERTS | _LATENT | {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1},
+        _EXPERTS | _LATENT | {"num_key_value_heads": 4, "n_routed_experts": 2, "n_group": 1, "topk_group": 1},
     ),
 }
 
