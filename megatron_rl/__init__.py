@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from megatron_rl.objectives.objective import Objective
     from megatron_rl.objectives.tokens import Tokens
     from megatron_rl.rollout.chat import Chat
-    from megatron_rl.rollout.rewards import register_reward
+    from megatron_rl.rollout.reward_calls import register_reward
     from megatron_rl.sampling import Completion, SamplingRequest
     from megatron_rl.schedule.hooks import Hooks
     from megatron_rl.schedule.step import forward_step
@@ -48,7 +48,7 @@ _HOMES = {
     "objectives.objective": "Objective",
     "objectives.tokens": "Tokens",
     "rollout.chat": "Chat",
-    "rollout.rewards": "register_reward",
+    "rollout.reward_calls": "register_reward",
     "sampling": "Completion SamplingRequest",
     "schedule.hooks": "Hooks",
     "schedule.step": "forward_step",

@@ -18,6 +18,9 @@ def of_one_more(work):
 
 
 def counts(path):
+    from support.device import patches
+
+    patches.skip_the_interpreter()
     engine = Engine(path, max_tokens_per_micro_batch=32)
     packed = Engine(path, micro_batch_size=4, share_prefixes=False)
     padded = Engine(path, micro_batch_size=4, share_prefixes=False, packing=False)
@@ -34,10 +37,9 @@ def counts(path):
     }
 
 
-@pytest.mark.parametrize(("with_te", "most_launches"), [(False, (900, 300)), (True, (650, 250))], ids=["local", "te"])
+@pytest.mark.parametrize(("with_te", "most_launches"), [(False, (460, 220)), (True, (400, 175))], ids=["local", "te"])
 def test_a_micro_batch_never_waits_and_a_decoding_step_waits_once(model, with_te, most_launches):
     [found] = on_device(1, counts, model("dense"), with_te=with_te)
-    print({name: one.launches.total() for name, one in found.items()})
     for name in ("shared", "packed", "padded"):
         assert not found[name].waits, name
         assert 0 < found[name].launches.total() <= most_launches[0]

@@ -32,6 +32,9 @@ class SimulatedDevice(TorchDispatchMode):
         inputs = tensors_in([*args, *kwargs.values()])
         if op.namespace == "c10d":
             return _collective(op, name, inputs, args, kwargs)
+        if op.namespace.startswith("te_"):  # Transformer Engine registers Python as operators, which we look into.
+            with self:
+                return op._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
 
         places = [place_of(tensor) for tensor in inputs]
         place = next((place for place in (DEVICE, HOST) if place in places), EITHER)
@@ -100,6 +103,6 @@ def _collective(op, name, inputs, args, kwargs):
             LEDGER.fault(f"NCCL {name}: not contiguous")
         LEDGER.launch(f"NCCL {name}")
     with operator():
-        if dist.get_backend() == "fake" and name in ("recv_", "alltoall_base_"):
+        if dist.get_backend() == "fake" and (name in ("recv_", "alltoall_base_") or "reduce_scatter" in name):
             inputs[0].detach().zero_()  # No peer will fill it.
         return op(*args, **kwargs)
