@@ -109,14 +109,9 @@ def offload_whole_optimizer(config: Any) -> None:
     config.use_precision_aware_optimizer = config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = True
 
 
-def mend_host_copies(optimizer: Any) -> None:
-    """Make an offloaded optimizer reload all of its host copies. 0.16 leaves those of float32 weights stale."""
-
-    def reload() -> None:
-        for weight, copy in optimizer.param_to_inner_param.items():
-            copy.data.copy_(weight)
-
-    optimizer.update_fp32_param_by_new_param = reload
+def offloads_float32_weights() -> bool:
+    """Say whether the offloaded optimizer takes float32 weights. Earlier, it refuses them or leaves its copies stale."""
+    return megatron_minor() >= 21
 
 
 def float_product(left: Tensor, right: Tensor) -> Tensor:

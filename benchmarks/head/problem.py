@@ -34,6 +34,8 @@ class OutputLayerOnly(torch.nn.Module):
             tensor_model_parallel_size=tp,
             params_dtype=dtype,
             perform_initialization=False,
+            hidden_dropout=0.0,
+            attention_dropout=0.0,
         )
         self.output_layer = tensor_parallel.ColumnParallelLinear(
             shape.hidden, shape.vocab, config=self.config, init_method=None, bias=False

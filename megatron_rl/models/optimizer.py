@@ -13,7 +13,7 @@ from megatron.core.optimizer import USING_PYTORCH_OPTIMIZER, MegatronOptimizer, 
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
 
-from megatron_rl import compat
+from megatron_rl import compat, ranks
 from megatron_rl.errors import require
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.gradients import GradientBuffers
@@ -65,14 +65,17 @@ class Optimizer:
         self._offloads = a.optimizer_cpu_offload and torch.cuda.is_available()
         optimizer_config = OptimizerConfig(lr=a.lr or 0.0, bf16=bool(a.bf16), params_dtype=a.dtype, **options)
         if self._offloads:
+            dtypes = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
+            require(
+                compat.offloads_float32_weights() or not any(ranks.gather(torch.float32 in dtypes)),
+                "optimizer_cpu_offload: with float32 weights it needs megatron-core 0.21. Upgrade, or train in bf16.",
+            )
             compat.offload_whole_optimizer(optimizer_config)
         self.megatron = get_megatron_optimizer(optimizer_config, self.model.chunks)
         chained = getattr(self.megatron, "chained_optimizers", [self.megatron])
         self.parts = [part for part in chained if not part.is_stub_optimizer]
         self._torch_optimizers: list[torch.optim.Optimizer] = []
         for part in self.parts:
-            if self._offloads:
-                compat.mend_host_copies(part.optimizer)
             self._torch_optimizers += part.optimizer.sub_optimizers if self._offloads else [part.optimizer]
             if type(part.optimizer) is torch.optim.AdamW:  # One sweep over the state, where the default takes eight.
                 for group in part.optimizer.param_groups:

@@ -15,7 +15,6 @@ from megatron_rl.registry import location_of, named, short_name
 from megatron_rl.rollout import builtin_rewards
 from megatron_rl.rollout.responses import Response, names_reasoning_tag
 from megatron_rl.rollout.reward_calls import REWARDS, Call, ignore
-from megatron_rl.rollout.reward_calls import register_reward as register_reward
 
 _TRL_PLURALS = {"prompt": "prompts", "completion": "completions"}
 _VERL_PLURALS = {name: f"{name}s" for name in ("data_source", "solution_str", "ground_truth", "extra_info")}

@@ -8,7 +8,7 @@ from support.parity import OVERLAPPED
 from support.rounding import LOSSES
 
 from benchmarks.gpu_check.parity import CASES, error_of, gradients_of, samples_for
-from megatron_rl import Engine
+from megatron_rl import Engine, compat
 
 CP = {"context_parallel_size": 2, "share_prefixes": False}
 QUICK = ["packed rows", "sinks, shared", "sinks, padded"]
@@ -92,9 +92,11 @@ def test_a_second_pass_takes_no_more_memory_and_needs_no_apex(model, options):
 
 
 def updated_weights(model, folder, **options):
+    from support.device import patches
     from support.device.ledger import LEDGER
 
-    options |= {"lr": 1e-2, "adam_eps": 1e-3, "clip_grad": 0.5, "weight_decay": 0.1, "bf16": False}
+    patches.skip_the_interpreter()
+    options |= {"lr": 1e-2, "adam_eps": 1e-3, "clip_grad": 0.5, "weight_decay": 0.1}
     engine = Engine(model, **options)
     for step in range(3):
         engine.forward_backward(samples_for(model)[:4], LOSSES)
@@ -109,8 +111,25 @@ def updated_weights(model, folder, **options):
     return held
 
 
-def test_an_offloaded_optimizer_follows_adam_across_a_checkpoint(model, tmp_path):
-    held = on_device(2, updated_weights, model("dense"), tmp_path, optimizer_cpu_offload=True)[0]
+def test_an_offloaded_optimizer_makes_the_same_updates_across_a_checkpoint(model, tmp_path):
+    held, updates = {}, {}
+    before = oracle.load(model("dense"), torch.bfloat16).float().state_dict()
+    for offloads in (True, False):
+        folder = tmp_path / str(offloads)
+        [held[offloads]] = on_device(1, updated_weights, model("dense"), folder, optimizer_cpu_offload=offloads)
+        after = oracle.load(folder / "export").state_dict()
+        updates[offloads] = torch.cat([(after[name] - before[name]).flatten() for name in before])
+    assert (updates[True] - updates[False]).norm() < 0.01 * updates[False].norm()
+    assert held[True] / held[False] == pytest.approx(6 / 18, abs=0.02)  # bytes a parameter
+
+
+def test_in_float32_it_follows_adam_or_is_refused(model, tmp_path):
+    arguments = (2, updated_weights, model("dense"), tmp_path)
+    if not compat.offloads_float32_weights():
+        with pytest.raises(AssertionError, match="with float32 weights it needs megatron-core 0.21"):
+            on_device(*arguments, optimizer_cpu_offload=True, bf16=False)
+        return
+    on_device(*arguments, optimizer_cpu_offload=True, bf16=False)
     reference = oracle.load(model("dense"))
     groups = [[p for p in reference.parameters() if p.ndim == ndim] for ndim in (2, 1)]
     adam = torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}], 1e-2, eps=1e-3, weight_decay=0.1)
@@ -119,5 +138,3 @@ def test_an_offloaded_optimizer_follows_adam_across_a_checkpoint(model, tmp_path
         torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.5)
         adam.step()
     torch.testing.assert_close(oracle.load(tmp_path / "export").state_dict(), reference.state_dict(), atol=1e-5, rtol=0)
-    padded = sum(p.numel() for p in reference.parameters()) + 2 * (128 - oracle.VOCAB) * 64
-    assert held < 1.1 * 8 * padded  # the weights and their gradients alone

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from megatron_rl import compat
 from megatron_rl.errors import InputError
 from megatron_rl.models import layout
 from megatron_rl.training.memory.estimate import estimate, with_reserve
@@ -88,7 +89,8 @@ def _savings(work: Workload) -> Iterator[list[Overrides]]:
         yield [{}, *({f"rl.sampler.{work.sampler}.batch_size": size} for size in _halves(work.sampler_batch, 4))]
     if any(getattr(config, key) != value for key, value in _RECOMPUTE.items()):
         yield [{}, _RECOMPUTE]
-    if config.optimizer == "adam" and not config.optimizer_cpu_offload:
+    may_offload = config.optimizer == "adam" and (config.dtype.itemsize < 4 or compat.offloads_float32_weights())
+    if may_offload and not config.optimizer_cpu_offload:
         yield [{}, {"optimizer_cpu_offload": True}]
 
 

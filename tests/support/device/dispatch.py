@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from support.device import kernels
@@ -34,7 +35,7 @@ class SimulatedDevice(TorchDispatchMode):
             return _collective(op, name, inputs, args, kwargs)
         if op.namespace.startswith("te_"):  # Transformer Engine registers Python as operators, which we look into.
             with self:
-                return op._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
+                return OPDEFS[op._name]._init_fn(*args, **kwargs)
 
         places = [place_of(tensor) for tensor in inputs]
         place = next((place for place in (DEVICE, HOST) if place in places), EITHER)
@@ -103,6 +104,14 @@ def _collective(op, name, inputs, args, kwargs):
             LEDGER.fault(f"NCCL {name}: not contiguous")
         LEDGER.launch(f"NCCL {name}")
     with operator():
-        if dist.get_backend() == "fake" and (name in ("recv_", "alltoall_base_") or "reduce_scatter" in name):
-            inputs[0].detach().zero_()  # No peer will fill it.
+        if dist.get_backend() == "fake":
+            _echo(name, inputs)
         return op(*args, **kwargs)
+
+
+def _echo(name, tensors):
+    """Fill the output that no peer will."""
+    if name == "_allgather_base_":
+        tensors[0].detach().view(-1, tensors[1].numel()).copy_(tensors[1].flatten().clone())
+    elif name in ("recv_", "alltoall_base_") or "reduce_scatter" in name:
+        tensors[0].detach().zero_()
