@@ -190,6 +190,12 @@ def linear_attention_in_torch() -> dict[str, object]:
     return {"gdn_kernel_backend": "torch", "deterministic_mode": True}
 
 
+def collectives_started() -> dict[str, int]:
+    """Count the collectives that this rank has started in each of its groups. torch has no public call for that."""
+    c10d: Any = dist.distributed_c10d
+    return {group.group_name: group._get_sequence_number_for_group() for group in c10d._world.pg_map}  # noqa: SLF001
+
+
 def group_beside_the_world(
     backend: str, store: dist.Store, size: int, name: str, timeout: timedelta
 ) -> dist.ProcessGroup:

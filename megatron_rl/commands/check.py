@@ -19,6 +19,7 @@ from megatron_rl.training.memory.estimate import GIB
 from megatron_rl.training.memory.report import memory_lines, verdict
 from megatron_rl.training.memory.workload import workload_of
 from megatron_rl.training.run_folder import RunFolder
+from megatron_rl.training.terminal import say
 
 
 def plan(job: Job, world: int) -> dict[str, str]:
@@ -165,11 +166,11 @@ def check(job: Job, world: int, gpu_memory: float | None = None) -> int:
     work = workload_of(job, world, on_gpu=gpu_memory is not None, has_data=has_data)
     if work.config.dtype != job.config.dtype:
         lines["model"] += "; bfloat16 on the GPUs"
-    print(show(lines | memory_lines(work)) + "".join(f"\nNot checked here: {note}" for note in notes))
+    say(show(lines | memory_lines(work)) + "".join(f"\nNot checked here: {note}" for note in notes))
     if gpu_memory is None:
         return 0
     fits, text = verdict(work, gpu_memory * GIB)
-    print(f"\n{text}")
+    say(f"\n{text}")
     return 0 if fits else 2
 
 

@@ -9,6 +9,16 @@ import torch
 PHASES = ("sampling", "rewards", "scoring", "training", "weights")
 
 
+@contextmanager
+def naming_phase(name: str) -> Iterator[None]:
+    """Note this phase on a lack of GPU memory within it. The first note is the innermost phase."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        error.add_note(name)
+        raise
+
+
 class Clock:
     """Seconds by phase since `reset`. A phase within another is taken out of it."""
 
@@ -22,7 +32,7 @@ class Clock:
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         began, counted = time.perf_counter(), sum(self._seconds.values())
-        with torch.profiler.record_function(name):
+        with torch.profiler.record_function(name), naming_phase(name):
             yield
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # or its kernels would count for the next phase

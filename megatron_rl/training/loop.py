@@ -5,13 +5,14 @@ from functools import partial
 
 from megatron_rl import ranks
 from megatron_rl.engine import Engine
-from megatron_rl.rollout.clock import Clock
+from megatron_rl.rollout.clock import Clock, naming_phase
 from megatron_rl.training import stages
 from megatron_rl.training.costs import Profiler, step_costs
 from megatron_rl.training.diagnosis import GAP, check_sampler_gap, sampler_gap
 from megatron_rl.training.evaluation import evaluate
 from megatron_rl.training.job import Job
 from megatron_rl.training.launch import StopRequest
+from megatron_rl.training.memory.out_of_memory import UPDATE, explaining_out_of_memory
 from megatron_rl.training.progress import Progress, Update
 from megatron_rl.training.report import Report
 from megatron_rl.training.run_folder import RunFolder
@@ -49,7 +50,8 @@ class Trainer:
             metrics = self._forward_backward(update)
             if update.on_policy:
                 ranks.on_first_rank(lambda: check_sampler_gap(metrics | update.metrics, job.rl))
-            metrics |= engine.optim_step()
+            with naming_phase(UPDATE):
+                metrics |= engine.optim_step()
         return update, metrics | update.metrics
 
     def _forward_backward(self, update: Update) -> dict[str, float]:
@@ -69,17 +71,18 @@ def train(job: Job) -> None:
     config = job.config
     stop = StopRequest()
     folder = RunFolder(job)
-    engine = Engine(**config.engine_options)
-    ranks.wait_on_cpu(job.rl.wait_timeout_minutes)
-    replica = ranks.Replica.of(engine.data_parallel_rank)
     clock = Clock()
-    source = rollout_source(job, replica, clock, folder.path / "sampler_weights")
     progress = Progress(job.rl.shuffles)
-    start = ranks.on_first_rank(folder.claim)
-    if start:
-        engine.load_state(folder.checkpoint(start))
-        progress.load(folder.checkpoint(start), replica)
-        say(f"Resuming from step {start}.")
+    ranks.wait_on_cpu(job.rl.wait_timeout_minutes)
+    with explaining_out_of_memory(job), naming_phase("loading"):
+        engine = Engine(**config.engine_options)
+        replica = ranks.Replica.of(engine.data_parallel_rank)
+        source = rollout_source(job, replica, clock, folder.path / "sampler_weights")
+        start = ranks.on_first_rank(folder.claim)
+        if start:
+            engine.load_state(folder.checkpoint(start))
+            progress.load(folder.checkpoint(start), replica)
+            say(f"Resuming from step {start}.")
     ranks.on_first_rank(lambda: folder.begin(start))
     supply = Supply(job, source, progress) if source and job.rl.prompts is not None else None
     trainer = Trainer(job, engine, replica, progress, supply, clock)
@@ -89,12 +92,16 @@ def train(job: Job) -> None:
     def is_evaluated(step: int) -> bool:
         return evaluates and (step in (0, last) or _is_due(step, config.eval_interval))
 
-    with Report(job, folder, start) as report, Profiler(config, folder.path) as profiler:
-        saver = Saver(engine, folder, replica)
+    saver = Saver(engine, folder, replica)
+    with (
+        Report(job, folder, start) as report,
+        Profiler(config, folder.path) as profiler,
+        explaining_out_of_memory(job, saver),
+    ):
         timer = SaveTimer(job.rl.autosave_minutes, config.exit_duration_in_mins, job.started)
 
         def run_evaluation(step: int) -> None:
-            with saver.saving_on_failure(), timer.evaluating():
+            with saver.saving_on_failure(), timer.evaluating(), naming_phase("evaluation"):
                 report.evaluation(step, evaluate(job, engine, source, replica, step))
 
         # A run that stopped at this step may not have evaluated it.

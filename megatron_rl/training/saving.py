@@ -9,6 +9,7 @@ from pathlib import Path
 from megatron_rl import ranks
 from megatron_rl.engine import Engine
 from megatron_rl.errors import InputError
+from megatron_rl.rollout.clock import naming_phase
 from megatron_rl.training.progress import Progress
 from megatron_rl.training.run_folder import AUTOSAVE, RunFolder
 
@@ -21,6 +22,10 @@ class Saver:
         self._folder = folder
         self._replica = replica
         self._unsaved: tuple[int, Progress] | None = None
+
+    @property
+    def unsaved_step(self) -> int | None:
+        return None if self._unsaved is None else self._unsaved[0]
 
     def note(self, step: int, progress: Progress) -> None:
         """Remember a finished step, with the position in the data that the next step will move."""
@@ -36,7 +41,7 @@ class Saver:
             if is_autosave:
                 (checkpoint / AUTOSAVE).touch()
 
-        with folder.writing(folder.checkpoint(step)):
+        with folder.writing(folder.checkpoint(step)), naming_phase("saving"):
             ranks.together(lambda: progress.write_share(folder.scratch, replica))
             self._engine.save_state(folder.checkpoint(step), extra=add_files)
             ranks.on_first_rank(partial(folder.saved, step))

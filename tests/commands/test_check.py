@@ -1,6 +1,10 @@
 """The plans of the shipped configs."""
 
+import json
+import shutil
+
 import pytest
+from support.commands import Command
 from support.ranks import new_engine, on_ranks
 
 from megatron_rl import InputError
@@ -8,15 +12,18 @@ from megatron_rl.commands import check
 from megatron_rl.config.files import shipped_names
 from megatron_rl.models.size import total_parameters
 from megatron_rl.training.job import Job
+from megatron_rl.training.memory.estimate import GIB, estimate
+from megatron_rl.training.memory.workload import workload_of
 
 SIZES = {"tiny": (4, 0.0), "llama3_1_8b": (16, 8030), "qwen3_8b": (16, 8191), "qwen3_30b_a3b": (32, 30532)}
 
 
 @pytest.mark.parametrize("name", shipped_names())
-def test_check_passes_every_shipped_config(name, tmp_path, monkeypatch):
+def test_check_passes_every_shipped_config(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     job, (world, millions) = Job(name), SIZES.get(name, (1, 134.5))
-    assert f"ranks  {world} = " in check.check(job, world)
+    assert check.check(job, world, gpu_memory=80) == 0
+    assert f"ranks  {world} = " in capsys.readouterr().out
     assert total_parameters(job.architecture.shape) / 1e6 == pytest.approx(millions, abs=1)
     assert not any(tmp_path.iterdir())
 
@@ -50,6 +57,52 @@ def held_bytes(model, options):
 )
 def test_the_memory_estimate_is_what_an_engine_holds(models, name, options):
     overrides = [f"hf_model={models[name]}", "seq_length=64", *(f"{key}={value}" for key, value in options.items())]
-    estimate = check.memory(Job("base", overrides), 2, 1)
+    work = workload_of(Job("base", [*overrides, "make_vocab_size_divisible_by=1"]), 2, on_gpu=False, has_data=False)
+    estimated = estimate(work, work.worst).held
     held = on_ranks(2, held_bytes, models[name], options)[0]
-    assert {part: estimate[part] for part in held} == pytest.approx(held, rel=0.02)
+    assert {part: estimated[part] for part in held} == pytest.approx(held, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "world", "gib", "overrides"),
+    [
+        ("qwen3_8b", 16, 24, []),
+        ("qwen3_8b", 8, 40, ["rl.sampler=sharded", "rl.rollout_correction=null"]),
+        ("qwen3_30b_a3b", 32, 32, []),
+    ],
+)
+def test_a_run_that_does_not_fit_gets_overrides_with_which_it_does(name, world, gib, overrides, capsys):
+    assert check.check(Job(name, overrides), world, gib) == 2
+    lines = capsys.readouterr().out.partition("the gradient stays the same.\n")[2].splitlines()
+    assert 1 <= len(lines) <= 3
+    for line in lines:
+        assert check.check(Job(name, [*overrides, *line.split()]), world, gib) == 0
+
+
+def test_where_nothing_fits_it_says_so(capsys):
+    assert check.check(Job("qwen3_8b"), 4, 8) == 2
+    assert "No layout of these ranks fits" in capsys.readouterr().out
+
+
+def test_the_peak_is_the_fullest_phase_on_the_datas_own_lengths(tmp_path):
+    """8B at TP 2 on 8 GPUs, with prompts of 512 tokens and responses of 4,096."""
+    path = tmp_path / "prompts.jsonl"
+    path.write_text("".join(json.dumps({"prompt": "7 " * 512, "answer": "1"}) + "\n" for _ in range(4)))
+    overrides = ["pipeline_model_parallel_size=1", "tokenizer_type=NullTokenizer", "tokenizer_model=null"]
+    overrides += ["seq_length=32768", "rl.max_new_tokens=4096", "rl.sampler=sharded", "rl.rewards=last_number"]
+    work = workload_of(Job("qwen3_8b", [*overrides, f"rl.prompts={path}"]), 8, on_gpu=True)
+    found = estimate(work, work.worst)
+    assert work.worst.longest == 512 + 4096
+    cache = 36 * 1024 * 2 * (64 * 4096 + 16 * 512)  # layers x channels x bytes x positions
+    assert found.phases["sampling"]["sampler's cache"] == cache
+    assert found.peak - sum(found.held.values()) == max(sum(parts.values()) for parts in found.phases.values())
+    assert sum(found.held.values()) + cache == pytest.approx(53 * GIB, rel=0.02)
+
+
+def test_a_refusal_is_no_note(models, tmp_path):
+    folder = shutil.copytree(models["llama"], tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"quantization_config": {"quant_method": "gptq", "bits": 4}})
+    )
+    assert "quantiz" in Command(tmp_path, "check", "base", f"hf_model={folder}", "seq_length=64").wait(2)

@@ -8,8 +8,8 @@ import torch
 from support import oracle
 from support.parity import EP2, OVERLAPPED, RECOMPUTED, VIRTUAL, train
 from support.ranks import layout, new_engine, on_ranks, use_layout
-from support.te import close_te_worlds, on_te_ranks
 from support.rounding import LOSSES, samples_without_ties
+from support.te import close_te_worlds, on_te_ranks
 from support.te.parity import DTYPE, Expected, check, options_for
 from support.trees import assert_shared, samples_of
 
@@ -33,7 +33,9 @@ def test_dense_models(models, name, packing):
     check(models[name], layout(), packing=packing)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "mixtral", "qwen2_moe", "glm4_moe", "deepseek_v3", "qwen3_5", "mistral", "gpt_oss"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "mixtral", "qwen2_moe", "glm4_moe", "deepseek_v3", "qwen3_5", "mistral", "gpt_oss"]
+)
 def test_other_families(models, name):
     check(models[name], layout(tp=2, **SP, **GROUPED))
 
@@ -222,7 +224,9 @@ def test_the_norm_counts_every_expert_once(models, name):
     """Transformer Engine's layers mark their weights as sharded or replicated in their own way."""
     model, (size, options) = LAYOUTS[name]
     options = options | options_for(DTYPE) | {"use_distributed_optimizer": True}
-    for found, wanted in on_te_ranks(size, clipping_norm, models[model], samples_without_ties(models[model]), **options):
+    for found, wanted in on_te_ranks(
+        size, clipping_norm, models[model], samples_without_ties(models[model]), **options
+    ):
         assert found == pytest.approx(wanted, rel=1e-5)
 
 
@@ -304,7 +308,10 @@ def in_a_plain_loop(weights, samples, tp, cp, hook_options):
 @pytest.mark.parametrize("hook_options", [{}, {"packing": True}, {"fused": False}], ids=str)
 @pytest.mark.parametrize(("tp", "cp"), [(1, 1), (2, 2)])
 def test_hooks_on_a_model_that_no_engine_built(models, tp, cp, hook_options):
-    samples, weights = samples_without_ties(models["qwen3"]), oracle.named(oracle.load(models["qwen3"]), lambda weight: weight)
+    samples, weights = (
+        samples_without_ties(models["qwen3"]),
+        oracle.named(oracle.load(models["qwen3"]), lambda weight: weight),
+    )
     expected = Expected(models["qwen3"], samples)
     for rank, result in enumerate(on_te_ranks(tp * cp, in_a_plain_loop, weights, samples, tp, cp, hook_options)):
         expected.assert_matches(result, functools.partial(as_megatrons, rank=rank % tp, size=tp))

@@ -47,7 +47,9 @@ def test_a_micro_batch_never_waits_and_a_decoding_step_waits_once(model, with_te
         assert found[name].waits.total() == 1
         assert found[name].launches.total() <= most_launches[1]
     assert not any("scatter_add" in where for where in found["greedy"].launches)
-    calls = sum(n for where, n in found["packed"].launches.items() if "attention_forward" in where or "attn_fwd" in where)
+    calls = sum(
+        n for where, n in found["packed"].launches.items() if "attention_forward" in where or "attn_fwd" in where
+    )
     assert calls == 2  # one a layer
 
 

@@ -132,7 +132,9 @@ def test_in_float32_it_follows_adam_or_is_refused(model, tmp_path):
     on_device(*arguments, optimizer_cpu_offload=True, bf16=False)
     reference = oracle.load(model("dense"))
     groups = [[p for p in reference.parameters() if p.ndim == ndim] for ndim in (2, 1)]
-    adam = torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}], 1e-2, eps=1e-3, weight_decay=0.1)
+    adam = torch.optim.AdamW(
+        [{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}], 1e-2, eps=1e-3, weight_decay=0.1
+    )
     for _ in range(3):
         oracle.expected(reference, samples_for(model("dense"))[:4], LOSSES)
         torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.5)

@@ -9,7 +9,7 @@ from support.device.commands import run_command
 from support.parity import RECOMPUTED
 
 from megatron_rl.training.job import Job
-from megatron_rl.training.memory.estimate import GIB, estimate
+from megatron_rl.training.memory.estimate import CUBLAS_WORKSPACE, estimate
 from megatron_rl.training.memory.workload import workload_of
 
 VOCAB = 1024
@@ -87,6 +87,9 @@ def test_the_worst_case_is_never_under_the_peak_and_the_expected_one_is_near(mod
     size = SET_UPS[name][0]
     results = on_device(size, measured_and_estimated, tmp_path, size, with_te=with_te)
     peak, (_, expected, worst) = max(found[0] for found in results), results[0]
-    print(f"\nMEM {name} {with_te} {peak / 2**20:.1f} MiB; expected {expected.peak / peak:.2f}, worst {worst.peak / peak:.2f}", {k: round(v/2**20,1) for k, v in (expected.held | expected.phases[expected.fullest_phase]).items()})
+    workspace = CUBLAS_WORKSPACE * with_te  # It would dwarf so small a model, and so make the bound an empty one.
+    print(
+        f"\nMEM {name} {with_te} expected {(expected.peak - workspace) / (peak - workspace):.2f}, worst {(worst.peak - workspace) / (peak - workspace):.3f}"
+    )
     assert worst.peak >= peak
-    assert expected.peak == pytest.approx(peak, rel=0.25)
+    assert expected.peak - workspace == pytest.approx(peak - workspace, rel=0.25)

@@ -84,7 +84,7 @@ LAYOUTS = {
 def as_one_of_many(path, options, objective):
     from support.device.ledger import LEDGER
 
-    engine = Engine(path, lr=1e-4, micro_batch_size=4, **options)
+    engine = Engine(path, lr=1e-4, micro_batch_size=4, make_vocab_size_divisible_by=1, **options)
     if not options.keys() & {"context_parallel_size", "expert_model_parallel_size"}:  # There, echoes would never end.
         engine.decode([SamplingRequest(tokens=[5, 17, 9], seed=0, max_new_tokens=2, stop_ids=())], local=True)
 

@@ -15,6 +15,8 @@ from megatron_rl.training.memory.activations import LayerBytes, kv_channels, lay
 from megatron_rl.training.memory.workload import Lengths, Workload
 
 GIB = 2**30
+CUBLAS_WORKSPACE = 32 * 2**20
+_GROUPED_STREAMS = 4
 _BYTES_PER_CANDIDATE = 26  # for the top k: its logit, its column and the keys that sort it
 Parts = dict[str, float]  # bytes, by what takes them
 
@@ -118,8 +120,15 @@ class _Stage:
             "critic": has_critic * ((size + 4) * parameters + state_bytes * with_state),
             "reference": has_reference * size * parameters,
             "teachers": teachers,
+            "workspaces": self._workspaces() if work.uses_transformer_engine else 0,
             "embedded sampler": (work.sampler == "embedded") * size * total_parameters(work.shape),
         }
+
+    def _workspaces(self) -> float:
+        """Transformer Engine keeps cuBLAS's workspaces, and a placeholder gradient for each shape of weight."""
+        count = 1 + _GROUPED_STREAMS * bool(self._config.moe_grouped_gemm and self._work.shape.num_experts)
+        placeholders = layer_parameters(self._work.shape, 0)[0] / self._tp
+        return count * CUBLAS_WORKSPACE + self._size * placeholders * (self._work.trained_fraction == 1)
 
     def _largest_weight(self) -> float:
         shape = self._work.shape
@@ -190,10 +199,10 @@ class _Stage:
 
         hidden = work.shape.hidden_size
         is_trained = work.trained_fraction == 1
-        # Autograd hands over a whole gradient of the embedding, and without the fusion one of each matrix.
+        # Autograd hands over a whole gradient of the embedding, and one of each matrix in turn.
         table = size * self._vocab * hidden * is_trained
         matrix = size * hidden * 2 * work.shape.ffn_hidden_size / self._tp * is_trained
-        candidates = [{"backward": tokens * working + matrix * (not work.uses_transformer_engine)}]
+        candidates = [{"backward": tokens * working + matrix}]
         if self._is_last:
             chunk = GPU_CHUNK_BYTES if work.on_gpu else CPU_CHUNK_BYTES / self._tp
             rows = min(tokens, config.rl.chunk_size or max(128, chunk // (size * self._vocab)))
@@ -262,7 +271,9 @@ class _Stage:
             read = min(sequences, prompts) * lengths.longest_prompt
             reading = self._size * read * (3 * inner + 8 * shape.hidden_size + lengths.longest_prompt)
             drawing = sequences * shape.vocab_size * self._draw_bytes()
-            found.append({"sampler's cache": shape.num_layers * cache, "decoding": max(reading, cache + repeated, drawing)})
+            found.append(
+                {"sampler's cache": shape.num_layers * cache, "decoding": max(reading, cache + repeated, drawing)}
+            )
         return max(found, key=lambda parts: sum(parts.values()))
 
 

@@ -31,9 +31,11 @@ def advice(work: Workload, gpu_bytes: float) -> str:
     found = remedies(work, gpu_bytes)
     if not found:
         return "No layout of these ranks fits. Add ranks, set rl.lora, or lower seq_length or rl.max_new_tokens."
-    heading = "Add one of these lines to the command, before any `--`. The fastest is first; the gradient stays the same."
+    heading = (
+        "Add one of these lines to the command, before any `--`. The fastest is first; the gradient stays the same."
+    )
     return "\n".join([heading, *(f"  {line}" for line in found)])
 
 
 def _listed(parts: Parts) -> str:
-    return ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())
+    return ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size >= 0.05 * GIB) or "under 0.1"

@@ -88,7 +88,8 @@ def workload_of(job: Job, world: int, *, on_gpu: bool, has_data: bool = True) ->
         packing=rl.packing and not abilities_of_shape(shape).against_packing,
         on_gpu=on_gpu,
         # Where it can't be told, the plain layers are assumed, which take more.
-        uses_transformer_engine=config.transformer_impl == "transformer_engine" or layout.uses_transformer_engine(config),
+        uses_transformer_engine=config.transformer_impl == "transformer_engine"
+        or layout.uses_transformer_engine(config),
         held_out_prompts=held_out,
         expected=expected,
         worst=replace(worst, is_worst=True),

@@ -60,7 +60,9 @@ def _sequences(query, key, value, query_bounds, key_bounds, scale, window):
     spans = (itertools.starmap(slice, itertools.pairwise(bounds.tolist())) for bounds in (query_bounds, key_bounds))
     for own, seen in zip(*spans, strict=True):
         q = query[own].float().transpose(0, 1)
-        k, v = (part[seen].float().transpose(0, 1).repeat_interleave(len(q) // key.shape[1], 0) for part in (key, value))
+        k, v = (
+            part[seen].float().transpose(0, 1).repeat_interleave(len(q) // key.shape[1], 0) for part in (key, value)
+        )
         ago = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(k.shape[1])
         hidden = (ago < 0) | (ago > (torch.inf if window is None else window))
         yield own, seen, q, k, v, (q @ k.mT * scale).masked_fill(hidden, -torch.inf)

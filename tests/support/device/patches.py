@@ -105,7 +105,9 @@ def _patch_tensors():
     def pinned(tensor):
         if is_on_device(tensor):
             LEDGER.fault("pin_memory() of a device tensor")
-        if tensor.numel() and any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
+        if tensor.numel() and any(
+            size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        ):
             LEDGER.fault("pin_memory() of an expanded tensor")
         return tensor.clone()
 

@@ -19,7 +19,9 @@ class Expected:
     """The oracle's result, to 1e-5; in bf16, to twice the error that transformers itself makes there."""
 
     def __init__(self, model, samples, losses=LOSSES, *, dtype=DTYPE, teacher=None, aux=0.0):
-        self.metrics, self.gradients, self.tolerance = expected_in(dtype, model, samples, losses, teacher=teacher, aux=aux)
+        self.metrics, self.gradients, self.tolerance = expected_in(
+            dtype, model, samples, losses, teacher=teacher, aux=aux
+        )
         self.is_exact = dtype == torch.float32
 
     def assert_matches(self, result, convert=lambda gradients: gradients):

@@ -37,7 +37,9 @@ def load(*, on_device=False):
     if not on_device:
         _REWRITES.update(_REWRITES_FOR_CPU)
         # Apex's, as in NVIDIA's containers. Megatron's own output layer needs it for gradient_accumulation_fusion.
-        sys.modules["fused_weight_gradient_mlp_cuda"] = types.SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
+        sys.modules["fused_weight_gradient_mlp_cuda"] = types.SimpleNamespace(
+            wgrad_gemm_accum_fp32=_add_weight_gradient
+        )
     sys.path.append(str(FOLDER))
     sys.meta_path.insert(0, _Finder())
     os.environ["NVTE_PROJECT_BUILDING"] = "1"  # So that it loads no shared library.
