@@ -105,7 +105,7 @@ def after_loading(job, folder):
 @pytest.mark.slow
 def test_megatrons_default_block_trains_from_its_own_script_and_goes_back(tmp_path):
     before, mtp = on_ranks(1, with_plain_megatron, tmp_path / "pretrained", True, mtp_num_layers=1)[0]
-    job = job_of(tmp_path, "")
+    job = job_of(tmp_path, "--no-bias-gelu-fusion")  # The plain model's GELU is the exact one.
     torch.testing.assert_close(on_ranks(1, after_loading, job, tmp_path / "pretrained")[0], before, atol=1e-5, rtol=0)
     flags = f"{SIZE} --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --global-batch-size 128"
     flags += " --micro-batch-size 64 --lr 3e-1 --min-lr 3e-2 --train-iters 500000 --mtp-num-layers 1 --load pretrained"
