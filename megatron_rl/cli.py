@@ -112,7 +112,6 @@ def _run(arguments: argparse.Namespace) -> int:
     from megatron_rl.commands import check, evaluate, export, score, show, train, verify
     from megatron_rl.models import layout
     from megatron_rl.training.sampling import match_nccl_to_servers
-    from megatron_rl.training.terminal import printable
 
     transformers.utils.logging.disable_progress_bar()
     if arguments.command == "export":
@@ -134,8 +133,7 @@ def _run(arguments: argparse.Namespace) -> int:
     with job.blame():
         layout.data_parallel_size(job.config, size)
         if arguments.command == "check":
-            print(printable(check.check(job, size)))
-            return 0
+            return check.check(job, size, arguments.gpu_memory)
         if arguments.command == "verify":
             return launch.run(verify.verify_command, (job,), *limits)
         if arguments.command == "eval":

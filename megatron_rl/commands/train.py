@@ -1,9 +1,13 @@
 """`megatron-rl train`: check the data, print the plan, and start the ranks."""
 
+import torch
+
 from megatron_rl import ranks
 from megatron_rl.commands import check
 from megatron_rl.training import launch, loop
 from megatron_rl.training.job import Job
+from megatron_rl.training.memory.report import memory_lines
+from megatron_rl.training.memory.workload import workload_of
 from megatron_rl.training.run_folder import RunFolder
 from megatron_rl.training.terminal import say
 
@@ -27,7 +31,8 @@ def _announce_and_train(job: Job, size: int) -> None:
 def _announce(job: Job, size: int) -> bool:
     """Whether there is a step left to take."""
     with job.blame():
-        lines = check.plan(job, size) | check.data_lines(job)
+        work = workload_of(job, size, on_gpu=torch.cuda.is_available())
+        lines = check.plan(job, size) | check.data_lines(job) | memory_lines(work)
         step = ranks.on_first_rank(RunFolder(job).check)
     if step >= (job.config.train_iters or 0):
         say(f"{job.config.save} is already at step {step}. Raise train_iters to go on, or change `save`.")

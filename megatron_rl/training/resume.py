@@ -44,6 +44,10 @@ def job_of_run(folder: Path, name: str, overrides: Sequence[str], *, reads_weigh
         settings = ", ".join(f"{key}={json.dumps(value)}" for key, value in restored.items())
         note = f"{folder} keeps the settings that it began with, though a default or a recipe has changed: {settings}."
         print(printable(note), file=sys.stderr)
+    if "bf16" in record["defaults"] and "bf16" not in given_settings(job.loaded.values):
+        # This default follows the machine, and `check` plans for another one.
+        kept = replace(kept, defaults={**kept.defaults, ("bf16",): job.config.bf16})
+        job = Job(name, overrides, reads_weights=reads_weights, kept=kept)
     return job
 
 

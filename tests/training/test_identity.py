@@ -187,7 +187,8 @@ def test_a_format_1_run_keeps_ignoring_what_its_release_ignored(tmp_path, monkey
     job = job_of_run(run, "run.yaml", ["save=run", "rl.epochs_per_rollout=3", *flags])
     assert difference(job, read_record(run)) is None
     assert (job.config.lr_warmup_iters, job.config.null_tokenizer_eod_id) == (0, None)
-    assert (job.config.bias_gelu_fusion, job.config.bf16) == (False, False)
+    assert job.config.bias_gelu_fusion is False
+    assert job.loaded.config.bf16 is False  # Left at null, it would become bf16 on a GPU.
 
 
 def test_a_format_1_run_on_servers_in_bf16_gains_no_importance_weights(tmp_path, monkeypatch):
