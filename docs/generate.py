@@ -129,7 +129,7 @@ def api_of(name):
 
 
 def api():
-    head = f"# Python API\n\nThese names of `megatron_rl` are public and will be kept. All else is internal.\n{NOTICE}"
+    head = f"# Python API\n\nThese names of `megatron_rl` are public. All else is internal.\n{NOTICE}"
     return "\n\n".join([head, *map(api_of, megatron_rl.__all__)]) + "\n"
 
 

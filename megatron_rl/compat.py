@@ -110,7 +110,7 @@ def offload_whole_optimizer(config: Any) -> None:
 
 
 def offloads_float32_weights() -> bool:
-    """Say whether the offloaded optimizer takes float32 weights. Earlier, it refuses them or leaves its copies stale."""
+    """Say whether the offloaded optimizer takes float32 weights. In 0.16 it fails on them."""
     return megatron_minor() >= 21
 
 

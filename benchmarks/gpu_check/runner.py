@@ -34,7 +34,7 @@ def run_in_process(part, path):
 
 
 def run_parts(parts, out, run):
-    """Print one table, and write it as JSON too. `run(part, path)` appends a part's rows. Return whether all is well."""
+    """Print one table, write it as JSON too, and return whether all is well. `run(part, path)` appends the rows."""
     out.mkdir(parents=True, exist_ok=True)
     rows = []
     for part in parts:

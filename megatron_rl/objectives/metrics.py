@@ -54,7 +54,7 @@ class Tally:
         nothing = torch.zeros(0, dtype=torch.float64, device=device)
         pairs_RK2 = nothing.new_zeros(peers.size, len(keys), 2)
         for number, key in enumerate(keys):
-            pairs_RK2[peers.rank, number] = _pair(own.get(key, nothing), key[1])
+            pairs_RK2[peers.rank, number] = _pair(own.get(key, nothing), key[1]).to(device, non_blocking=True)
         pairs_RK2 = peers.sum(pairs_RK2).cpu()
 
         reduced = {}

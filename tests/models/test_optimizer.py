@@ -1,15 +1,17 @@
 """Updates against plain torch's, and steps that must be skipped."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 from support import oracle
 from support.oracle import expected, make_samples
-from support.parity import ALL_TERMS, OVERLAPPED
+from support.parity import ALL_TERMS, OVERLAPPED, VIRTUAL
 from support.ranks import holds_reference, layout, new_engine, on_ranks
 
 from megatron_rl import InputError, Objective, ranks
+from megatron_rl.models import gradients
 
 
 def three_steps(model, samples, **options):
@@ -64,6 +66,64 @@ def test_gradients_accumulate_until_the_step(models, shape):
     samples = make_samples(models["qwen3"])
     found = on_ranks(shape[0], twice, models["qwen3"], samples, calculate_per_token_loss=True, **shape[1])
     oracle.assert_tensors_match(found[0], expected(models["qwen3"], samples, ALL_TERMS, "token-sum")[1])
+
+
+def in_changing_numbers_of_passes(model, samples, **options):
+    """Return each step's gradients, and the number of reductions that it took."""
+    engine = new_engine(model, lr=0.0, **options)
+    found = []
+    for passes, looks_between in ((2, False), (2, False), (1, False), (3, True), (1, False)):
+        with mock.patch.object(gradients, "finalize_model_grads", wraps=gradients.finalize_model_grads) as reducing:
+            engine._policy.config.finalize_model_grads_func = reducing
+            for number in range(passes):
+                engine.forward_backward(samples[number::passes], Objective(ALL_TERMS, aggregation="token-sum"))
+                if looks_between:
+                    engine.gradients()
+            found.append((engine.gradients(), reducing.call_count))
+        engine.optim_step()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("shape", "reductions"),
+    [
+        (layout(tp=2, pp=2, sequence_parallel=True), [1, 1, 1, 3, 1]),
+        (layout(dp=2, **OVERLAPPED), [2, 1, 1, 3, 1]),  # At first it expects one pass, and reduces within that.
+        pytest.param(layout(pp=2, dp=2, **VIRTUAL, **OVERLAPPED), [2, 1, 1, 3, 1], marks=pytest.mark.slow),
+    ],
+)
+def test_passes_add_in_place_and_are_reduced_once(models, shape, reductions):
+    samples = make_samples(models["qwen3"])
+    wanted = expected(models["qwen3"], samples, ALL_TERMS, "token-sum")[1]
+    for steps in on_ranks(shape[0], in_changing_numbers_of_passes, models["qwen3"], samples, **shape[1]):
+        assert [count for _, count in steps] == reductions
+        for found, _ in steps:
+            oracle.assert_tensors_match(found, wanted)
+
+
+def with_a_failing_second_pass(model, samples):
+    engine = new_engine(model, lr=1e-2)
+    engine.forward_backward(samples, "cross_entropy")
+    with mock.patch("megatron_rl.schedule.loss_hook.one_pass", side_effect=KeyError), pytest.raises(KeyError) as failure:
+        engine.forward_backward(samples, "cross_entropy")
+    return failure.value.__notes__, engine.optim_step()["skipped"]
+
+
+def test_a_step_that_lost_part_of_its_gradient_is_skipped(models):
+    [(notes, skipped)] = on_ranks(1, with_a_failing_second_pass, models["llama"], make_samples(models["llama"]))
+    assert skipped and "optim_step will skip it" in notes[0]
+
+
+def clipped_step(model, samples, **options):
+    engine = new_engine(model, lr=1e-2, clip_grad=1e-6, lora={"rank": 2, "targets": ["lm_head"]}, **options)
+    before = torch.cat(engine.forward(samples))
+    engine.forward_backward(samples, "cross_entropy")
+    return engine.optim_step()["grad_norm"] > 1e-6, torch.equal(before, torch.cat(engine.forward(samples)))
+
+
+def test_a_stage_without_adapters_takes_a_clipped_step(models):
+    found = on_ranks(2, clipped_step, models["llama"], make_samples(models["llama"]), pipeline_model_parallel_size=2)
+    assert found == [(True, False)] * 2
 
 
 def with_a_bad_gradient(model, samples, **options):

@@ -8,6 +8,7 @@ from unittest import mock
 import torch.distributed as dist
 
 from megatron_rl.cli import main
+from megatron_rl.training import launch
 
 
 def run_command(folder, *arguments):
@@ -18,6 +19,7 @@ def run_command(folder, *arguments):
         contextlib.redirect_stdout(output),
         contextlib.redirect_stderr(output),
         mock.patch.object(dist, "destroy_process_group"),  # The next command needs the same ranks.
+        mock.patch.object(launch, "_exit_at_once"),
     ):
         code = main([str(argument) for argument in arguments])
     return code, output.getvalue()

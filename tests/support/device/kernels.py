@@ -56,7 +56,7 @@ def _check_flash(query, key, value, query_bounds, key_bounds, most_queries, most
 
 
 def _sequences(query, key, value, query_bounds, key_bounds, scale, window):
-    """Yield each one's place among the queries and the keys; its q, k and v as [heads, tokens, channels]; its scores."""
+    """Yield each sequence's slices of queries and keys, its q, k and v as [heads, tokens, channels], and its scores."""
     spans = (itertools.starmap(slice, itertools.pairwise(bounds.tolist())) for bounds in (query_bounds, key_bounds))
     for own, seen in zip(*spans, strict=True):
         q = query[own].float().transpose(0, 1)
