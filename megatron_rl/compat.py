@@ -6,7 +6,6 @@ import functools
 import importlib
 import importlib.util
 import os
-import queue
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -37,22 +36,6 @@ def reduce_experts_over_their_own_replicas(model: torch.nn.Module) -> None:
 def define_missing_names() -> None:
     """Without Transformer Engine, megatron-core 0.16's router reads a name that was never set."""
     vars(importlib.import_module("megatron.core.transformer.moe.moe_utils")).setdefault("te_general_gemm", None)
-
-
-@contextlib.contextmanager
-def saving_without_helper_process() -> Iterator[None]:
-    """megatron-core 0.16 spawns a process to hold one queue. That runs a script without a __main__ guard all over
-    again, and outlives a killed rank. A blocking save reads the queue in the process that fills it."""
-    if megatron_minor() != 16:
-        yield
-        return
-    writer = vars(importlib.import_module("megatron.core.dist_checkpointing.strategies.filesystem_async"))
-    before = writer.get("_results_queue")
-    writer["_results_queue"] = queue.Queue()
-    try:
-        yield
-    finally:
-        writer["_results_queue"] = before
 
 
 def has_transformer_engine() -> bool:

@@ -1,5 +1,6 @@
 """The critic: a value head, on the policy or on a model of its own, with its optimizer and its part of a checkpoint."""
 
+import io
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -127,7 +128,9 @@ class Critic(Stateful):
 
     def write(self, directory: Path) -> None:
         stored = {"weight": self._head.weight.detach(), "optimizer": self._head_optimizer.state_dict()["state"]}
-        torch.save(stored, directory / _HEAD_FILE)
+        buffer = io.BytesIO()  # On a full disk, torch.save would raise no OSError.
+        torch.save(stored, buffer)
+        (directory / _HEAD_FILE).write_bytes(buffer.getvalue())
 
     def check(self, directory: Path, manifest: Manifest) -> None:
         require(

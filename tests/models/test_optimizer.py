@@ -104,7 +104,10 @@ def test_passes_add_in_place_and_are_reduced_once(models, shape, reductions):
 def with_a_failing_second_pass(model, samples):
     engine = new_engine(model, lr=1e-2)
     engine.forward_backward(samples, "cross_entropy")
-    with mock.patch("megatron_rl.schedule.loss_hook.one_pass", side_effect=KeyError), pytest.raises(KeyError) as failure:
+    with (
+        mock.patch("megatron_rl.schedule.loss_hook.one_pass", side_effect=KeyError),
+        pytest.raises(KeyError) as failure,
+    ):
         engine.forward_backward(samples, "cross_entropy")
     return failure.value.__notes__, engine.optim_step()["skipped"]
 

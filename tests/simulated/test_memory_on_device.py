@@ -82,14 +82,14 @@ def measured_and_estimated(folder, size):
         if not (with_te and name in ("float32", "offloaded", "embedded", "dp2", "virtual", "budget", "critic"))
     ],
 )
-def test_the_worst_case_is_never_under_the_peak_and_the_expected_one_is_near(model, tmp_path, name, with_te):
+def test_the_worst_case_is_never_under_the_peak_and_the_expected_one_is_near(
+    model, tmp_path, record_property, name, with_te
+):
     write_config(tmp_path, model, name)
     size = SET_UPS[name][0]
     results = on_device(size, measured_and_estimated, tmp_path, size, with_te=with_te)
     peak, (_, expected, worst) = max(found[0] for found in results), results[0]
     workspace = CUBLAS_WORKSPACE * with_te  # It would dwarf so small a model, and so make the bound an empty one.
-    print(
-        f"\nMEM {name} {with_te} expected {(expected.peak - workspace) / (peak - workspace):.2f}, worst {(worst.peak - workspace) / (peak - workspace):.3f}"
-    )
+    record_property("ratios", [(found.peak - workspace) / (peak - workspace) for found in (expected, worst)])
     assert worst.peak >= peak
     assert expected.peak - workspace == pytest.approx(peak - workspace, rel=0.25)

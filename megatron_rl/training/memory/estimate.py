@@ -263,7 +263,7 @@ class _Stage:
         work, shape, lengths = self._work, self._work.shape, self._lengths
         length = lengths.longest_prompt + self._config.rl.max_new_tokens
         inner = shape.ffn_hidden_size + (shape.moe_router_topk or 0) * (shape.moe_ffn_hidden_size or 0)
-        found = []
+        found: list[Parts] = []
         for prompts, group in self._requests(work.world):
             sequences = min(work.sampler_batch, prompts * group)
             cache = self._size * sequences * length * cached_channels(shape)
