@@ -15,15 +15,16 @@ import numpy as np
 import psutil
 
 from benchmarks.results import new_parser, positive, table, write
-from megatron_rl import Engine, ranks
-from megatron_rl.rollout.clock import Clock
+from megatron_rl import Engine
+from megatron_rl.base.timer import PhaseTimer
+from megatron_rl.distributed import launch, ranks
 from megatron_rl.rollout.episodes import episode_metrics
-from megatron_rl.training import launch, stages
+from megatron_rl.training import stages
+from megatron_rl.training.data_state import DataState
 from megatron_rl.training.job import Job
-from megatron_rl.training.progress import Progress
+from megatron_rl.training.rollout_queue import RolloutQueue
 from megatron_rl.training.run_folder import read_lines
-from megatron_rl.training.sampling import rollout_source
-from megatron_rl.training.supply import Supply
+from megatron_rl.training.setup import rollout_source
 
 ONE_RANK = ["tensor_model_parallel_size=1", "pipeline_model_parallel_size=1"]
 HERE = "benchmarks.rollouts"
@@ -83,15 +84,15 @@ def host_work(samples, folder):
     sizes = ["seq_length=8192", "max_position_embeddings=8192", f"global_batch_size={samples}"]
     job = Job("tiny", [*ONE_RANK, *sizes, f"rl.rollout={HERE}:ready_made", "rl.rewards=exact_match"])
     engine = Engine(**job.config.engine_options)
-    replica, progress = ranks.Replica.of(engine.data_parallel_rank), Progress(shuffles=True)
-    source = rollout_source(job, replica, Clock(), folder)
+    replica, progress = ranks.Replica.of(engine.data_parallel_rank), DataState(shuffles=True)
+    source = rollout_source(job, replica, PhaseTimer(), folder)
     source.use_weights(engine, 0)
     assert job.data
     held, began = psutil.Process().memory_info().rss, time.process_time()
-    rollout = stages.complete(job, engine, stages.draw(job, Supply(job, source, progress), 1), replica)
+    rollout = stages.complete(job, engine, stages.draw(job, RolloutQueue(job, source, progress), 1), replica)
     progress.pending = stages.cut(job, rollout, replica)
     drawn = time.process_time()
-    progress.write_share(folder, replica)
+    progress.write_pending(folder, replica)
     saved = time.process_time()
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - held
     # What a rank handles of all the others' episodes, were there 8,192.
@@ -100,7 +101,7 @@ def host_work(samples, folder):
     episode_metrics([outcome for _ in range(32) for outcome in pickle.loads(sent)])
     found = {"seconds": drawn - began, "GiB": grown / 2**30, "saving": saved - drawn}
     found |= {"outcomes' seconds": time.process_time() - began_others, "outcomes' MB": 32 * len(sent) / 1e6}
-    largest = {name: max(one[name] for one in ranks.gather(found)) for name in found}
+    largest = {name: max(one[name] for one in ranks.all_gather_object(found)) for name in found}
     ranks.on_first_rank(lambda: (folder / "found.json").write_text(json.dumps(largest)))
 
 

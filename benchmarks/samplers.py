@@ -10,8 +10,8 @@ import torch
 from benchmarks.engines import seconds_of
 from benchmarks.results import new_parser, positive, table, write
 from megatron_rl import Engine, SamplingRequest
-from megatron_rl.models.architecture import read_architecture
-from megatron_rl.rollout.samplers.embedded import EmbeddedSampler
+from megatron_rl.models.spec import read_model_spec
+from megatron_rl.samplers.embedded import EmbeddedSampler
 
 GROUP = 8
 
@@ -26,7 +26,7 @@ def measure(options):
     on_gpu = torch.cuda.is_available()
     engine = Engine(options.model, bf16=on_gpu)
     dtype = torch.bfloat16 if on_gpu else torch.float32
-    embedded = EmbeddedSampler(read_architecture(options.model), dtype, engine.vocab_size, options.batch_size)
+    embedded = EmbeddedSampler(read_model_spec(options.model), dtype, engine.vocab_size, options.batch_size)
     embedded.update_weights(engine)
     samplers = {"sharded": partial(engine.decode, batch_size=options.batch_size), "embedded": embedded.sample}
     generator = random.Random(0)

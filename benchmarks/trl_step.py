@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.results import new_parser, positive, table, write
 from megatron_rl.config.load import load_config
 from megatron_rl.data.generated import generate
-from megatron_rl.rollout.builtin_rewards import last_number
+from megatron_rl.rewards.builtin import last_number
 
 
 def our_steps(overrides, run_folder):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import megatron_rl
 from megatron_rl.config.schema import CacheOptions, Config, RLConfig
-from megatron_rl.rollout.samplers.servers import ServerOptions
+from megatron_rl.samplers.remote import ServerOptions
 
 NOTICE = "`python docs/generate.py` writes this page from the source."
 KINDS = {bool: "true or false", int: "integer", float: "number", str: "text", object: "see meaning"}

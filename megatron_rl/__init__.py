@@ -3,14 +3,14 @@
 import importlib
 import importlib.util
 import sys
-import types
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from megatron_rl.commands.verify import verify
-    from megatron_rl.cpu import enable_cpu
+    from megatron_rl.base.errors import InputError
+    from megatron_rl.commands.verify.compare import verify
+    from megatron_rl.distributed.cpu import enable_cpu
     from megatron_rl.engine import Engine
-    from megatron_rl.errors import InputError
     from megatron_rl.head.functions import Projection, logprobs_and_entropy, logprobs_at, top_k_logprobs
     from megatron_rl.models.layers import local_layer_spec
     from megatron_rl.objectives.advantages import Advantage, compute_advantages, register_advantage
@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from megatron_rl.objectives.metrics import Metric
     from megatron_rl.objectives.objective import Objective
     from megatron_rl.objectives.tokens import Tokens
+    from megatron_rl.rewards.calls import register_reward
     from megatron_rl.rollout.chat import Chat
-    from megatron_rl.rollout.reward_calls import register_reward
-    from megatron_rl.sampling import Completion, SamplingRequest
     from megatron_rl.schedule.hooks import Hooks
     from megatron_rl.schedule.step import forward_step
+    from megatron_rl.types.sampling import Completion, SamplingRequest
 
 __version__ = "0.2.0"
 
@@ -36,9 +36,10 @@ __all__ = [
 
 # Loaded on first use, so that the head and the objectives don't wait seconds for Megatron and transformers.
 _HOMES = {
-    "cpu": "enable_cpu",
+    "base.errors": "InputError",
+    "commands.verify.compare": "verify",
+    "distributed.cpu": "enable_cpu",
     "engine": "Engine",
-    "errors": "InputError",
     "head.functions": "Projection logprobs_and_entropy logprobs_at top_k_logprobs",
     "models.layers": "local_layer_spec",
     "objectives.advantages": "Advantage compute_advantages register_advantage",
@@ -47,17 +48,16 @@ _HOMES = {
     "objectives.metrics": "Metric",
     "objectives.objective": "Objective",
     "objectives.tokens": "Tokens",
+    "rewards.calls": "register_reward",
     "rollout.chat": "Chat",
-    "rollout.reward_calls": "register_reward",
-    "sampling": "Completion SamplingRequest",
     "schedule.hooks": "Hooks",
     "schedule.step": "forward_step",
-    "commands.verify": "verify",
+    "types.sampling": "Completion SamplingRequest",
 }
 
 if importlib.util.find_spec("triton") is None:
     # A CPU-only torch comes without Triton. megatron-core 0.21 imports it all the same, for GPU kernels in this module.
-    _kernels = types.ModuleType("megatron.core.transformer.moe.ops.paged_stash")
+    _kernels = ModuleType("megatron.core.transformer.moe.ops.paged_stash")
     for _name in ("GLOBAL_BLOCK_SIZE", "GLOBAL_MAX_BLOCKS", "paged_stash_copy_kernel", "paged_stash_pop_kernel"):
         setattr(_kernels, _name, None)
     sys.modules[_kernels.__name__] = _kernels

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from megatron_rl import __version__
-from megatron_rl.errors import InputError
+from megatron_rl.base.errors import InputError
 
 if TYPE_CHECKING:
     from megatron_rl.training.job import Job
@@ -85,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(arguments)
     except (InputError, OSError) as error:
-        from megatron_rl.training.terminal import printable
+        from megatron_rl.training.reporting.terminal import printable
 
         print(printable(f"error: {error}"), file=sys.stderr)
         return 2
@@ -101,7 +101,7 @@ def _run(arguments: argparse.Namespace) -> int:
     # Imported here, so that --help answers at once and the libraries' warnings can be turned off first.
     import torch
 
-    from megatron_rl.training import launch
+    from megatron_rl.distributed import launch
 
     launch.quiet()
     threads = torch.get_num_threads()
@@ -109,9 +109,10 @@ def _run(arguments: argparse.Namespace) -> int:
 
     import transformers
 
-    from megatron_rl.commands import check, evaluate, export, score, show, train, verify
-    from megatron_rl.models import layout
-    from megatron_rl.training.sampling import match_nccl_to_servers
+    from megatron_rl.commands import check, evaluate, export, score, show, train
+    from megatron_rl.commands.verify import compare
+    from megatron_rl.models import parallelism
+    from megatron_rl.training.setup import match_nccl_to_servers
 
     transformers.utils.logging.disable_progress_bar()
     if arguments.command == "export":
@@ -119,7 +120,7 @@ def _run(arguments: argparse.Namespace) -> int:
         return launch.run(export.export, options, 1, 10, threads)
     job = _load_job(arguments)
     if arguments.command == "show":
-        with job.blame():
+        with job.errors_name_their_file():
             show.show(job, arguments.rows, arguments.json)
         return 0
     match_nccl_to_servers(job)
@@ -128,14 +129,14 @@ def _run(arguments: argparse.Namespace) -> int:
             os.environ.setdefault(name, "")  # The libraries then choose an interface, where we would choose loopback.
     if job.config.tensor_model_parallel_size > 1:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron overlaps TP's collectives only then.
-    size = launch.world_size(arguments.nproc, layout.fewest_ranks(job.config))
+    size = launch.world_size(arguments.nproc, parallelism.fewest_ranks(job.config))
     limits = (size, job.config.distributed_timeout_minutes, threads)
-    with job.blame():
-        layout.data_parallel_size(job.config, size)
+    with job.errors_name_their_file():
+        parallelism.data_parallel_size(job.config, size)
         if arguments.command == "check":
             return check.check(job, size, arguments.gpu_memory)
         if arguments.command == "verify":
-            return launch.run(verify.verify_command, (job,), *limits)
+            return launch.run(compare.verify_command, (job,), *limits)
         if arguments.command == "eval":
             checkpoint = evaluate.check_evaluation(job, arguments.checkpoint)
             return launch.run(evaluate.evaluate, (job, checkpoint, arguments.json), *limits)

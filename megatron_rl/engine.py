@@ -10,28 +10,22 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
+from megatron_rl.base.errors import require
+from megatron_rl.base.options import convert
 from megatron_rl.data.formats import tokenized
-from megatron_rl.data.text import Encoder
-from megatron_rl.errors import require
-from megatron_rl.models import checkpoint, hugging_face, layout, state, tokenizer
-from megatron_rl.models.abilities import abilities_of
-from megatron_rl.models.architecture import find_architecture
-from megatron_rl.models.arguments import as_arguments
-from megatron_rl.models.build import Provider, initialize
-from megatron_rl.models.builder import Builder
-from megatron_rl.models.critic import Critic, CriticOptions
-from megatron_rl.models.decoding.decoder import Decoder
-from megatron_rl.models.decoding.requests import as_fields, check_requests, requests_for, what_is_asked
-from megatron_rl.models.description import Description
-from megatron_rl.models.lora import adapters
-from megatron_rl.models.lora.merge import declare_float32, in_float32, merged, warn_of_rounding
-from megatron_rl.models.lora.plan import LoraOptions, plan_lora
-from megatron_rl.models.lora.state import AdapterWeights, ReferenceAdapters, write_adapter
-from megatron_rl.models.moe import balance_experts
-from megatron_rl.models.optimizer import Optimizer
-from megatron_rl.models.replay import replay_routes
-from megatron_rl.models.shards import Shard, shards_of
-from megatron_rl.models.teachers import (
+from megatron_rl.decoding.decoder import Decoder
+from megatron_rl.distributed import ranks
+from megatron_rl.distributed.agreement import check_same_on_all_ranks
+from megatron_rl.distributed.data_parallel import data_parallel_group_of
+from megatron_rl.learner import state
+from megatron_rl.learner.builder import Builder
+from megatron_rl.learner.critic import Critic, CriticOptions
+from megatron_rl.learner.lora import adapters
+from megatron_rl.learner.lora.merge import declare_float32, in_float32, merged, warn_of_rounding
+from megatron_rl.learner.lora.plan import LoraOptions, plan_lora
+from megatron_rl.learner.lora.state import AdapterWeights, ReferenceAdapters, write_adapter
+from megatron_rl.learner.optimizer import Optimizer
+from megatron_rl.learner.teachers import (
     MovingAverage,
     NamedTeacher,
     TeacherOptions,
@@ -39,17 +33,28 @@ from megatron_rl.models.teachers import (
     fit_teachers,
     frozen_teachers,
 )
-from megatron_rl.models.whole import WholeTensors
+from megatron_rl.models import parallelism
+from megatron_rl.models.abilities import abilities_of
+from megatron_rl.models.arguments import as_arguments
+from megatron_rl.models.build import Provider, initialize
+from megatron_rl.models.moe import balance_experts
+from megatron_rl.models.replay import replay_routes
+from megatron_rl.models.spec import find_model_spec
+from megatron_rl.objectives.losses.tinker import objective_for, tinker_objective
 from megatron_rl.objectives.objective import Objective
-from megatron_rl.objectives.tinker_losses import objective_for, tinker_objective
-from megatron_rl.options import convert
-from megatron_rl.peers import peers_of
-from megatron_rl.samples import Sample
-from megatron_rl.sampling import Completion, SamplingRequest
-from megatron_rl.schedule.agreement import agreed
-from megatron_rl.schedule.planner import PassOptions
+from megatron_rl.schedule.batching.planner import PassOptions
 from megatron_rl.schedule.runner import Runner
-from megatron_rl.tinker import as_adam_params, as_samples, is_datum, lined_up
+from megatron_rl.text import tokenizer
+from megatron_rl.text.encoder import Encoder
+from megatron_rl.types.requests import as_fields, check_requests, requests_for, what_is_asked
+from megatron_rl.types.samples import Sample
+from megatron_rl.types.sampling import Completion, SamplingRequest
+from megatron_rl.types.tinker import as_adam_params, as_samples, is_datum, lined_up
+from megatron_rl.weights import checkpoint
+from megatron_rl.weights.export import Export, gradients_of, set_weights
+from megatron_rl.weights.gather import WeightGatherer
+from megatron_rl.weights.hf_assets import HFAssets
+from megatron_rl.weights.shards import Shard, shards_of
 
 CustomLoss = Callable[[list[Any], list[Tensor]], tuple[Tensor, Mapping[str, float]]]
 
@@ -80,8 +85,8 @@ class Engine:
     ) -> None:
         a = as_arguments({"hf_model": hf_model, **arguments})
         teacher_options: TeacherOptions | None = convert(TeacherOptions | None, teacher, "teacher")
-        architecture = find_architecture(a, has_provider=model_provider is not None)
-        self._arguments = a = layout.fitted(a, architecture.shape)
+        architecture = find_model_spec(a, has_provider=model_provider is not None)
+        self._arguments = a = parallelism.with_required_settings(a, architecture.shape)
         self._lora, architecture = plan_lora(convert(LoraOptions | None, lora, "lora"), a, architecture)
         self._architecture = architecture
         critic_options: CriticOptions | None = convert(CriticOptions | None, critic, "critic")
@@ -101,12 +106,12 @@ class Engine:
         initialize(a, architecture, packing=packing)
 
         widest = max(found.shape.vocab_size for found in (architecture, *taught_by.values()))
-        builder = Builder(a, architecture, layout.padded_vocab_size(a, widest), model_provider)
+        builder = Builder(a, architecture, parallelism.padded_vocab_size(a, widest), model_provider)
         self._policy = builder.initial()
         self._abilities = abilities_of(self._policy, architecture.shape)
         options = self._abilities.narrowed(options, [found.shape for found in taught_by.values()])
         if a.aux_loss_coeff and architecture.shape.num_experts:
-            cause = self._abilities.against_packing or "packing: false"
+            cause = self._abilities.packing_unsupported_reason or "packing: false"
             require(options.packing, f"moe_aux_loss_coeff: it needs packed rows, which {cause} rules out. Set it to 0.")
             balance_experts(self._policy, a.aux_loss_coeff)
         if self._lora:
@@ -128,9 +133,12 @@ class Engine:
             reference=reference.model,
             scores_old=True,
         )
-        self._description = Description(a, architecture)
+        self._description = HFAssets(a, architecture)
         self._sample_calls = itertools.count()
-        own = [state.Weights(self._policy, architecture.shape.vocab_size, self._optimizer), state.Carried(a.load)]
+        own = [
+            state.Weights(self._policy, architecture.shape.vocab_size, self._optimizer),
+            state.PassthroughMTPWeights(a.load),
+        ]
         self._parts = [
             *([AdapterWeights(self._policy, self._lora, a)] if self._lora else own),
             state.OptimizerState(self._optimizer),
@@ -186,7 +194,9 @@ class Engine:
             return_routes=self._policy.replays_routes,
         )
         place = (self._arguments.seed, self._optimizer.updates, next(self._sample_calls)) if seed is None else (seed,)
-        requests = agreed(lambda: requests_for(prompts, like, num_samples, place), what_is_asked)
+        with check_same_on_all_ranks() as columns:
+            requests = requests_for(prompts, like, num_samples, place)
+            columns |= what_is_asked(requests)
         mark = {} if like.is_whole_at(trained_at) else {"other_distribution": True}
         pairs = enumerate(zip(requests, self.decode(requests, batch_size=batch_size), strict=True))
         return [
@@ -197,7 +207,7 @@ class Engine:
         self, requests: Sequence[SamplingRequest], *, batch_size: int = 64, local: bool = False
     ) -> list[Completion]:
         """What `sample` is built on, for requests that differ. A replica has up to `batch_size` of them in flight."""
-        obstacle = self._abilities.against_segments
+        obstacle = self._abilities.prefix_tree_unsupported_reason
         require(obstacle is None, f"sample: the sharded sampler can't decode with {obstacle}. Use another sampler.")
         require(
             self._policy.replays_routes or not any(request.return_routes for request in requests),
@@ -336,7 +346,7 @@ class Engine:
             if float32:
                 declare_float32(staging)
 
-        export = hugging_face.Export(shards, self._architecture, a.hf_model) if float32 else self._export
+        export = Export(shards, self._architecture, a.hf_model) if float32 else self._export
         export.write(Path(directory), describe)
         if self._lora:
             warn_of_rounding(shards)
@@ -353,7 +363,7 @@ class Engine:
         """Copy the current weights, whole, into a transformers model's `state_dict()` on every rank."""
         remedy = "Pass the state_dict() of an AutoModelForCausalLM with this architecture."
         require(isinstance(destination, Mapping), f"copy_weights: got a {type(destination).__name__}. {remedy}")
-        views = self._architecture.twin_for("copy_weights").family.plain(destination)
+        views = self._architecture.require_hf_config("copy_weights").family.plain(destination)
         self._policy.wait_for_gather()
         for name, (shape, _) in self._plain_tensors.specs.items():
             fits = name in views and views[name].shape == shape
@@ -371,7 +381,7 @@ class Engine:
             if not weights:
                 return
         require(not self._lora, "set_weights: the base is frozen. Start from lora.adapter instead.")
-        hugging_face.set_weights(self._optimizer, self._architecture, weights)
+        set_weights(self._optimizer, self._architecture, weights)
 
     def gradients(self) -> dict[str, Tensor]:
         """The unclipped gradient of every weight, whole. For checks on small models.
@@ -379,22 +389,20 @@ class Engine:
         The names are those of transformers' files, or with no Hugging Face twin those of Megatron's checkpoints.
         """
         require(self._optimizer.has_gradients, "gradients: there are none. Call forward_backward first.")
-        found = hugging_face.gradients_of(self._optimizer, self._architecture)
+        found = gradients_of(self._optimizer, self._architecture)
         return found | (self._critic.gradients() if self._critic else {})
 
     def _with_objective(self, samples: Iterable[object], given: object, local: bool) -> tuple[list[object], Objective]:
         """Tokenize the samples, and build the objective that is meant for them. Every rank must call this."""
-        peers = peers_of(local=local)
-
-        def read() -> tuple[list[object], Objective]:
+        peers = data_parallel_group_of(local=local)
+        with ranks.all_ranks_raise(), peers.all_ranks_raise():
             items = tokenized(samples, lambda: self._encoder, peers.place)
             return items, objective_for(items, given, peers)
 
-        return agreed(read, lambda _: {}, peers)
-
     def _tokenized(self, samples: Iterable[object], local: bool) -> list[object]:
-        peers = peers_of(local=local)
-        return agreed(lambda: tokenized(samples, lambda: self._encoder, peers.place), lambda _: {}, peers)
+        peers = data_parallel_group_of(local=local)
+        with ranks.all_ranks_raise(), peers.all_ranks_raise():
+            return tokenized(samples, lambda: self._encoder, peers.place)
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -415,9 +423,9 @@ class Engine:
         return merged(self._policy, self._shards) if self._lora else self._shards
 
     @cached_property
-    def _plain_tensors(self) -> WholeTensors:
-        return WholeTensors(self._merged)
+    def _plain_tensors(self) -> WeightGatherer:
+        return WeightGatherer(self._merged)
 
     @cached_property
-    def _export(self) -> hugging_face.Export:
-        return hugging_face.Export(self._merged, self._architecture, self._arguments.hf_model)
+    def _export(self) -> Export:
+        return Export(self._merged, self._architecture, self._arguments.hf_model)

@@ -9,8 +9,8 @@ import torch
 from packaging.requirements import Requirement
 from support import ROOT
 
-from megatron_rl import compat
-from megatron_rl.errors import SetupWarning
+from megatron_rl.base import compat
+from megatron_rl.base.errors import SetupWarning
 from megatron_rl.head import chunk, torch_kernels
 
 

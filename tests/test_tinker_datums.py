@@ -11,10 +11,10 @@ from support.plain import plain_model
 from support.ranks import layout, new_engine, on_ranks
 
 from megatron_rl import Hooks, InputError
-from megatron_rl.errors import SetupWarning
-from megatron_rl.objectives.tinker_losses import objective_for, tinker_objective
-from megatron_rl.peers import ALONE
-from megatron_rl.tinker import AdamParams, as_adam_params
+from megatron_rl.base.errors import SetupWarning
+from megatron_rl.distributed.data_parallel import ALONE
+from megatron_rl.objectives.losses.tinker import objective_for, tinker_objective
+from megatron_rl.types.tinker import AdamParams, as_adam_params
 
 tinker = pytest.importorskip("tinker")
 

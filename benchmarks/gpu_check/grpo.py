@@ -6,7 +6,7 @@ import statistics
 
 from benchmarks.gpu_check.runner import row
 from benchmarks.gpu_check.shapes import QWEN3_1_7B, SMALL
-from megatron_rl import ranks
+from megatron_rl.distributed import ranks
 from megatron_rl.training import loop
 from megatron_rl.training.job import Job
 from megatron_rl.training.memory.estimate import GIB, estimate

@@ -8,7 +8,7 @@ from benchmarks.gpu_check.runner import row
 from benchmarks.head import measure
 from benchmarks.head.cases import GPU_SHAPE, TOLERANCE, Shape
 from benchmarks.head.contenders import CONTENDERS
-from megatron_rl import ranks
+from megatron_rl.distributed import ranks
 from megatron_rl.head import chunk, torch_kernels
 
 _NAMES = ["products", "ours", "megatron_fused", "liger", "cce", "cce_exact"]

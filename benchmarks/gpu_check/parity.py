@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu_check.runner import row
-from megatron_rl import Engine, compat
+from megatron_rl import Engine
+from megatron_rl.base import compat
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.device_models import write_model

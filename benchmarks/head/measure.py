@@ -15,7 +15,8 @@ from benchmarks.head.cases import CASES
 from benchmarks.head.contenders import CONTENDERS, entrants
 from benchmarks.head.problem import Problem
 from benchmarks.results import relative_error
-from megatron_rl import enable_cpu, ranks
+from megatron_rl import enable_cpu
+from megatron_rl.distributed import ranks
 
 
 def join(rank, tp, store):
@@ -85,7 +86,7 @@ def _timed(run, problem):
     start = time.perf_counter()
     loss = run()
     torch.cuda.synchronize()
-    return max(ranks.gather(time.perf_counter() - start)), loss
+    return max(ranks.all_gather_object(time.perf_counter() - start)), loss
 
 
 def _outcome(run, problem):
@@ -106,7 +107,7 @@ def _check(name, problem, found, wanted):
     else:
         reference = wanted["ppo"]
     errors = [relative_error(value, getattr(reference, key)) for key, value in vars(found).items()]
-    return {"error": max(ranks.gather(max(errors)))}
+    return {"error": max(ranks.all_gather_object(max(errors)))}
 
 
 def memory(probes):
@@ -122,9 +123,9 @@ def _peak(problem, name):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         run()
-        return max(ranks.gather(torch.cuda.max_memory_allocated() - before))
+        return max(ranks.all_gather_object(torch.cuda.max_memory_allocated() - before))
     ctypes.CDLL(None).malloc_trim(0)  # Or the run could reuse freed pages unseen.
     before = psutil.Process().memory_info().rss
     run()
     # The peak of the process's whole life, so it may overstate a small run, but never understates one.
-    return max(ranks.gather(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before))
+    return max(ranks.all_gather_object(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before))

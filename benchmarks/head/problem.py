@@ -11,7 +11,7 @@ from megatron.core.enums import ModelType
 from megatron.core.transformer import TransformerConfig
 
 from benchmarks.head.cases import Shape
-from megatron_rl import ranks
+from megatron_rl.distributed import ranks
 
 ENTROPY_WEIGHT = 0.01
 TOP_K = 100

@@ -6,26 +6,26 @@ from typing import Any
 
 import torch
 
-from megatron_rl.commands.saving import expected_saving
+from megatron_rl.base.errors import MissingHereError, brief
+from megatron_rl.commands.prefix_savings import expected_saving
 from megatron_rl.config.files import SHIPPED
 from megatron_rl.data.datasets import Dataset
-from megatron_rl.errors import MissingHereError, brief
-from megatron_rl.models import layout
-from megatron_rl.models.block import SPEED
+from megatron_rl.models import parallelism
+from megatron_rl.models.extra_arguments import SPEED
 from megatron_rl.models.size import total_parameters
-from megatron_rl.models.tokenizer import declared_stop_ids
+from megatron_rl.text.tokenizer import declared_stop_ids
 from megatron_rl.training.job import Job
 from megatron_rl.training.memory.estimate import GIB
 from megatron_rl.training.memory.report import memory_lines, verdict
 from megatron_rl.training.memory.workload import workload_of
+from megatron_rl.training.reporting.terminal import say
 from megatron_rl.training.run_folder import RunFolder
-from megatron_rl.training.terminal import say
 
 
 def plan(job: Job, world: int) -> dict[str, str]:
     c, rl = job.config, job.rl
-    pp, dp = c.pipeline_model_parallel_size, layout.data_parallel_size(c, world)
-    virtual, budget = layout.virtual_stages(c, job.architecture.shape), rl.max_tokens_per_micro_batch
+    pp, dp = c.pipeline_model_parallel_size, parallelism.data_parallel_size(c, world)
+    virtual, budget = parallelism.virtual_stages(c, job.architecture.shape), rl.max_tokens_per_micro_batch
     has_pairs = rl.samples is not None and rl.objective.total().couples
     micro_batches = math.ceil(
         c.global_batch_size

@@ -3,15 +3,15 @@
 import json
 from pathlib import Path
 
-from megatron_rl import ranks
+from megatron_rl.base.errors import require
+from megatron_rl.distributed import ranks
 from megatron_rl.engine import Engine
-from megatron_rl.errors import require
-from megatron_rl.models.checkpoint import MANIFEST, find_checkpoint
 from megatron_rl.training import evaluation
 from megatron_rl.training.job import Job
+from megatron_rl.training.reporting.terminal import evaluation_lines, say
 from megatron_rl.training.run_folder import check_whole, step_of
-from megatron_rl.training.sampling import evaluation_source
-from megatron_rl.training.terminal import evaluation_lines, say
+from megatron_rl.training.setup import evaluation_source
+from megatron_rl.weights.checkpoint import MANIFEST, find_checkpoint
 
 
 def check_evaluation(job: Job, checkpoint: Path | None) -> Path | None:
@@ -36,7 +36,7 @@ def check_evaluation(job: Job, checkpoint: Path | None) -> Path | None:
 def evaluate(job: Job, checkpoint: Path | None, as_json: bool) -> None:
     """It writes nothing in the run's folder, so it may run beside the training."""
     engine = Engine(**job.config.engine_options)
-    ranks.wait_on_cpu(job.rl.wait_timeout_minutes)
+    ranks.set_host_timeout(job.rl.wait_timeout_minutes)
     if checkpoint is not None:
         engine.load_state(checkpoint)
     step = (checkpoint and step_of(checkpoint)) or 0

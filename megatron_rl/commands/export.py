@@ -4,21 +4,23 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from megatron_rl.errors import require
-from megatron_rl.files import require_unused
-from megatron_rl.models import checkpoint, hugging_face, layout
-from megatron_rl.models.architecture import read_architecture
+from megatron_rl.base.errors import require
+from megatron_rl.base.files import require_unused
+from megatron_rl.learner.builder import Builder
+from megatron_rl.learner.lora.adapters import adapt
+from megatron_rl.learner.lora.merge import declare_float32, in_float32, merged, warn_of_rounding
+from megatron_rl.learner.lora.plan import LoraOptions, plan_lora
+from megatron_rl.learner.lora.state import AdapterWeights, write_adapter
+from megatron_rl.models import parallelism
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.build import initialize
-from megatron_rl.models.builder import Builder
-from megatron_rl.models.description import copy_description
-from megatron_rl.models.lora.adapters import adapt
-from megatron_rl.models.lora.merge import declare_float32, in_float32, merged, warn_of_rounding
-from megatron_rl.models.lora.plan import LoraOptions, plan_lora
-from megatron_rl.models.lora.state import AdapterWeights, write_adapter
-from megatron_rl.models.shards import shards_of
+from megatron_rl.models.spec import read_model_spec
+from megatron_rl.training.reporting.terminal import say
 from megatron_rl.training.run_folder import checkpoints
-from megatron_rl.training.terminal import say
+from megatron_rl.weights import checkpoint
+from megatron_rl.weights.export import Export
+from megatron_rl.weights.hf_assets import copy_description
+from megatron_rl.weights.shards import shards_of
 
 
 def export(run: Path, out: Path, adapter: bool = False, float32: bool = False) -> None:
@@ -34,12 +36,12 @@ def export(run: Path, out: Path, adapter: bool = False, float32: bool = False) -
         description.is_dir(),
         f"{run}: its model has no Hugging Face twin, so there is nothing to export it as. Megatron loads {found[-1]}.",
     )
-    architecture = read_architecture(str(description), str(run), checks_keys=False)
+    architecture = read_model_spec(str(description), str(run), checks_keys=False)
     stored = json.loads((description / "config.json").read_bytes())
     dtype = stored.get("dtype") or stored.get("torch_dtype")
     a = Arguments(bf16=dtype == "bfloat16", fp16=dtype == "float16", transformer_impl="local")
     initialize(a, architecture, packing=False)
-    builder = Builder(a, architecture, layout.padded_vocab_size(a, architecture.shape.vocab_size))
+    builder = Builder(a, architecture, parallelism.padded_vocab_size(a, architecture.shape.vocab_size))
     if "lora" in manifest:
         lora = manifest["lora"]
         options = LoraOptions(rank=lora["rank"], alpha=lora["scale"] * lora["rank"], targets=lora["targets"])
@@ -70,6 +72,6 @@ def export(run: Path, out: Path, adapter: bool = False, float32: bool = False) -
         if float32:
             declare_float32(staging)
 
-    hugging_face.Export(shards, architecture, source).write(out, describe)
+    Export(shards, architecture, source).write(out, describe)
     warn_of_rounding(shards)
     say(f"Exported {found[-1]} to {out}.")

@@ -7,19 +7,19 @@ from pathlib import Path
 
 from torch import Tensor
 
-from megatron_rl import ranks
-from megatron_rl.batch import TokenBatch
-from megatron_rl.errors import require
-from megatron_rl.files import Staged
-from megatron_rl.models import layout
+from megatron_rl.base.errors import require
+from megatron_rl.base.files import Staged
+from megatron_rl.distributed import ranks
+from megatron_rl.learner.builder import Builder
+from megatron_rl.models import parallelism
 from megatron_rl.models.abilities import abilities_of_shape
 from megatron_rl.models.build import initialize
-from megatron_rl.models.builder import Builder
-from megatron_rl.samples import Sample
-from megatron_rl.schedule.planner import PassOptions
+from megatron_rl.schedule.batching.planner import PassOptions
 from megatron_rl.schedule.runner import Runner
 from megatron_rl.training.job import Job
-from megatron_rl.training.terminal import say
+from megatron_rl.training.reporting.terminal import say
+from megatron_rl.types.batch import TokenBatch
+from megatron_rl.types.samples import Sample
 
 
 def check_score(job: Job, out: Path) -> None:
@@ -34,7 +34,7 @@ def score(job: Job, out: Path) -> None:
     assert rl.samples and rl.teacher and rl.teacher.hf_model and job.teacher_architecture
     dataset = job.samples("samples", to_train=False)
     initialize(config, job.architecture, packing=rl.packing)
-    padded_vocab_size = layout.padded_vocab_size(config, job.teacher_architecture.shape.vocab_size)
+    padded_vocab_size = parallelism.padded_vocab_size(config, job.teacher_architecture.shape.vocab_size)
     teacher = Builder(config, job.architecture, padded_vocab_size).teacher(
         job.teacher_architecture, rl.teacher.hf_model
     )
@@ -42,7 +42,7 @@ def score(job: Job, out: Path) -> None:
         micro_batch_size=config.micro_batch_size,
         vocab_size=job.vocab_size,
         temperature=rl.temperature,
-        packing=rl.packing and not abilities_of_shape(job.teacher_architecture.shape).against_packing,
+        packing=rl.packing and not abilities_of_shape(job.teacher_architecture.shape).packing_unsupported_reason,
         share_prefixes=rl.share_prefixes,
         max_tokens_per_micro_batch=rl.max_tokens_per_micro_batch,
         chunk_size=rl.chunk_size,

@@ -14,10 +14,10 @@ from megatron_rl.data.index import Files
 from megatron_rl.data.preferences import unpaired
 from megatron_rl.data.sources import open_sets
 from megatron_rl.data.tables import Row
-from megatron_rl.models.tokenizer import Tokenizer, find_tokenizer
-from megatron_rl.samples import Sample
+from megatron_rl.text.tokenizer import Tokenizer, find_tokenizer
 from megatron_rl.training.job import Job
-from megatron_rl.training.terminal import printable
+from megatron_rl.training.reporting.terminal import printable
+from megatron_rl.types.samples import Sample
 
 
 def show(job: Job, count: int, as_json: bool) -> None:

@@ -2,19 +2,19 @@
 
 import torch
 
-from megatron_rl import ranks
 from megatron_rl.commands import check
-from megatron_rl.training import launch, loop
+from megatron_rl.distributed import launch, ranks
+from megatron_rl.training import loop
 from megatron_rl.training.job import Job
 from megatron_rl.training.memory.report import memory_lines
 from megatron_rl.training.memory.workload import workload_of
+from megatron_rl.training.reporting.terminal import say
 from megatron_rl.training.run_folder import RunFolder
-from megatron_rl.training.terminal import say
 
 
 def train(job: Job, size: int, timeout_minutes: float, threads: int) -> int:
     """A launcher's ranks share the checking of the data. Local ones start after it, and inherit the result."""
-    with job.blame():
+    with job.errors_name_their_file():
         job.check_machine()
     if ranks.launched():
         return launch.run(_announce_and_train, (job, size), size, timeout_minutes, threads)
@@ -30,7 +30,7 @@ def _announce_and_train(job: Job, size: int) -> None:
 
 def _announce(job: Job, size: int) -> bool:
     """Whether there is a step left to take."""
-    with job.blame():
+    with job.errors_name_their_file():
         work = workload_of(job, size, on_gpu=torch.cuda.is_available())
         lines = check.plan(job, size) | check.data_lines(job) | memory_lines(work)
         step = ranks.on_first_rank(RunFolder(job).check)

@@ -7,10 +7,10 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
+from megatron_rl.base.errors import InputError, require, suggest
 from megatron_rl.config.flags import parse_flags
 from megatron_rl.config.megatron_arguments import Layer
 from megatron_rl.data.text_files import read_text
-from megatron_rl.errors import InputError, require, suggest
 
 MAX_BYTES = 2**20
 MAX_NESTING = 16

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+from megatron_rl.base.errors import InputError, brief, require, warn
 from megatron_rl.config.megatron_arguments import KNOWN, SWITCHES, UNUSED, Layer, Unresolved, closest, lookup
-from megatron_rl.errors import InputError, brief, require, warn
 
 __all__ = ["Unresolved", "parse_flags"]
 

@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+from megatron_rl.base.errors import InputError, noted_in, problems_of, raise_all, require
+from megatron_rl.base.options import build, convert
+from megatron_rl.base.registry import named
 from megatron_rl.config.files import SHIPPED, find_config, is_shipped, parse_override, read_layer
 from megatron_rl.config.megatron_arguments import (
     IN_SAMPLES,
@@ -22,10 +25,7 @@ from megatron_rl.config.origins import Origins
 from megatron_rl.config.schema import DATA_KEYS, Config, RLConfig
 from megatron_rl.config.unread import refuse_unread, set_but_unread
 from megatron_rl.data import generated
-from megatron_rl.errors import InputError, noted_in, problems_of, raise_all, require
-from megatron_rl.models.block import SPEED
-from megatron_rl.options import build, convert
-from megatron_rl.registry import named
+from megatron_rl.models.extra_arguments import SPEED
 
 MAX_EXTENDS_DEPTH = 16
 _COMMAND_LINE = "command line"
@@ -59,7 +59,7 @@ def load_config(name: str, overrides: Sequence[str] = (), kept: Kept | None = No
     path = find_config(name)
     merged, origins = _merge_all(path, overrides, kept)
     is_lenient = kept is not None and kept.is_lenient
-    with origins.blame():
+    with origins.errors_name_their_file():
         _refuse_misplaced(merged)
         ignored = _drop_ignored(merged, origins, is_lenient=is_lenient)
         problems: list[str] = []

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.errors import InputError, brief, nearest, noted_in, raise_all, require
-from megatron_rl.options import convert
+from megatron_rl.base.errors import InputError, brief, nearest, noted_in, raise_all, require
+from megatron_rl.base.options import convert
 
 Layer = dict[str, Any]  # the keys and values of one file or override, or of several once merged
 

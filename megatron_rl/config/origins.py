@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 
+from megatron_rl.base.errors import InputError, MissingHereError, problems_of, raise_all
 from megatron_rl.config.files import is_shipped
 from megatron_rl.config.schema import Config
-from megatron_rl.errors import InputError, MissingHereError, problems_of, raise_all
 
 # The Engine's errors name these keys without the `rl.` that they have in a config.
 _ENGINES_OWN = ("teacher", "lora", "packing", "model_provider", "max_tokens_per_micro_batch")
@@ -49,7 +49,7 @@ class Origins:
         return any(self.of(other) in later for other in others)
 
     @contextmanager
-    def blame(self) -> Iterator[None]:
+    def errors_name_their_file(self) -> Iterator[None]:
         """Put the file before a message that starts with a key."""
         problems = []
         try:

@@ -5,24 +5,24 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
 from typing import Any, Literal
 
-from megatron_rl.data.conversations import DataOptions, as_template_options
+from megatron_rl.base.errors import InputError, noted_in, raise_all, require, suggest
+from megatron_rl.base.options import at_least, at_most, build, fraction, require_local
+from megatron_rl.base.registry import import_module, import_object, named
+from megatron_rl.data.columns import DataOptions, as_template_options
 from megatron_rl.data.sources import Sources, as_sources
-from megatron_rl.errors import InputError, noted_in, raise_all, require, suggest
+from megatron_rl.learner.critic import CriticOptions
+from megatron_rl.learner.lora.plan import LoraOptions
+from megatron_rl.learner.teachers import NamedTeacher, TeacherOptions, frozen_teachers
 from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.critic import CriticOptions
-from megatron_rl.models.lora.plan import LoraOptions
-from megatron_rl.models.teachers import NamedTeacher, TeacherOptions, frozen_teachers
 from megatron_rl.objectives.advantages import is_by_group
 from megatron_rl.objectives.aggregation import Aggregation
 from megatron_rl.objectives.inputs import Inputs, Role
 from megatron_rl.objectives.objective import Objective
-from megatron_rl.options import at_least, at_most, build, fraction, require_local
-from megatron_rl.registry import import_module, import_object, named
-from megatron_rl.rollout.players import EpisodeFunction, RolloutFunction
-from megatron_rl.rollout.rewards import Reward, as_rewards
-from megatron_rl.rollout.samplers.servers import SERVERS, ServerOptions
+from megatron_rl.rewards.function import Reward, as_rewards
+from megatron_rl.rollout.runner import EpisodeFunction, RolloutFunction
 from megatron_rl.rollout.self_distillation import SelfDistillation
-from megatron_rl.sampling import Distribution
+from megatron_rl.samplers.remote import SERVERS, ServerOptions
+from megatron_rl.types.sampling import Distribution
 
 DATA_KEYS = ("prompts", "eval_prompts", "samples", "eval_samples")
 _PATH_KEYS = (

@@ -3,9 +3,9 @@
 from dataclasses import MISSING, fields
 from typing import NamedTuple
 
+from megatron_rl.base.errors import raise_all
 from megatron_rl.config.origins import Origins
 from megatron_rl.config.schema import Config
-from megatron_rl.errors import raise_all
 
 _ROLLOUT_KEYS = ("rl.group_size", "rl.prompts_per_rollout", "rl.epochs_per_rollout", "rl.refill_tries")
 _REWARD_KEYS = ("rl.on_reward_error", "rl.reward_timeout_seconds", "rl.reward_workers")

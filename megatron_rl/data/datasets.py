@@ -12,7 +12,7 @@ from megatron_rl.data.formats import Format
 from megatron_rl.data.index import Index
 from megatron_rl.data.mixture import Mixture
 from megatron_rl.data.sources import digest
-from megatron_rl.samples import Sample
+from megatron_rl.types.samples import Sample
 
 T = TypeVar("T")
 

@@ -5,16 +5,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from megatron_rl.data.conversations import Conversation, DataOptions, prompt_of, sample_of
-from megatron_rl.data.media import media_in
-from megatron_rl.data.messages import from_json
-from megatron_rl.data.notes import Note
+from megatron_rl.base.errors import InputError, require
+from megatron_rl.data.columns import Conversation, DataOptions, prompt_of, sample_of
 from megatron_rl.data.preferences import sides_of, unpaired
 from megatron_rl.data.tables import Row, column, key
-from megatron_rl.data.text import Encoder, Overlong, PromptText
-from megatron_rl.errors import InputError, require
-from megatron_rl.models.chat_template import Messages
-from megatron_rl.samples import FIELDS, Sample, as_sample
+from megatron_rl.text.chat_template import Messages
+from megatron_rl.text.encoder import Encoder, Overlong, PromptText
+from megatron_rl.text.media import media_in
+from megatron_rl.text.messages import from_json
+from megatron_rl.text.notes import Note
+from megatron_rl.types.samples import FIELDS, Sample, as_sample
 
 T = TypeVar("T")
 _TEXT_COLUMNS = {"messages", "conversations", "prompt", "instruction", "chosen"}

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from megatron_rl.base.errors import require, suggest
 from megatron_rl.data.tables import Cells, Table
-from megatron_rl.errors import require, suggest
 
 Rows = list[Cells]
 PREFIX = "generated:"

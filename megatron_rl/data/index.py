@@ -17,13 +17,13 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.progress import Progress
 
-from megatron_rl import ranks
+from megatron_rl.base.errors import InputError, brief, require
 from megatron_rl.data.formats import Format, located
-from megatron_rl.data.notes import Note
 from megatron_rl.data.sources import OpenSet, Sources, open_sets
 from megatron_rl.data.tables import Row, Table, is_blank
 from megatron_rl.data.workers import in_shares
-from megatron_rl.errors import InputError, brief, require
+from megatron_rl.distributed import ranks
+from megatron_rl.text.notes import Note
 
 T = TypeVar("T")
 NO_GROUP = -1
@@ -77,7 +77,7 @@ def _row(name: str | None, table: Table, index: int, cells: Mapping[str, object]
 
 
 @dataclass
-class Findings:
+class RowStats:
     """Of the rows that fit. Only samples have `groups` and `rewards`."""
 
     kept: "array[int]" = field(default_factory=lambda: array("q"))  # their numbers
@@ -92,7 +92,7 @@ class Findings:
         before, first = self.notes.get(note, (0, where))
         self.notes[note] = before + count, first
 
-    def extend(self, later: "Findings") -> None:
+    def extend(self, later: "RowStats") -> None:
         self.kept += later.kept
         self.lengths += later.lengths
         self.overlong += later.overlong
@@ -107,7 +107,7 @@ class Index:
     """All that checking the data leaves behind. It can be pickled, so that no other process repeats the work."""
 
     files: Files
-    findings: Findings
+    findings: RowStats
 
 
 def make_index(
@@ -115,9 +115,9 @@ def make_index(
 ) -> Index:
     """Collective, once the ranks run. `inspect` checks an item that fits, and may return a reward to keep."""
 
-    def check(share: int, shares: int) -> Findings:
+    def check(share: int, shares: int) -> RowStats:
         start, stop = (len(files) * edge // shares for edge in (share, share + 1))
-        findings = Findings()
+        findings = RowStats()
         console = Console(stderr=True)
         with Progress(console=console, transient=True, disable=share > 0 or not console.is_terminal) as progress:
             task = progress.add_task(f"Checking {len(files):,} rows", total=stop - start)
@@ -141,7 +141,9 @@ def make_index(
 
     if dist.is_initialized():
         files = ranks.on_first_rank(lambda: Files(open_sets(sources, rows_as.options.column_names)))
-        found, *others = ranks.on_every_rank(lambda: check(dist.get_rank(), dist.get_world_size()))
+        with ranks.all_ranks_raise():
+            own = check(dist.get_rank(), dist.get_world_size())
+        found, *others = ranks.all_gather_object(own)
     else:
         files = Files(open_sets(sources, rows_as.options.column_names))
         cores = max(1, min(len(os.sched_getaffinity(0)), _MAX_CORES, len(files) // _ROWS_PER_CORE))
@@ -162,7 +164,7 @@ def make_index(
     return Index(files, found)
 
 
-def _keep(findings: Findings, number: int, item: object, reward: float | None) -> None:
+def _keep(findings: RowStats, number: int, item: object, reward: float | None) -> None:
     findings.kept.append(number)
     if isinstance(item, Mapping):
         name = str(item.get("group")).encode()

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import torch
 
-from megatron_rl.data.conversations import DataOptions
-from megatron_rl.data.messages import from_json, is_reply, messages_from_text, read_messages, without_nulls
-from megatron_rl.data.notes import Note
+from megatron_rl.base.errors import brief, require
+from megatron_rl.data.columns import DataOptions
 from megatron_rl.data.tables import Row, column, is_blank, key
-from megatron_rl.errors import brief, require
-from megatron_rl.models.chat_template import Messages
-from megatron_rl.samples import Sample
+from megatron_rl.text.chat_template import Messages
+from megatron_rl.text.messages import from_json, is_reply, messages_from_text, read_messages, without_nulls
+from megatron_rl.text.notes import Note
+from megatron_rl.types.samples import Sample
 
 _SIDES = ("chosen", "rejected")
 

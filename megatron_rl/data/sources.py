@@ -8,10 +8,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_rl.base.errors import brief, require
+from megatron_rl.base.options import at_least, build, convert
 from megatron_rl.data import generated
 from megatron_rl.data.tables import Table, is_table, open_table
-from megatron_rl.errors import brief, require
-from megatron_rl.options import at_least, build, convert
 
 # What the `datasets` package writes beside its data.
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")

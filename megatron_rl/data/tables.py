@@ -20,9 +20,9 @@ from typing import IO, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from megatron_rl.data.records import MAX_DEPTH, TOO_DEEP, CsvRecords, JsonRecords, Records, key, repeated
+from megatron_rl.base.errors import InputError, brief, require
+from megatron_rl.data.readers import MAX_DEPTH, TOO_DEEP, CsvRecords, JsonRecords, Records, key, repeated
 from megatron_rl.data.text_files import open_bytes
-from megatron_rl.errors import InputError, brief, require
 
 __all__ = ["Row", "Table", "column", "is_blank", "is_table", "key", "open_table"]
 

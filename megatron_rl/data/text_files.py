@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from megatron_rl.errors import InputError, require
+from megatron_rl.base.errors import InputError, require
 
 # UTF-32 comes first because its little-endian mark begins with that of UTF-16.
 _MARKED_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")

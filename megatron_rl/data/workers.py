@@ -6,7 +6,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
-from megatron_rl.errors import InputError
+from megatron_rl.base.errors import InputError
 
 T = TypeVar("T")
 

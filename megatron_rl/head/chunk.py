@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.errors import brief, require, warn
+from megatron_rl.base.errors import brief, require, warn
 from megatron_rl.head import torch_kernels
 from megatron_rl.head.source import Source, precise
 from megatron_rl.head.top_k import BLOCK, best_columns, shard_top_k

@@ -7,8 +7,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_rl.ranks import to_device
-from megatron_rl.sampling import Distribution
+from megatron_rl.distributed.ranks import to_device
+from megatron_rl.types.sampling import Distribution
 
 _BLOCK = 128
 

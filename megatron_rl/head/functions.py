@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.errors import require
+from megatron_rl.base.errors import require
 from megatron_rl.head.chunk import Head, Request, Scores
 from megatron_rl.head.passes import two_pass
 from megatron_rl.head.source import Source

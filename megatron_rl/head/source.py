@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl import compat
+from megatron_rl.base import compat
 
 # Stands for -inf in a caller's logits: 0 * FLOOR is 0, even under a large loss scale.
 FLOOR = -1e9

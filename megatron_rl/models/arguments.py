@@ -6,9 +6,9 @@ from typing import Literal
 
 import torch
 
-from megatron_rl.errors import raise_all
-from megatron_rl.models import block
-from megatron_rl.options import at_least, build, fraction
+from megatron_rl.base.errors import raise_all
+from megatron_rl.base.options import at_least, build, fraction
+from megatron_rl.models import extra_arguments
 
 # All but GPT-2's and the null one are read by transformers, from `tokenizer_model`.
 TokenizerType = Literal[
@@ -288,6 +288,6 @@ class Arguments(ArchitectureArguments):
 def as_arguments(given: Mapping[str, object]) -> Arguments:
     """The Engine's keywords. Any other that `TransformerConfig` knows goes on to it."""
     own = {option.name for option in fields(Arguments)}
-    further = {name: value for name, value in given.items() if name not in own and name in block.known()}
+    further = {name: value for name, value in given.items() if name not in own and name in extra_arguments.known()}
     arguments = build(Arguments, {name: value for name, value in given.items() if name not in further})
     return replace(arguments, transformer_config=arguments.transformer_config | further)

@@ -15,34 +15,35 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
-from megatron_rl import compat, ranks
-from megatron_rl.cpu import enable_cpu
-from megatron_rl.errors import brief, require
+from megatron_rl.base import compat
+from megatron_rl.base.errors import brief, require
+from megatron_rl.base.registry import import_object
+from megatron_rl.distributed import ranks
+from megatron_rl.distributed.cpu import enable_cpu
 from megatron_rl.head import torch_kernels
 from megatron_rl.head.chunk import fused_kernels
-from megatron_rl.models import layout
-from megatron_rl.models.architecture import Architecture
+from megatron_rl.models import parallelism
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.layers import local_layer_spec
-from megatron_rl.models.settings import gpt_arguments, transformer_config
-from megatron_rl.registry import import_object
+from megatron_rl.models.megatron_config import gpt_arguments, transformer_config
+from megatron_rl.models.spec import ModelSpec
 from megatron_rl.schedule.model import Model
 
 T = TypeVar("T")
 Provider = Callable[..., MegatronModule]
 
 
-def initialize(a: Arguments, architecture: Architecture, *, packing: bool) -> None:
-    layout.check_layout(a, architecture.shape)
-    layout.check_release(architecture.shape)
-    layout.check_attention(a, packing=packing)
+def initialize(a: Arguments, architecture: ModelSpec, *, packing: bool) -> None:
+    parallelism.check_layout(a, architecture.shape)
+    parallelism.check_release(architecture.shape)
+    parallelism.check_attention(a, packing=packing)
     enable_cpu()
     ranks.join_world(a.distributed_timeout_minutes)
-    layout.data_parallel_size(a, dist.get_world_size())
+    parallelism.data_parallel_size(a, dist.get_world_size())
     sizes = {
         "tensor_model_parallel": a.tensor_model_parallel_size,
         "pipeline_model_parallel": a.pipeline_model_parallel_size,
-        "virtual_pipeline_model_parallel": layout.virtual_stages(a, architecture.shape),
+        "virtual_pipeline_model_parallel": parallelism.virtual_stages(a, architecture.shape),
         "context_parallel": a.context_parallel_size,
         "expert_model_parallel": a.expert_model_parallel_size,
         "expert_tensor_parallel": a.expert_tensor_parallel_size or a.tensor_model_parallel_size,
@@ -63,10 +64,10 @@ def initialize(a: Arguments, architecture: Architecture, *, packing: bool) -> No
 
 
 def build_model(
-    a: Arguments, architecture: Architecture, padded_vocab_size: int, split: list[int], provider: Provider | None = None
+    a: Arguments, architecture: ModelSpec, padded_vocab_size: int, split: list[int], provider: Provider | None = None
 ) -> Model:
     """This rank's chunks, one for each virtual stage. Their weights are not yet set."""
-    config = transformer_config(a, architecture, split, with_engine=layout.uses_transformer_engine(a))
+    config = transformer_config(a, architecture, split, use_transformer_engine=parallelism.uses_transformer_engine(a))
     stages = config.virtual_pipeline_model_parallel_size
     chunks = []
     for stage in range(stages) if stages else [None]:
@@ -89,7 +90,7 @@ def build_model(
     return Model(chunks, fused=is_plain)
 
 
-def _adjust(model: GPTModel, architecture: Architecture) -> None:
+def _adjust(model: GPTModel, architecture: ModelSpec) -> None:
     if scaled := architecture.scaled_rope():
         model.rotary_pos_emb.inv_freq = scaled[0].to(ranks.device())
     if epsilon := architecture.shape["attention_latent_norm_epsilon"]:

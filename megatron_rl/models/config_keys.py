@@ -10,7 +10,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from megatron_rl.errors import brief
+from megatron_rl.base.errors import brief
 from megatron_rl.models.families.family import Family
 
 # These change no log-prob. Quantization is judged when the weights are read, since `load` may replace them.

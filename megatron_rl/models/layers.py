@@ -14,11 +14,12 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
-from megatron_rl import compat, ranks
-from megatron_rl.errors import require
-from megatron_rl.models.block import PATTERNS
-from megatron_rl.models.checkpoint import FUSED_NORMS
-from megatron_rl.schedule import varlen
+from megatron_rl.attention import kernels
+from megatron_rl.base import compat
+from megatron_rl.base.errors import require
+from megatron_rl.distributed import ranks
+from megatron_rl.models.extra_arguments import PATTERNS
+from megatron_rl.weights.checkpoint import FUSED_NORMS
 
 
 def local_layer_spec(config: TransformerConfig, *, vp_stage: int | None = None) -> TransformerBlockSubmodules:
@@ -196,8 +197,8 @@ class Attention(torch.nn.Module):
         """The queries are the last of the keys' positions."""
         channels = query.shape[3]
         q, k, v = (part.permute(1, 2, 0, 3) for part in (query, pairs[..., :channels], pairs[..., channels:]))
-        form = varlen.Form.of(self.config, self._number, self._scale, self.softmax_offset)
+        form = kernels.AttentionOptions.of(self.config, self._number, self._scale, self.softmax_offset)
         if self.training and self.config.attention_dropout:
             with tensor_parallel.get_cuda_rng_tracker().fork():
-                return varlen.causal(q, k, v, form, self.config.attention_dropout).permute(2, 0, 1, 3)
-        return varlen.causal(q, k, v, form).permute(2, 0, 1, 3)
+                return kernels.causal(q, k, v, form, self.config.attention_dropout).permute(2, 0, 1, 3)
+        return kernels.causal(q, k, v, form).permute(2, 0, 1, 3)

@@ -13,15 +13,15 @@ from megatron.core import parallel_state
 from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
+from megatron_rl.distributed.ranks import to_device
 from megatron_rl.objectives.metrics import Metric
-from megatron_rl.ranks import to_device
+from megatron_rl.schedule.batching.packing import Balance
 from megatron_rl.schedule.model import Model
-from megatron_rl.schedule.packing import Balance
 
 
 def balance_experts(model: Model, coefficient: float) -> None:
     model.balances_experts = True
-    for layer in [layer for core in model.cores() for layer in core.decoder.layers]:
+    for layer in [layer for core in model.unwrapped_chunks() for layer in core.decoder.layers]:
         if not hasattr(layer.mlp, "router"):
             continue
         hooks = _LayerHooks(layer.layer_number, coefficient)

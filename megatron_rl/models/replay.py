@@ -11,10 +11,10 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
 from torch import Tensor
 
-from megatron_rl.errors import require
-from megatron_rl.peers import Peers
+from megatron_rl.base.errors import require
+from megatron_rl.distributed.data_parallel import DataParallelGroup
 from megatron_rl.schedule.model import Model
-from megatron_rl.schedule.routes import Routes
+from megatron_rl.schedule.routed_experts import Routes
 
 
 def check_replay(config: TransformerConfig, *, packing: bool) -> None:
@@ -69,7 +69,7 @@ def as_routes(chosen: Mapping[int, Tensor], layers: int, rows: int) -> Tensor:
 
 
 def _moe_layers(model: Model) -> list[MegatronModule]:
-    return [layer for core in model.cores() for layer in core.decoder.layers if hasattr(layer.mlp, "router")]
+    return [layer for core in model.unwrapped_chunks() for layer in core.decoder.layers if hasattr(layer.mlp, "router")]
 
 
 class _Replay(RouterReplay):
@@ -104,7 +104,9 @@ class _Replay(RouterReplay):
         return super().get_replay_topk(scores_SE, topk, num_groups, group_topk, default_compute_topk)
 
     def _targets(self, routes: Routes, own_SK: Tensor) -> Tensor:
-        splitters = Peers(parallel_state.get_tensor_model_parallel_group() if self._sequence_parallel else None)
+        splitters = DataParallelGroup(
+            parallel_state.get_tensor_model_parallel_group() if self._sequence_parallel else None
+        )
         here = slice(splitters.rank * len(own_SK), (splitters.rank + 1) * len(own_SK))
         given_SK = routes.experts_SLK[here, self.layer].long()
         is_given_S = given_SK[:, 0] >= 0

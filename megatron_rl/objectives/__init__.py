@@ -4,4 +4,5 @@ Axis suffixes: N loss tokens, B sequences, T positions, G the samples of a group
 """
 
 # These register their losses and advantages.
-from megatron_rl.objectives import distill, flow, policy, preference, regularizers, returns, value  # noqa: F401
+from megatron_rl.objectives import returns  # noqa: F401
+from megatron_rl.objectives.losses import distill, flow, policy, preference, regularizers, value  # noqa: F401

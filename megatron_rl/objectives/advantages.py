@@ -8,13 +8,13 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from megatron_rl.errors import InputError, require
+from megatron_rl.base.errors import InputError, require
+from megatron_rl.base.options import at_least, fraction
+from megatron_rl.base.registry import Registry, instantiate
+from megatron_rl.distributed.data_parallel import ALONE, DataParallelGroup, data_parallel_group_of
 from megatron_rl.objectives.tokens import clamp_log_ratio
-from megatron_rl.options import at_least, fraction
-from megatron_rl.peers import ALONE, Peers, peers_of
-from megatron_rl.registry import Registry, instantiate
-from megatron_rl.samples import Sample
-from megatron_rl.tinker import as_samples
+from megatron_rl.types.samples import Sample
+from megatron_rl.types.tinker import as_samples
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Advantage:
         """For each sample of the global batch one number, or one a token; and metrics."""
         return _of_groups(self, samples, ALONE).unbind(), {}
 
-    def among_peers(self, samples: Sequence[Sample], peers: Peers) -> Estimate:
+    def among_peers(self, samples: Sequence[Sample], peers: DataParallelGroup) -> Estimate:
         """`per_sample`, for this rank's part of the global batch."""
         if is_by_group(self):
             return Estimate({"advantages": _of_groups(self, samples, peers).unbind()})
@@ -84,7 +84,7 @@ def by_group(
     return advantages_B
 
 
-def _of_groups(advantage: Advantage, samples: Sequence[Sample], peers: Peers) -> Tensor:
+def _of_groups(advantage: Advantage, samples: Sequence[Sample], peers: DataParallelGroup) -> Tensor:
     """A group may span ranks. Each works out only those that it has a sample of."""
     everyone, own = peers.join([(float(sample["reward"]), sample["group"]) for sample in samples])
     held = {sample["group"] for sample in samples}
@@ -171,7 +171,7 @@ class JSD(LeanAdvantage):
         mixed = torch.logaddexp(sampled + math.log(1 - share), taught + math.log(share))
         return (1 - share) * (sampled - mixed) + (share * (taught - mixed) if published else 0)
 
-    def among_peers(self, samples: Sequence[Sample], peers: Peers) -> Estimate:
+    def among_peers(self, samples: Sequence[Sample], peers: DataParallelGroup) -> Estimate:
         advantages, sums = [], []
         for sample in samples:
             if not sample.live.any():
@@ -203,13 +203,13 @@ def compute_advantages(
 
     With `local`, every rank calls this together, and each data-parallel rank passes only its own samples.
     """
-    return estimate_advantages(samples, as_advantage(advantage), peers_of(local=local))
+    return estimate_advantages(samples, as_advantage(advantage), data_parallel_group_of(local=local))
 
 
 def estimate_advantages(
-    samples: Iterable[object], estimator: Advantage, peers: Peers
+    samples: Iterable[object], estimator: Advantage, peers: DataParallelGroup
 ) -> tuple[list[Sample], dict[str, float]]:
-    with peers.together():
+    with peers.all_ranks_raise():
         batch = as_samples(samples, peers.place)
         for sample in batch:
             _check_needs(sample, estimator)

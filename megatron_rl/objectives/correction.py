@@ -8,10 +8,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from megatron_rl.errors import InputError, require, suggest
+from megatron_rl.base.errors import InputError, require, suggest
+from megatron_rl.distributed.data_parallel import DataParallelGroup
 from megatron_rl.objectives.metrics import Metric, reduce_metrics
 from megatron_rl.objectives.tokens import Tokens, clamp_log_ratio
-from megatron_rl.peers import Peers
 
 _MODES = [f"{level}_k{k}" for level in ("token", "seq_sum", "seq_mean") for k in (1, 2, 3)]
 _MODES += ["seq_max_k2", "seq_max_k3"]
@@ -75,7 +75,7 @@ class RolloutCorrection:
             )
         return keep_N, {f"rollout_correction/{name}": metric for name, metric in metrics.items()}
 
-    def weigh(self, tokens: Tokens, peers: Peers) -> tuple[Tensor, dict[str, float]]:
+    def weigh(self, tokens: Tokens, peers: DataParallelGroup) -> tuple[Tensor, dict[str, float]]:
         """Importance weights. `tokens` and those of the `peers` make up the global batch."""
         d = clamp_log_ratio(tokens.old_logprobs - tokens.sampling_logprobs)
         by_sequence = self.rollout_is == "sequence"

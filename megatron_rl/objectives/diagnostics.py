@@ -2,8 +2,8 @@
 
 import torch
 
+from megatron_rl.objectives.losses.policy import drift
 from megatron_rl.objectives.metrics import Metric
-from megatron_rl.objectives.policy import drift
 from megatron_rl.objectives.tokens import Tokens
 
 _CLIP_EPSILON = 0.2

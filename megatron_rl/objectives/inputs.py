@@ -6,12 +6,12 @@ from typing import Literal
 
 from torch import Tensor
 
-from megatron_rl.errors import InputError, nearest, require
+from megatron_rl.base.errors import InputError, nearest, require
 from megatron_rl.head.chunk import Request
 from megatron_rl.objectives.advantages import Advantage
 from megatron_rl.objectives.tokens import Tokens
 from megatron_rl.objectives.weighted_sum import WeightedSum
-from megatron_rl.samples import BEHAVIOUR, Sample
+from megatron_rl.types.samples import BEHAVIOUR, Sample
 
 Role = Literal["policy", "reference", "teacher", "critic"]  # of a model that can run a pass
 Supplier = Literal["sample", "estimator", "policy", "reference", "teacher", "critic"]

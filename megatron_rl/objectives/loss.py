@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from megatron_rl.errors import require
+from megatron_rl.base.errors import require
+from megatron_rl.base.registry import Registry
 from megatron_rl.objectives.metrics import Metric
 from megatron_rl.objectives.terms import Term
 from megatron_rl.objectives.tokens import Tokens
-from megatron_rl.registry import Registry
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,10 +8,10 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from megatron_rl import ranks
-from megatron_rl.errors import require
+from megatron_rl.base.errors import require
+from megatron_rl.distributed import ranks
+from megatron_rl.distributed.data_parallel import ALONE, DataParallelGroup
 from megatron_rl.objectives.quantile import quantile
-from megatron_rl.peers import ALONE, Peers
 
 Reduction = Literal["mean", "sum", "min", "max", "quantile"]
 
@@ -45,7 +45,7 @@ class Tally:
             require(isinstance(metric, Metric), f"The metric '{name}' must be a Metric, such as Metric(values).")
             self._parts.setdefault((name, metric.reduce, metric.q), []).append(_condense(metric))
 
-    def reduce(self, peers: Peers = ALONE) -> dict[str, float]:
+    def reduce(self, peers: DataParallelGroup = ALONE) -> dict[str, float]:
         """Over the tallies of all `peers`, which send two numbers a metric. A name need not be in every tally."""
         own = {key: torch.cat(parts) for key, parts in self._parts.items()}
         keys = list(dict.fromkeys(peers.join(list(own))[0]))
@@ -92,7 +92,7 @@ def _pair(condensed: Tensor, reduction: Reduction) -> Tensor:
     return torch.stack([value, torch.full_like(value, len(condensed))])
 
 
-def reduce_metrics(metrics: Mapping[str, Metric], peers: Peers = ALONE) -> dict[str, float]:
+def reduce_metrics(metrics: Mapping[str, Metric], peers: DataParallelGroup = ALONE) -> dict[str, float]:
     tally = Tally()
     tally.add(metrics)
     return tally.reduce(peers)

@@ -6,7 +6,9 @@ from dataclasses import replace
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.errors import InputError, require
+from megatron_rl.base.errors import InputError, require
+from megatron_rl.base.options import at_least, convert
+from megatron_rl.base.registry import instantiate
 from megatron_rl.head.chunk import Request
 from megatron_rl.head.functions import Projection, score_rows
 from megatron_rl.head.source import precise
@@ -19,9 +21,7 @@ from megatron_rl.objectives.metrics import reduce_metrics
 from megatron_rl.objectives.terms import ids_to_score, outputs_of
 from megatron_rl.objectives.tokens import Tokens, whole
 from megatron_rl.objectives.weighted_sum import WeightedSum
-from megatron_rl.options import at_least, convert
-from megatron_rl.registry import instantiate
-from megatron_rl.samples import BEHAVIOUR, STORED_TOP_K, Sample
+from megatron_rl.types.samples import BEHAVIOUR, STORED_TOP_K, Sample
 
 _CONSTANTS = {
     *BEHAVIOUR,

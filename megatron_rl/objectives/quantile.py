@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_rl.peers import Peers
+from megatron_rl.distributed.data_parallel import DataParallelGroup
 
 _DIGIT_BITS = 8
 
 
-def quantile(values_N: Tensor, q: float, count: int, peers: Peers) -> float:
+def quantile(values_N: Tensor, q: float, count: int, peers: DataParallelGroup) -> float:
     """Of `count` float64 values in all, none of them NaN, interpolated linearly. Eight all-reduces of 4 KiB."""
     if peers.size == 1:
         return float(np.quantile(values_N.cpu().numpy(), q))
@@ -20,7 +20,7 @@ def quantile(values_N: Tensor, q: float, count: int, peers: Peers) -> float:
     return float(np.quantile(neighbours.cpu().numpy(), position % 1))
 
 
-def _select(values_N: Tensor, places: list[int], peers: Peers) -> Tensor:
+def _select(values_N: Tensor, places: list[int], peers: DataParallelGroup) -> Tensor:
     """The values at `places` of the sorted whole, found a digit at a time by counting what lies below each guess."""
     keys_N = _in_order(values_N.view(torch.int64)).sort().values
     places_P1 = torch.tensor(places, device=keys_N.device)[:, None]

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron_rl.batch import TokenBatch
+from megatron_rl.base.options import at_least, fraction
+from megatron_rl.distributed.data_parallel import DataParallelGroup
 from megatron_rl.objectives.advantages import Centered, Estimate, LeanAdvantage, register_advantage
 from megatron_rl.objectives.metrics import Metric, reduce_metrics
-from megatron_rl.options import at_least, fraction
-from megatron_rl.peers import Peers
-from megatron_rl.samples import Sample
+from megatron_rl.types.batch import TokenBatch
+from megatron_rl.types.samples import Sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +47,10 @@ class _Discounted(LeanAdvantage):
 class ReinforcePlusPlus(_Discounted):
     """The discounted sum of the rewards still to come, whitened. It needs no groups."""
 
-    def rewards(self, samples: Sequence[Sample], peers: Peers) -> list[float]:
+    def rewards(self, samples: Sequence[Sample], peers: DataParallelGroup) -> list[float]:
         return [float(sample["reward"]) for sample in samples]
 
-    def among_peers(self, samples: Sequence[Sample], peers: Peers) -> Estimate:
+    def among_peers(self, samples: Sequence[Sample], peers: DataParallelGroup) -> Estimate:
         batch = TokenBatch(samples, peers)
         rewards_N, metrics = self.token_rewards(batch, self.rewards(samples, peers))
         returns_N = _discounted(rewards_N, batch.counts, self.gamma)
@@ -66,7 +66,7 @@ class ReinforcePlusPlusBaseline(ReinforcePlusPlus):
     def needs(self) -> tuple[str, ...]:
         return (*super().needs, "group")
 
-    def rewards(self, samples: Sequence[Sample], peers: Peers) -> list[float]:
+    def rewards(self, samples: Sequence[Sample], peers: DataParallelGroup) -> list[float]:
         return [float(value) for value in Centered().among_peers(samples, peers).fields["advantages"]]
 
 
@@ -87,7 +87,7 @@ class GAE(_Discounted):
     def needs(self) -> tuple[str, ...]:
         return (*super().needs, "old_values")
 
-    def among_peers(self, samples: Sequence[Sample], peers: Peers) -> Estimate:
+    def among_peers(self, samples: Sequence[Sample], peers: DataParallelGroup) -> Estimate:
         batch = TokenBatch(samples, peers)
         values_N = batch.column("old_values").double()
         rewards_N, metrics = self.token_rewards(batch, [float(sample["reward"]) for sample in samples])
@@ -114,13 +114,13 @@ def _discounted(steps_N: Tensor, counts: Sequence[int], factor: float) -> Tensor
     return torch.cat(sums)
 
 
-def _moments(values_N: Tensor, peers: Peers) -> tuple[float, float]:
+def _moments(values_N: Tensor, peers: DataParallelGroup) -> tuple[float, float]:
     """The mean and the sample variance over the global batch."""
     counts, sums = zip(*peers.gather((len(values_N), float(values_N.sum()))), strict=True)
     mean = sum(sums) / max(1, sum(counts))
     return mean, sum(peers.gather(float((values_N - mean).square().sum()))) / max(1, sum(counts) - 1)
 
 
-def _whitened(values_N: Tensor, peers: Peers) -> Tensor:
+def _whitened(values_N: Tensor, peers: DataParallelGroup) -> Tensor:
     mean, variance = _moments(values_N, peers)
     return (values_N - mean) / (variance + 1e-8) ** 0.5

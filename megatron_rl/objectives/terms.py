@@ -7,11 +7,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from megatron_rl.distributed.data_parallel import DataParallelGroup
 from megatron_rl.head.chunk import Request, Scores
 from megatron_rl.objectives.metrics import Metric
 from megatron_rl.objectives.tokens import Tokens
-from megatron_rl.peers import Peers
-from megatron_rl.samples import Sample
+from megatron_rl.types.samples import Sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class Sequences:
     fields: Mapping[str, Tensor]
     sequence_N: Tensor
     logprobs_N: Tensor
-    peers: Peers
+    peers: DataParallelGroup
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from megatron_rl.errors import InputError, suggest
+from megatron_rl.base.errors import InputError, suggest
 
 MAX_LOG_RATIO = 20.0
 

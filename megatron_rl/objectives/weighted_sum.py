@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from megatron_rl.errors import require
+from megatron_rl.base.errors import require
+from megatron_rl.distributed.data_parallel import ALONE, DataParallelGroup
 from megatron_rl.head.source import precise
 from megatron_rl.objectives.aggregation import Aggregation, sequence_factors
 from megatron_rl.objectives.correction import RolloutCorrection
@@ -14,8 +15,7 @@ from megatron_rl.objectives.diagnostics import diagnostics
 from megatron_rl.objectives.metrics import Metric, reduce_metrics
 from megatron_rl.objectives.terms import Sequences, Teaching, Term
 from megatron_rl.objectives.tokens import Tokens, whole
-from megatron_rl.peers import ALONE, Peers
-from megatron_rl.samples import STORED_TOP_K, Sample
+from megatron_rl.types.samples import STORED_TOP_K, Sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +85,9 @@ class WeightedSum:
     def sequence_level(self) -> bool:
         return any(term.sequence_level for term in self.terms) or bool(self.bypass and self.bypass.rules)
 
-    def weigh(self, fields: Mapping[str, Tensor], sequence_N: Tensor, sequences: int, peers: Peers = ALONE) -> Weighed:
+    def weigh(
+        self, fields: Mapping[str, Tensor], sequence_N: Tensor, sequences: int, peers: DataParallelGroup = ALONE
+    ) -> Weighed:
         """All that needs the global batch: the rollout correction, then each token's share of the denominator."""
         fields = dict(fields)
         kept_N = None
@@ -124,7 +126,9 @@ class WeightedSum:
         shares = {term.name: shares[term.mask] for term in self.terms}
         return Weighed(fields=fields, shares=shares, sequence_N=sequence_N, kept_N=kept_N, metrics=metrics)
 
-    def coupled(self, weighed: Weighed, samples: Sequence[Sample], logprobs_N: Tensor, peers: Peers = ALONE) -> Weighed:
+    def coupled(
+        self, weighed: Weighed, samples: Sequence[Sample], logprobs_N: Tensor, peers: DataParallelGroup = ALONE
+    ) -> Weighed:
         """With what a term that couples samples makes of their present log-probs."""
         sequences = Sequences(
             samples=samples, fields=weighed.fields, sequence_N=weighed.sequence_N, logprobs_N=logprobs_N, peers=peers

@@ -4,12 +4,12 @@ import copy
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
+from megatron_rl.base.errors import brief, require
 from megatron_rl.data.formats import Prompt
-from megatron_rl.data.messages import read_messages
-from megatron_rl.data.text import Encoder
-from megatron_rl.errors import brief, require
-from megatron_rl.models.chat_template import NONCE, Message, Messages
-from megatron_rl.sampling import Completion
+from megatron_rl.text.chat_template import NONCE, Message, Messages
+from megatron_rl.text.encoder import Encoder
+from megatron_rl.text.messages import read_messages
+from megatron_rl.types.sampling import Completion
 
 Ask = Callable[[Sequence[int], int | None], Awaitable[Completion]]
 

@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from megatron_rl.models.chat_template import Messages
-from megatron_rl.rollout.players import single_turn as single_turn  # Users' rollout functions import it from here.
-from megatron_rl.rollout.responses import Response
-from megatron_rl.samples import Sample
+from megatron_rl.rewards.inputs import RewardInput
+from megatron_rl.rollout.runner import single_turn as single_turn  # Users' rollout functions import it from here.
+from megatron_rl.text.chat_template import Messages
+from megatron_rl.types.samples import Sample
 
 
 @dataclass
@@ -15,12 +15,12 @@ class Episode:
     """One sampled and rewarded answer to a prompt."""
 
     sample: Sample  # the one that the rewards read, with its `reward`
-    response: Response
+    response: RewardInput
     earlier: list[Sample] = field(default_factory=list)  # Its other samples share the reward and the advantage.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class EpisodeStats:
     """An episode in a few numbers."""
 
     reward: float
@@ -43,7 +43,7 @@ class Outcome:
         return {"source": self.source, "group": group, **(self.texts or {}), **numbers, "failure": self.failure}
 
 
-def episode_metrics(outcomes: Sequence[Outcome]) -> dict[str, float]:
+def episode_metrics(outcomes: Sequence[EpisodeStats]) -> dict[str, float]:
     scored = [outcome for outcome in outcomes if not outcome.unscored]
     rewards = [outcome.reward for outcome in scored]
     metrics = {"reward/mean": statistics.fmean(rewards), "reward/std": statistics.pstdev(rewards)} if scored else {}

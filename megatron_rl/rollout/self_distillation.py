@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from megatron_rl.data.text import Encoder, Overlong
-from megatron_rl.errors import require
-from megatron_rl.models.chat_template import Messages
+from megatron_rl.base.errors import require
 from megatron_rl.rollout.episodes import Episode
-from megatron_rl.samples import Sample
+from megatron_rl.text.chat_template import Messages
+from megatron_rl.text.encoder import Encoder, Overlong
+from megatron_rl.types.samples import Sample
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,15 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
-from megatron_rl import ranks
-from megatron_rl.errors import require
-from megatron_rl.objectives.objective import Objective
-from megatron_rl.objectives.tinker_losses import objective_for
-from megatron_rl.peers import peers_of
+from megatron_rl.base.errors import require
+from megatron_rl.distributed import ranks
+from megatron_rl.distributed.data_parallel import data_parallel_group_of
+from megatron_rl.objectives.losses.tinker import objective_for
 from megatron_rl.schedule import setup
-from megatron_rl.schedule.agreement import agreed
+from megatron_rl.schedule.batching.planner import PassOptions
 from megatron_rl.schedule.model import Forward, Model
-from megatron_rl.schedule.planner import PassOptions
 from megatron_rl.schedule.runner import Runner
 from megatron_rl.schedule.step import Step
 from megatron_rl.schedule.teacher import Teachers
@@ -64,7 +62,8 @@ class Hooks:
                 forward is None,
                 "share_prefixes: a `forward` function expects each sample in a span of its own. Leave out one.",
             )
-            ranks.on_every_rank(lambda: setup.check_sharing(self._model))
+            with ranks.all_ranks_raise():
+                setup.check_sharing(self._model)
 
     def step(
         self,
@@ -81,9 +80,8 @@ class Hooks:
 
         `on_policy` says that these weights drew the samples, so the old log-probs are this pass's own.
         """
-        peers = peers_of(local=local)
-
-        def check() -> tuple[list[object], Objective]:
+        peers = data_parallel_group_of(local=local)
+        with ranks.all_ranks_raise(), peers.all_ranks_raise():
             require(
                 not isinstance(samples, Mapping | str), "Expected a list of samples. Put a single sample in a list."
             )
@@ -93,15 +91,13 @@ class Hooks:
                 setup.check_gradients(
                     self._model, built, allow_dropout=self._allow_dropout, manual_grad_sync=self._manual_grad_sync
                 )
-            return items, built
-
-        items, built = agreed(check, lambda _: {}, peers)
         teachers: Teachers = {}
         if teacher is not None:
             model = Model(teacher)
             teachers = {None: [(1.0, model)]}
             if self._options.share_prefixes:
-                ranks.on_every_rank(lambda: setup.check_sharing(model))
+                with ranks.all_ranks_raise():
+                    setup.check_sharing(model)
         runner = Runner(self._model, self._options, teachers=teachers)
         return runner.step(
             runner.read(items, local=local),

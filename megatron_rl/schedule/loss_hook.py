@@ -9,7 +9,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_rl.errors import require
+from megatron_rl.base.errors import require
+from megatron_rl.distributed.ranks import to_device
 from megatron_rl.head.chunk import Head, Request, Scores
 from megatron_rl.head.passes import one_pass, two_pass
 from megatron_rl.head.source import Source, precise
@@ -18,10 +19,9 @@ from megatron_rl.objectives.metrics import Tally
 from megatron_rl.objectives.terms import ids_to_score, outputs_of
 from megatron_rl.objectives.tokens import Tokens
 from megatron_rl.objectives.weighted_sum import Weighed, WeightedSum
-from megatron_rl.ranks import to_device
 from megatron_rl.schedule.output_layer import Hidden, hidden_source, logits_source
 from megatron_rl.schedule.scores import ScoreTable
-from megatron_rl.schedule.step import Visit
+from megatron_rl.schedule.step import MicroBatchOutput
 from megatron_rl.schedule.teacher import TeacherStates, taken
 from megatron_rl.schedule.values import ValueHead
 
@@ -40,7 +40,7 @@ class LossHook:
     value_head: ValueHead | None = None
     logprobs: ScoreTable | None = None  # if they are to be kept
 
-    def __call__(self, visit: Visit) -> Tensor:
+    def __call__(self, visit: MicroBatchOutput) -> Tensor:
         micro_batch = visit.micro_batch
         fields = {name: to_device(values[micro_batch.loss_index_N]) for name, values in self.weighed.fields.items()}
         shares = {name: to_device(values[micro_batch.loss_index_N]) for name, values in self.weighed.shares.items()}
@@ -81,7 +81,7 @@ class LossHook:
         return loss_of(slice(None), outputs, whole=True) + anchor[:0].sum()
 
 
-def source_of(visit: Visit) -> Source | None:
+def source_of(visit: MicroBatchOutput) -> Source | None:
     """None if the model gave log-probs itself."""
     if isinstance(visit.output, Hidden):
         return hidden_source(visit.output, visit.micro_batch, visit.chunk)
@@ -90,7 +90,7 @@ def source_of(visit: Visit) -> Source | None:
     return None
 
 
-def named_outputs(visit: Visit) -> dict[str, Tensor]:
+def named_outputs(visit: MicroBatchOutput) -> dict[str, Tensor]:
     """What a model that gives log-probs itself has given, at the loss tokens."""
     output, batch = visit.output, visit.micro_batch
     assert not isinstance(output, Hidden)

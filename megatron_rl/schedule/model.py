@@ -7,8 +7,8 @@ from megatron.core.transformer import MegatronModule
 from megatron.core.utils import get_model_config
 from torch import Tensor
 
+from megatron_rl.schedule.batching.packing import MicroBatch
 from megatron_rl.schedule.output_layer import Hidden, run_chunk, unwrap, with_zero_gradients
-from megatron_rl.schedule.packing import MicroBatch
 
 Forward = Callable[[MegatronModule, MicroBatch], Tensor | Mapping[str, Tensor]]
 Output = Hidden | Tensor | Mapping[str, Tensor]  # A tensor is logits, log-probs, or an earlier stage's activations.
@@ -45,13 +45,13 @@ class Model:
         """One of `GPTModel`'s own arguments, which a user's model may lack."""
         return getattr(unwrap(self.chunks[0]), name, None)
 
-    def cores(self) -> list[MegatronModule]:
+    def unwrapped_chunks(self) -> list[MegatronModule]:
         """The chunks without their wrappers."""
         self.wait_for_gather()
         return [unwrap(chunk) for chunk in self.chunks]
 
     def parameters(self) -> list[Tensor]:
-        return [parameter for core in self.cores() for parameter in core.parameters()]
+        return [parameter for core in self.unwrapped_chunks() for parameter in core.parameters()]
 
     def frozen(self) -> "Model":
         for chunk in self.chunks:

@@ -11,11 +11,11 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.module import Float16Module, MegatronModule
 from torch import Tensor
 
-from megatron_rl.errors import require
+from megatron_rl.attention.tree import explicit_positions, select_rows
+from megatron_rl.base.errors import require
+from megatron_rl.distributed.ranks import to_device
 from megatron_rl.head.source import Source
-from megatron_rl.ranks import to_device
-from megatron_rl.schedule.packing import MicroBatch
-from megatron_rl.schedule.segments import explicit_positions, select_rows
+from megatron_rl.schedule.batching.packing import MicroBatch
 
 _PROBE = (1.0, 64.0)
 

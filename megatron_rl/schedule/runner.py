@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_rl.batch import TokenBatch
-from megatron_rl.errors import InputError, require
+from megatron_rl.attention.tree import prefix_tree_unsupported_setting
+from megatron_rl.base.errors import InputError, require
+from megatron_rl.distributed.agreement import check_same_on_all_ranks
+from megatron_rl.distributed.data_parallel import data_parallel_group_of
+from megatron_rl.distributed.host_groups import ensure_host_groups
+from megatron_rl.distributed.ranks import to_device
 from megatron_rl.head.chunk import Head, Request
 from megatron_rl.head.passes import two_pass
 from megatron_rl.objectives.advantages import estimate_advantages
@@ -18,22 +21,18 @@ from megatron_rl.objectives.inputs import Inputs, Role, Supplier
 from megatron_rl.objectives.metrics import Tally
 from megatron_rl.objectives.objective import Objective
 from megatron_rl.objectives.weighted_sum import Weighed, WeightedSum
-from megatron_rl.peers import peers_of
-from megatron_rl.ranks import to_device
-from megatron_rl.samples import ROUTES, check_ids
-from megatron_rl.schedule.agreement import agreed
-from megatron_rl.schedule.host_groups import ensure_host_groups
+from megatron_rl.schedule.batching.packing import MicroBatches
+from megatron_rl.schedule.batching.planner import MicroBatchPlan, PassOptions, Planner, joined
 from megatron_rl.schedule.loss_hook import LossHook, named_outputs, source_of
 from megatron_rl.schedule.model import Model
-from megatron_rl.schedule.packing import Cut
-from megatron_rl.schedule.planner import Dealt, PassOptions, Planner, joined
-from megatron_rl.schedule.routes import routed_inputs, with_checked_routes
+from megatron_rl.schedule.routed_experts import routed_inputs, with_checked_routes
 from megatron_rl.schedule.scores import ScoreTable
-from megatron_rl.schedule.segments import segments_obstacle
-from megatron_rl.schedule.step import Step, Visit
+from megatron_rl.schedule.step import MicroBatchOutput, Step
 from megatron_rl.schedule.teacher import Teachers, TeacherStates, taken, teacher_numbers
-from megatron_rl.schedule.values import Valuer
-from megatron_rl.tinker import as_samples, is_datum, lined_up
+from megatron_rl.schedule.values import ValueModel
+from megatron_rl.types.batch import TokenBatch
+from megatron_rl.types.samples import ROUTES, check_ids
+from megatron_rl.types.tinker import as_samples, is_datum, lined_up
 
 
 @dataclass(frozen=True)
@@ -43,16 +42,15 @@ class Runner:
     policy: Model
     options: PassOptions
     teachers: Teachers = field(default_factory=dict)
-    critic: Valuer | None = None
+    critic: ValueModel | None = None
     reference: Callable[[], Model] | None = None  # called only once something needs it
     scores_old: bool = False  # whether the policy's present weights may be taken for the old ones
 
     def read(self, data: Iterable[object], *, local: bool = False) -> TokenBatch:
         """Validate the samples, and make sure that every rank has the same; with `local`, those of one DP rank."""
         ensure_host_groups()
-        peers = peers_of(local=local)
-
-        def build() -> TokenBatch:
+        peers = data_parallel_group_of(local=local)
+        with check_same_on_all_ranks(peers) as columns:
             samples = as_samples(data, peers.place)
             for sample in samples:
                 check_ids(sample, self.options.vocab_size or 2**31)
@@ -62,9 +60,8 @@ class Runner:
                 )
             if self.policy.replays_routes:
                 samples = [with_checked_routes(sample, self.policy.config) for sample in samples]
-            return TokenBatch(samples, peers)
-
-        batch = agreed(build, self._what_models_read, peers)
+            batch = TokenBatch(samples, peers)
+            columns |= self._what_models_read(batch)
         if self.policy.forward is not None:
             batch.borrow_template()
         return batch
@@ -78,18 +75,15 @@ class Runner:
             "critic": self.critic,
         }
         models = [role for role, model in at_hand.items() if model]
-
-        def check() -> tuple[Inputs, dict[str, Tensor]]:
+        with check_same_on_all_ranks(batch.peers) as columns:
             inputs = objective.inputs(models, batch.given(), on_policy=on_policy)
             for sample in batch.samples:
                 inputs.check(sample)
             kinds = batch.kinds()
             lacking = {name: torch.tensor([any(name not in kind for kind in kinds)]) for name in inputs.passes}
+            columns |= lacking
             if inputs.live_teacher or lacking.get("teacher_logprobs"):
-                return inputs, lacking | {"teacher": torch.tensor(teacher_numbers(batch, self.teachers))}
-            return inputs, lacking
-
-        inputs, lacking = agreed(check, lambda found: found[1], batch.peers)
+                columns["teacher"] = torch.tensor(teacher_numbers(batch, self.teachers))
         for name, role in inputs.passes.items():
             if lacking[name]:
                 batch.fill(name, batch.spread(self._scores_of(role, batch)))
@@ -109,11 +103,15 @@ class Runner:
         total = objective.total()
         self._check_step(given, total, forward_only=forward_only)
         inputs = self.complete(given, objective, on_policy=on_policy)
-        weighed = agreed(lambda: _weigh(given, objective, inputs), lambda found: found.fields, given.peers)
+        with check_same_on_all_ranks(given.peers) as columns:
+            weighed = _weigh(given, objective, inputs)
+            columns |= weighed.fields
         batch = given if weighed.kept_N is None else given.keeping(weighed.kept_N)
         if total.couples:
-            couple = partial(total.coupled, weighed, batch.samples, self._scores_of("policy", batch), batch.peers)
-            weighed = agreed(couple, lambda found: found.fields, batch.peers)
+            logprobs_N = self._scores_of("policy", batch)
+            with check_same_on_all_ranks(batch.peers) as columns:
+                weighed = total.coupled(weighed, batch.samples, logprobs_N, batch.peers)
+                columns |= weighed.fields
         hook = LossHook(
             total=total,
             inputs=inputs,
@@ -192,7 +190,7 @@ class Runner:
         table = ScoreTable(len(batch.sequence_N), top_k, batch.peers)
         request = replace(self._request(), top_k=top_k)
 
-        def record(visit: Visit) -> None:
+        def record(visit: MicroBatchOutput) -> None:
             index_N = visit.micro_batch.loss_index_N
             source = source_of(visit)
             if source is None:
@@ -213,10 +211,10 @@ class Runner:
         model = self.reference() if role == "reference" and self.reference else self.policy
         return self.score(model, batch)[0][:, 0]
 
-    def _values(self, critic: Valuer, batch: TokenBatch) -> Tensor:
+    def _values(self, critic: ValueModel, batch: TokenBatch) -> Tensor:
         table = ScoreTable(len(batch.sequence_N), 0, batch.peers)
 
-        def record(visit: Visit) -> None:
+        def record(visit: MicroBatchOutput) -> None:
             source = source_of(visit)
             assert source is not None
             table.put(visit.micro_batch.loss_index_N, critic.head(source, visit.scaling.upstream())[:, None])
@@ -242,13 +240,15 @@ class Runner:
 
     def _teach(
         self, planner: Planner, batch: TokenBatch, indices: Sequence[int], count: int | None = None
-    ) -> tuple[Dealt, list[TeacherStates]]:
+    ) -> tuple[MicroBatchPlan, list[TeacherStates]]:
         """Deal the samples so that each micro-batch has one teacher, and run each teacher on its own micro-batches."""
         numbers = teacher_numbers(batch, self.teachers)
         present = sorted(set().union(*batch.peers.gather({numbers[index] for index in indices}))) or [0]
         teachers = [list(self.teachers.values())[number] for number in present]
         # A teacher reads the student's micro-batches, so those may share only if it can too.
-        may_share = not any(segments_obstacle(model.config) for teacher in teachers for _, model in teacher)
+        may_share = not any(
+            prefix_tree_unsupported_setting(model.config) for teacher in teachers for _, model in teacher
+        )
         parts = [planner.deal([i for i in indices if numbers[i] == n], count, may_share=may_share) for n in present]
         dealt = joined(parts)
 
@@ -274,7 +274,7 @@ class Runner:
     def _planner(self, model: Model, batch: TokenBatch) -> Planner:
         return Planner(model, self.options, batch, batch.lengths())
 
-    def _cut(self, model: Model, batch: TokenBatch) -> Cut:
+    def _cut(self, model: Model, batch: TokenBatch) -> MicroBatches:
         planner = self._planner(model, batch)
         return planner.cut(planner.deal(range(len(batch))))
 

@@ -15,7 +15,7 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from megatron_rl import ranks
+from megatron_rl.distributed import ranks
 
 HookResult = tuple[Tensor, dict[str, Tensor]] | tuple[Tensor, Tensor, dict[str, Tensor]]
 

@@ -5,15 +5,15 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_rl import ranks
-from megatron_rl.peers import Peers
-from megatron_rl.ranks import to_device
+from megatron_rl.distributed import ranks
+from megatron_rl.distributed.data_parallel import DataParallelGroup
+from megatron_rl.distributed.ranks import to_device
 
 
 class ScoreTable:
     """A row for each loss token of the batch. Each rank fills its own, and a sum delivers the rest."""
 
-    def __init__(self, tokens: int, top_k: int, peers: Peers) -> None:
+    def __init__(self, tokens: int, top_k: int, peers: DataParallelGroup) -> None:
         self._is_whole = peers.group is None
         self._top_k = top_k
         # Log-probs and ids side by side; the head keeps ids within what float32 holds exactly.

@@ -4,13 +4,13 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.transformer import TransformerLayer
 
-from megatron_rl import compat
-from megatron_rl.errors import InputError, require
+from megatron_rl.attention.tree import prefix_tree_unsupported_setting
+from megatron_rl.base import compat
+from megatron_rl.base.errors import InputError, require
 from megatron_rl.objectives.objective import Objective
-from megatron_rl.samples import BEHAVIOUR
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.output_layer import unwrap
-from megatron_rl.schedule.segments import segments_obstacle
+from megatron_rl.types.samples import BEHAVIOUR
 
 _PLAIN_ATTENTION = (
     "megatron_rl.models.layers.Attention",
@@ -46,7 +46,7 @@ def refuse_unsupported(model: Model) -> None:
 def check_sharing(model: Model) -> None:
     """A shared row replaces the attention of each layer, and shows its router a shared token once."""
     config = model.config
-    obstacle = segments_obstacle(config)
+    obstacle = prefix_tree_unsupported_setting(config)
     require(
         obstacle is None,
         f"share_prefixes: shared rows have plain causal attention, and this model sets {obstacle}. Turn one off.",

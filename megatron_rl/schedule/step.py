@@ -10,21 +10,21 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
-from megatron_rl import ranks
-from megatron_rl.errors import require
+from megatron_rl.base.errors import require
+from megatron_rl.distributed import ranks
+from megatron_rl.distributed.data_parallel import DataParallelGroup
 from megatron_rl.objectives.metrics import Tally
-from megatron_rl.peers import Peers
+from megatron_rl.schedule.batching.packing import Balance, MicroBatch, MicroBatches
 from megatron_rl.schedule.model import Model, Output
 from megatron_rl.schedule.output_layer import Hidden
-from megatron_rl.schedule.packing import Balance, Cut, MicroBatch
-from megatron_rl.schedule.routes import routes_of, with_changed_fraction
+from megatron_rl.schedule.routed_experts import routes_of, with_changed_fraction
 from megatron_rl.schedule.scaling import HookResult, Scaling
 
 Forwarded = tuple[Tensor, Callable[[Tensor], HookResult]]  # a chunk's output, and the loss function for it
 
 
 @dataclass(frozen=True)
-class Visit:
+class MicroBatchOutput:
     """One micro-batch on the last pipeline stage."""
 
     number: int
@@ -50,8 +50,8 @@ class Step:
     def __init__(
         self,
         model: Model,
-        cut: Cut,
-        finish: Callable[[Visit], Tensor | None],
+        cut: MicroBatches,
+        finish: Callable[[MicroBatchOutput], Tensor | None],
         *,
         forward_only: bool = True,
         tally: Tally | None = None,
@@ -96,9 +96,9 @@ class Step:
             "This step has not been through the schedule. Run it with all of its micro-batches, then call metrics().",
         )
         replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
-        of_stage = self._tally.reduce(Peers(replicas))
+        of_stage = self._tally.reduce(DataParallelGroup(replicas))
         metrics: dict[str, float] = {}
-        for stage in reversed(ranks.gather(of_stage, parallel_state.get_pipeline_model_parallel_group())):
+        for stage in reversed(ranks.all_gather_object(of_stage, parallel_state.get_pipeline_model_parallel_group())):
             for name, value in stage.items():
                 metrics[name] = metrics.get(name, 0.0) + value  # Only the routers' sums come from several stages.
         return with_changed_fraction(metrics) | self._known_metrics
@@ -124,7 +124,7 @@ class Step:
 
         def loss_func(_: Tensor) -> HookResult:
             with torch.set_grad_enabled(recording):
-                loss = self._finish(Visit(number, micro_batch, chunk, output, self._scaling))
+                loss = self._finish(MicroBatchOutput(number, micro_batch, chunk, output, self._scaling))
             loss = torch.zeros((), device=ranks.device()) if loss is None else loss
             return self._scaling.hook_result(loss, micro_batch.input_ids.numel())
 

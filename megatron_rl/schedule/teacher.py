@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from megatron_rl.batch import TokenBatch
-from megatron_rl.errors import InputError, brief, require, suggest
+from megatron_rl.base.errors import InputError, brief, require, suggest
+from megatron_rl.distributed.ranks import to_device
 from megatron_rl.head.source import Source
-from megatron_rl.ranks import to_device
+from megatron_rl.schedule.batching.packing import MicroBatch
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.output_layer import Hidden, hidden_source
-from megatron_rl.schedule.packing import MicroBatch
-from megatron_rl.schedule.step import Visit
+from megatron_rl.schedule.step import MicroBatchOutput
+from megatron_rl.types.batch import TokenBatch
 
 Teacher = Sequence[tuple[float, Model]]  # Its logits are this weighted sum of several models'.
 Teachers = Mapping[str | None, Teacher]  # by name. One that teaches every sample has none.
@@ -65,7 +65,7 @@ class TeacherStates:
         self._plan = plan
         self._stored: dict[int, tuple[Tensor, Source]] = {}
 
-    def __call__(self, visit: Visit) -> None:
+    def __call__(self, visit: MicroBatchOutput) -> None:
         if not isinstance(visit.output, Hidden):
             raise InputError("A live teacher must be a GPTModel with Megatron's own output layer.")
         source = hidden_source(visit.output, visit.micro_batch, visit.chunk)

@@ -8,11 +8,11 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_rl import ranks
+from megatron_rl.attention.tree import select_rows
+from megatron_rl.distributed import ranks
+from megatron_rl.distributed.data_parallel import DataParallelGroup
 from megatron_rl.head.source import Source
-from megatron_rl.peers import Peers
 from megatron_rl.schedule.model import Model
-from megatron_rl.schedule.segments import select_rows
 
 
 class ValueHead:
@@ -31,7 +31,7 @@ class ValueHead:
     def gradient(self) -> Tensor:
         """The sum of all ranks' parts. Collective."""
         own = torch.zeros_like(self.weight) if self.weight.grad is None else self.weight.grad.clone()
-        return Peers(torch.distributed.group.WORLD).sum(own)
+        return DataParallelGroup(torch.distributed.group.WORLD).sum(own)
 
 
 def _with_gradient_times(values: Tensor, factor: Tensor | float) -> Tensor:
@@ -39,7 +39,7 @@ def _with_gradient_times(values: Tensor, factor: Tensor | float) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Valuer:
+class ValueModel:
     """A head on a `model` of its own, or with none on the policy."""
 
     head: ValueHead

@@ -5,15 +5,15 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megatron_rl import ranks
-from megatron_rl.data.records import Row
+from megatron_rl.data.readers import Row
+from megatron_rl.distributed import ranks
 from megatron_rl.engine import Engine
 from megatron_rl.objectives.objective import Objective
-from megatron_rl.rollout.episodes import Outcome, episode_metrics
-from megatron_rl.rollout.source import RolloutSource
+from megatron_rl.rollout.episodes import EpisodeStats, episode_metrics
+from megatron_rl.rollout.manager import RolloutManager
 from megatron_rl.training.job import Job
-from megatron_rl.training.stages import pooled, share_of, with_teacher
-from megatron_rl.training.supply import EVALUATION_SEEDS
+from megatron_rl.training.rollout_queue import EVALUATION_SEEDS
+from megatron_rl.training.stages import dp_shard_of, pooled, with_teacher
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Evaluation:
     completions: list[Row]
 
 
-def evaluate(job: Job, engine: Engine, source: RolloutSource | None, replica: ranks.Replica, step: int) -> Evaluation:
+def evaluate(job: Job, engine: Engine, source: RolloutManager | None, replica: ranks.Replica, step: int) -> Evaluation:
     """Of all sets together, and of each that has a name."""
     metrics: dict[str, float] = {}
     completions: list[Row] = []
@@ -43,12 +43,13 @@ def pass_at_k(drawn: int, passed: int, k: int) -> float:
     return 1 - math.comb(drawn - passed, k) / math.comb(drawn, k)
 
 
-def _of_prompts(job: Job, engine: Engine, source: RolloutSource, step: int) -> tuple[dict[str, float], list[Row]]:
+def _of_prompts(job: Job, engine: Engine, source: RolloutManager, step: int) -> tuple[dict[str, float], list[Row]]:
     dataset, options = job.dataset("eval_prompts"), job.rl.eval
     size = options.samples_per_prompt
     seed, distribution = (job.config.seed, EVALUATION_SEEDS), options.distribution(job.rl.temperature)
     source.use_weights(engine, version=step)
-    started = ranks.together(lambda: source.start(dataset.take, range(len(dataset)), size, seed, distribution))
+    with ranks.all_ranks_raise():
+        started = source.start(dataset.take, range(len(dataset)), size, seed, distribution)
     drawn = source.finish(started, with_texts=len(dataset) * size)
     metrics = _scores(drawn.outcomes, options.pass_threshold)
     for name, rows in dataset.sets.items():
@@ -65,7 +66,7 @@ def _of_prompts(job: Job, engine: Engine, source: RolloutSource, step: int) -> t
     return metrics, [outcome.as_row(number) for number, group in enumerate(drawn.outcomes) for outcome in group]
 
 
-def _scores(groups: Sequence[Sequence[Outcome]], threshold: float) -> dict[str, float]:
+def _scores(groups: Sequence[Sequence[EpisodeStats]], threshold: float) -> dict[str, float]:
     """A standard error is over prompts, since the samples of one prompt are not independent."""
     size = len(groups[0])
     metrics = episode_metrics([outcome for group in groups for outcome in group])
@@ -87,7 +88,8 @@ def _of_samples(job: Job, engine: Engine, replica: ranks.Replica) -> dict[str, f
     dataset = job.dataset("eval_samples")
 
     def of_rows(rows: range) -> dict[str, float]:
-        samples = ranks.together(lambda: dataset.take(share_of(job, "eval_samples", rows, replica)))
+        with ranks.all_ranks_raise():
+            samples = dataset.take(dp_shard_of(job, "eval_samples", rows, replica))
         return engine.evaluate(samples, job.rl.objective, local=True)
 
     whole = of_rows(range(len(dataset)))

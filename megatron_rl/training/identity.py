@@ -9,15 +9,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from megatron_rl.base.errors import brief
+from megatron_rl.base.registry import named, short_name
 from megatron_rl.config.load import shipped_recipe
 from megatron_rl.config.unread import unread_keys
-from megatron_rl.data.records import Row
-from megatron_rl.errors import brief
-from megatron_rl.models.checkpoint import newest_in
-from megatron_rl.models.migrations import FORMAT_VERSION
-from megatron_rl.registry import named, short_name
+from megatron_rl.data.readers import Row
 from megatron_rl.training import stored_keys as keys
 from megatron_rl.training.job import Job
+from megatron_rl.weights.checkpoint import newest_in
+from megatron_rl.weights.migrations import FORMAT_VERSION
 
 _CORRECTION = "rl.rollout_correction"
 _DECIDE_THE_CORRECTION = ("rl.max_staleness", "rl.sampler", "bf16", "fp16")

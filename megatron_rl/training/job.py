@@ -8,30 +8,30 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
+from megatron_rl.base.errors import InputError, MissingHereError, require
+from megatron_rl.base.options import convert
 from megatron_rl.config.load import Kept, Loaded, load_config
 from megatron_rl.config.schema import Config
 from megatron_rl.data.datasets import Dataset
 from megatron_rl.data.formats import Format, Prompt, PromptFormat, SampleFormat
 from megatron_rl.data.index import Index, make_index
 from megatron_rl.data.preferences import unpaired
-from megatron_rl.data.text import Encoder
-from megatron_rl.errors import InputError, MissingHereError, require
-from megatron_rl.models import layout
+from megatron_rl.learner.builder import check_weights
+from megatron_rl.learner.lora.plan import plan_lora
+from megatron_rl.learner.teachers import fit_teachers, frozen_teachers, teacher_key
+from megatron_rl.models import parallelism
 from megatron_rl.models.abilities import abilities_of_shape, abilities_of_spec
-from megatron_rl.models.architecture import Architecture, find_architecture
 from megatron_rl.models.build import own_spec
-from megatron_rl.models.builder import check_weights
-from megatron_rl.models.checkpoint import find_checkpoint
-from megatron_rl.models.lora.plan import plan_lora
+from megatron_rl.models.megatron_config import transformer_config
 from megatron_rl.models.replay import check_replay
-from megatron_rl.models.settings import transformer_config
-from megatron_rl.models.teachers import fit_teachers, frozen_teachers, teacher_key
-from megatron_rl.models.tokenizer import load_tokenizer
+from megatron_rl.models.spec import ModelSpec, find_model_spec
 from megatron_rl.objectives.advantages import by_group, is_by_group
-from megatron_rl.options import convert
-from megatron_rl.rollout.samplers.servers import SERVERS
-from megatron_rl.samples import ROUTES, Sample, check_ids
+from megatron_rl.samplers.remote import SERVERS
 from megatron_rl.schedule.teacher import check_teacher
+from megatron_rl.text.encoder import Encoder
+from megatron_rl.text.tokenizer import load_tokenizer
+from megatron_rl.types.samples import ROUTES, Sample, check_ids
+from megatron_rl.weights.checkpoint import find_checkpoint
 
 T = TypeVar("T")
 
@@ -52,20 +52,22 @@ class Job:
         self.rl = self.config.rl
         self._indexes: dict[str, Index] = {}
         self._datasets: dict[str, Dataset[Any]] = {}
-        self.blame = self.loaded.origins.blame
-        with self.blame():
-            self.architecture = find_architecture(
+        self.errors_name_their_file = self.loaded.origins.errors_name_their_file
+        with self.errors_name_their_file():
+            self.architecture = find_model_spec(
                 self.config, reads_weights=reads_weights, has_provider=self.rl.model_provider is not None
             )
             shape = self.architecture.shape
-            self.config = _with_default_correction(layout.fitted(self.config, shape))
+            self.config = _with_default_correction(parallelism.with_required_settings(self.config, shape))
             self.rl = self.config.rl
-            layout.check_layout(self.config, shape)
+            parallelism.check_layout(self.config, shape)
             self.lora, self.architecture = plan_lora(self.rl.lora, self.config, self.architecture)
-            split = layout.split(self.config, shape)
-            megatrons = transformer_config(self.config, self.architecture, split, with_engine=False)
+            split = parallelism.split(self.config, shape)
+            megatrons = transformer_config(self.config, self.architecture, split, use_transformer_engine=False)
             if self.rl.router_replay:
-                check_replay(megatrons, packing=self.rl.packing and not abilities_of_shape(shape).against_packing)
+                check_replay(
+                    megatrons, packing=self.rl.packing and not abilities_of_shape(shape).packing_unsupported_reason
+                )
             own_spec(self.config)
             folders = frozen_teachers(self.rl.teacher, self.rl.teachers)
             self.teacher_architectures, self.vocab_size = fit_teachers(
@@ -96,8 +98,8 @@ class Job:
 
     def check_machine(self) -> None:
         """What only the machine that trains needs to have."""
-        layout.check_release(self.architecture.shape)
-        layout.check_attention(self.config, packing=self.rl.packing)
+        parallelism.check_release(self.architecture.shape)
+        parallelism.check_attention(self.config, packing=self.rl.packing)
         for key, package in (("tensorboard_dir", "tensorboard"), ("wandb_project", "wandb")):
             if getattr(self.config, key) and importlib.util.find_spec(package) is None:
                 raise MissingHereError(
@@ -114,19 +116,21 @@ class Job:
     def sampler(self) -> tuple[str, Any]:
         """Its name and its options. By default it is `sharded`, wherever that can decode."""
         name, options = self.rl.sampler_options
-        obstacle = abilities_of_shape(self.architecture.shape).against_segments
+        obstacle = abilities_of_shape(self.architecture.shape).prefix_tree_unsupported_reason
         if name == "sharded" and obstacle:
             require(
                 not self.rl.sampler, f"rl.sampler: sharded can't decode with {obstacle}. Use embedded, or a server."
             )
             name = "embedded"
-        if name == "sharded" and (obstacle := abilities_of_spec(self.config, self.architecture).against_segments):
+        if name == "sharded" and (
+            obstacle := abilities_of_spec(self.config, self.architecture).prefix_tree_unsupported_reason
+        ):
             raise InputError(
                 f"spec: the sharded sampler can't decode with {obstacle}. Set rl.sampler to one that computes the same "
                 "attention, or train on rl.samples."
             )
         if name != "sharded":
-            self.architecture.twin_for("rl.sampler")
+            self.architecture.require_hf_config("rl.sampler")
         if name in SERVERS:
             has_servers_base = self.lora and self.config.hf_model and not self.config.load
             require(
@@ -208,7 +212,7 @@ class Job:
         return Dataset(self._indexes[key], rows_as)
 
 
-def _context_length(config: Config, architecture: Architecture) -> int | None:
+def _context_length(config: Config, architecture: ModelSpec) -> int | None:
     """Find the most positions that the model's folder or the config allows, if either says."""
     if config.hf_model is None:
         return config.max_position_embeddings

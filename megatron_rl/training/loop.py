@@ -3,23 +3,23 @@
 from dataclasses import dataclass
 from functools import partial
 
-from megatron_rl import ranks
+from megatron_rl.base.timer import PhaseTimer, naming_phase
+from megatron_rl.distributed import ranks
+from megatron_rl.distributed.launch import StopRequest
 from megatron_rl.engine import Engine
-from megatron_rl.rollout.clock import Clock, naming_phase
 from megatron_rl.training import stages
-from megatron_rl.training.costs import Profiler, step_costs
-from megatron_rl.training.diagnosis import GAP, check_sampler_gap, sampler_gap
+from megatron_rl.training.data_state import DataState, Update
 from megatron_rl.training.evaluation import evaluate
 from megatron_rl.training.job import Job
-from megatron_rl.training.launch import StopRequest
 from megatron_rl.training.memory.out_of_memory import UPDATE, explaining_out_of_memory
-from megatron_rl.training.progress import Progress, Update
-from megatron_rl.training.report import Report
+from megatron_rl.training.reporting.costs import Profiler, step_costs
+from megatron_rl.training.reporting.diagnosis import GAP, check_sampler_gap, sampler_gap
+from megatron_rl.training.reporting.report import Report
+from megatron_rl.training.reporting.terminal import say
+from megatron_rl.training.rollout_queue import RolloutQueue
 from megatron_rl.training.run_folder import RunFolder
-from megatron_rl.training.sampling import rollout_source
 from megatron_rl.training.saving import Saver, SaveTimer
-from megatron_rl.training.supply import Supply
-from megatron_rl.training.terminal import say
+from megatron_rl.training.setup import rollout_source
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class Trainer:
     job: Job
     engine: Engine
     replica: ranks.Replica
-    progress: Progress
-    supply: Supply | None  # of an online run
-    clock: Clock
+    progress: DataState
+    supply: RolloutQueue | None  # of an online run
+    clock: PhaseTimer
 
     def take_step(self, step: int) -> tuple[Update, dict[str, float]]:
         """The algorithm."""
@@ -71,9 +71,9 @@ def train(job: Job) -> None:
     config = job.config
     stop = StopRequest()
     folder = RunFolder(job)
-    clock = Clock()
-    progress = Progress(job.rl.shuffles)
-    ranks.wait_on_cpu(job.rl.wait_timeout_minutes)
+    clock = PhaseTimer()
+    progress = DataState(job.rl.shuffles)
+    ranks.set_host_timeout(job.rl.wait_timeout_minutes)
     with explaining_out_of_memory(job), naming_phase("loading"):
         engine = Engine(**config.engine_options)
         replica = ranks.Replica.of(engine.data_parallel_rank)
@@ -84,7 +84,7 @@ def train(job: Job) -> None:
             progress.load(folder.checkpoint(start), replica)
             say(f"Resuming from step {start}.")
     ranks.on_first_rank(lambda: folder.begin(start))
-    supply = Supply(job, source, progress) if source and job.rl.prompts is not None else None
+    supply = RolloutQueue(job, source, progress) if source and job.rl.prompts is not None else None
     trainer = Trainer(job, engine, replica, progress, supply, clock)
     last = config.train_iters or 0
     evaluates = bool(job.data.keys() & {"eval_prompts", "eval_samples"})

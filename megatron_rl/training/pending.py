@@ -11,9 +11,9 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from megatron_rl.errors import InputError
-from megatron_rl.models import migrations
-from megatron_rl.samples import Sample
+from megatron_rl.base.errors import InputError
+from megatron_rl.types.samples import Sample
+from megatron_rl.weights import migrations
 
 _PLAIN = (type(None), bool, int, float, str)  # JSON gives these back as they were.
 

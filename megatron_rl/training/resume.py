@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from megatron_rl import ranks
+from megatron_rl.base.errors import require
+from megatron_rl.base.registry import named, short_name
 from megatron_rl.config.load import Kept, load_config, shipped_recipe
 from megatron_rl.config.megatron_arguments import Layer
-from megatron_rl.data.records import Row
-from megatron_rl.errors import require
-from megatron_rl.models import migrations
-from megatron_rl.registry import named, short_name
+from megatron_rl.data.readers import Row
+from megatron_rl.distributed import ranks
 from megatron_rl.training import stored_keys as keys
 from megatron_rl.training.identity import by_dotted_key, changed_settings, given_settings, settings_of
 from megatron_rl.training.job import Job
+from megatron_rl.training.reporting.terminal import printable
 from megatron_rl.training.run_folder import RECORD, read_record
-from megatron_rl.training.terminal import printable
+from megatron_rl.weights import migrations
 
 
 def job_of_run(folder: Path, name: str, overrides: Sequence[str], *, reads_weights: bool = True) -> Job:

@@ -14,14 +14,14 @@ from typing import IO
 
 from safetensors import safe_open
 
-from megatron_rl.data.records import Row
-from megatron_rl.errors import InputError, brief, require
-from megatron_rl.files import staged
-from megatron_rl.models import migrations, torch_dist
-from megatron_rl.models.checkpoint import MANIFEST, TRACKER
-from megatron_rl.training import pending, progress, stored_keys
+from megatron_rl.base.errors import InputError, brief, require
+from megatron_rl.base.files import staged
+from megatron_rl.data.readers import Row
+from megatron_rl.training import data_state, pending, stored_keys
 from megatron_rl.training.identity import as_stored, difference, given_settings, record_of
 from megatron_rl.training.job import Job
+from megatron_rl.weights import migrations, torch_dist
+from megatron_rl.weights.checkpoint import MANIFEST, TRACKER
 
 RECORD = "run.json"
 _CONFIG = "config.json"
@@ -65,9 +65,9 @@ def _damage(checkpoint: Path) -> str | None:
             path = checkpoint / name
             if path.stat().st_size < size:
                 return f"{path} is damaged (it has {path.stat().st_size} of {size} bytes)"
-        path = checkpoint / progress.FILE
+        path = checkpoint / data_state.FILE
         is_a_runs = (checkpoint.parent / _CONFIG).exists()  # `Engine.save_state` alone writes no such file.
-        for number in range(progress.read_state(checkpoint)["pending_files"] if is_a_runs else 0):
+        for number in range(data_state.read_state(checkpoint)["pending_files"] if is_a_runs else 0):
             tensors, index = pending.paths(checkpoint, number)
             safe_open(path := tensors, "pt")
             json.loads((path := index).read_text())
@@ -101,7 +101,7 @@ def read_record(folder: Path) -> Row | None:
     newest = max(checkpoints(folder).values(), default=None)
     stored, config = read_lines(path)[:1], read_lines(folder / _CONFIG) or [{}]
     try:
-        record = migrations.run_record(stored[0], path, given_settings(config[0]), newest and newest / progress.FILE)
+        record = migrations.run_record(stored[0], path, given_settings(config[0]), newest and newest / data_state.FILE)
         return {key: record[key] for key in stored_keys.RECORD}
     except (AttributeError, LookupError, TypeError) as error:
         raise InputError(f"{path} or {_CONFIG} beside it is damaged ({error!r}). Restore it.") from None

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from megatron_rl import ranks
+from megatron_rl.base.errors import InputError
+from megatron_rl.base.timer import naming_phase
+from megatron_rl.distributed import ranks
 from megatron_rl.engine import Engine
-from megatron_rl.errors import InputError
-from megatron_rl.rollout.clock import naming_phase
-from megatron_rl.training.progress import Progress
+from megatron_rl.training.data_state import DataState
 from megatron_rl.training.run_folder import AUTOSAVE, RunFolder
 
 
@@ -21,13 +21,13 @@ class Saver:
         self._engine = engine
         self._folder = folder
         self._replica = replica
-        self._unsaved: tuple[int, Progress] | None = None
+        self._unsaved: tuple[int, DataState] | None = None
 
     @property
     def unsaved_step(self) -> int | None:
         return None if self._unsaved is None else self._unsaved[0]
 
-    def note(self, step: int, progress: Progress) -> None:
+    def note(self, step: int, progress: DataState) -> None:
         """Remember a finished step, with the position in the data that the next step will move."""
         self._unsaved = step, progress.copy()
 
@@ -42,7 +42,8 @@ class Saver:
                 (checkpoint / AUTOSAVE).touch()
 
         with folder.writing(folder.checkpoint(step)), naming_phase("saving"):
-            ranks.together(lambda: progress.write_share(folder.scratch, replica))
+            with ranks.all_ranks_raise():
+                progress.write_pending(folder.scratch, replica)
             self._engine.save_state(folder.checkpoint(step), extra=add_files)
             ranks.on_first_rank(partial(folder.saved, step))
         self._unsaved = None

@@ -8,46 +8,49 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from megatron_rl import ranks
-from megatron_rl.batch import TokenBatch
+from megatron_rl.base.errors import require
 from megatron_rl.data.index import NO_GROUP
-from megatron_rl.data.records import Row
+from megatron_rl.data.readers import Row
+from megatron_rl.distributed import ranks
 from megatron_rl.engine import Engine
-from megatron_rl.errors import require
 from megatron_rl.objectives.advantages import Advantage, compute_advantages, is_by_group
-from megatron_rl.rollout.episodes import Episode, Outcome, episode_metrics, reward_by_source
-from megatron_rl.samples import FIELDS, ROUTES, Sample
+from megatron_rl.rollout.episodes import Episode, EpisodeStats, episode_metrics, reward_by_source
+from megatron_rl.training.data_state import DataState, Update
 from megatron_rl.training.job import Job
-from megatron_rl.training.progress import Progress, Update
-from megatron_rl.training.supply import Supply
+from megatron_rl.training.rollout_queue import RolloutQueue
+from megatron_rl.types.batch import TokenBatch
+from megatron_rl.types.samples import FIELDS, ROUTES, Sample
 
-Group = Sequence[Outcome]
+Group = Sequence[EpisodeStats]
 
 
 @dataclass(frozen=True)
 class Rollout:
     """All that was drawn for some updates. A sample's `group` and `episode` count among those that are trained."""
 
-    groups: list[list[Outcome]]  # as they were drawn
+    groups: list[list[EpisodeStats]]  # as they were drawn
     trained: list[int]  # which of them, in order
     samples: list[Sample]
     metrics: dict[str, float]
 
 
-def read(job: Job, progress: Progress, replica: ranks.Replica) -> Update:
+def read(job: Job, progress: DataState, replica: ranks.Replica) -> Update:
     """An offline run's next samples."""
     dataset, size = job.data["samples"], job.config.global_batch_size
-    indices = share_of(job, "samples", progress.rows(dataset, progress.advance(size), size, job.config.seed), replica)
-    samples = ranks.together(lambda: dataset.take(indices))
+    indices = dp_shard_of(
+        job, "samples", progress.rows(dataset, progress.advance(size), size, job.config.seed), replica
+    )
+    with ranks.all_ranks_raise():
+        samples = dataset.take(indices)
     own = [(dataset.source(i), float(s["reward"])) for i, s in zip(indices, samples, strict=True) if "reward" in s]
-    rewarded = [pair for pairs in replica.across(own) for pair in pairs]
+    rewarded = [pair for pairs in replica.all_gather_across_dp(own) for pair in pairs]
     if not rewarded:
         return Update(samples, {})
     sources, rewards = zip(*rewarded, strict=True)
     return Update(samples, {"reward/mean": statistics.fmean(rewards)} | reward_by_source(sources, rewards))
 
 
-def share_of(job: Job, key: str, indices: Sequence[int], replica: ranks.Replica) -> list[int]:
+def dp_shard_of(job: Job, key: str, indices: Sequence[int], replica: ranks.Replica) -> list[int]:
     """This replica's stretch of ready samples. Neighbours of one group stay together, since they share a prompt."""
     groups = job.dataset(key).index.findings.groups
 
@@ -78,7 +81,7 @@ def pooled(samples: list[Sample], replica: ranks.Replica) -> list[Sample]:
     ]
 
 
-def draw(job: Job, supply: Supply, step: int) -> Rollout:
+def draw(job: Job, supply: RolloutQueue, step: int) -> Rollout:
     """Sample and reward a group for each prompt, and draw again for the groups that teach nothing."""
     rl, wanted = job.rl, job.config.prompts_per_rollout
     drawn = supply.oldest(step)
@@ -98,7 +101,9 @@ def draw(job: Job, supply: Supply, step: int) -> Rollout:
         return [one for place, number in places for one in _samples_of(job, episodes[number], groups[number], place)]
 
     replica = supply.source.replica
-    samples = pooled(ranks.together(own_samples), replica)
+    with ranks.all_ranks_raise():
+        own = own_samples()
+    samples = pooled(own, replica)
     samples.sort(key=lambda sample: sample["episode"])
 
     # Over all that was drawn: refilling would otherwise hide the groups that are all right or all wrong.
@@ -111,7 +116,7 @@ def draw(job: Job, supply: Supply, step: int) -> Rollout:
     assert metrics["rollout/staleness_max"] <= rl.max_staleness
     if rl.self_distillation:
         counts = (sum(float(s["distill_mask"]) for s in samples), sum(s.get("teacher_overlong", 0) for s in samples))
-        taught, overlong = map(sum, zip(*replica.across(counts), strict=True))
+        taught, overlong = map(sum, zip(*replica.all_gather_across_dp(counts), strict=True))
         metrics["distill/taught_fraction"] = taught / (wanted * rl.group_size)
         metrics["distill/overlong_teacher_prompts"] = overlong
     return Rollout(groups, trained, samples, metrics)
@@ -120,7 +125,9 @@ def draw(job: Job, supply: Supply, step: int) -> Rollout:
 def complete(job: Job, engine: Engine, rollout: Rollout, replica: ranks.Replica) -> Rollout:
     """Add what must be known before the weights move: other models' log-probs, advantages and the old log-probs."""
     rl, config = job.rl, job.config
-    given = set().union(*replica.across({"advantages" in sample for sample in rollout.samples if sample.live.any()}))
+    given = set().union(
+        *replica.all_gather_across_dp({"advantages" in sample for sample in rollout.samples if sample.live.any()})
+    )
     require(len(given) < 2, "rl.rollout: it gives only some samples `advantages`. Give them to all.")
     samples = engine.complete(rollout.samples, rl.objective, on_policy=True, local=True)
     metrics = rollout.metrics
@@ -229,6 +236,6 @@ def _completions(job: Job, rollout: Rollout, replica: ranks.Replica) -> list[Row
         if sample["group"] in shown and "advantages" in sample and sample.live.any():
             place = rollout.trained[sample["group"]] * size + sample["episode"] % size
             own[place] = float(sample.per_token("advantages")[sample.live].mean())
-    advantages = {place: value for found in replica.across(own) for place, value in found.items()}
+    advantages = {place: value for found in replica.all_gather_across_dp(own) for place, value in found.items()}
     outcomes = enumerate(outcome for group in rollout.groups for outcome in group)
     return [one.as_row(place // size) | {"advantage": advantages.get(place)} for place, one in outcomes if one.texts]

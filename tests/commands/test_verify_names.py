@@ -6,7 +6,7 @@ import torch
 from support.commands import ONE_RANK, write
 from support.ranks import on_ranks, use_layout
 
-from megatron_rl.commands.verify import compare
+from megatron_rl.commands.verify.compare import compare
 from megatron_rl.training.job import Job
 
 PROVIDER = """

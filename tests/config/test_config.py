@@ -8,7 +8,7 @@ import torch
 
 from megatron_rl import InputError
 from megatron_rl.config.load import load_config
-from megatron_rl.models import layout
+from megatron_rl.models import parallelism
 from megatron_rl.training.job import Job
 
 CLEAN = """extends: tiny
@@ -133,7 +133,7 @@ def test_transformer_engine_packs_only_where_it_has_a_fused_kernel(monkeypatch, 
     monkeypatch.setattr(importlib.util, "find_spec", dict.fromkeys(["transformer_engine", *others], True).get)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    assert layout.uses_transformer_engine(default.config) == fused
+    assert parallelism.uses_transformer_engine(default.config) == fused
     default.check_machine()
     padded.check_machine()
     with contextlib.nullcontext() if fused else pytest.raises(InputError, match="needs flash-attn"):

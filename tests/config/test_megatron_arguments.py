@@ -7,12 +7,12 @@ import pytest
 import yaml
 from support import ROOT
 
+from megatron_rl.base.errors import InputError, raise_all
+from megatron_rl.base.options import build
 from megatron_rl.config.flags import Unresolved, parse_flags
 from megatron_rl.config.megatron_arguments import FIXED, KNOWN, MODEL, SWITCHES, UNUSED, canonical, lookup, translate
-from megatron_rl.errors import InputError, raise_all
-from megatron_rl.models import block
+from megatron_rl.models import extra_arguments
 from megatron_rl.models.arguments import ArchitectureArguments, Arguments
-from megatron_rl.options import build
 
 FIELDS = {field.name for field in dataclasses.fields(Arguments)}
 RUN_KEYS = {
@@ -302,7 +302,7 @@ def test_megatrons_defaults_are_ours(parser):
     always_zero = {"hidden_dropout", "attention_dropout", "moe_router_bias_update_rate", "mtp_loss_scaling_factor"}
     load({name: defaults[name] for name in FIXED.keys() & defaults.keys() - always_zero})
     # Where a flag's default counts as not given, the model must get that very default.
-    assert {name: block.value_of({}, name) for name in MODEL if defaults[name] is not None} == {
+    assert {name: extra_arguments.value_of({}, name) for name in MODEL if defaults[name] is not None} == {
         name: defaults[name] for name in MODEL if defaults[name] is not None
     }
 

@@ -5,8 +5,8 @@ import warnings
 import pytest
 
 from megatron_rl import InputError
+from megatron_rl.base.errors import SetupWarning
 from megatron_rl.config.flags import parse_flags
-from megatron_rl.errors import SetupWarning
 from megatron_rl.training.job import Job
 
 

@@ -6,10 +6,10 @@ import pytest
 from support.chats import SCHEMA, as_prompted, as_trained, assistant, byte_tokenizer, calls, encoder, result, user
 
 from megatron_rl import InputError
-from megatron_rl.data.conversations import DataOptions, sample_of
-from megatron_rl.data.notes import Note
+from megatron_rl.data.columns import DataOptions, sample_of
 from megatron_rl.data.tables import Row
-from megatron_rl.data.text import Encoder
+from megatron_rl.text.encoder import Encoder
+from megatron_rl.text.notes import Note
 
 SYSTEM = {"role": "system", "content": "Be kind."}
 EXCHANGE = [SYSTEM, user("Add.\n\n1 2"), assistant("3")]

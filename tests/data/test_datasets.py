@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from megatron_rl import InputError
-from megatron_rl.rollout import builtin_rewards
-from megatron_rl.samples import as_sample
+from megatron_rl.rewards import builtin
 from megatron_rl.training.job import Job
+from megatron_rl.types.samples import as_sample
 
 QUESTIONS = [("What is 2 + 3, {roughly}; ${HOME}?", "5"), ('Сколько "будет"\n7 + 8?', "15")]
 PROMPT_FILES = {
@@ -47,7 +47,7 @@ def test_prompt_files_read_alike(tmp_path, name):
             f"<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
         )
         assert job.encoder.tokenizer.decode(prompts[index].tokens) == chat
-        assert builtin_rewards.exact_match(answer, prompts[index].answer) == 1
+        assert builtin.exact_match(answer, prompts[index].answer) == 1
 
 
 def test_overlong_prompts_are_counted_or_refused(tmp_path):

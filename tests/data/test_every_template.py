@@ -23,7 +23,7 @@ from support.chats import (
 )
 
 from megatron_rl import InputError
-from megatron_rl.data.notes import Note
+from megatron_rl.text.notes import Note
 
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
 # Each has its rows, and the words that each trained turn must hold, in order.

@@ -21,11 +21,11 @@ from support.chats import (
 )
 
 from megatron_rl import Chat, Completion, InputError
-from megatron_rl.data.conversations import Conversation, DataOptions, prompt_of, sample_of
+from megatron_rl.data.columns import Conversation, DataOptions, prompt_of, sample_of
 from megatron_rl.data.formats import Prompt, SampleFormat
-from megatron_rl.data.notes import Note
 from megatron_rl.data.tables import Row
-from megatron_rl.data.text import Encoder
+from megatron_rl.text.encoder import Encoder
+from megatron_rl.text.notes import Note
 
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
 FILLERS = [

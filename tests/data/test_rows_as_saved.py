@@ -8,14 +8,14 @@ import pytest
 from support.chats import SCHEMA, as_prompted, assistant, byte_tokenizer, encoder, runs, user
 
 from megatron_rl import InputError
-from megatron_rl.data.conversations import DataOptions
+from megatron_rl.data.columns import DataOptions
 from megatron_rl.data.datasets import Dataset
 from megatron_rl.data.formats import PromptFormat, SampleFormat, tokenized
 from megatron_rl.data.index import make_index
-from megatron_rl.data.notes import Note
 from megatron_rl.data.sources import as_sources
 from megatron_rl.data.tables import Row
-from megatron_rl.data.text import Encoder
+from megatron_rl.text.encoder import Encoder
+from megatron_rl.text.notes import Note
 
 ROWS = [{"prompt": "What is 1 + 1, exactly?", "answer": "2"}, {"prompt": "Say\nprompt,answer,chosen\n", "answer": "3"}]
 TABLE = 'Prompt,Answer\n"What is 1 + 1, exactly?",2\n"Say\nprompt,answer,chosen\n",3\n'

@@ -16,10 +16,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from megatron_rl.data import records, tables
+from megatron_rl.base.errors import InputError
+from megatron_rl.data import readers, tables
 from megatron_rl.data.tables import column, key, open_table
 from megatron_rl.data.text_files import read_text
-from megatron_rl.errors import InputError
 
 ROWS = [
     {"prompt": 'Say "hi", then; stop\n\nnow', "answer": "007"},
@@ -95,7 +95,7 @@ def test_every_layout_encoding_and_line_end_gives_the_same_rows(save, name):
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 7, 64])
 def test_json_is_read_across_any_buffer_boundary(save, monkeypatch, chunk):
-    monkeypatch.setattr(records, "_CHUNK_CHARS", chunk)
+    monkeypatch.setattr(readers, "_CHUNK_CHARS", chunk)
     rng = random.Random(chunk)
     values = [-math.inf, True, None, -1.5e-7, [1, {"a": []}], '🙂\\"\n}', "x" * 40]
     rows = [{f"é{i}": rng.choice(values) for i in range(rng.randrange(4))} for _ in range(60)]
@@ -218,7 +218,7 @@ def peak_bytes(action):
     [("p.json", '[\n{"a": "', "x"), ("p.csv", "a\n", "x"), ("p.csv", 'a\n"', "x" * 9 + "\n")],
 )
 def test_an_endless_record_is_refused_without_reading_it(save, monkeypatch, name, start, filler):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARS", 1000)
+    monkeypatch.setattr(readers, "MAX_RECORD_CHARS", 1000)
     path = save(name, start + filler * (4_000_000 // len(filler)))
 
     def refuse():

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.ranks import on_ranks, recorded_collectives
 
-from megatron_rl import InputError, Objective, Projection, logprobs_and_entropy, logprobs_at, ranks, top_k_logprobs
+from megatron_rl import InputError, Objective, Projection, logprobs_and_entropy, logprobs_at, top_k_logprobs
+from megatron_rl.distributed import ranks
 
 VOCAB = 37
 

@@ -12,7 +12,8 @@ triton = pytest.importorskip("triton")
 
 def compare_with_plain_torch():
     """Triton decides at import whether to interpret, so this runs in a process of its own."""
-    from megatron_rl import Objective, Projection, ranks
+    from megatron_rl import Objective, Projection
+    from megatron_rl.distributed import ranks
     from megatron_rl.head import triton_kernels
 
     used = set()

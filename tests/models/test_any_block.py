@@ -9,7 +9,7 @@ from support.ranks import layout, new_engine, on_ranks, use_layout
 
 import megatron_rl
 from megatron_rl import InputError
-from megatron_rl.commands.verify import compare
+from megatron_rl.commands.verify.compare import compare
 from megatron_rl.models.size import total_parameters
 from megatron_rl.training.job import Job
 
@@ -121,7 +121,7 @@ def gradients(**options):
     shape = {"num_layers": 3, "hidden_size": 16, "num_attention_heads": 2, "vocab_size": VOCAB, "squared_relu": True}
     engine = new_engine(None, **shape, **options)
     engine.forward_backward([{"tokens": [1, 2, 3, 4, 5]}, {"tokens": [6, 7, 8]}], "cross_entropy")
-    return [len(core.decoder.layers) for core in engine._policy.cores()], engine.gradients()
+    return [len(core.decoder.layers) for core in engine._policy.unwrapped_chunks()], engine.gradients()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ from support.oracle import make_samples
 from support.parity import EP2, OVERLAPPED, VIRTUAL
 from support.ranks import layout, new_engine, on_ranks, use_layout
 
-from megatron_rl import InputError, ranks
+from megatron_rl import InputError
+from megatron_rl.distributed import ranks
 
 LOSSES = {"cross_entropy": {}, "kl": {"estimator": "k2"}, "distill": {"top_k": 5}}
 SCHEDULE = {

@@ -14,9 +14,9 @@ from megatron_rl import InputError
 
 
 def exported(model, samples, out, **options):
-    from megatron_rl.models import hugging_face
+    from megatron_rl.weights import export
 
-    hugging_face._FILE_BYTES = 20_000
+    export._FILE_BYTES = 20_000
     engine = new_engine(model, lr=0.0, **options)
     engine.forward_backward(samples, "cross_entropy")
     engine.optim_step()

@@ -15,13 +15,14 @@ from support.parity import ALL_TERMS, EP2, RECOMPUTED, check
 from support.ranks import layout, new_engine, on_ranks
 from support.trees import assert_shared, samples_of
 
-from megatron_rl import InputError, compat
+from megatron_rl import InputError
+from megatron_rl.base import compat
+from megatron_rl.learner.lora.plan import LoraOptions, plan_lora
 from megatron_rl.models import families
 from megatron_rl.models.abilities import abilities_of_shape
-from megatron_rl.models.architecture import find_twin, read_architecture
 from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.lora.plan import LoraOptions, plan_lora
 from megatron_rl.models.size import total_parameters
+from megatron_rl.models.spec import find_twin, read_model_spec
 
 slow = pytest.mark.slow
 
@@ -80,7 +81,7 @@ def test_the_sharded_sampler(models, name):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_shape_counts_the_parameters_and_finds_its_family_again(models, name):
-    architecture = read_architecture(models[name])
+    architecture = read_model_spec(models[name])
     assert total_parameters(architecture.shape) == oracle.load(models[name]).num_parameters()
     assert find_twin(architecture.shape).family is architecture.twin.family
 
@@ -128,7 +129,7 @@ def test_a_published_folder_is_read_and_exported_in_its_own_form(models, tmp_pat
     torch.testing.assert_close(found, oracle.logprobs(oracle.load(models[name]), tokens).float(), atol=1e-5, rtol=0)
     written = {key: value for path in tmp_path.glob("out/*.safetensors") for key, value in load_file(path).items()}
     torch.testing.assert_close(written, tensors, atol=0, rtol=0)
-    assert read_architecture(str(tmp_path / "out")).shape == read_architecture(models[name]).shape
+    assert read_model_spec(str(tmp_path / "out")).shape == read_model_spec(models[name]).shape
 
 
 def test_quantized_weights_are_refused_with_the_remedy(models, tmp_path):
@@ -181,9 +182,9 @@ def test_the_manuals_table_is_true(models):
     rows = re.findall(r"^\| `(\w+)` \|[^|]*\| ((?:yes|no) .*) \|$", (ROOT / "docs/models.md").read_text(), re.MULTILINE)
     found = {}
     for name, (kind, _) in oracle.ARCHITECTURES.items():
-        architecture = read_architecture(models[name])
+        architecture = read_model_spec(models[name])
         able, names = abilities_of_shape(architecture.shape), architecture.twin.family.names
-        works = [not able.against_packing, *[not able.against_segments] * 2]
+        works = [not able.packing_unsupported_reason, *[not able.prefix_tree_unsupported_reason] * 2]
         works += [allows(names[role].rpartition(".")[2], architecture) for role in ("o", "down")]
         found[kind] = " | ".join("yes" if one else "no" for one in works)
     assert dict(rows) == found

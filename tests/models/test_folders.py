@@ -14,11 +14,11 @@ from support import oracle
 from support.chats import byte_tokenizer, template
 from support.ranks import new_engine, on_ranks
 
-from megatron_rl.errors import SetupWarning
-from megatron_rl.models.architecture import find_architecture, read_architecture
+from megatron_rl.base.errors import SetupWarning
 from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.description import Description
-from megatron_rl.models.tokenizer import find_tokenizer, stop_ids
+from megatron_rl.models.spec import find_model_spec, read_model_spec
+from megatron_rl.text.tokenizer import find_tokenizer, stop_ids
+from megatron_rl.weights.hf_assets import HFAssets
 
 TOKENS = [3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5]
 TEXT = "Two words <|im_end|>"
@@ -43,7 +43,7 @@ def source(models, folder, name="llama", *, old_form=False):
 
 def described(folder, out, **options):
     arguments = Arguments(hf_model=str(folder), **options)
-    Description(arguments, find_architecture(arguments)).write_in(out)
+    HFAssets(arguments, find_model_spec(arguments)).write_in(out)
     return out
 
 
@@ -90,7 +90,7 @@ def test_the_sampler_and_the_export_stop_where_the_template_ends_a_turn(models, 
     arguments = Arguments(hf_model=str(folder))
     tokenizer = find_tokenizer(arguments)
     end = tokenizer.convert_tokens_to_ids("<|im_end|>")
-    assert end in stop_ids(arguments, find_architecture(arguments).end_ids, tokenizer)
+    assert end in stop_ids(arguments, find_model_spec(arguments).end_ids, tokenizer)
     assert transformers.GenerationConfig.from_pretrained(described(folder, tmp_path / "out")).eos_token_id == [1, end]
 
 
@@ -105,14 +105,14 @@ def with_head(models, folder, change):
 def test_a_stored_head_that_differs_from_the_tied_embedding_is_kept(models, tmp_path):
     folder = with_head(models, tmp_path / "source", lambda head: head.flip(0))
     with pytest.warns(SetupWarning, match="kept untied"):
-        read_architecture(str(folder))
+        read_model_spec(str(folder))
     (found,) = on_ranks(1, exported, str(folder), tmp_path / "out")
     for model in (folder, tmp_path / "out"):
         torch.testing.assert_close(found, oracle.logprobs(oracle.load(model), TOKENS).float(), atol=1e-5, rtol=0)
 
 
 def test_a_stored_copy_of_the_embedding_stays_tied(models, tmp_path):
-    assert read_architecture(str(with_head(models, tmp_path / "source", torch.clone))).twin.config.tie_word_embeddings
+    assert read_model_spec(str(with_head(models, tmp_path / "source", torch.clone))).twin.config.tie_word_embeddings
 
 
 def test_a_tokenizer_under_the_wrong_class_keeps_its_spaces(models, tmp_path, monkeypatch):

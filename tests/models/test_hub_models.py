@@ -8,13 +8,13 @@ import pytest
 from huggingface_hub import constants
 from support.fake_hub import NAME, fake_hub
 
-from megatron_rl.errors import InputError, MissingHereError
-from megatron_rl.models import hub
-from megatron_rl.models.architecture import find_architecture, read_architecture
+from megatron_rl.base import hub
+from megatron_rl.base.errors import InputError, MissingHereError
+from megatron_rl.learner.builder import check_weights
 from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.builder import check_weights
-from megatron_rl.models.description import Description
+from megatron_rl.models.spec import find_model_spec, read_model_spec
 from megatron_rl.training.job import Job
+from megatron_rl.weights.hf_assets import HFAssets
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def test_a_checkpoint_has_the_hubs_files_even_if_the_hub_fails_later(server, tmp
     for name in ("LICENSE", "all_results.json"):
         (server.folder / name).write_text("{}")
     arguments = Arguments(hf_model=NAME)
-    description = Description(arguments, find_architecture(arguments))
+    description = HFAssets(arguments, find_model_spec(arguments))
     server.refusal = "Down for maintenance"
     description.write_in(tmp_path / "out")
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"config.json", "generation_config.json", "LICENSE"}
@@ -43,7 +43,7 @@ def test_weights_are_downloaded_only_when_asked_for(server, is_sharded):
     if is_sharded:
         (server.folder / "model.safetensors").rename(server.folder / name)
         (server.folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"any": name}}))
-    architecture = read_architecture(NAME, reads_weights=False)
+    architecture = read_model_spec(NAME, reads_weights=False)
     check_weights(NAME, architecture, "hf_model", download=False)
     assert name not in server.downloads
     check_weights(NAME, architecture, "hf_model", download=True)
@@ -66,7 +66,7 @@ def test_a_repository_of_pickles_is_refused_without_a_download(server):
 def test_a_refusal_gives_the_hubs_own_answer(server):
     server.refusal = "Your request to access this repo is awaiting a review"
     with pytest.raises(MissingHereError, match=r"403.*awaiting a review"):
-        read_architecture(NAME)
+        read_model_spec(NAME)
 
 
 def test_a_cached_model_works_offline_and_another_is_named_as_missing(server):
@@ -76,4 +76,4 @@ def test_a_cached_model_works_offline_and_another_is_named_as_missing(server):
         assert hub.weight_files(NAME) == files
         assert hub.hub_file(NAME, "tokenizer.json", "hf_model") is None
         with pytest.raises(MissingHereError, match=r"(?i)offline"):
-            read_architecture("acme/other")
+            read_model_spec("acme/other")

@@ -10,10 +10,10 @@ import transformers
 from support.chats import assistant, byte_tokenizer, runs, template, user
 
 from megatron_rl import InputError
-from megatron_rl.data.conversations import Conversation
-from megatron_rl.data.text import Encoder
+from megatron_rl.data.columns import Conversation
 from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.tokenizer import find_tokenizer, optional_tokenizer, stop_ids
+from megatron_rl.text.encoder import Encoder
+from megatron_rl.text.tokenizer import find_tokenizer, optional_tokenizer, stop_ids
 
 TEXTS = ["the quick fox", "over  12 lazy\ndogs, café 🙂"]
 LIKE_LLAMA = {

@@ -10,8 +10,9 @@ from support.oracle import expected, make_samples
 from support.parity import ALL_TERMS, OVERLAPPED, VIRTUAL
 from support.ranks import holds_reference, layout, new_engine, on_ranks
 
-from megatron_rl import InputError, Objective, ranks
-from megatron_rl.models import gradients
+from megatron_rl import InputError, Objective
+from megatron_rl.distributed import ranks
+from megatron_rl.learner import gradients
 
 
 def three_steps(model, samples, **options):
@@ -167,7 +168,7 @@ def test_a_custom_loss_without_a_finite_gradient_is_skipped(models):
 
 def with_fused_optimizers(model):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError) as refusal:
-        patch.setattr("megatron_rl.models.optimizer.USING_PYTORCH_OPTIMIZER", False)
+        patch.setattr("megatron_rl.learner.optimizer.USING_PYTORCH_OPTIMIZER", False)
         new_engine(model)
     return str(refusal.value)
 

@@ -15,11 +15,12 @@ from safetensors.torch import load_file, save_file
 from support import adapters, oracle
 from support.ranks import layout, new_engine, on_ranks, use_layout
 
-from megatron_rl import InputError, compat
+from megatron_rl import InputError
+from megatron_rl.base import compat
 from megatron_rl.commands.export import export
-from megatron_rl.models.architecture import read_architecture
+from megatron_rl.learner.lora.plan import LoraOptions, plan_lora
 from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.lora.plan import LoraOptions, plan_lora
+from megatron_rl.models.spec import read_model_spec
 
 TOKENS = [(7 * i * i + 3 * i + 5) % 30 for i in range(16)]
 SAMPLES = [{"tokens": TOKENS}]
@@ -50,7 +51,7 @@ def logprobs_from(model, folder, **options):
 
 
 def plan_from(model, folder):
-    return plan_lora(LoraOptions(adapter=str(folder)), Arguments(hf_model=model), read_architecture(model))
+    return plan_lora(LoraOptions(adapter=str(folder)), Arguments(hf_model=model), read_model_spec(model))
 
 
 @pytest.mark.parametrize(
@@ -291,7 +292,7 @@ def test_qwen35_as_published_in_both_directions(models, tmp_path):
     torch.manual_seed(0)
     published(config).save_pretrained(model)
     theirs = save_trained(published.from_pretrained(model), tmp_path / "theirs", target_modules="all-linear")
-    defaults, _ = plan_lora(LoraOptions(), Arguments(hf_model=model), read_architecture(model))
+    defaults, _ = plan_lora(LoraOptions(), Arguments(hf_model=model), read_model_spec(model))
     assert defaults.modules == plan_from(model, theirs)[0].modules
 
     size, options = layout(tp=2)

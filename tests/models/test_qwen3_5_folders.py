@@ -10,9 +10,10 @@ from safetensors.torch import load_file, save_file
 from support.ranks import layout, new_engine, on_ranks
 from support.te import close_te_worlds, on_te_ranks
 
-from megatron_rl import InputError, compat
-from megatron_rl.models.architecture import read_architecture
-from megatron_rl.rollout.samplers.embedded import EmbeddedSampler
+from megatron_rl import InputError
+from megatron_rl.base import compat
+from megatron_rl.models.spec import read_model_spec
+from megatron_rl.samplers.embedded import EmbeddedSampler
 
 pytestmark = pytest.mark.skipif(not compat.has_linear_attention(), reason="needs megatron-core 0.21")
 
@@ -36,7 +37,7 @@ def step(engine):
 def export_and_sampler_weights(folder, out):
     engine = new_engine(folder, bf16=True)
     engine.export(out)
-    sampler = EmbeddedSampler(read_architecture(folder), torch.bfloat16, engine.vocab_size, 1)
+    sampler = EmbeddedSampler(read_model_spec(folder), torch.bfloat16, engine.vocab_size, 1)
     sampler.update_weights(engine)
     return {name: tensor.cpu() for name, tensor in sampler._model.state_dict().items() if name.endswith(FLOAT32)}
 
@@ -106,7 +107,9 @@ def resumed_from_bf16(folder, out):
     resumed.load_state(out / "state")
     resumed.export(out / "export")
     return [
-        weight.main_param.cpu() for name, weight in earlier._policy.cores()[0].named_parameters() if "A_log" in name
+        weight.main_param.cpu()
+        for name, weight in earlier._policy.unwrapped_chunks()[0].named_parameters()
+        if "A_log" in name
     ]
 
 

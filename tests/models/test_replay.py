@@ -9,7 +9,7 @@ from support.ranks import layout, new_engine, on_ranks
 from support.trees import assert_shared, samples_of
 
 from megatron_rl import InputError, SamplingRequest
-from megatron_rl.rollout.samplers.embedded import EmbeddedSampler
+from megatron_rl.samplers.embedded import EmbeddedSampler
 
 
 def with_routes(samples):

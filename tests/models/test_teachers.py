@@ -12,7 +12,7 @@ from megatron_rl.training.job import Job
 def test_teachers_are_matched_by_their_tokenizers(models, tmp_path):
     import shutil
 
-    from megatron_rl.models.tokenizer import _null_tokenizer
+    from megatron_rl.text.tokenizer import _null_tokenizer
 
     def job(teacher_ids):
         for name, size in (("wide", 37), ("narrow_teacher", teacher_ids)):

@@ -12,8 +12,8 @@ from support.commands import Command
 from support.ranks import on_ranks
 from support.released import copy_of
 
-from megatron_rl import ranks
-from megatron_rl.models import checkpoint, torch_dist
+from megatron_rl.distributed import ranks
+from megatron_rl.weights import checkpoint, torch_dist
 
 
 class MakesAFolder:

@@ -13,7 +13,8 @@ from support.te import close_te_worlds, on_te_ranks
 from support.te.parity import DTYPE, Expected, check, options_for
 from support.trees import assert_shared, samples_of
 
-from megatron_rl import Hooks, ranks
+from megatron_rl import Hooks
+from megatron_rl.distributed import ranks
 
 pytestmark = pytest.mark.slow
 

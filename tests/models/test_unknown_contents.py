@@ -11,11 +11,11 @@ from support import oracle
 from support.commands import Command, train
 from support.ranks import new_engine, on_ranks
 
-from megatron_rl.errors import InputError, MissingHereError, SetupWarning
-from megatron_rl.models.architecture import find_architecture, read_architecture
+from megatron_rl.base.errors import InputError, MissingHereError, SetupWarning
+from megatron_rl.learner.builder import check_weights
 from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.builder import check_weights
-from megatron_rl.models.description import Description, copy_description
+from megatron_rl.models.spec import find_model_spec, read_model_spec
+from megatron_rl.weights.hf_assets import HFAssets, copy_description
 
 YARN = oracle.DEEPSEEKS_YARN
 QUERY = "model.layers.0.self_attn.q_proj"
@@ -37,7 +37,7 @@ def changed(models, tmp_path):
 
 
 def check(folder):
-    architecture = read_architecture(folder)
+    architecture = read_model_spec(folder)
     check_weights(folder, architecture, "hf_model", download=False)
     return architecture
 
@@ -62,7 +62,7 @@ def test_all_that_transformers_writes_is_understood(models, name):
     ],
 )
 def test_the_further_keys_of_published_configs_change_nothing(models, changed, name, config):
-    assert check(changed(name, config)).shape == read_architecture(models[name]).shape
+    assert check(changed(name, config)).shape == read_model_spec(models[name]).shape
 
 
 @pytest.mark.parametrize(
@@ -90,12 +90,12 @@ def test_the_further_keys_of_published_configs_change_nothing(models, changed, n
 )
 def test_a_setting_that_would_be_ignored_is_refused_by_name(changed, name, config, message):
     with pytest.raises(InputError, match=message):
-        read_architecture(changed(name, config))
+        read_model_spec(changed(name, config))
 
 
 def test_a_config_cannot_name_a_kernel_to_download(changed):
     names = ("attn_implementation", "_attn_implementation", "experts_implementation")
-    config = read_architecture(changed("moe", dict.fromkeys(names, "someone/kernel"))).twin.config
+    config = read_model_spec(changed("moe", dict.fromkeys(names, "someone/kernel"))).twin.config
     assert "someone/kernel" not in repr(vars(config))
 
 
@@ -109,7 +109,7 @@ def test_a_config_cannot_name_a_kernel_to_download(changed):
 )
 def test_another_type_of_model_gets_advice_that_fits_it(changed, config, advice):
     with pytest.raises(InputError, match=advice) as raised:
-        read_architecture(changed("llama", config))
+        read_model_spec(changed("llama", config))
     assert ("Megatron's arguments" in str(raised.value)) == (config["model_type"] == "gemma2")
 
 
@@ -165,7 +165,7 @@ def test_only_a_loaders_files_and_the_license_are_passed_on(changed, tmp_path):
     config = {"auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}}
     folder = changed("moonlight", config, files=needed | dict.fromkeys(private, "{}"))
     arguments = Arguments(hf_model=folder)
-    description = Description(arguments, find_architecture(arguments))
+    description = HFAssets(arguments, find_model_spec(arguments))
     moved = (tmp_path / "source").rename(tmp_path / "moved")
     description.write_in(tmp_path / "checkpoint")
     copy_description(moved, tmp_path / "export", description.architecture)

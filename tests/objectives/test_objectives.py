@@ -11,7 +11,7 @@ from support.reference import read
 from megatron_rl import InputError, Metric, Objective, compute_advantages, loss_defaults, masked_mean, masked_sum
 from megatron_rl.objectives.advantages import JSD
 from megatron_rl.objectives.metrics import Tally
-from megatron_rl.tinker import as_samples
+from megatron_rl.types.tinker import as_samples
 
 ON_LOGPROBS = sorted(set(loss_defaults()) - {"distill", "dpo", "entropy", "gaussian_kl", "value"})
 

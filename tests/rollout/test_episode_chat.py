@@ -6,9 +6,9 @@ import pytest
 from support.chats import SCHEMA, byte_tokenizer, template
 
 from megatron_rl import Chat, Completion, InputError
-from megatron_rl.data.conversations import Conversation
+from megatron_rl.data.columns import Conversation
 from megatron_rl.data.formats import Prompt
-from megatron_rl.data.text import Encoder
+from megatron_rl.text.encoder import Encoder
 
 QUESTION = {"role": "user", "content": "Is it warm?"}
 

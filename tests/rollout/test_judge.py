@@ -13,22 +13,22 @@ from support.ranks import context
 
 from megatron_rl import InputError
 from megatron_rl.config.load import load_config
-from megatron_rl.data.conversations import Conversation
+from megatron_rl.data.columns import Conversation
 from megatron_rl.data.formats import Prompt
-from megatron_rl.rollout.judge import Judge
-from megatron_rl.rollout.responses import Response
-from megatron_rl.rollout.reward_calls import REWARDS
-from megatron_rl.rollout.rewards import as_rewards
+from megatron_rl.rewards.calls import REWARDS
+from megatron_rl.rewards.function import as_rewards
+from megatron_rl.rewards.inputs import RewardInput
+from megatron_rl.rewards.scorer import RewardScorer
 
 OVERDUE = "no result within rl.reward_timeout_seconds"
 
 
 def responses_of(texts):
-    return [Response(Prompt(Conversation("Q"), [1], {}, None, "row 1"), text, [2]) for text in texts]
+    return [RewardInput(Prompt(Conversation("Q"), [1], {}, None, "row 1"), text, [2]) for text in texts]
 
 
 def judge_of(name, seconds=60, options=None, **keywords):
-    return Judge(as_rewards({f"{user_rewards.__name__}:{name}": options}), seconds, **keywords)
+    return RewardScorer(as_rewards({f"{user_rewards.__name__}:{name}": options}), seconds, **keywords)
 
 
 def scored(judge, texts, **keywords):
@@ -183,7 +183,7 @@ def test_a_registered_reward_is_found_again_through_the_configs_imports(tmp_path
     monkeypatch.setattr(REWARDS, "_entries", dict(REWARDS))
     monkeypatch.setattr(sys, "path", list(sys.path))
     rl = load_config("tiny", [f"rl.imports={tmp_path}/mine.py", "rl.rewards=doubled"]).config.rl
-    assert values(scored(Judge(rl.reward_functions, 60), ["abc"])) == [6]
+    assert values(scored(RewardScorer(rl.reward_functions, 60), ["abc"])) == [6]
     (tmp_path / "mine.py").unlink()
     with pytest.raises(InputError, match=r"cannot import .*mine\.py"):
-        scored(Judge(rl.reward_functions, 60), "abc")
+        scored(RewardScorer(rl.reward_functions, 60), "abc")

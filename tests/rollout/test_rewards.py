@@ -8,18 +8,18 @@ import support.user_rewards  # noqa: F401  It registers its rewards.
 from support.chats import byte_tokenizer
 
 from megatron_rl import InputError
-from megatron_rl.data.conversations import Conversation
+from megatron_rl.data.columns import Conversation
 from megatron_rl.data.formats import Prompt
-from megatron_rl.rollout.judge import Judge
-from megatron_rl.rollout.responses import Response, read_response
-from megatron_rl.rollout.rewards import as_rewards
-from megatron_rl.samples import as_sample
+from megatron_rl.rewards.function import as_rewards
+from megatron_rl.rewards.inputs import RewardInput, read_response
+from megatron_rl.rewards.scorer import RewardScorer
+from megatron_rl.types.samples import as_sample
 
 
 @functools.cache
 def judge_of(spec):
     """Keep each judge, since its worker takes a second to import math-verify."""
-    return Judge(as_rewards(json.loads(spec), max_new_tokens=10), 60)
+    return RewardScorer(as_rewards(json.loads(spec), max_new_tokens=10), 60)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -37,7 +37,7 @@ def score(spec, responses):
 
 def scored(spec, texts, answer="7", content="Q", **columns):
     prompt = Prompt(Conversation(content), [1], columns, answer, "p.jsonl, line 4")
-    responses = [Response(prompt, text, [2], text, text) for text in texts]
+    responses = [RewardInput(prompt, text, [2], text, text) for text in texts]
     score(spec, responses)
     return responses
 

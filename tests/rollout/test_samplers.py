@@ -10,11 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from megatron_rl import InputError
-from megatron_rl.models.tokenizer import load_tokenizer
-from megatron_rl.ranks import Replica
-from megatron_rl.rollout.samplers.embedded import EmbeddedSampler
-from megatron_rl.rollout.samplers.sharded import ShardedSampler
-from megatron_rl.sampling import SamplingRequest
+from megatron_rl.distributed.ranks import Replica
+from megatron_rl.samplers.embedded import EmbeddedSampler
+from megatron_rl.samplers.sharded import ShardedSampler
+from megatron_rl.text.tokenizer import load_tokenizer
+from megatron_rl.types.sampling import SamplingRequest
 
 STOPS = (0, 1, 2, 3, 5)  # 0 is also what pads the prompts.
 PROMPTS = [[4, 5, 6], [0, 9], [7] * 6, [8], [4, 5, 6, 7, 8]]

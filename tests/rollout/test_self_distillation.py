@@ -1,12 +1,12 @@
 """The teacher's longer prompt."""
 
-from megatron_rl.data.conversations import Conversation
+from megatron_rl.data.columns import Conversation
 from megatron_rl.data.formats import Prompt
+from megatron_rl.rewards.inputs import RewardInput
 from megatron_rl.rollout.episodes import Episode
-from megatron_rl.rollout.responses import Response
 from megatron_rl.rollout.self_distillation import SelfDistillation
-from megatron_rl.samples import as_sample
 from megatron_rl.training.job import Job
+from megatron_rl.types.samples import as_sample
 
 
 def test_what_the_self_distillation_teacher_reads():
@@ -20,7 +20,9 @@ def test_what_the_self_distillation_teacher_reads():
     def read(*members, seq_length=99):
         prompt = Prompt(Conversation("Q {solution}"), [1], {}, None, "")
         group = [
-            Episode(as_sample({"tokens": [1, 2], "reward": reward}, ""), Response(prompt, text, [2], feedback=feedback))
+            Episode(
+                as_sample({"tokens": [1, 2], "reward": reward}, ""), RewardInput(prompt, text, [2], feedback=feedback)
+            )
             for reward, text, feedback in members
         ]
         taught = options.teach(group, encoder, seq_length)

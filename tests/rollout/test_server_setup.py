@@ -12,11 +12,11 @@ from support import ROOT
 from support.commands import ONE_RANK, Command, snapshot
 from support.sampling_server import SamplingServer
 
-from megatron_rl.errors import InputError
-from megatron_rl.rollout.samplers.servers import SERVERS, ServerOptions, ServerSampler
-from megatron_rl.sampling import SamplingRequest
+from megatron_rl.base.errors import InputError
+from megatron_rl.samplers.remote import SERVERS, ServerOptions, ServerSampler
 from megatron_rl.training.job import Job
-from megatron_rl.training.sampling import match_nccl_to_servers
+from megatron_rl.training.setup import match_nccl_to_servers
+from megatron_rl.types.sampling import SamplingRequest
 
 
 class Letters:

@@ -9,10 +9,10 @@ from support.ranks import new_engine, on_ranks
 from support.sampling_server import GENERATE, SamplingServer
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from megatron_rl.errors import InputError
-from megatron_rl.options import build
-from megatron_rl.rollout.samplers.servers import SERVERS, ServerOptions, ServerSampler
-from megatron_rl.sampling import SamplingRequest
+from megatron_rl.base.errors import InputError
+from megatron_rl.base.options import build
+from megatron_rl.samplers.remote import SERVERS, ServerOptions, ServerSampler
+from megatron_rl.types.sampling import SamplingRequest
 
 VOCAB, EOS = 8, 2
 LOAD = {"sglang": "/update_weights_from_disk", "vllm": "/collective_rpc"}

@@ -66,7 +66,7 @@ def with_trl(folder, reference, output):
     import datasets
     import trl
 
-    from megatron_rl.models.tokenizer import _null_tokenizer
+    from megatron_rl.text.tokenizer import _null_tokenizer
 
     tokenizer = _null_tokenizer(oracle.VOCAB)
     tokenizer.pad_token = tokenizer.eos_token

@@ -8,7 +8,8 @@ from megatron.core.transformer import MLATransformerConfig
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from support.ranks import on_ranks, use_layout
 
-from megatron_rl import Hooks, InputError, local_layer_spec, ranks
+from megatron_rl import Hooks, InputError, local_layer_spec
+from megatron_rl.distributed import ranks
 
 SAMPLES = [{"tokens": [3, 9, 4, 20]}]
 

@@ -12,8 +12,8 @@ from support.ranks import layout, new_engine, on_ranks, recorded_collectives
 from support.trees import assert_shared, samples_of
 
 from megatron_rl import Advantage, InputError, Metric, Objective, compute_advantages, loss_defaults
+from megatron_rl.distributed.data_parallel import DataParallelGroup
 from megatron_rl.objectives.metrics import reduce_metrics
-from megatron_rl.peers import Peers
 
 DP4 = layout(dp=4)
 PP2_DP2 = layout(pp=2, dp=2, **VIRTUAL, **OVERLAPPED)
@@ -169,7 +169,7 @@ def reduced(parts):
     metrics = {q: Metric(values, "quantile", q=q) for q in (0, 0.37, 0.9, 1)}
     with recorded_collectives() as calls:
         found = reduce_metrics(
-            metrics | {kind: Metric(values, kind) for kind in ("min", "max")}, Peers(dist.group.WORLD)
+            metrics | {kind: Metric(values, kind) for kind in ("min", "max")}, DataParallelGroup(dist.group.WORLD)
         )
     return found, max(size for _, size in calls)
 

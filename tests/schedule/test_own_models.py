@@ -10,8 +10,10 @@ from support.oracle import assert_tensors_match
 from support.plain import VOCAB, by_autograd, plain_model, through_the_schedule
 from support.ranks import on_ranks
 
-from megatron_rl import Hooks, InputError, compat, local_layer_spec, ranks
-from megatron_rl.schedule import packing
+from megatron_rl import Hooks, InputError, local_layer_spec
+from megatron_rl.base import compat
+from megatron_rl.distributed import ranks
+from megatron_rl.schedule.batching import packing
 
 SAMPLES = [
     {"tokens": [(7 * length + i * i) % VOCAB for i in range(length)], "advantages": advantage}

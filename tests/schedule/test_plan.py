@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_rl.schedule.plan import plan_micro_batches
+from megatron_rl.schedule.batching.binpack import plan_micro_batches
 
 
 @given(

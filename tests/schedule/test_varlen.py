@@ -5,8 +5,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_rl.schedule import varlen
-from megatron_rl.schedule.segments import Segments
+from megatron_rl.attention import kernels
+from megatron_rl.attention.tree import PrefixTree
 
 LENGTHS = ([5, 3, 1, 4], [5, 9, 9, 6])
 
@@ -29,10 +29,10 @@ def test_values_and_gradients(way):
     dtype, tolerance = (torch.bfloat16, 0.06) if way == "in_one_call" else (torch.float32, 1e-5)
     generator = torch.Generator().manual_seed(0)
     sizes = ((13, 4, 16), (29, 2, 16), (29, 2, 16), (13, 4, 16))
-    *inputs, upstream = (varlen.to_device(torch.randn(size, generator=generator).to(dtype)) for size in sizes)
+    *inputs, upstream = (kernels.to_device(torch.randn(size, generator=generator).to(dtype)) for size in sizes)
     exact = [tensor.double().requires_grad_() for tensor in inputs]
-    found = getattr(varlen, way)(
-        *(tensor.requires_grad_() for tensor in inputs), varlen.Lengths(*LENGTHS), varlen.Form(0.3)
+    found = getattr(kernels, way)(
+        *(tensor.requires_grad_() for tensor in inputs), kernels.Lengths(*LENGTHS), kernels.AttentionOptions(0.3)
     )
     wanted = plainly(*exact)
     torch.testing.assert_close(
@@ -55,14 +55,16 @@ class Operations(TorchDispatchMode):
 
 
 def test_the_fused_call_fits_torchs_own_signature_and_has_a_backward():
-    lengths = varlen.Lengths(*LENGTHS)
+    lengths = kernels.Lengths(*LENGTHS)
     with FakeTensorMode(allow_non_fake_inputs=True), Operations() as operations:
         sizes = ((13, 4, 16), (29, 2, 16), (29, 2, 16))
         inputs = [
             torch.empty(size, dtype=torch.bfloat16, device=lengths.key_bounds.device, requires_grad=True)
             for size in sizes
         ]
-        gradients = torch.autograd.grad(varlen.in_one_call(*inputs, lengths, varlen.Form(window=3)).sum(), inputs)
+        gradients = torch.autograd.grad(
+            kernels.in_one_call(*inputs, lengths, kernels.AttentionOptions(window=3)).sum(), inputs
+        )
     assert [gradient.shape for gradient in gradients] == [tensor.shape for tensor in inputs]
     assert [name for name in operations.names if "attention" in name] == [
         "_flash_attention_forward",
@@ -71,9 +73,9 @@ def test_the_fused_call_fits_torchs_own_signature_and_has_a_backward():
 
 
 def test_a_shared_row_never_waits_for_the_device():
-    segments = Segments([9, 11, 7], [0, 6, 6], 16)
-    inputs = [varlen.to_device(torch.randn(16, 2, 8)).requires_grad_() for _ in range(3)]
+    segments = PrefixTree([9, 11, 7], [0, 6, 6], 16)
+    inputs = [kernels.to_device(torch.randn(16, 2, 8)).requires_grad_() for _ in range(3)]
     with Operations() as operations:
-        segments.attend(*inputs, 1, varlen.Form()).sum().backward()
+        segments.attend(*inputs, 1, kernels.AttentionOptions()).sum().backward()
     assert "index_select" in operations.names
     assert not {"_local_scalar_dense", "nonzero", "masked_select", "repeat_interleave"} & set(operations.names)

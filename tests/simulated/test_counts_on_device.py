@@ -6,8 +6,9 @@ from support.device import on_device
 from support.device.ledger import LEDGER
 from support.device_models import rollout
 
-from megatron_rl import Engine, ranks
-from megatron_rl.schedule import varlen
+from megatron_rl import Engine
+from megatron_rl.attention import kernels
+from megatron_rl.distributed import ranks
 
 
 def of_one_more(work):
@@ -57,14 +58,14 @@ def bytes_of_attention(length, dtype):
     shapes = ((length, 2, 8), (length, 1, 8), (length, 1, 8), (2,))
     *inputs, sinks = (ranks.to_device(torch.randn(shape).to(dtype)).requires_grad_() for shape in shapes)
     before = LEDGER.live_bytes
-    output = varlen.attend(*inputs, varlen.Lengths([length], [length]), varlen.Form(sinks_H=sinks))
+    output = kernels.attend(*inputs, kernels.Lengths([length], [length]), kernels.AttentionOptions(sinks_H=sinks))
     saved = LEDGER.live_bytes - before
     output.sum().backward()
     return saved
 
 
 def growth_of_attention(dtype):
-    varlen._QUERY_BLOCK = 32
+    kernels._QUERY_BLOCK = 32
     return bytes_of_attention(512, dtype) / bytes_of_attention(128, dtype)
 
 
@@ -113,7 +114,7 @@ def objects_over_nccl(path):
 
     launches = LEDGER.count(work).launches
     assert all(group.group_name in GLOO_GROUPS for group in ranks._host_groups.values())
-    return [where for where in launches if "NCCL" in where and "megatron_rl.ranks" in where], timeouts
+    return [where for where in launches if "NCCL" in where and "megatron_rl.distributed.ranks" in where], timeouts
 
 
 def test_replicas_wait_for_each_other_in_a_patient_gloo_group(model):

@@ -8,7 +8,8 @@ from support.parity import OVERLAPPED
 from support.rounding import LOSSES
 
 from benchmarks.gpu_check.parity import CASES, error_of, gradients_of, samples_for
-from megatron_rl import Engine, compat
+from megatron_rl import Engine
+from megatron_rl.base import compat
 
 CP = {"context_parallel_size": 2, "share_prefixes": False}
 QUICK = ["packed rows", "sinks, shared", "sinks, padded"]
@@ -55,7 +56,7 @@ def with_the_addmm_of_torch_2_9(model):
 
     kernels.CUDA_ONLY[torch.ops.aten.addmm.dtype_out] = kernels.addmm_of_torch_2_9
     gradients = gradients_of(model)
-    assert any(where.startswith("mm @ megatron_rl.compat") for where in LEDGER.counts.launches)
+    assert any(where.startswith("mm @ megatron_rl.base.compat") for where in LEDGER.counts.launches)
     return gradients
 
 
@@ -77,7 +78,7 @@ def in_two_passes(model, **options):
         LEDGER.reset_peak()
         engine.forward_backward(half, Objective(losses, aggregation="token-sum"))
         peaks.append(LEDGER.peak_bytes)
-    layers = engine._policy.cores()[0].decoder
+    layers = engine._policy.unwrapped_chunks()[0].decoder
     fused = {weight.grad_added_to_main_grad for weight in layers.parameters() if weight.ndim == 2}
     return engine.gradients(), fused, peaks[1] / peaks[0]
 

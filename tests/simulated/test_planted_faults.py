@@ -9,17 +9,18 @@ from support.device import on_device
 from support.device.ledger import LEDGER
 from support.device_models import rollout
 
-from megatron_rl import Engine, ranks
+from megatron_rl import Engine
+from megatron_rl.attention import kernels, kv_cache
+from megatron_rl.distributed import ranks
 from megatron_rl.head import chunk, draw
-from megatron_rl.models.decoding import cache
 from megatron_rl.objectives import metrics
-from megatron_rl.schedule import loss_hook, scores, varlen
+from megatron_rl.schedule import loss_hook, scores
 
 
 def planted(path):
     """Return, for each planted fault, what the device noticed: faults, and waits beyond the usual ones."""
     engine = Engine(path, micro_batch_size=4)
-    score, in_one_call = chunk.Head.score, varlen.in_one_call
+    score, in_one_call = chunk.Head.score, kernels.in_one_call
     host = types.SimpleNamespace(device=lambda: torch.device("cpu"))
 
     def train():
@@ -47,15 +48,15 @@ def planted(path):
 
     faults = {
         "loss fields on the host": (mock.patch.object(loss_hook, "to_device", unmoved), train),
-        "bounds on the host": (mock.patch.object(varlen, "to_device", unmoved), train),
+        "bounds on the host": (mock.patch.object(kernels, "to_device", unmoved), train),
         "temperatures on the host": (mock.patch.object(draw, "to_device", unmoved), sample),
-        "cache on the host": (mock.patch.object(cache, "ranks", host), sample),
+        "cache on the host": (mock.patch.object(kv_cache, "ranks", host), sample),
         "numpy": (mock.patch.object(metrics, "quantile", lambda values, q, *_: np.quantile(values.numpy(), q)), train),
         "all-reduce of a host tensor": (mock.patch.object(scores, "ranks", host), forward),
         "item": (mock.patch.object(chunk.Head, "score", score_with_item), train),
         "blocking copy": (mock.patch.object(loss_hook, "to_device", lambda tensor: tensor.to(ranks.device())), train),
-        "generator": (mock.patch("megatron_rl.models.decoding.decoder.draw", draw_with_host_generator), sample),
-        "misaligned rows": (mock.patch.object(varlen, "in_one_call", misaligned), train),
+        "generator": (mock.patch("megatron_rl.decoding.decoder.draw", draw_with_host_generator), sample),
+        "misaligned rows": (mock.patch.object(kernels, "in_one_call", misaligned), train),
     }
     noticed = {}
     for name, (patch, work) in faults.items():

@@ -10,9 +10,10 @@ from support.device import on_device
 from support.device_models import rollout
 from support.parity import OVERLAPPED, RECOMPUTED, VIRTUAL
 
-from megatron_rl import Engine, Objective, SamplingRequest, ranks
-from megatron_rl.models.architecture import read_architecture
-from megatron_rl.rollout.samplers.embedded import EmbeddedSampler
+from megatron_rl import Engine, Objective, SamplingRequest
+from megatron_rl.distributed import ranks
+from megatron_rl.models.spec import read_model_spec
+from megatron_rl.samplers.embedded import EmbeddedSampler
 
 CORRECTED = {"losses": {"gspo": {}, "kl": {}}, "rollout_correction": {"rollout_is": "token"}}
 SET_UPS = {
@@ -105,13 +106,13 @@ def test_one_rank_of_eight_sends_no_object_over_nccl(model, name, with_te):
     for rank in (0, 7) if "pp2" in name else (7,):
         [waits] = on_device(8, as_one_of_many, model(kind), options, objective, with_te=with_te, as_rank=rank)
         ours = {where: count for where, count in waits.items() if "@ megatron_rl" in where}
-        assert not [where for where in ours if "megatron_rl.ranks" in where]
+        assert not [where for where in ours if "megatron_rl.distributed.ranks" in where]
         assert sum(ours.values()) <= 12, ours
 
 
 def both_samplers(path):
     engine = Engine(path)
-    embedded = EmbeddedSampler(read_architecture(path), torch.bfloat16, engine.vocab_size, 4)
+    embedded = EmbeddedSampler(read_model_spec(path), torch.bfloat16, engine.vocab_size, 4)
     embedded.update_weights(engine)
     prompts = ([5, 17, 9, 3], [7, 2])
     requests = [SamplingRequest(tokens=ids, seed=0, max_new_tokens=3, temperature=0, stop_ids=()) for ids in prompts]

@@ -8,9 +8,9 @@ import re
 import tokenizers
 import transformers
 
-from megatron_rl.data.conversations import DataOptions, prompt_of, sample_of
+from megatron_rl.data.columns import DataOptions, prompt_of, sample_of
 from megatron_rl.data.tables import Row
-from megatron_rl.data.text import Encoder
+from megatron_rl.text.encoder import Encoder
 
 TEMPLATES = importlib.metadata.distribution("trl").locate_file("trl/chat_templates")
 SCHEMA = {

@@ -12,7 +12,7 @@ from support.ranks import context, free_port
 
 def _main(argv, cwd, log, environment, spawn):
     from megatron_rl.cli import main
-    from megatron_rl.training import launch
+    from megatron_rl.distributed import launch
 
     if spawn:
         launch._can_fork = lambda: False

@@ -10,7 +10,8 @@ from unittest import mock
 import huggingface_hub
 from huggingface_hub import constants
 
-from megatron_rl.models import hub, tokenizer
+from megatron_rl.base import hub
+from megatron_rl.text import tokenizer
 
 NAME = "acme/tiny"
 _COMMIT = "1" * 40

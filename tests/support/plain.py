@@ -8,7 +8,8 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, g
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig, multi_token_prediction
 
-from megatron_rl import compat, ranks
+from megatron_rl.base import compat
+from megatron_rl.distributed import ranks
 from support.ranks import use_layout
 
 VOCAB = 40

@@ -7,7 +7,7 @@ import warnings
 warnings.simplefilter("ignore")
 for module in (
     "megatron_rl.training.loop",
-    "megatron_rl.training.plot",
+    "megatron_rl.training.reporting.plot",
     "transformers.models.llama.modeling_llama",
     "support.user_losses",
     "pytest",

@@ -65,7 +65,8 @@ def _assert_same_collectives(notes_by_rank):
 
 
 def _serve(rank, size, port, pipe):
-    from megatron_rl import enable_cpu, ranks
+    from megatron_rl import enable_cpu
+    from megatron_rl.distributed import ranks
 
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
@@ -147,7 +148,7 @@ def use_layout(options):
     global _layout
     from megatron.core import parallel_state
 
-    from megatron_rl import ranks
+    from megatron_rl.distributed import ranks
 
     layout = {name: value for name, value in options.items() if "parallel_size" in name or "virtual" in name}
     layout = {name: value for name, value in layout.items() if value != 1 or "expert_t" in name or "virtual" in name}

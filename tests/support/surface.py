@@ -84,11 +84,11 @@ def option_lines(prefix, options):
 
 def config_lines():
     from megatron_rl.config.files import shipped_names
-    from megatron_rl.models.critic import CriticOptions
-    from megatron_rl.models.lora.plan import LoraOptions
+    from megatron_rl.learner.critic import CriticOptions
+    from megatron_rl.learner.lora.plan import LoraOptions
     from megatron_rl.objectives.advantages import ADVANTAGES
     from megatron_rl.objectives.correction import RolloutCorrection
-    from megatron_rl.rollout.rewards import REWARDS
+    from megatron_rl.rewards.function import REWARDS
 
     config = load_config("tiny", SECTIONS).config
     yield from option_lines("", config)

@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-from megatron_rl.rollout.reward_calls import register_reward
+from megatron_rl.rewards.calls import register_reward
 
 seen = []
 running = set()

@@ -27,7 +27,7 @@ MINE = """
 
     def impatient(prompts, sample, tokenizer):
         dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=5))  # The config counts whole minutes.
-        from megatron_rl.rollout.players import single_turn
+        from megatron_rl.rollout.runner import single_turn
         return single_turn(prompts, sample, tokenizer)
 
     def slow_on_one_rank(completions, **_):

@@ -334,8 +334,8 @@ def test_the_agent_example_calls_its_tool_and_trains_what_was_drawn(folder):
 def test_the_reasoning_gym_example_rewards_the_right_answer(folder, monkeypatch):
     import reasoning_gym_task
 
-    from megatron_rl.rollout.judge import Judge
-    from megatron_rl.rollout.responses import Response
+    from megatron_rl.rewards.inputs import RewardInput
+    from megatron_rl.rewards.scorer import RewardScorer
     from megatron_rl.training.job import Job
 
     (folder / "gym.jsonl").write_text(
@@ -345,6 +345,6 @@ def test_the_reasoning_gym_example_rewards_the_right_answer(folder, monkeypatch)
     job = Job("grpo", ["rl.prompts=gym.jsonl", f"rl.rewards={EXAMPLES}/reasoning_gym_task.py:verified"])
     prompt = job.data["prompts"][0]
     answer = json.loads(prompt.columns["entry"])["answer"]
-    responses = [Response(prompt, f"So <answer>{text}</answer>", [1]) for text in (answer, "none")]
-    Judge(job.rl.reward_functions, 60).score(responses, 0)
+    responses = [RewardInput(prompt, f"So <answer>{text}</answer>", [1]) for text in (answer, "none")]
+    RewardScorer(job.rl.reward_functions, 60).score(responses, 0)
     assert [response.rewards for response in responses] == [{"verified": 1}, {"verified": 0}]

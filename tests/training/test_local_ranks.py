@@ -13,7 +13,7 @@ MINE = """
     import json, logging, os, signal, subprocess, time, warnings
     import psutil
     import torch.distributed as dist
-    from megatron_rl.rollout.players import single_turn
+    from megatron_rl.rollout.runner import single_turn
 
     def is_last():
         return dist.get_rank() == dist.get_world_size() - 1

@@ -12,11 +12,11 @@ from support.commands import ONE_RANK, TWO_STAGES, Command, history, train, writ
 from support.sampling_server import SamplingServer
 from torch.utils.flop_counter import FlopCounterMode
 
-from megatron_rl.models.architecture import read_architecture
-from megatron_rl.training.costs import flops_per_token, peak_flops
+from megatron_rl.models.spec import read_model_spec
 from megatron_rl.training.evaluation import pass_at_k
+from megatron_rl.training.reporting.costs import flops_per_token, peak_flops
+from megatron_rl.training.reporting.terminal import step_line
 from megatron_rl.training.run_folder import read_lines
-from megatron_rl.training.terminal import step_line
 
 SETS = ["rl.eval_prompts={small: generated:successors, $odd$: odd.jsonl}", "rl.eval.samples_per_prompt=6"]
 MARKUP = "<b>[red]*1*[/red]</b>"
@@ -106,7 +106,7 @@ def test_model_flops_match_torchs_own_count(models):
         model(torch.zeros(1, length, dtype=torch.long)).logits.sum().backward()
     # Eager attention works out the masked half too, and torch doesn't count the norms' weights.
     norms = sum(weight.numel() for name, weight in model.model.layers.named_parameters() if "norm" in name)
-    wanted = length * (flops_per_token(read_architecture(models["qwen3"]).shape, 2 * length) - 6 * norms)
+    wanted = length * (flops_per_token(read_model_spec(models["qwen3"]).shape, 2 * length) - 6 * norms)
     assert counter.get_total_flops() == pytest.approx(wanted, rel=1e-3)
     assert [peak_flops(name) for name in ("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "")] == [989e12, 756e12, None]
 

@@ -7,9 +7,10 @@ import pytest
 import torch
 from support.commands import ONE_RANK, train, write
 
-from megatron_rl import InputError, ranks
-from megatron_rl.samples import as_sample
-from megatron_rl.training.progress import Progress, Update
+from megatron_rl import InputError
+from megatron_rl.distributed import ranks
+from megatron_rl.training.data_state import DataState, Update
+from megatron_rl.types.samples import as_sample
 
 FIELDS = {
     "bonus": np.linspace(0, 1, 3),
@@ -25,7 +26,7 @@ MINE = """
     from dataclasses import dataclass
     import numpy as np
     from megatron_rl import Loss
-    from megatron_rl.rollout.players import single_turn
+    from megatron_rl.rollout.runner import single_turn
 
     @dataclass(frozen=True, kw_only=True)
     class Bonus(Loss):
@@ -45,9 +46,9 @@ def updates_with(fields, count=2):
 
 
 def test_fields_come_back_with_their_types(tmp_path):
-    before, after, replica = Progress(False), Progress(False), ranks.Replica()
+    before, after, replica = DataState(False), DataState(False), ranks.Replica()
     before.hold(updates_with(FIELDS))
-    before.write_share(tmp_path / "scratch", replica)
+    before.write_pending(tmp_path / "scratch", replica)
     before.write(tmp_path, tmp_path / "scratch", replica)
     after.load(tmp_path, replica)
     (sample,) = after.pending[1].samples
@@ -57,9 +58,9 @@ def test_fields_come_back_with_their_types(tmp_path):
 
 @pytest.mark.parametrize("value", [datetime.date(2020, 1, 1), {"deep": [{1}]}, np.array([None])])
 def test_a_field_that_cannot_be_stored_is_refused_where_a_checkpoint_could_hold_it(value):
-    Progress(False).hold(updates_with({"odd": value}, count=1))
+    DataState(False).hold(updates_with({"odd": value}, count=1))
     with pytest.raises(InputError, match="prompts.jsonl, line 1: its field 'odd' holds a value of type"):
-        Progress(False).hold(updates_with({"odd": value}))
+        DataState(False).hold(updates_with({"odd": value}))
 
 
 def test_a_loss_reads_the_same_array_after_a_resume(tmp_path):

@@ -17,10 +17,10 @@ from support.ranks import new_engine, on_ranks
 from support.real_servers import ENVIRONMENT, RealServer
 
 from megatron_rl.config.load import load_config
-from megatron_rl.models.tokenizer import load_tokenizer
-from megatron_rl.rollout import background
-from megatron_rl.rollout.samplers.servers import SERVERS, ServerOptions, ServerSampler
-from megatron_rl.sampling import SamplingRequest
+from megatron_rl.distributed import event_loop
+from megatron_rl.samplers.remote import SERVERS, ServerOptions, ServerSampler
+from megatron_rl.text.tokenizer import load_tokenizer
+from megatron_rl.types.sampling import SamplingRequest
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -111,8 +111,8 @@ def update_in_flight(model, url, weights, folder):
 
     server.client.call = unending
     request = SamplingRequest(tokens=[1], max_new_tokens=900, stop_ids=(), seed=0)
-    answer = background.submit(sampler.ask([request]))
-    background.run(asyncio.sleep(0.3))
+    answer = event_loop.submit(sampler.ask([request]))
+    event_loop.run(asyncio.sleep(0.3))
     sampler.update_weights(engine)
     with sampler.serving():
         sampler.attend(answer)
@@ -205,9 +205,9 @@ def test_a_server_stops_at_a_string_and_guards_its_weights(with_experts):
         tokens=[1, 2, 3], max_new_tokens=6, temperature=0, stop_ids=(), seed=0, return_routes=True
     )
     with mock.patch.dict(os.environ, ENVIRONMENT):
-        whole = background.run(client.generate(request, None))
-        cut = background.run(client.generate(replace(request, stop=(tokenizer.decode(whole.tokens[:2]),)), None))
-        facts = background.run(client.facts())
+        whole = event_loop.run(client.generate(request, None))
+        cut = event_loop.run(client.generate(replace(request, stop=(tokenizer.decode(whole.tokens[:2]),)), None))
+        facts = event_loop.run(client.facts())
     assert len(whole.tokens) > 2 and (cut.tokens, cut.finish_reason) == (whole.tokens[:2], "stop")
     assert cut.labels == whole.labels and cut.logprobs == pytest.approx(whole.logprobs[:2], abs=1e-5)
     assert (cut.routed_experts == whole.routed_experts[:4]).all()
@@ -220,7 +220,7 @@ def test_a_servers_routes_are_the_models_and_are_replayed(tmp_path, with_experts
     model, server = with_experts
     request = SamplingRequest(tokens=[1, 2, 3, 4], max_new_tokens=3, stop_ids=(), seed=0, return_routes=True)
     with mock.patch.dict(os.environ, ENVIRONMENT):
-        reply = background.run(SERVERS[server.kind](server.url, 300).generate(request, None))
+        reply = event_loop.run(SERVERS[server.kind](server.url, 300).generate(request, None))
     inputs = torch.tensor([request.tokens + reply.tokens[:-1]])
     wanted = torch.stack(oracle.load(model)(inputs, output_router_logits=True).router_logits, 1).topk(2).indices
     assert torch.tensor(reply.routed_experts.astype("int64")).view_as(wanted).sort().values.equal(wanted.sort().values)

@@ -15,9 +15,9 @@ from megatron_rl import InputError
 from megatron_rl.config.load import load_config
 from megatron_rl.config.schema import RLConfig
 from megatron_rl.training import saving
-from megatron_rl.training.dashboards import open_dashboards
-from megatron_rl.training.diagnosis import Diagnosis
 from megatron_rl.training.job import Job
+from megatron_rl.training.reporting.dashboards import open_dashboards
+from megatron_rl.training.reporting.diagnosis import Diagnosis
 from megatron_rl.training.run_folder import checkpoints
 
 SMALL = [*ONE_RANK, "global_batch_size=32"]
@@ -25,7 +25,8 @@ SMALL = [*ONE_RANK, "global_batch_size=32"]
 # Each step takes 7 minutes by the first rank's clock, and no time by the others'.
 SLOW_CLOCK = """
     import os, signal, time, types
-    from megatron_rl import Engine, ranks
+    from megatron_rl.distributed import ranks
+    from megatron_rl import Engine
     from megatron_rl.training import saving
 
     steps, optim_step = [], Engine.optim_step

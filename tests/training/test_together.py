@@ -8,7 +8,7 @@ import torch
 from support.commands import ONE_RANK, Command, train
 from support.ranks import on_ranks, use_layout
 
-from megatron_rl.commands.verify import compare
+from megatron_rl.commands.verify.compare import compare
 from megatron_rl.training.job import Job
 
 FEATURES = ("lora", "critic", "head", "teachers", "replay", "dpo")

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-from megatron_rl.models.block import Block, normalised, value_of
+from megatron_rl.models.extra_arguments import Block, normalised, value_of
 
 
 @dataclass(frozen=True, kw_only=True)

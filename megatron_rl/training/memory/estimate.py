@@ -4,13 +4,13 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from megatron_rl.decoding.scheduler import READ_TOKENS
 from megatron_rl.head.chunk import CPU_CHUNK_BYTES, GPU_CHUNK_BYTES, Request
 from megatron_rl.head.top_k import BLOCK
-from megatron_rl.models import layout
-from megatron_rl.models.decoding.cohort import READ_TOKENS
+from megatron_rl.models import parallelism
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.size import cached_channels, layer_parameters, total_parameters
-from megatron_rl.schedule.packing import in_steps
+from megatron_rl.schedule.batching.packing import in_steps
 from megatron_rl.training.memory.activations import LayerBytes, kv_channels, layer_bytes
 from megatron_rl.training.memory.workload import Lengths, Workload
 
@@ -58,9 +58,9 @@ class _Stage:
         self._tp = work.config.tensor_model_parallel_size
         self._pp = work.config.pipeline_model_parallel_size
         self._is_first, self._is_last = number == 0, number == self._pp - 1
-        self._split = layout.split(work.config, work.shape)
+        self._split = parallelism.split(work.config, work.shape)
         self._layers = self._own_layers(self._split)
-        self._vocab = layout.padded_vocab_size(work.config, work.shape.vocab_size) / self._tp
+        self._vocab = parallelism.padded_vocab_size(work.config, work.shape.vocab_size) / self._tp
 
     def estimate(self) -> Estimate:
         phases = {"training": self._training(), "loading": self._loading()}
@@ -110,7 +110,7 @@ class _Stage:
         has_reference = (rl.inputs.uses("reference") and not has_adapters) or teacher == "trust_region"
         teachers = parameters * (size + (4 if size < 4 else 0)) if teacher == "ema" else 0
         for shape in work.teachers:
-            layers = self._own_layers(layout.even_split(shape.num_layers, len(self._split)))
+            layers = self._own_layers(parallelism.even_split(shape.num_layers, len(self._split)))
             teachers += size * sum(self._parameters(shape, layers))
         has_critic = rl.critic is not None and rl.critic.kind == "model"
         return {

@@ -10,8 +10,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from megatron_rl import compat
-from megatron_rl.errors import InputError
+from megatron_rl.base import compat
+from megatron_rl.base.errors import InputError
 from megatron_rl.training.job import Job
 from megatron_rl.training.memory.estimate import estimate, with_reserve
 from megatron_rl.training.memory.report import advice

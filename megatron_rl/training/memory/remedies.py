@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from megatron_rl import compat
-from megatron_rl.errors import InputError
-from megatron_rl.models import layout
+from megatron_rl.base import compat
+from megatron_rl.base.errors import InputError
+from megatron_rl.models import parallelism
 from megatron_rl.training.memory.estimate import estimate, with_reserve
 from megatron_rl.training.memory.workload import Workload
 
@@ -69,10 +69,10 @@ def _layouts(work: Workload) -> Iterator[Overrides]:
             overrides |= {} if config.use_distributed_optimizer else {"use_distributed_optimizer": True}
         try:
             other = replace(config, **overrides)
-            layout.data_parallel_size(other, work.world)
-            layout.check_layout(other, work.shape)
+            parallelism.data_parallel_size(other, work.world)
+            parallelism.check_layout(other, work.shape)
             for teacher in work.teachers:
-                layout.check_shards(other, teacher)
+                parallelism.check_shards(other, teacher)
         except InputError:
             continue
         yield overrides
@@ -110,7 +110,7 @@ def _changed(work: Workload, overrides: Overrides) -> Workload:
     arguments = {key: value for key, value in overrides.items() if not key.startswith("rl.")}
     return replace(
         work,
-        config=layout.fitted(replace(work.config, **arguments), work.shape),
+        config=parallelism.with_required_settings(replace(work.config, **arguments), work.shape),
         token_budget=overrides.get(_BUDGET, work.token_budget),
         sampler_batch=overrides.get(f"rl.sampler.{work.sampler}.batch_size", work.sampler_batch),
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from megatron_rl.config.schema import Config
-from megatron_rl.models import layout
+from megatron_rl.models import parallelism
 from megatron_rl.models.abilities import abilities_of_shape
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.size import total_parameters
@@ -44,7 +44,7 @@ class Workload:
 
     @property
     def data_parallel_size(self) -> int:
-        return layout.data_parallel_size(self.config, self.world)
+        return parallelism.data_parallel_size(self.config, self.world)
 
     @property
     def samples_per_rank(self) -> int:
@@ -85,11 +85,11 @@ def workload_of(job: Job, world: int, *, on_gpu: bool, has_data: bool = True) ->
         shape=shape,
         teachers=tuple(teacher.shape for teacher in job.teacher_architectures.values()),
         trained_fraction=job.lora.parameters / total_parameters(shape) if job.lora else 1.0,
-        packing=rl.packing and not abilities_of_shape(shape).against_packing,
+        packing=rl.packing and not abilities_of_shape(shape).packing_unsupported_reason,
         on_gpu=on_gpu,
         # Where it can't be told, the plain layers are assumed, which take more.
         uses_transformer_engine=config.transformer_impl == "transformer_engine"
-        or layout.uses_transformer_engine(config),
+        or parallelism.uses_transformer_engine(config),
         held_out_prompts=held_out,
         expected=expected,
         worst=replace(worst, is_worst=True),

@@ -8,7 +8,7 @@ from unittest import mock
 import torch.distributed as dist
 
 from megatron_rl.cli import main
-from megatron_rl.training import launch
+from megatron_rl.distributed import launch
 
 
 def run_command(folder, *arguments):

@@ -220,7 +220,7 @@ def _patch_cuda():
 
 
 def _patch_groups():
-    from megatron_rl import cpu
+    from megatron_rl.distributed import cpu
 
     c10d = dist.distributed_c10d
     init_process_group, new_group = dist.init_process_group, dist.new_group
@@ -242,8 +242,8 @@ def _patch_groups():
 
 
 def _patch_fused_functions():
+    from megatron_rl.attention import kernels
     from megatron_rl.head import triton_kernels
-    from megatron_rl.schedule import varlen
 
     rms_norm = F.rms_norm
 
@@ -254,7 +254,7 @@ def _patch_fused_functions():
 
     F.rms_norm = fused_rms_norm
     triton_kernels._launch = kernels.as_kernel("triton", triton_kernels._launch)
-    varlen.causal_lower_right = lambda q, k: torch.ones(q, k, dtype=torch.bool, device=CUDA).tril(k - q)
+    kernels.causal_lower_right = lambda q, k: torch.ones(q, k, dtype=torch.bool, device=CUDA).tril(k - q)
 
 
 def skip_the_interpreter():

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from megatron_rl import compat
+from megatron_rl.base import compat
 from support.te import FOLDER, extension, permutation
 
 _REWRITES = {

@@ -1,0 +1,162 @@
+"""What `verify` compares with: an uneven batch, and its gradient by plain autograd on models that are not sharded."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.overrides import TorchFunctionMode
+
+from megatron_rl.commands.verify.models import VOCAB, Reference
+from megatron_rl.models.families.family import Shape
+from megatron_rl.models.moe import balancing_scores
+from megatron_rl.training.job import Job
+from megatron_rl.types.samples import ROUTES
+
+
+@dataclass(frozen=True)
+class Unsharded:
+    """A job's models, small and whole."""
+
+    job: Job
+    policy: Reference
+    teachers: dict[str | None, Reference]  # They take the samples in turn.
+    critic: Reference | None  # The value head lies on it. It may be the policy.
+
+    @property
+    def value_head(self) -> Tensor:
+        """Not 0, as a real one starts, since no gradient would then pass it."""
+        size = self.policy.shape.hidden_size
+        return torch.randn(size + 1, generator=torch.Generator().manual_seed(3)) / size**0.5
+
+    @torch.no_grad()
+    def uneven_batch(self, count: int) -> dict[str, Tensor]:
+        """Padded [B, T] fields, with very uneven `lengths` and one sample that is fully masked."""
+        rl, generator = self.job.rl, torch.Generator().manual_seed(0)
+        lengths = torch.randint(2, 48, (count,), generator=generator)
+        tokens = torch.randint(VOCAB, (count, int(lengths.max())), generator=generator)
+        tokens[2:, :16] = tokens[2, :16]  # Enough of a shared prefix to be worth sharing.
+        mask = pad_sequence([torch.arange(n) >= max(1, n // 3) for n in lengths.tolist()], batch_first=True)
+        mask[1] = False
+        with self._routing():
+            logits = self.policy.logits(tokens)
+        logprobs = logits.div(rl.temperature).log_softmax(-1).gather(2, tokens[..., None])[..., 0]
+        batch = {"lengths": lengths, "tokens": tokens, "loss_mask": mask.float()}
+        for name in sorted({"advantages", "sampling_logprobs", *rl.inputs.needs}):
+            if "logprobs" in name:
+                # Log-ratios lie well inside or outside any usual clip, where rounding can't flip them.
+                steps = torch.tensor([-0.7, -0.03, 0.02, 0.04, 0.6])[
+                    torch.randint(5, tokens.shape, generator=generator)
+                ]
+                batch[name] = (logprobs + steps).clamp(max=-1e-3)
+            else:
+                batch[name] = torch.randn(tokens.shape, generator=generator)
+        if "teacher_topk_ids" in batch and (teaching := rl.objective.total().teaching):
+            stored = torch.randn(*tokens.shape, VOCAB, generator=generator).log_softmax(-1)
+            batch["teacher_topk_logprobs"], batch["teacher_topk_ids"] = stored.topk(min(teaching.top_k, VOCAB))
+        if rl.objective.total().couples:
+            batch["reward"] = torch.randn(count, generator=generator)
+        return batch
+
+    @torch.no_grad()
+    def samples(self, batch: dict[str, Tensor]) -> list[dict[str, object]]:
+        """The same batch, as the Engine takes it."""
+        samples = []
+        names = list(self.teachers) or [None]
+        for row, length in enumerate(batch["lengths"]):
+            sample: dict[str, object] = {
+                name: values[row, :length] for name, values in batch.items() if values.ndim > 1
+            }
+            sample["teacher"] = names[row % len(names)]
+            if "reward" in batch:
+                sample |= {"reward": batch["reward"][row], "group": 0}
+            if self.job.rl.router_replay:
+                with _Detour(self.policy.shape) as detour:
+                    self.policy.logits(batch["tokens"][row, None])
+                sample[ROUTES] = detour.routes()[:length]
+            samples.append(sample)
+        return samples
+
+    def loss_and_gradients(self, batch: dict[str, Tensor]) -> tuple[float, dict[str, Tensor]]:
+        fields = self._fields(batch)
+        head = self.value_head.requires_grad_()
+        is_shared = self.job.rl.critic is not None and self.job.rl.critic.kind == "head"
+        if self.critic is not None:
+            with self._routing() if is_shared else nullcontext():
+                values = self.critic.states(batch["tokens"]) @ head[:-1] + head[-1]
+            fields["values"] = values.detach().requires_grad_()
+        total = loss = self.job.rl.objective(**fields)[0]
+        if self.job.config.aux_loss_coeff and self.policy.shape.num_experts:
+            imbalances = [
+                self._imbalance(ids[: n - 1]) for ids, n in zip(batch["tokens"], batch["lengths"], strict=True)
+            ]
+            total = loss + self.job.config.aux_loss_coeff * torch.stack(imbalances).mean()
+        if self.critic is None:
+            return loss.item(), self.policy.gradients(total)
+
+        through_values = (values * torch.autograd.grad(total, fields["values"], retain_graph=True)[0]).sum()
+        gradients = {"critic.value_head": torch.autograd.grad(through_values, head, retain_graph=True)[0]}
+        if is_shared:
+            return loss.item(), gradients | self.policy.gradients(total + through_values)
+        gradients |= {f"critic.{name}": tensor for name, tensor in self.critic.gradients(through_values).items()}
+        return loss.item(), gradients | self.policy.gradients(total)
+
+    def _fields(self, batch: dict[str, Tensor]) -> dict[str, Any]:
+        tokens, temperature = batch["tokens"], self.job.rl.temperature
+        fields: dict[str, Any] = {name: values for name, values in batch.items() if name not in ("lengths", "tokens")}
+        with self._routing():
+            logits = self.policy.logits(tokens)
+        if not self.job.rl.objective.total().teaching:
+            everything = (logits / temperature).log_softmax(-1)
+            fields["logprobs"] = everything.gather(2, tokens[..., None])[..., 0]
+            return fields | {"entropy": -(everything.exp() * everything).sum(-1)}
+        if self.teachers:
+            taught = [teacher.logits(tokens).detach() for teacher in self.teachers.values()]
+            fields["teacher_logits"] = torch.stack([taught[row % len(taught)][row] for row in range(len(tokens))])
+        return fields | {"logits": logits, "targets": tokens, "temperature": temperature}
+
+    def _routing(self) -> AbstractContextManager[object]:
+        return _Detour(self.policy.shape) if self.job.rl.router_replay else nullcontext()
+
+    def _imbalance(self, tokens_S: Tensor) -> Tensor:
+        """One sample's balancing loss, summed over the layers."""
+        shape, total = self.policy.shape, torch.zeros(())
+        with self._routing():
+            routers = self.policy.router_logits(tokens_S)
+        for router_SE in routers:
+            scores_SE = balancing_scores(router_SE, shape["moe_router_score_function"])
+            chosen = scores_SE.topk(shape.moe_router_topk or 1).indices.flatten()
+            load_E = torch.bincount(chosen, minlength=scores_SE.shape[1]) / len(chosen)
+            total = total + len(load_E) * (load_E * scores_SE.mean(0)).sum()
+        return total
+
+
+class _Detour(TorchFunctionMode):
+    """Within it, any router passes over its best expert. So the Engine agrees only if it replays those routes."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self._shape = shape
+        self._chosen: list[Tensor] = []
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Sequence[Tensor] = (), kwargs: dict | None = None
+    ) -> object:
+        is_routing = func is torch.topk and args[0].shape[1:] == (self._shape.num_experts,)
+        if not is_routing:
+            return func(*args, **(kwargs or {}))
+        scores_SE, count = args[0], self._shape.moe_router_topk or 1
+        chosen_SK = scores_SE.argsort(descending=True)[:, : count + 1][:, -count:]
+        self._chosen.append(chosen_SK)
+        return torch.return_types.topk((scores_SE.gather(1, chosen_SK), chosen_SK))
+
+    def routes(self) -> Tensor:
+        """[positions, layers, experts of a token] of one sequence."""
+        chosen = iter(self._chosen)
+        layers = [
+            next(chosen) if is_moe else torch.full_like(self._chosen[0], -1) for is_moe in self._shape.expert_layers
+        ]
+        return torch.stack(layers, 1).cpu()

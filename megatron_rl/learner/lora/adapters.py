@@ -1,0 +1,243 @@
+"""Adapters on Megatron's linear layers.
+
+In a column-parallel layer A is replicated and B is sharded; in a row-parallel one it is the other way round. Only
+the rank's few numbers a token cross between ranks. Megatron fuses q, k and v, and gate and up, so one layer may have
+several adapters.
+"""
+
+import itertools
+import math
+from functools import partial
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from torch import Tensor
+
+from megatron_rl.base.errors import require
+from megatron_rl.distributed import ranks
+from megatron_rl.learner.lora.peft_folder import PREFIX, load_tensors
+from megatron_rl.learner.lora.plan import LoraPlan
+from megatron_rl.models.spec import ModelSpec
+from megatron_rl.schedule.batching.packing import MicroBatch
+from megatron_rl.schedule.model import Model, Output
+from megatron_rl.schedule.output_layer import unwrap
+from megatron_rl.weights.checkpoint import Entries
+from megatron_rl.weights.load import load_weights
+from megatron_rl.weights.shards import ADAPTER, Shard, TensorSlice, shards_of
+
+
+class Adapter(torch.nn.Module):
+    """This rank's part of one module's A and B."""
+
+    def __init__(
+        self, name: str, base: Tensor, pieces: list[TensorSlice], plan: LoraPlan, config: TransformerConfig
+    ) -> None:
+        super().__init__()
+        self.name = name
+        self.scale = plan.scale
+        self.is_expert = ".experts." in name
+        self._sequence_parallel = config.sequence_parallel
+        self._group = parallel_state.get_tensor_model_parallel_group()
+        if self.is_expert:
+            self._group = parallel_state.get_expert_tensor_parallel_group()
+        self._is_output = name == "lm_head"
+        self._pieces = sorted(pieces, key=lambda piece: piece.start)  # in the order of B's rows
+        rows = len(base) if self._is_output or pieces[0].axis else sum(piece.length for piece in pieces)
+        self.axis = None  # along which the base is sharded
+        if self._group.size() > 1 and (self._is_output or (rows, base.shape[1]) != plan.modules[name]):
+            self.axis = 0 if self._is_output else pieces[0].axis
+        self.lora_A = torch.nn.Parameter(base.new_zeros(plan.rank, base.shape[1]))
+        self.lora_B = torch.nn.Parameter(base.new_zeros(rows, plan.rank))
+        self.reference: tuple[Tensor, Tensor] | None = None  # A and B as training began, if they were not fresh
+        self.columns = None  # of the base's output, for each of B's rows, unless they are all of them in order
+        if rows != len(base):
+            spans = [torch.arange(p.offset, p.offset + p.length) for p in self._pieces]
+            self.columns = ranks.to_device(torch.cat(spans))
+        for axis, factor in enumerate((self.lora_B, self.lora_A)):
+            is_replicated = self.axis != axis and self._group.size() > 1
+            vars(factor).update(tensor_model_parallel=not is_replicated, partition_dim=axis, partition_stride=1)
+            vars(factor)["allreduce"] = getattr(base, "allreduce", True)
+            # Each TP rank then uses it on its own tokens, and this mark makes Megatron sum the gradient.
+            vars(factor)["sequence_parallel"] = is_replicated and self._sequence_parallel and not self.is_expert
+
+    def forward(self, states: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        """Compute the update with these two factors: the trained A and B, or the reference's."""
+        if self.is_expert and self.axis is not None:
+            # The dispatcher does an expert's collectives, so only the replicated factor's gradient is left to sum.
+            summed = partial(tensor_parallel.copy_to_tensor_model_parallel_region, group=self._group)
+            first, second = (summed(first), second) if self.axis == 0 else (first, summed(second))
+        inner = F.linear(states, first) * self.scale
+        if not self.is_expert and self.axis is not None:
+            inner = _BETWEEN_FACTORS[self.axis, self._sequence_parallel](inner)
+        return F.linear(inner, second)
+
+    def update_of(self, piece: TensorSlice) -> Tensor:
+        """What merging adds to a piece of the base."""
+        before = sum(other.length for other in self._pieces if other.start < piece.start)
+        rows = slice(None) if piece.axis else slice(before, before + piece.length)
+        return self.scale * self.lora_B.detach()[rows].float() @ self.lora_A.detach().float()
+
+    def entries(self) -> Entries:
+        replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+        if self.is_expert:
+            replica = parallel_state.get_expert_data_parallel_rank()
+        entries: Entries = {}
+        for axis, letter in enumerate("BA"):
+            key, is_sharded = f"{ADAPTER}{PREFIX}{self.name}.lora_{letter}.weight", self.axis == axis
+            if is_sharded and letter == "B" and self._has_scattered_rows():
+                entries[key] = ShardedTensorFactory(key, self.lora_B, self._in_blocks, torch.cat, (0, 0, replica))
+                continue
+            entries[key] = ShardedTensor.from_rank_offsets(
+                key,
+                getattr(self, f"lora_{letter}"),
+                *([(axis, self._group.rank(), self._group.size())] if is_sharded else []),
+                replica_id=(0, 0 if is_sharded else self._group.rank(), replica),
+                allow_shape_mismatch=self._is_output and letter == "B",
+            )
+        return entries
+
+    def _has_scattered_rows(self) -> bool:
+        """Tell whether B's rows lie apart in the whole, as in Gated DeltaNet, which shards q, k and v one by one."""
+        return any(a.start + a.length != b.start for a, b in itertools.pairwise(self._pieces))
+
+    def _in_blocks(self, key: str, rows: Tensor, replica_id: tuple[int, ...], _: object) -> list[ShardedTensor]:
+        """Describe scattered rows as blocks of one size, since a checkpoint's shards must form a regular grid."""
+        size = math.gcd(*(piece.length for piece in self._pieces))
+        count = self._pieces[0].shape[0] // size
+        starts = [start for p in self._pieces for start in range(p.start, p.start + p.length, size)]
+        return [
+            ShardedTensor.from_rank_offsets(key, block, (0, start // size, count), replica_id=replica_id)
+            for start, block in zip(starts, rows.split(size), strict=True)
+        ]
+
+
+# By the base's sharded axis, and whether the sequence is sharded.
+_BETWEEN_FACTORS = {
+    (0, False): tensor_parallel.copy_to_tensor_model_parallel_region,
+    (0, True): tensor_parallel.gather_from_sequence_parallel_region,
+    (1, False): tensor_parallel.reduce_from_tensor_model_parallel_region,
+    (1, True): tensor_parallel.reduce_scatter_to_sequence_parallel_region,
+}
+
+
+class Adapters(torch.nn.ModuleList):
+    """All of one chunk's. They stand beside its layers, whose own state stays as it was."""
+
+    as_reference = False  # Then each adapter acts as it did when training began.
+
+    def sharded_state_dict(self, *_: object, **__: object) -> Entries:
+        return {key: entry for adapter in self for key, entry in cast(Adapter, adapter).entries().items()}
+
+    def add_to_output(
+        self,
+        held: dict[str, list[Adapter]],
+        layer: MegatronModule,
+        arguments: tuple,
+        output: tuple[Tensor, Tensor | None],
+    ) -> tuple[Tensor, Tensor | None] | None:
+        """`held` has the adapters of each of the layer's weights. Grouped experts have one weight each."""
+        if self.as_reference and cast(Adapter, self[0]).reference is None:
+            return None
+        states = _normalised(layer, arguments[0])
+        if "weight" in held:
+            return self._with_updates(output[0], states, held["weight"]), output[1]
+        sizes = [int(size) for size in arguments[1]]
+        parts = enumerate(zip(output[0].split(sizes), states.split(sizes), strict=True))
+        updated = [self._with_updates(*part, held.get(f"weight{number}", [])) for number, part in parts]
+        return torch.cat(updated), output[1]
+
+    def _with_updates(self, output: Tensor, states: Tensor, adapters: list[Adapter]) -> Tensor:
+        for adapter in adapters:
+            factors = adapter.reference if self.as_reference else (adapter.lora_A, adapter.lora_B)
+            assert factors is not None
+            update = adapter(states, *factors).to(output.dtype)
+            output = output + update if adapter.columns is None else output.index_add(-1, adapter.columns, update)
+        return output
+
+
+def _normalised(layer: MegatronModule, states: Tensor) -> Tensor:
+    """Transformer Engine's layer may hold the norm before it, and doesn't show its result."""
+    weight = getattr(layer, "layer_norm_weight", None)
+    if weight is None:
+        return states
+    weight = weight.float() + layer.zero_centered_gamma
+    return F.rms_norm(states.float(), weight.shape, weight, layer.eps).to(states.dtype)
+
+
+def adapt(model: Model, architecture: ModelSpec, plan: LoraPlan, seed: int) -> None:
+    """Freeze a model whose weights are set, and give it its adapters."""
+    shards = {shard.weight: shard for shard in shards_of(model, architecture)}
+    for core in model.unwrapped_chunks():
+        core.requires_grad_(False)
+        adapters = Adapters()
+        for path, layer in list(core.named_modules()):
+            held: dict[str, list[Adapter]] = {}
+            for key, weight in layer.named_parameters(recurse=False):
+                pieces = shards[weight].pieces
+                names = ["lm_head"] if path == "output_layer" else [p.name.removesuffix(".weight") for p in pieces]
+                for name in filter(plan.modules.__contains__, dict.fromkeys(names)):
+                    own = [piece for piece in pieces if piece.name == f"{name}.weight"]
+                    adapter = Adapter(name, weight, own, plan, model.config)
+                    adapters.append(adapter)
+                    held.setdefault(key, []).append(adapter)
+            if held:
+                layer.register_forward_hook(partial(adapters.add_to_output, held), prepend=True)
+        core.adapters = adapters
+        if core.pre_process:
+            # Recomputation and the pipeline both skip backward where an input needs no gradient.
+            core.embedding.register_forward_hook(_needing_gradient)
+    load_weights([shard for shard in shards_of(model, architecture) if shard.weight.requires_grad], plan.reader(seed))
+    if plan.file is not None:
+        tensors = load_tensors(plan.file)
+        with ranks.all_ranks_raise():
+            _check_base_copies(list(shards.values()), tensors)
+        set_reference(model, is_adapted=True)
+
+
+def _check_base_copies(shards: list[Shard], tensors: dict[str, Tensor]) -> None:
+    """Compare the base with PEFT's copies of the embedding and the output layer, which PEFT would load over it."""
+    for shard in shards:
+        for piece in shard.pieces:
+            if (copy := tensors.get(PREFIX + piece.name)) is None:
+                continue
+            ours = shard.values(piece).float().cpu()
+            require(
+                torch.allclose(copy[piece.of_whole()].float(), ours, rtol=2**-7, atol=1e-6),  # Either may be in bf16.
+                f"lora.adapter: it holds a {piece.name} that is not this model's. Name its own base in hf_model, or "
+                "merge it with PEFT's merge_and_unload and name the result there.",
+            )
+
+
+def adapters_of(model: Model) -> list[Adapter]:
+    """List this rank's adapters. Every rank must call this, since it waits for their weights."""
+    return [adapter for core in model.unwrapped_chunks() for adapter in core.adapters]
+
+
+def set_reference(model: Model, *, is_adapted: bool) -> None:
+    """Make the reference a frozen copy of the present adapters, or else the bare base."""
+    for adapter in adapters_of(model):
+        adapter.reference = (adapter.lora_A.detach().clone(), adapter.lora_B.detach().clone()) if is_adapted else None
+
+
+def _needing_gradient(embedding: MegatronModule, arguments: object, output: Tensor) -> Tensor:
+    return output.detach().requires_grad_().clone() if torch.is_grad_enabled() else output
+
+
+class StartingPolicy(Model):
+    """The policy with its adapters as they began. It is the reference, and needs no second copy of the base."""
+
+    def __init__(self, policy: Model) -> None:
+        super().__init__(policy.chunks, fused=policy.fused)
+        self._policy = policy
+
+    def run(self, chunk: MegatronModule, micro_batch: MicroBatch) -> Output:
+        adapters = unwrap(chunk).adapters
+        adapters.as_reference = True
+        try:
+            return self._policy.run(chunk, micro_batch)
+        finally:
+            adapters.as_reference = False

@@ -1,0 +1,59 @@
+"""The base weights with the adapters added in, and what rounding that sum loses."""
+
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from megatron_rl.base.errors import warn
+from megatron_rl.distributed import ranks
+from megatron_rl.learner.lora.adapters import adapters_of
+from megatron_rl.schedule.model import Model
+from megatron_rl.weights.shards import Shard
+
+_NEGLIGIBLE_ERROR = 0.01
+
+
+def merged(model: Model, shards: list[Shard]) -> list[Shard]:
+    """Return the base's shards, which then read as if the adapters were part of them."""
+    adapters = {f"{adapter.name}.weight": adapter for adapter in adapters_of(model)}
+    updates = {name: adapter.update_of for name, adapter in adapters.items()}
+    return [replace(shard, updates=updates) for shard in shards if not shard.weight.requires_grad]
+
+
+def warn_of_rounding(shards: list[Shard]) -> None:
+    """Say how much of the adapters' update the `merged` shards lose in half precision. Every rank must call this."""
+    squares = torch.zeros(2, device=ranks.device())  # of the rounding error, and of the update
+    for shard in shards:
+        is_rounded = (shard.whole_dtype or shard.weight.dtype) != torch.float32
+        for piece in shard.pieces:
+            if shard.is_main and is_rounded and piece.name in shard.updates:
+                update = shard.updates[piece.name](piece)
+                kept = shard.values(piece).float() - piece.of_shard(shard.weight).float()
+                squares += torch.stack([(kept - update).square().sum(), update.square().sum()])
+    error, update_size = (
+        math.sqrt(sum(column)) for column in zip(*ranks.all_gather_object(squares.tolist()), strict=True)
+    )
+    if error > _NEGLIGIBLE_ERROR * update_size and ranks.is_first():
+        warn(
+            f"export: rounding the merged weights to half precision loses {error / update_size:.0%} of the adapters' "
+            "update, by norm. To keep all of it, export with --adapter or --float32 (in the Engine, adapter=True or "
+            "float32=True)."
+        )
+
+
+def in_float32(shards: list[Shard]) -> list[Shard]:
+    """Return shards that read as float32, so that merging rounds nothing."""
+    return [replace(shard, whole_dtype=torch.float32) for shard in shards]
+
+
+def declare_float32(directory: Path) -> None:
+    """Set an export's config.json to float32. Otherwise transformers would round the weights as it loads them."""
+    path = directory / "config.json"
+    config = json.loads(path.read_bytes())
+    for section in (config, config.get("text_config", {})):
+        for key in section.keys() & {"dtype", "torch_dtype"}:
+            section[key] = "float32"
+    path.write_text(json.dumps(config, indent=2) + "\n")

@@ -1,0 +1,158 @@
+"""Which modules get an adapter, and how PEFT's files name them."""
+
+import json
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron_rl.base.errors import require, suggest
+from megatron_rl.base.options import at_least, at_most
+from megatron_rl.learner.lora.peft_folder import (
+    CONFIG,
+    NESTED_TEXT_MODEL,
+    PREFIX,
+    TEXT_MODEL,
+    load_tensors,
+    read_folder,
+)
+from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.spec import ModelSpec, Twin
+from megatron_rl.weights.export import blank_model
+from megatron_rl.weights.load import Reader
+
+_ROLES = (
+    "q", "k", "v", "o", "gate", "up", "down", "q_down", "q_up", "kv_down", "kv_up",
+    "linear_qkv", "linear_z", "linear_beta", "linear_alpha", "linear_out",
+)  # fmt: skip
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraOptions:
+    """The keys under `rl.lora`."""
+
+    rank: int = 16
+    """The inner size of each adapter, up to 4096."""
+    alpha: float | None = None
+    """An adapter's output is scaled by alpha / rank. By default it is twice the rank."""
+    targets: list[str] = field(default_factory=list)
+    """The ends of module names, as in PEFT, or `experts`. By default, all linear layers but the output layer."""
+    adapter: str | None = None
+    """A PEFT folder or hub name to start from. It gives the rank, alpha and targets, and it is the reference."""
+
+    def __post_init__(self) -> None:
+        at_least(self, 0, "rank", "alpha", strictly=True)
+        at_most(self, 4096, "rank")
+        is_described = self.targets or self.alpha or self.rank != LoraOptions.rank
+        require(not (self.adapter and is_described), "adapter: it gives the rank, alpha and targets. Remove those.")
+
+
+@dataclass(frozen=True)
+class LoraPlan:
+    """The shape [out, in] of each adapted module, by its name in transformers."""
+
+    modules: dict[str, tuple[int, ...]]
+    targets: list[str]  # as PEFT's config names them
+    rank: int
+    scale: float
+    file: Path | None = None  # of the adapter to start from
+    has_vision_model: bool = False  # in the class that the base's folder names
+
+    @property
+    def parameters(self) -> int:
+        return self.rank * sum(map(sum, self.modules.values()))
+
+    def summary(self) -> dict[str, object]:
+        return {"rank": self.rank, "scale": self.scale, "targets": self.targets}
+
+    def reader(self, seed: int) -> Reader:
+        if self.file is None:
+            return partial(_fresh, seed=seed)
+        tensors = load_tensors(self.file)
+        return lambda name, _: tensors[name]
+
+    def exported_name(self, name: str) -> str:
+        """Rename a module, or an adapter's tensor, for the class that the base's folder names."""
+        for prefix in (PREFIX, ""):
+            if self.has_vision_model and name.startswith(prefix + TEXT_MODEL):
+                return prefix + NESTED_TEXT_MODEL + name.removeprefix(prefix + TEXT_MODEL)
+        return name
+
+    def write_config(self, directory: Path, base_model: str | None) -> None:
+        config: dict[str, object] = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base_model,
+        }
+        alpha = self.scale * self.rank
+        config |= {"r": self.rank, "lora_alpha": int(alpha) if alpha.is_integer() else alpha}
+        # With whole names, PEFT refuses the text model's class, where it would otherwise load none of the tensors.
+        targets = [self.exported_name(name) for name in self.modules] if self.has_vision_model else self.targets
+        (directory / CONFIG).write_text(json.dumps(config | {"target_modules": targets}, indent=2) + "\n")
+
+
+def _fresh(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
+    """PEFT's start, from the seed and the name alone: A is uniform, and B is 0."""
+    if ".lora_B." in name:
+        return torch.zeros(shape)
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])
+
+
+def plan_lora(options: LoraOptions | None, a: Arguments, architecture: ModelSpec) -> tuple[LoraPlan | None, ModelSpec]:
+    """The architecture comes back untied if the output layer is adapted, since it then parts from the embedding."""
+    if options is None:
+        return None, architecture
+    twin = architecture.require_hf_config("lora")
+    require(
+        architecture.shape.num_query_groups % a.tensor_model_parallel_size == 0,
+        "lora: every TP rank needs a query group of its own. Lower tensor_model_parallel_size.",
+    )
+    head = twin.family.names["output"]
+    linears = _linear_modules(twin)
+    if options.adapter:
+        size = (architecture.shape.vocab_size, architecture.shape.hidden_size)
+        folder = read_folder(options.adapter, linears, {twin.family.names["embedding"]: size, head: size})
+        file, rank, scale, chosen = folder.file, folder.rank, folder.scale, folder.modules
+    else:
+        file, rank, scale = None, options.rank, (options.alpha or 2 * options.rank) / options.rank
+        chosen = _matching(options.targets, linears) if options.targets else linears.keys() - {head}
+    require(chosen, f"lora: {architecture.kind} has no linear layer that an adapter fits. Train all of its weights.")
+    ends = sorted({name.rpartition(".")[2] for name in chosen})
+    targets = ends if _matching(ends, linears) == chosen else sorted(chosen)
+    if head in chosen and twin.config.tie_word_embeddings:
+        twin.config.tie_word_embeddings = False
+        architecture = ModelSpec(twin.family.shape(twin.config), twin)
+    modules = {name: linears[name] for name in sorted(chosen)}
+    return LoraPlan(modules, targets, rank, scale, file, twin.has_vision_model), architecture
+
+
+def _linear_modules(twin: Twin) -> dict[str, tuple[int, ...]]:
+    family = twin.family
+    held = blank_model(twin, torch.float32, torch.device("meta")).state_dict()
+    # PEFT has no name for a part of a tensor that the files hold fused.
+    tensors = (
+        family.plain(held) if family.stores_plain_tensors else {k: held[k] for k in held.keys() & family.plain(held)}
+    )
+    ends = (family.names["output"], *(f".{family.names[role]}" for role in _ROLES if role in family.names))
+    found = {name.removesuffix(".weight"): tuple(tensor.shape) for name, tensor in tensors.items()}
+    return {name: shape for name, shape in found.items() if name.endswith(ends)}
+
+
+def _matching(targets: list[str], linears: Mapping[str, object]) -> set[str]:
+    chosen: set[str] = set()
+    for target in targets:
+        found = {
+            name
+            for name in linears
+            if f".{name}".endswith(f".{target}") or (target == "experts" and ".experts." in name)
+        }
+        known = {name.rpartition(".")[2] for name in linears}
+        require(found, f"lora.targets: the model has no linear layer '{target}'. {suggest(target, known)}")
+        chosen |= found
+    return chosen

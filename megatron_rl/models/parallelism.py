@@ -1,0 +1,199 @@
+"""Every rule that a parallel layout must meet, checked before anything is built."""
+
+import contextlib
+import math
+from dataclasses import replace
+from typing import TypeVar
+
+from megatron.core.transformer.enums import LayerType
+from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
+
+from megatron_rl.base import compat
+from megatron_rl.base.errors import MissingHereError, raise_all, require, warn
+from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.families.family import Shape
+
+A = TypeVar("A", bound=Arguments)
+
+
+def fewest_ranks(a: Arguments) -> int:
+    dense = a.tensor_model_parallel_size * a.context_parallel_size
+    experts = a.expert_model_parallel_size * (a.expert_tensor_parallel_size or a.tensor_model_parallel_size)
+    return math.lcm(dense, experts) * a.pipeline_model_parallel_size
+
+
+def data_parallel_size(a: Arguments, world_size: int) -> int:
+    require(
+        world_size % fewest_ranks(a) == 0,
+        f"The layout (TP {a.tensor_model_parallel_size}, PP {a.pipeline_model_parallel_size}, CP "
+        f"{a.context_parallel_size}, EP {a.expert_model_parallel_size}) needs a multiple of {fewest_ranks(a)} ranks, "
+        f"but there are {world_size}. Change --nproc or the launcher's count, or the parallel sizes.",
+    )
+    return world_size // (a.tensor_model_parallel_size * a.pipeline_model_parallel_size * a.context_parallel_size)
+
+
+def with_required_settings(a: A, shape: Shape) -> A:
+    """Fill in the default precision, and the settings that this model needs under this layout."""
+    if a.bf16 is None:
+        a = replace(a, bf16=not a.fp16 and compat.has_bf16_gpu())
+    if a.optimizer_cpu_offload:
+        a = replace(a, use_distributed_optimizer=True)  # Megatron offloads only that one.
+    if shape.num_experts or shape["multi_latent_attention"]:
+        a = replace(a, sequence_parallel=True)  # Without it, Megatron refuses MoE, and gets MLA's gradient wrong.
+    if shape.num_experts and shape.add_bias_linear and a.expert_tensor_parallel_size is None:
+        a = replace(a, expert_tensor_parallel_size=1)
+    return a
+
+
+def even_split(layers: int, stages: int) -> list[int]:
+    return [layers // stages + (stage < layers % stages) for stage in range(stages)]
+
+
+def virtual_stages(a: Arguments, shape: Shape) -> int | None:
+    count = len(split(a, shape)) // a.pipeline_model_parallel_size
+    return count if count > 1 else None
+
+
+def layers_by_stage(a: Arguments, shape: Shape) -> list[int]:
+    """Of each rank in the pipeline."""
+    size = a.pipeline_model_parallel_size
+    return [sum(split(a, shape)[rank::size]) for rank in range(size)]
+
+
+def split(a: Arguments, shape: Shape) -> list[int]:
+    """The layers of each stage, virtual ones included, in the model's order."""
+    layers, stages = shape.num_layers, a.pipeline_model_parallel_size
+    first, last = ([n] if n else [] for n in (a.decoder_first_pipeline_num_layers, a.decoder_last_pipeline_num_layers))
+    size = a.num_layers_per_virtual_pipeline_stage
+    require(
+        stages > 1 or not (first or last or size),
+        "pipeline_model_parallel_size: virtual or uneven stages need it to be 2 or more. Raise it, or remove them.",
+    )
+    if stages > 1 and not (first or last) and (described := _described_split(a, layers)):
+        return described
+    left, middle = layers - sum(first + last), stages - len(first + last)
+    require(
+        (left >= middle and left % middle == 0) if middle else left == 0,
+        f"pipeline_model_parallel_size: {left} layers don't divide over {middle} stages. Choose a divisor, or set "
+        "decoder_first_pipeline_num_layers and decoder_last_pipeline_num_layers.",
+    )
+    if not size:
+        return first + [left // max(middle, 1)] * middle + last
+    require(not (first or last), "num_layers_per_virtual_pipeline_stage: it needs even stages. Remove one setting.")
+    require(
+        left // middle % size == 0,
+        f"num_layers_per_virtual_pipeline_stage: {size} doesn't divide a stage's {left // middle} layers. "
+        "Choose a divisor.",
+    )
+    return [size] * (layers // size)
+
+
+def _described_split(a: Arguments, layers: int) -> list[int] | None:
+    """By Megatron's other ways to split a pipeline. One that was written for another pipeline size is passed over."""
+    stages = a.pipeline_model_parallel_size
+    ends = (a.account_for_embedding_in_pipeline_split, a.account_for_loss_in_pipeline_split)
+    found = []
+    if text := a.pipeline_model_parallel_layout:
+        key = "pipeline_model_parallel_layout"
+        with contextlib.suppress(AssertionError, ValueError):
+            found = [stage.count(LayerType.decoder) for stage in PipelineParallelLayerLayout.parse_str_to_list(text)]
+    elif a.num_virtual_stages_per_pipeline_rank or any(ends):
+        key = "num_virtual_stages_per_pipeline_rank or account_for_*_in_pipeline_split"
+        count = stages * (a.num_virtual_stages_per_pipeline_rank or 1)
+        size = a.num_layers_per_virtual_pipeline_stage or max(1, (layers + sum(ends)) // count)
+        found = [size] * max(2, (layers + sum(ends)) // size)
+        found[0] -= ends[0]
+        found[-1] -= ends[1]
+    else:
+        return None
+    if sum(found) == layers and len(found) % stages == 0:
+        return found
+    warn(f"{key}: it doesn't fit {layers} layers on {stages} stages, so the stages are even. Correct it, or remove it.")
+    return None
+
+
+def check_shards(a: Arguments, shape: Shape, model: str = "the model") -> None:
+    tp, groups = a.tensor_model_parallel_size, shape.num_query_groups
+    expert_tp = a.expert_tensor_parallel_size or tp
+    by_tp = {"num_attention_heads": shape.num_attention_heads}
+    if tp % groups:  # Ranks beyond the number of groups share one.
+        by_tp["num_query_groups"] = groups
+    if not all(shape.expert_layers):
+        by_tp["ffn_hidden_size"] = shape.ffn_hidden_size
+    by_tp["moe_shared_expert_intermediate_size"] = shape["moe_shared_expert_intermediate_size"] or 0
+    if shape["multi_latent_attention"]:
+        by_tp |= {name: shape[name] or 0 for name in ("q_lora_rank", "kv_lora_rank", "qk_pos_emb_head_dim")}
+    cuts = [("tensor_model_parallel_size", tp, *pair) for pair in by_tp.items()]
+    if any(shape.linear_layers):
+        heads = ("linear_num_key_heads", shape["linear_num_key_heads"])
+        cuts.append(("tensor_model_parallel_size x context_parallel_size", tp * a.context_parallel_size, *heads))
+    if shape.num_experts:
+        cuts.append(("expert_model_parallel_size", a.expert_model_parallel_size, "num_experts", shape.num_experts))
+        cuts.append(("expert_tensor_parallel_size", expert_tp, "moe_ffn_hidden_size", shape.moe_ffn_hidden_size or 0))
+    raise_all(
+        f"{key}: {size} doesn't divide {model}'s {name}, {total}. Choose a divisor."
+        for key, size, name, total in cuts
+        if total % size
+    )
+    require(
+        shape.num_attention_heads % groups == 0,
+        f"num_query_groups: it must divide num_attention_heads, {shape.num_attention_heads}. Choose a divisor.",
+    )
+    require(
+        tp == 1 or a.sequence_parallel or not (shape.num_experts or shape["multi_latent_attention"]),
+        f"sequence_parallel: {model}'s experts or latent attention need it under TP. Set it to true.",
+    )
+    require(
+        expert_tp == 1 or not (shape.num_experts and shape.add_bias_linear),
+        f"expert_tensor_parallel_size: Megatron can't split {model}'s experts, which have biases. Set it to 1.",
+    )
+
+
+def check_layout(a: Arguments, shape: Shape) -> None:
+    check_shards(a, shape)
+    split(a, shape)
+    experts = shape.num_experts
+    require(
+        experts or a.expert_model_parallel_size == 1,
+        "expert_model_parallel_size: the model has no experts. Set it to 1.",
+    )
+    require((shape.moe_router_topk or 0) <= (experts or 0), "moe_router_topk: it exceeds num_experts. Lower it.")
+
+
+def check_release(shape: Shape) -> None:
+    if any(shape.linear_layers) and not compat.has_linear_attention():
+        raise MissingHereError(
+            "experimental_attention_variant: linear attention needs megatron-core 0.21, and so Python 3.12. Upgrade."
+        )
+
+
+def uses_transformer_engine(a: Arguments) -> bool:
+    usable = compat.has_transformer_engine()
+    if a.spec == ["local"]:
+        return False
+    if a.transformer_impl != "transformer_engine":
+        is_default = a.transformer_impl is None and (a.bf16 or a.fp16)
+        return is_default and usable and compat.fuses_packed_attention()
+    require(
+        compat.fused_attention_takes(a.dtype) or a.context_parallel_size == 1,
+        "transformer_impl: Transformer Engine has no context parallelism in float32. Set bf16, or use local.",
+    )
+    if not usable:
+        raise MissingHereError(
+            "transformer_impl: Transformer Engine needs a GPU and its package. Install it with `pip install "
+            "--no-build-isolation 'transformer-engine[pytorch]'`, or set transformer_impl to local."
+        )
+    return True
+
+
+def check_attention(a: Arguments, *, packing: bool) -> None:
+    if uses_transformer_engine(a) and packing and not compat.fuses_packed_attention():
+        raise MissingHereError(
+            "transformer_impl: before Hopper, Transformer Engine needs flash-attn for packed rows. Install it with "
+            "`pip install --no-build-isolation flash-attn`, set transformer_impl to local, or turn packing off."
+        )
+
+
+def padded_vocab_size(a: Arguments, vocab_size: int) -> int:
+    multiple = a.make_vocab_size_divisible_by * a.tensor_model_parallel_size
+    return -(-vocab_size // multiple) * multiple

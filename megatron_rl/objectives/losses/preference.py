@@ -1,0 +1,104 @@
+"""DPO. Its loss couples two samples, wherever the plan puts them, so each pair's slope is settled beforehand."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_rl.base.errors import InputError, require
+from megatron_rl.base.options import at_least
+from megatron_rl.objectives.loss import Loss, register_loss
+from megatron_rl.objectives.terms import Coupled, Sequences, Term
+from megatron_rl.objectives.tokens import Tokens
+
+
+@dataclass(frozen=True)
+class _Member:
+    """All that other ranks learn of a sample."""
+
+    group: Hashable
+    reward: float
+    gain: float  # its log-prob less the reference's
+    size: float  # the sum of its mask
+
+
+@register_loss("dpo")
+@dataclass(frozen=True, kw_only=True)
+class DPO(Loss):
+    """The mean over pairs, whatever the aggregation. A group pairs off in order, and the higher reward is chosen."""
+
+    beta: float = 0.1
+    needs = ("reference_logprobs",)
+
+    def __post_init__(self) -> None:
+        at_least(self, 0, "beta", strictly=True)
+
+    def as_term(self, name: str) -> Term:
+        return replace(super().as_term(name), couple=self._couple)
+
+    def per_token(self, tokens: Tokens) -> Tensor:
+        return tokens.dpo_loss + tokens.dpo_slope * (tokens.logprobs - tokens.logprobs.detach())
+
+    def _couple(self, sequences: Sequences) -> Coupled:
+        members, own = sequences.peers.join(_members(sequences))
+        gains_B = torch.tensor([member.gain for member in members], dtype=torch.float64)
+        sizes_B = torch.tensor([member.size for member in members], dtype=torch.float64)
+        chosen_P, rejected_P = _pairs(members).unbind(1)
+        count = max(1, len(chosen_P))
+        margins_P = self.beta * (gains_B[chosen_P] - gains_B[rejected_P])
+
+        # A sample's tokens carry half of its pair's loss between them, and each has the slope of the whole sample.
+        losses_B, slopes_B = torch.zeros_like(gains_B), torch.zeros_like(gains_B)
+        for indices_P, sign in ((chosen_P, -1), (rejected_P, 1)):
+            losses_B[indices_P] = -F.logsigmoid(margins_P) / 2 / sizes_B[indices_P]
+            slopes_B[indices_P] = sign * self.beta * torch.sigmoid(-margins_P)
+        mask_N = sequences.fields["loss_mask"]
+        fields = {"dpo_loss": losses_B, "dpo_slope": slopes_B}
+        means = {
+            "dpo/accuracy": margins_P > 0,
+            "dpo/margin": margins_P,
+            "dpo/chosen_reward": self.beta * gains_B[chosen_P],
+            "dpo/rejected_reward": self.beta * gains_B[rejected_P],
+        }
+        return Coupled(
+            fields={name: values_B[own].to(mask_N.device)[sequences.sequence_N] for name, values_B in fields.items()},
+            share_N=mask_N.double() / count,
+            metrics={name: float(values.sum()) / count for name, values in means.items()}
+            | {"dpo/pairs": len(chosen_P)},
+        )
+
+
+def _members(sequences: Sequences) -> list[_Member]:
+    mask_N = sequences.fields["loss_mask"].double()
+    gains_N = (sequences.logprobs_N.double() - sequences.fields["reference_logprobs"]) * mask_N
+    sums_B2 = mask_N.new_zeros(len(sequences.samples), 2)
+    sums_B2.index_add_(0, sequences.sequence_N, torch.stack([gains_N, mask_N], 1))
+    members = []
+    for sample, (gain, size) in zip(sequences.samples, sums_B2.tolist(), strict=True):
+        require(
+            "reward" in sample and "group" in sample,
+            f"{sample.where}: dpo can't tell its pair. Give rows of 'prompt', 'chosen' and 'rejected'; or give the two "
+            "samples of a pair one 'group', and the chosen one the higher 'reward'.",
+        )
+        members.append(_Member(sample["group"], float(sample["reward"]), gain, size))
+    return members
+
+
+def _pairs(members: list[_Member]) -> Tensor:
+    """[pairs, 2]: the chosen and the rejected. A tie is left out, and so is a pair of which one has no loss token."""
+    waiting: dict[Hashable, int] = {}
+    pairs = []
+    for index, member in enumerate(members):
+        if member.group not in waiting:
+            waiting[member.group] = index
+            continue
+        before = waiting.pop(member.group)
+        partner = members[before]
+        if member.size and partner.size and member.reward != partner.reward:
+            pairs.append((index, before) if member.reward > partner.reward else (before, index))
+    if waiting:
+        group = next(iter(waiting))
+        raise InputError(f"dpo: the group {group!r} has a sample without a partner. Keep both of a pair in one batch.")
+    return torch.tensor(pairs, dtype=torch.long).view(-1, 2)

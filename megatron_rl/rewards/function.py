@@ -1,0 +1,165 @@
+"""A reward function, of our kind, TRL's or verl's, and the arguments that it is given."""
+
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+
+from megatron_rl.base.errors import InputError, require, suggest
+from megatron_rl.base.options import convert
+from megatron_rl.base.registry import location_of, named, short_name
+from megatron_rl.data.formats import Prompt
+from megatron_rl.data.tables import column, key
+from megatron_rl.rewards import builtin
+from megatron_rl.rewards.calls import REWARDS, Call, ignore
+from megatron_rl.rewards.inputs import RewardInput, names_reasoning_tag
+from megatron_rl.text.messages import from_json
+
+_TRL_PLURALS = {"prompt": "prompts", "completion": "completions"}
+_VERL_PLURALS = {name: f"{name}s" for name in ("data_source", "solution_str", "ground_truth", "extra_info")}
+
+
+class Reward:
+    """A function of one `completion`, or verl's `solution_str`; or of a list of them, as TRL's `completions`.
+
+    It gets the arguments that it names. A worker process finds it under `path`, once it has imported `imports`.
+    """
+
+    def __init__(
+        self, name: str, options: object, where: str, max_new_tokens: int | None, imports: Sequence[str]
+    ) -> None:
+        self.path, self.name, self._function = name, short_name(name), REWARDS.find(name, where)
+        self._where = f"{where}.{self.name}"
+        self.options = dict(convert(dict[str, object] | None, options, self._where) or {})
+        self.weight = convert(float, self.options.pop("weight", 1.0), f"{self._where}.weight")
+        require(callable(self._function), f"{self._where}: {name} is not a function. Name one.")
+        parameters = inspect.signature(self._function).parameters.values()
+        self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._is_verls = not self._named.keys().isdisjoint({"solution_str", "solution_strs"})
+        self._is_builtin = self._function in builtin.ALL.values()
+        self.imports = [] if self._is_builtin else [*imports, *_home_of_registered(name, self._function)]
+        takes_one = not self._named.keys().isdisjoint({"completion", "solution_str"})
+        takes_many = not self._named.keys().isdisjoint({"completions", "prompts", "solution_strs"})
+        self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
+        self.is_batched = not takes_one and (takes_many or self._takes_all)
+        self.is_length_penalty = self._function is builtin.length_penalty
+        self._max_new_tokens = max_new_tokens
+        for option in self.options if not self._takes_all else []:
+            require(
+                option in self._named,
+                f"{self._where}.{option}: unknown option. {suggest(option, [*self._named, 'weight'])}",
+            )
+
+    def check(self, prompt: Prompt) -> None:
+        """Find a missing column or an unusable answer before training starts."""
+        arguments = self.arguments([RewardInput(prompt, "", [])], 0)
+        for name, parameter in self._named.items():
+            is_answer = name in ("answer", "ground_truth", "ground_truths")
+            # Without its ground truth, a function with a default for it would score every completion 0.
+            is_optional = parameter.default is not parameter.empty and not (is_answer and self._is_verls)
+            if name not in arguments and not is_optional:
+                remedy = "Name its column with rl.answer_column" if is_answer else "Add that column, or set that option"
+                raise InputError(
+                    f"the reward '{self.name}' takes '{name}', which this row lacks; it has "
+                    f"{list(prompt.columns)[:20]}. {remedy}. The model's text is the argument 'completion'."
+                )
+        if self._is_builtin:
+            self._function(**arguments)
+
+    def call(self, responses: Sequence[RewardInput], step: int) -> Call:
+        """Prepare a call on these responses, of which there is one unless the reward `is_batched`."""
+        return Call(
+            reward=self.path,
+            arguments=self.arguments(responses, step),
+            batch_size=len(responses) if self.is_batched else None,
+            keys=("score", "reward") if self._is_verls else ("reward", "score"),  # verl only logs a `reward`.
+            logs_metrics=self.is_batched and (self._takes_all or "log_metric" in self._named),
+        )
+
+    def arguments(self, responses: Sequence[RewardInput], step: int) -> dict[str, object]:
+        """Collect the keyword arguments that the function takes."""
+        rows = [self._row(response) for response in responses]
+        arguments = rows[0]
+        if self.is_batched:
+            plurals = _TRL_PLURALS | (_VERL_PLURALS if self._is_verls else {})
+            names = dict.fromkeys(name for row in rows for name in row)
+            arguments = {plurals.get(name, name): [row.get(name) for row in rows] for name in names}
+            arguments["trainer_state"] = SimpleNamespace(global_step=step)
+            arguments |= {"log_extra": ignore, "log_metric": ignore}  # The worker puts in its own log_metric.
+        return {
+            name: value for name, value in (arguments | self.options).items() if self._takes_all or name in self._named
+        }
+
+    def _row(self, response: RewardInput) -> dict[str, object]:
+        prompt = response.prompt
+        if self._is_builtin:
+            # A pattern about the reasoning's tags checks the format, so it must see them.
+            pattern = column(prompt.columns, "pattern") if "pattern" in self._named else None
+            reads_reasoning = names_reasoning_tag(str(self.options.get("pattern", pattern) or ""))
+            given = {
+                "completion": response.last_turn if reads_reasoning else response.final_answer,
+                "answer": prompt.answer,
+                "pattern": pattern,
+                "generated_tokens": response.generated,
+                "max_tokens": self._max_new_tokens,
+            }
+            return {name: value for name, value in given.items() if value is not None}
+
+        # A column keeps its name, but for the one that holds the prompt's messages.
+        row: dict[str, object] = {"truncated": response.truncated, "messages": response.messages}
+        columns = dict(prompt.columns)
+        if prompt.conversation.column == "messages":
+            columns.pop("messages", None)
+        row |= columns
+        spelt = {key(name): name for name in self._named}
+        row |= {spelt[key(found)]: value for found, value in columns.items() if key(found) in spelt}
+        if prompt.answer is not None:
+            row["answer"] = prompt.answer
+            if "ground_truth" in self._named:
+                row.setdefault("ground_truth", prompt.answer)
+        if self._is_verls:
+            row |= _verls_arguments(response)
+        as_chat = self.is_batched and not isinstance(prompt.content, str)
+        completion = response.completion_messages if as_chat else response.text
+        return row | {"prompt": prompt.content, "completion": completion, "completion_ids": response.ids}
+
+
+def _home_of_registered(name: str, function: Callable[..., object]) -> list[str]:
+    """Find the module of a registered function, which the config may have imported for another key's sake."""
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    if name not in REWARDS or module is None or module.__name__ == "__main__":
+        return []
+    return [location_of(module)]
+
+
+def _verls_arguments(response: RewardInput) -> dict[str, object]:
+    columns = response.prompt.columns
+    truths = (column(columns, "ground_truth"), column(columns, "reward_model.ground_truth"), response.prompt.answer)
+    extra_info = from_json(column(columns, "extra_info")) or {}
+    if isinstance(extra_info, Mapping):
+        # verl counts the prompt, each turn of the model's, and all that follows one as another.
+        turns = itertools.groupby(message["role"] == "assistant" for message in response.completion_messages)
+        extra_info = {**extra_info, "num_turns": 1 + len(list(turns)), "rollout_reward_scores": {}}
+    arguments = {
+        "data_source": column(columns, "data_source") or response.prompt.source,
+        "solution_str": response.text,
+        "extra_info": extra_info,
+    }
+    truth = next((truth for truth in truths if truth is not None), None)
+    return arguments if truth is None else arguments | {"ground_truth": truth}
+
+
+def as_rewards(
+    spec: object, where: str = "rewards", max_new_tokens: int | None = None, imports: Sequence[str] = ()
+) -> list[Reward]:
+    """Find the rewards that a config names. `imports` are the files that it imported first."""
+    rewards = [
+        Reward(convert(str, name, where), options, where, max_new_tokens, imports)
+        for name, options in named(spec or [])
+    ]
+    require(
+        len({reward.name for reward in rewards}) == len(rewards), f"{where}: two rewards have one name. Rename one."
+    )
+    return rewards

@@ -1,0 +1,132 @@
+"""JSON over HTTP to one server, and the policy for retries."""
+
+import functools
+import json
+import os
+import ssl
+import sys
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import httpx
+import tenacity
+
+from megatron_rl.base.errors import InputError, brief, require
+
+T = TypeVar("T")
+
+_CONNECT_SECONDS = 10.0
+_QUIET_SECONDS = 60.0  # between two notices, since every request meets the same outage
+
+
+class TransientError(Exception):
+    """A failure that another attempt may not meet."""
+
+
+class RefusedError(InputError):
+    """The server answered with a status that retrying won't change."""
+
+
+class Client:
+    """Connects directly, with no proxy or redirect. Keys are read from the environment, and appear in no message."""
+
+    def __init__(self, url: str, timeout_seconds: float, remedy: str) -> None:
+        self.url = url
+        self.timeout_seconds = timeout_seconds
+        self._remedy = remedy
+        # One connection each: a shared httpx pool looks through all of its connections for every request.
+        self._idle: list[httpx.AsyncClient] = []
+
+    async def call(self, path: str, body: object = None, *, key: str, retries_500: bool = False) -> Any:
+        """`send`, for a reply in JSON."""
+        content = await self.send(path, body, key=key, retries_500=retries_500)
+        return json.loads(content) if content else None
+
+    async def send(self, path: str, body: object = None, *, key: str, retries_500: bool = False) -> bytes:
+        """GET, or with a `body` POST. `key` names the variable that holds the bearer token, if one is set."""
+        secret = os.environ.get(key, "").strip()
+        require(secret.isascii() and secret.isprintable(), f"{key}: it holds characters that no key has. Correct it.")
+        connection = self._idle.pop() if self._idle else _connection()
+        try:
+            response = await connection.request(
+                "GET" if body is None else "POST",
+                self.url + path,
+                json=body,
+                headers={"Authorization": f"Bearer {secret}"} if secret else {},
+                timeout=httpx.Timeout(self.timeout_seconds, connect=min(self.timeout_seconds, _CONNECT_SECONDS)),
+            )
+        except httpx.RequestError as error:
+            self._idle.append(connection)
+            raise TransientError(f"{self.url}: no answer ({type(error).__name__}: {error}).") from None
+        status = response.status_code
+        if status == 500:  # uvicorn then drops the connection without saying so, which would fail the next request.
+            await connection.aclose()
+        else:
+            self._idle.append(connection)
+        if status == 200:
+            return response.content
+        text = response.text.replace(secret, "***") if secret else response.text
+        problem = f"{self.url}{path}: HTTP {status}, {brief(text, 400)}."
+        if status in (401, 403):
+            raise RefusedError(f"{problem} Set {key} to the same key for the server and for every rank.")
+        if status in (408, 429) or status > 500 or (status == 500 and retries_500):
+            raise TransientError(problem)
+        raise RefusedError(f"{problem} {self._remedy}")
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Read replies within this, where a wrong shape is reported."""
+        try:
+            yield
+        except InputError:
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(f"{self.url}: malformed reply ({type(error).__name__}: {error}). {self._remedy}") from None
+
+
+class Retrying:
+    """Pauses double from 0.1 s to 15 s. The first failure is said at once."""
+
+    def __init__(self, retries: int) -> None:
+        self._retries = retries
+        self._next_notice = 0.0
+
+    async def __call__(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        attempts = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(TransientError),
+            stop=tenacity.stop_after_attempt(self._retries + 1),
+            wait=tenacity.wait_exponential(multiplier=0.1, max=15),
+            before_sleep=self._notice,
+            reraise=True,
+        )
+        try:
+            async for one in attempts:
+                with one:
+                    result = await attempt()
+        except TransientError as error:
+            raise InputError(
+                f"{error} Gave up after {self._retries} retries. "
+                "Check the server and its log, or raise the sampler's retries or timeout_seconds."
+            ) from None
+        return result
+
+    def _notice(self, state: tenacity.RetryCallState) -> None:
+        if state.outcome and time.monotonic() >= self._next_notice:
+            self._next_notice = time.monotonic() + _QUIET_SECONDS
+            notice(f"{state.outcome.exception()} Retrying up to {self._retries} times.")
+
+
+def notice(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def _connection() -> httpx.AsyncClient:
+    # Both servers close a connection that has been idle for 5 s.
+    return httpx.AsyncClient(verify=_certificates(), trust_env=False, limits=httpx.Limits(keepalive_expiry=2))
+
+
+@functools.cache
+def _certificates() -> ssl.SSLContext:
+    return ssl.create_default_context()

@@ -1,0 +1,95 @@
+"""The experts that a sampler chose, from a sample's `routed_experts` to the positions of a micro-batch.
+
+Axis suffixes: L all layers of the model, dense ones too; K the experts of one token. With -1, the router chooses.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+
+from megatron_rl.base.errors import InputError, require
+from megatron_rl.distributed.ranks import to_device
+from megatron_rl.objectives.metrics import Metric, Tally
+from megatron_rl.schedule.batching.packing import MicroBatch
+from megatron_rl.types.samples import ROUTES, Sample
+
+_CHANGED, _REPLAYED = "router/changed", "router/replayed"
+
+
+def with_checked_routes(sample: Sample, config: TransformerConfig) -> Sample:
+    """Entry i is for the input token i. The last token is no input, so it needs none."""
+    if ROUTES not in sample:
+        return sample
+    wanted = (sample.length - 1, config.num_layers, config.moe_router_topk)
+    remedy = f"Give whole numbers of shape {wanted}: the tokens but the last, all layers, and each token's experts."
+    try:
+        routes_TLK = torch.as_tensor(sample[ROUTES]).cpu()
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"{sample.where}: {ROUTES} is no array. {remedy}") from None
+    if routes_TLK.shape[1:] == (config.num_layers * config.moe_router_topk,):  # as SGLang sends them
+        routes_TLK = routes_TLK.unflatten(1, wanted[1:])
+    fits = routes_TLK.shape[1:] == wanted[1:] and len(routes_TLK) in (sample.length - 1, sample.length)
+    require(
+        fits and not routes_TLK.is_floating_point(),
+        f"{sample.where}: {ROUTES} holds {routes_TLK.dtype} of shape {tuple(routes_TLK.shape)}. {remedy}",
+    )
+    routes_TLK = routes_TLK[: sample.length - 1].int().sort().values
+    routed_TLK = routes_TLK[:, _moe_layers(config)]
+    is_free_TL = (routed_TLK == -1).all(2)
+    is_valid_TL = (routed_TLK[..., 0] >= 0) & (routed_TLK[..., -1] < config.num_moe_experts) & routed_TLK.diff().all(2)
+    for token, _ in (~(is_free_TL | is_valid_TL)).nonzero()[:1].tolist():
+        raise InputError(
+            f"{sample.where}: {ROUTES}[{token}] must name {wanted[2]} different experts below "
+            f"{config.num_moe_experts} in each MoE layer, or only -1."
+        )
+    return sample.updated(**{ROUTES: routes_TLK.short()})
+
+
+def _moe_layers(config: TransformerConfig) -> list[int]:
+    pattern = config.moe_layer_freq
+    if isinstance(pattern, int):
+        return list(range(0, config.num_layers, pattern))
+    return [number for number, is_moe in enumerate(pattern) if is_moe]
+
+
+def routed_inputs(sample: Sample, length: int) -> np.ndarray:
+    """A number for each input that tells both its id and its routes: two samples share a token only if both agree."""
+    ids_T = sample["tokens"][:length].numpy()
+    if ROUTES not in sample:
+        return ids_T
+    routes_TJ = sample[ROUTES][:length].flatten(1).numpy()
+    return ids_T + routes_TJ @ np.random.default_rng(0).integers(2**63, size=routes_TJ.shape[1])  # It wraps around.
+
+
+@dataclass(kw_only=True)
+class Routes:
+    """Of one packed micro-batch on this CP rank. It comes with each layer's arguments, so a recomputed one finds it."""
+
+    experts_SLK: Tensor
+    holders_S: Tensor  # how many samples have their token at each position
+    tally: Tally
+    reported: set[int] = field(default_factory=set)  # layers; recomputation visits them twice
+
+    def report(self, changed: Tensor, replayed: Tensor) -> None:
+        self.tally.add({_CHANGED: Metric(changed, "sum"), _REPLAYED: Metric(replayed, "sum")})
+
+
+def routes_of(micro_batch: MicroBatch, config: TransformerConfig, tally: Tally) -> Routes:
+    width = micro_batch.input_ids.shape[1]
+    experts_SLK = torch.full((width, config.num_layers, config.moe_router_topk), -1, dtype=torch.int16)
+    for slot, sample in enumerate(micro_batch.samples):
+        if ROUTES in sample:
+            own_T = micro_batch.slot_T == slot
+            experts_SLK[micro_batch.column_T[own_T]] = sample[ROUTES][micro_batch.position_T[own_T]]
+    holders_S = torch.bincount(micro_batch.column_T, minlength=width)
+    return Routes(experts_SLK=to_device(experts_SLK), holders_S=to_device(holders_S), tally=tally)
+
+
+def with_changed_fraction(metrics: dict[str, float]) -> dict[str, float]:
+    """The two counts are sums until now, since they come from every pipeline stage."""
+    if _REPLAYED in metrics:
+        metrics["router/changed_fraction"] = metrics.pop(_CHANGED) / (metrics.pop(_REPLAYED) or 1.0)
+    return metrics

@@ -1,0 +1,330 @@
+"""A conversation -> token ids, and a mask of what the model would itself generate."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+from transformers import BatchEncoding
+
+from megatron_rl.base.errors import InputError, brief, require
+from megatron_rl.data.columns import Conversation
+from megatron_rl.text.chat_template import NONCE, THINK, ChatTemplate, Messages, Span
+from megatron_rl.text.literal_text import LiteralText, Unmarked
+from megatron_rl.text.notes import Note
+from megatron_rl.text.tokenizer import Tokenizer, survives
+from megatron_rl.text.turns import Rendering, Turn, check_context, continued, render_turns
+
+_PIECE_CHARS = 2**16  # The tokenizer takes about 200 bytes of memory for each character.
+_TOKENS_PER_CUT = 16  # More than cutting a text in two can add.
+
+
+class Overlong(Exception):
+    """A text is far over the limit, so it was never tokenized whole."""
+
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens  # a lower bound
+
+
+@dataclass(frozen=True)
+class PromptText:
+    """A prompt that is ready for the tokenizer."""
+
+    text: str
+    add_special_tokens: bool = False
+    literals: tuple[Span, ...] = ()  # control tokens that a message spells, which stay text
+
+
+class Encoder:
+    """Text is a user's message if the tokenizer has a chat template and `chat_template` is on."""
+
+    def __init__(self, tokenizer: Tokenizer, chat_template: bool = True, limit: int | None = None) -> None:
+        self.tokenizer = tokenizer
+        self.template = ChatTemplate(tokenizer)
+        self.chats = chat_template and bool(tokenizer.chat_template)
+        self._limit = limit
+        is_distinct = tokenizer.unk_token not in (tokenizer.eos_token, tokenizer.bos_token)
+        self.unknown_id: int | None = tokenizer.unk_token_id if is_distinct else None
+
+    @cached_property
+    def literal_text(self) -> LiteralText:
+        return LiteralText(self.template)
+
+    def prompt(self, conversation: Conversation) -> list[int]:
+        return self.tokenize([self.prompt_text(conversation)])[0]
+
+    def prompt_text(self, conversation: Conversation) -> PromptText:
+        if isinstance(conversation.content, str) and not self.chats:
+            return self._raw_prompt(conversation.content, conversation)
+        marked = self._marked(conversation)
+        messages, options, opening = list(marked.messages), marked.options, marked.opening
+        for index, message in enumerate(messages[:-1]):
+            if message["role"] == "assistant":
+                messages[index] = message | {"content": self._without_ending(message["content"], marked.notes)}
+        prompting = {**options, "add_generation_prompt": True}
+        if opening is None:
+            text = self.template.render(messages, prompting)
+        elif opening.lstrip().startswith(THINK) or not (opening.strip() or "reasoning_content" in messages[-1]):
+            # A template would take reasoning that is still open for the answer, and put empty reasoning before it.
+            text = continued(self.template.render(messages[:-1], prompting), opening)
+        else:
+            field = "content" if opening.strip() else "reasoning_content"
+            text = self.template.render(messages, {**options, "continue_final_message": field})
+        if opening is not None:
+            conversation.notes.add(Note.CONTINUED)
+        unmarked = self._unmarked(text, conversation)
+        if not all(message["content"].strip() in text and "tool_calls" not in message for message in messages):
+            check_context(
+                self.template, messages[:-1] if opening is not None else messages, options, conversation.notes
+            )
+        return PromptText(unmarked.text, literals=unmarked.literals)
+
+    def tokenize(self, prompts: Sequence[PromptText]) -> list[list[int]]:
+        """Many at once, which is several times as fast."""
+        found: dict[PromptText, list[int]] = {}
+        for special in {prompt.add_special_tokens for prompt in prompts}:
+            alike = [prompt for prompt in prompts if prompt.add_special_tokens == special]
+            encoded = self._encode([prompt.text for prompt in alike], add_special_tokens=special)
+            found.update(zip(alike, encoded["input_ids"], strict=True))
+        return [
+            self.encode(prompt.text, prompt.literals) if prompt.literals else self._left_open(found[prompt], prompt)
+            for prompt in prompts
+        ]
+
+    def encode(self, text: str, literals: Sequence[Span] = ()) -> list[int]:
+        """Tokenize rendered text, in which the control tokens at `literals` are ordinary text."""
+        if literals and self.tokenizer.is_fast:
+            return self._with_offsets(text, literals, 0, len(text))[0]
+        # A tokenizer in Python has no sure switch for this, but it can't find a token that is cut in two.
+        cuts = [0, *(start + 1 for start, _ in literals), len(text)]
+        return [token for start, end in pairwise(cuts) for token in self._encode(text[start:end])["input_ids"]]
+
+    def is_rendered(self, text: str) -> bool:
+        """Tell whether a text has been through the chat template already, from its first tag to its last words."""
+        first_tag = self.template.tags.match(text) if self.chats else None
+        if not first_tag or first_tag[0] not in self.template.turn_tokens:
+            return False
+        rendered = self.template.render([{"role": "user", "content": NONCE}], {"add_generation_prompt": True})
+        ending = rendered.rpartition(NONCE)[2].strip()
+        return bool(ending) and first_tag[0] in rendered.partition(NONCE)[0] and text.rstrip().endswith(ending)
+
+    def sample(self, conversation: Conversation) -> dict[str, Sequence[float]]:
+        """`tokens` and `loss_mask`, with the loss on the completion, or else on all of the assistant's turns."""
+        if isinstance(conversation.content, str) and isinstance(conversation.completion, str) and not self.chats:
+            return self._raw_sample(conversation, conversation.completion)
+        marked = self._marked(conversation)
+        messages, turns = self._turns(marked)
+        rendering = render_turns(self.template, messages, turns, marked.options, conversation.notes)
+        unmarked = self._unmarked(rendering.text, conversation)
+        if unmarked.literals:  # A template may refuse markup in a message, as gpt-oss's does. Markers would hide it.
+            self.template.render(self._turns(conversation)[0], conversation.options)
+        weights = {(unmarked.position(a), unmarked.position(b)): weight for (a, b), weight in rendering.weights.items()}
+        rendering = Rendering(unmarked.text, weights)
+        if self.template.endings.reply and not self.template.stop_ids:
+            conversation.notes.add(Note.NO_END)
+        if self.tokenizer.is_fast:
+            tokens, offsets = self._tokens(rendering, unmarked.literals, conversation.notes)
+        else:
+            tokens, offsets = self._tokens_without_offsets(rendering, unmarked.literals)
+        return {"tokens": tokens, "loss_mask": _mask(rendering, offsets)}
+
+    def check_round_trip(self, conversation: Conversation) -> None:
+        """Note characters or spaces that are lost on the way to ids and back."""
+        texts = [message["content"] for message in conversation.messages]
+        if isinstance(conversation.completion, str):
+            texts.append(conversation.completion)
+        if not survives(self.tokenizer, self.template.tags.sub(" ", " ".join(texts)[:_PIECE_CHARS])):
+            conversation.notes.add(Note.GARBLED)
+
+    def _marked(self, conversation: Conversation) -> Conversation:
+        """Mark all that a row gives to the template. A variable such as `eos_token` is meant to be a token."""
+        literal, completion = self.literal_text, conversation.completion
+        is_text_alone = isinstance(conversation.content, str) and not (completion or conversation.options)
+        if is_text_alone and not literal.needs_markers(f"{conversation.system}{conversation.content}"):
+            return conversation  # Most prompts are such, and a set may have millions.
+        options = {name: v if name.endswith("_token") else literal.mark(v) for name, v in conversation.options.items()}
+        content, system = literal.mark_content(conversation.content), literal.mark(conversation.system)
+        return Conversation(
+            content, completion and literal.mark_content(completion), system, options, conversation.notes
+        )
+
+    def _unmarked(self, rendered: str, conversation: Conversation) -> Unmarked:
+        """Remove the markers from a rendered conversation, check its length, and note what the template did to it."""
+        unmarked = self.literal_text.unmark(rendered)
+        self._check_length(unmarked.text)
+        self._note_template(conversation, unmarked.text)
+        if unmarked.literals:
+            conversation.notes.add(Note.LITERAL_TOKENS)
+        return unmarked
+
+    def _raw_prompt(self, text: str, conversation: Conversation) -> PromptText:
+        if conversation.options:
+            conversation.notes.difference_update({Note.TOOLS, Note.OPTIONS})
+            conversation.notes.add(Note.NO_TEMPLATE)
+        start = self.tokenizer.bos_token or ""
+        has_start = bool(start) and text.startswith(start)
+        if has_start and self._encode("", add_special_tokens=True)["input_ids"]:
+            conversation.notes.add(Note.MARKED_ALREADY)
+        if conversation.system:
+            start = start if has_start else ""
+            text = f"{start}{conversation.system}\n\n{text.removeprefix(start)}"
+        self._check_length(text)
+        return PromptText(text, add_special_tokens=not has_start)
+
+    def _left_open(self, tokens: list[int], prompt: PromptText) -> list[int]:
+        """Some tokenizers end every text, and a prompt is not at its end."""
+        if prompt.add_special_tokens and tokens[-1:] == [self.tokenizer.eos_token_id]:
+            return tokens if prompt.text.rstrip().endswith(self.tokenizer.eos_token) else tokens[:-1]
+        return tokens
+
+    def _raw_sample(self, conversation: Conversation, completion: str) -> dict[str, Sequence[float]]:
+        self._check_length(completion)
+        asked, answered = self.prompt(conversation), self._encode(completion)["input_ids"]
+        end = self.tokenizer.eos_token_id
+        said = self._encode(completion.rstrip())["input_ids"]
+        if said[-1:] and said[-1] in (end, *self.template.stop_ids):
+            conversation.notes.add(Note.MARKED_ALREADY)
+            answered = said
+        elif end is not None:
+            answered.append(end)
+        return {"tokens": asked + answered, "loss_mask": [0] * len(asked) + [1] * len(answered)}
+
+    def _turns(self, conversation: Conversation) -> tuple[Messages, list[Turn]]:
+        messages, notes = list(conversation.messages), conversation.notes
+        first, given = 0, 0
+        if (completion := conversation.completion) is not None:
+            reply = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else list(completion)
+            if conversation.opening is not None and reply[0]["role"] == "assistant":
+                given = len(conversation.opening)
+                reply[0] = messages.pop() | reply[0] | {"content": conversation.opening + reply[0]["content"]}
+                notes.add(Note.CONTINUED)
+            first = len(messages)
+            messages += reply
+        turns = []
+        for index, message in enumerate(messages):
+            weight = message.get("weight", 1.0)
+            if message["role"] != "assistant":
+                notes.update([Note.NOT_ASSISTANT] if message.get("weight") else [])
+                continue
+            messages[index] = message | {"content": self._without_ending(message["content"], notes)}
+            if index >= first and weight != 1:
+                notes.add(Note.WEIGHTS)
+            if index >= first and weight:
+                turns.append(Turn(index, weight, given if index == first else 0))
+        require(
+            turns,
+            "every turn of the assistant is marked as not trained. Train one, or remove the row."
+            if Note.WEIGHTS in notes
+            else "no message has the role 'assistant', so there is nothing to train on. Add one.",
+        )
+        return messages, turns
+
+    def _without_ending(self, content: str, notes: set[Note]) -> str:
+        for ending in self._marked_endings:
+            if content.rstrip().endswith(ending):
+                notes.add(Note.MARKED_ALREADY)
+                return content.rstrip().removesuffix(ending)
+        return content
+
+    @cached_property
+    def _marked_endings(self) -> list[str]:
+        return self.literal_text.mark(self.template.endings.tokens)
+
+    def _tokens(self, rendering: Rendering, literals: Sequence[Span], notes: set[Note]) -> tuple[list[int], list[Span]]:
+        """The text is tokenized whole, unless a token would join the template's characters with the model's."""
+        text = rendering.text
+        tokens, offsets = self._with_offsets(text, literals, 0, len(text))
+        starts, ends = zip(*((a, b) for a, b in rendering.weights if a < b), strict=True)
+        token_starts = [start for start, _ in offsets]
+        cuts = []
+        for edge in sorted(set(starts) ^ set(ends)):
+            start, end = offsets[bisect_right(token_starts, edge) - 1]
+            if text[start:edge].strip() and text[edge:end].strip():
+                cuts.append(edge)
+        if not cuts:
+            return tokens, offsets
+        pieces = [self._with_offsets(text, literals, start, end) for start, end in pairwise([0, *cuts, len(text)])]
+        apart = [token for piece, _ in pieces for token in piece]
+        if self.tokenizer.decode(apart) != self.tokenizer.decode(tokens):  # SentencePiece starts each with a space.
+            return tokens, offsets
+        notes.add(Note.BOUNDS)
+        return apart, [offset for _, piece in pieces for offset in piece]
+
+    def _with_offsets(self, text: str, literals: Sequence[Span], start: int, end: int) -> tuple[list[int], list[Span]]:
+        """Tokenize a piece of the text. The offsets count from the start of the whole."""
+        encoded = self._encode(text[start:end], return_offsets_mapping=True)
+        tokens, offsets = encoded["input_ids"], encoded["offset_mapping"]
+        if inside := _within(literals, start, end):
+            tokens, offsets = self.literal_text.spelt_out(text[start:end], inside, tokens, offsets)
+        return tokens, [(first + start, last + start) for first, last in offsets]
+
+    def _tokens_without_offsets(self, rendering: Rendering, literals: Sequence[Span]) -> tuple[list[int], list[Span]]:
+        """Count the tokens up to each edge of a trained span. Each token gets the span of the piece that it is in."""
+
+        def encode(start: int, end: int) -> list[int]:
+            return self.encode(rendering.text[start:end], _within(literals, start, end))
+
+        edges = sorted({0, len(rendering.text), *(edge for span in rendering.weights for edge in span)})
+        tokens = encode(0, len(rendering.text))
+        pieces = [encode(start, end) for start, end in pairwise(edges)]
+        counts = list(accumulate(map(len, pieces), initial=0))
+        if [token for piece in pieces for token in piece] != tokens:  # A cut changes the tokens beside it.
+            counts = [len(os.path.commonprefix([encode(0, edge), tokens])) for edge in edges]  # noqa: RUF071
+            counts = list(accumulate(counts, max))
+        spans = zip(pairwise(edges), pairwise(counts), strict=True)
+        return tokens, [span for span, (first, stop) in spans for _ in range(first, stop)]
+
+    def _note_template(self, conversation: Conversation, text: str) -> None:
+        for tool in conversation.tools:
+            schema = tool.get("function") or tool
+            if isinstance(schema, dict) and str(schema.get("name", "")) not in text:
+                conversation.notes.add(Note.TOOLS_DROPPED)
+        if conversation.tools and any("tool_calls" in message for message in conversation.messages):
+            question = [{"role": "user", "content": "Hi"}]  # A call names its tool too, so look without the calls.
+            with_tools = self.template.render(question, conversation.options)
+            if with_tools == self.template.render(question, {**conversation.options, "tools": None}):
+                conversation.notes.add(Note.TOOLS_DROPPED)
+        if Note.TOOLS_DROPPED in conversation.notes:
+            conversation.notes.discard(Note.TOOLS)
+        given = conversation.content if isinstance(conversation.content, str) else ""
+        if (tag := self.template.tags.match(given)) and text.count(tag[0]) > given.count(tag[0]):
+            conversation.notes.add(Note.RENDERED)
+
+    def _check_length(self, text: str) -> None:
+        if self._limit is None or len(text) <= _PIECE_CHARS:
+            return
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARS):
+            count += len(self._encode(text[start : start + _PIECE_CHARS])["input_ids"]) - _TOKENS_PER_CUT
+            if count > self._limit:
+                raise Overlong(count)
+
+    def _encode(self, text: str | list[str], add_special_tokens: bool = False, **options: bool) -> BatchEncoding:
+        try:
+            return self.tokenizer(
+                text, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False, **options
+            )
+        except Exception as error:
+            shown = text[0] if isinstance(text, list) else text
+            raise InputError(f"the tokenizer can't read {brief(shown)}: {error}. Correct the text.") from None
+
+
+def _within(spans: Sequence[Span], start: int, end: int) -> list[Span]:
+    """Select the spans that lie in a piece of text, and count them from its start."""
+    return [(first - start, last - start) for first, last in spans if start <= first and last <= end]
+
+
+def _mask(rendering: Rendering, offsets: list[Span]) -> list[float]:
+    """A token that starts in the prompt is the model's only if it holds more of the model's text than spaces."""
+    mask = [0.0] * len(offsets)
+    ends = [end for _, end in offsets]
+    for (start, end), weight in rendering.weights.items():
+        for index in range(bisect_right(ends, start), len(offsets)):
+            first, last = offsets[index]
+            if first >= end or start == end:
+                break
+            if first >= start or rendering.text[start:last].strip():
+                mask[index] = weight
+    return mask

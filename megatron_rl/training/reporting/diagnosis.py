@@ -1,0 +1,134 @@
+"""Signs in a run's metrics that something is wrong. They stop a run that can't be right, and warn of the rest."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+
+from torch import Tensor
+
+from megatron_rl.base.errors import InputError
+from megatron_rl.config.schema import Config, RLConfig
+from megatron_rl.distributed import ranks
+from megatron_rl.objectives.advantages import is_by_group
+from megatron_rl.types.samples import Sample
+
+Metrics = Mapping[str, float]
+
+WINDOW = 5  # steps, so that one odd batch raises no alarm
+_FEW_TOKENS = 4  # An answer this short is cut off on purpose.
+_MOST_SKIPPED = 10  # steps in a row without a finite gradient
+GAP = "policy_drift_abs_p_mean"
+
+
+def sampler_gap(samples: Sequence[Sample], logprobs: Sequence[Tensor], replica: ranks.Replica) -> float:
+    """Average the distance between the trainer's and the sampler's probabilities. Every rank must call it."""
+    total, count = 0.0, 0
+    for sample, trained_T in zip(samples, logprobs, strict=True):
+        if "sampling_logprobs" in sample:
+            gaps_T = (trained_T.cpu().exp() - sample.per_token("sampling_logprobs").exp()).abs()
+            total += float(gaps_T[sample.live].sum())
+            count += int(sample.live.sum())
+    totals, counts = zip(*replica.all_gather_across_dp((total, count)), strict=True)
+    return sum(totals) / max(1, sum(counts))
+
+
+def check_sampler_gap(metrics: Metrics, rl: RLConfig) -> None:
+    """Refuse a rollout that the present weights should have drawn, but plainly did not."""
+    gap = metrics.get(GAP, 0)
+    if gap > rl.max_sampler_gap and not metrics.get("rollout/staleness_max"):
+        raise InputError(
+            f"sampler and trainer are far apart: their probabilities for a fresh token differ by {gap:.2f} on average, "
+            "so this rollout was not trained. A server may hold other weights or ignore the temperature, or a rollout "
+            "function changed the sampled ids. Check the server's log, and train the ids that were drawn. If another "
+            f"policy is meant to sample, raise rl.max_sampler_gap from {rl.max_sampler_gap:g}."
+        )
+
+
+class Diagnosis:
+    """Gives each warning once, and stops a run whose updates are all skipped."""
+
+    def __init__(self, config: Config, earlier: Sequence[Metrics]) -> None:
+        self._rl = config.rl
+        self._skipped = 0
+        self._most_skipped = _MOST_SKIPPED
+        if config.fp16 and not config.loss_scale:  # The loss scale is found by halving it at each overflow.
+            halvings = max(0, math.ceil(math.log2(config.initial_loss_scale / config.min_loss_scale)))
+            self._most_skipped += config.hysteresis + halvings
+        self._first = list(earlier[:WINDOW])
+        self._recent = deque(earlier[-WINDOW:], WINDOW)
+        self._said: set[str] = set()
+
+    def after(self, metrics: Metrics, *, on_policy: bool) -> list[str]:
+        """What is new after this step. `on_policy` says that it was its rollout's first update."""
+        self._skipped = self._skipped + 1 if metrics.get("skipped") else 0
+        if self._skipped >= self._most_skipped:
+            raise InputError(
+                f"the gradient was not finite in {self._skipped} steps in a row, so nothing is learnt. Check the "
+                "samples and any loss of your own for infinities, lower lr, or use bf16 in place of fp16."
+            )
+        self._first = [*self._first, metrics][:WINDOW]
+        self._recent.append(metrics)
+        found = dict(self._of_gap(metrics)) if on_policy else {}
+        if len(self._recent) == WINDOW:
+            found |= dict(self._of_window())
+        new = [f"{name}: {text}" for name, text in found.items() if name not in self._said]
+        self._said.update(found)
+        return new
+
+    def _of_gap(self, metrics: Metrics) -> Iterator[tuple[str, str]]:
+        gap = metrics.get(GAP, 0)
+        if gap > 0.2 and metrics.get("rollout/staleness_max"):
+            yield (
+                "samples are too old",
+                f"the sampler's and the trainer's probabilities for a token differ by {gap:.2f} on average, which "
+                "leaves little to learn from. Lower rl.max_staleness or lr.",
+            )
+
+    def _of_window(self) -> Iterator[tuple[str, str]]:
+        rl, recent = self._rl, self._recent
+        truncated = _mean(recent, "rollout/truncated_fraction")
+        if truncated is not None and truncated >= 0.9 and rl.max_new_tokens > _FEW_TOKENS:
+            yield (
+                "nearly all completions are truncated",
+                f"{truncated:.0%} ran out of tokens, so the rewards see no final answer. Raise rl.max_new_tokens and "
+                "seq_length, or check with `megatron-rl show` that the prompt is in the model's chat template.",
+            )
+        by_reward = rl.inputs.estimator is not None and is_by_group(rl.inputs.estimator)
+        if by_reward and _mean(recent, "rollout/informative_fraction") == 0:
+            yield (
+                "no group is informative",
+                f"for {WINDOW} steps, all answers to a prompt got the same reward "
+                f"({_mean(recent, 'reward/mean') or 0:.3g} on average), so every advantage is 0. If they are right, "
+                "use harder prompts. If not, read the saved completions: the reward may not find their answer, or the "
+                "task is too hard.",
+            )
+        elif all(line.get("grad_norm") == 0 or line.get("skipped") for line in recent):
+            yield (
+                "there is no gradient",
+                f"for {WINDOW} steps it was 0 or not finite, so nothing is learnt. Check that loss_mask and the "
+                "advantages are not all 0. If steps were skipped, lower lr, or use bf16 in place of fp16.",
+            )
+        before, now = _mean(self._first, "entropy"), _mean(recent, "entropy")
+        if rl.prompts is not None and before and now is not None and now < 0.1 * before and not self._has_learnt():
+            yield (
+                "entropy is collapsing",
+                f"it fell from {before:.3g} to {now:.3g} while the reward hardly rose, so the policy has stopped "
+                "exploring. Lower lr, add the kl or the entropy loss, or raise ppo's clip_high_threshold.",
+            )
+        waiting, whole = _mean(recent, "time/rewards") or 0, _mean(recent, "step_seconds") or 0
+        if waiting > max(0.5 * whole, 0.1):
+            yield (
+                "most time goes to waiting for rewards",
+                f"{waiting / whole:.0%} of a step. Set rl.reward_workers, make the reward async, or set "
+                "rl.max_staleness so that it overlaps training.",
+            )
+
+    def _has_learnt(self) -> bool:
+        gain = (_mean(self._recent, "reward/mean") or 0) - (_mean(self._first, "reward/mean") or 0)
+        return gain > (_mean(self._first, "reward/std") or 0)
+
+
+def _mean(lines: Sequence[Metrics], name: str) -> float | None:
+    values = [line[name] for line in lines if line.get(name) is not None]
+    return statistics.fmean(values) if values else None

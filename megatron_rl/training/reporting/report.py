@@ -1,0 +1,87 @@
+"""What rank 0 shows and writes as a run goes: lines, warnings, logs, dashboards, completions and a plot."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from megatron_rl.data.readers import Row
+from megatron_rl.distributed import ranks
+from megatron_rl.training.data_state import Update
+from megatron_rl.training.evaluation import Evaluation
+from megatron_rl.training.job import Job
+from megatron_rl.training.reporting.dashboards import open_dashboards
+from megatron_rl.training.reporting.diagnosis import Diagnosis
+from megatron_rl.training.reporting.terminal import evaluation_lines, say, step_line
+from megatron_rl.training.run_folder import EVALUATIONS, METRICS, RunFolder, read_lines
+
+_PLOT_SECONDS = 30
+
+
+class Report(contextlib.ExitStack):
+    """Every rank calls it, so that all learn of a failed write. On a terminal, a bar stays below the lines."""
+
+    def __init__(self, job: Job, folder: RunFolder, start: int) -> None:
+        super().__init__()
+        self._job = job
+        self._folder = folder
+        self._plotted = time.monotonic()
+        if not ranks.is_first():
+            return
+        self._dashboards = open_dashboards(job, folder.path, start, self)
+        self._diagnosis = Diagnosis(job.config, read_lines(folder.path / METRICS))
+        self._console = Console(soft_wrap=True)
+        columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+        self._bar = Progress(*columns, console=self._console, transient=True, speed_estimate_period=3600)
+        self._task = self._bar.add_task("", total=job.config.train_iters, completed=start)
+        self.callback(self._plot)
+        if self._console.is_terminal:
+            self.enter_context(self._bar)
+
+    def step(self, step: int, metrics: dict[str, float], update: Update) -> None:
+        ranks.on_first_rank(lambda: self._step(step, metrics, update))
+
+    def evaluation(self, step: int, evaluation: Evaluation) -> None:
+        ranks.on_first_rank(lambda: self._record(EVALUATIONS, "eval", step, evaluation.metrics, evaluation.completions))
+        for line in evaluation_lines(evaluation.metrics):
+            say(f"step {step}  {line}")
+
+    def has_evaluated(self, step: int) -> bool:
+        """Tell whether the log holds an evaluation of this step. Every rank must call it."""
+        log = self._folder.path / EVALUATIONS
+        return ranks.on_first_rank(lambda: any(line["step"] == step for line in read_lines(log)))
+
+    def _step(self, step: int, metrics: dict[str, float], update: Update) -> None:
+        self._record(METRICS, "step", step, metrics, update.completions)
+        self._bar.update(self._task, completed=step)
+        # A policy gradient's loss says little, and is near 0 whatever happens.
+        with_loss = "reward/mean" not in metrics or "advantages" not in self._job.rl.inputs.needs
+        width = self._console.width if self._console.is_terminal else None
+        say(step_line(step, self._job.config.train_iters or 0, metrics, with_loss=with_loss, width=width))
+        if metrics["skipped"]:
+            say(f"step {step}: the gradient was not finite, so every rank skipped the update.")
+        if update.failures:
+            say(f"step {step}: {len(update.failures)} episodes or rewards failed. The first: {update.failures[0]}")
+        for warning in self._diagnosis.after(metrics, on_policy=update.on_policy):
+            say(f"warning: {warning}")
+        if time.monotonic() - self._plotted > _PLOT_SECONDS:
+            self._plot()
+
+    def _record(self, file: str, kind: str, step: int, metrics: dict[str, float], completions: Sequence[Row]) -> None:
+        self._folder.log(file, {"step": step} | metrics)
+        self._folder.keep_completions(f"{kind}_{step:07}", completions)
+        for dashboard in self._dashboards:
+            dashboard.write(step, metrics, f"completions/{kind}", completions[: self._job.rl.save_completions])
+
+    def _plot(self) -> None:
+        from megatron_rl.training.reporting.plot import (
+            plot,  # matplotlib is slow to import, and only this rank needs it.
+        )
+
+        path = self._folder.path
+        if steps := read_lines(path / METRICS):
+            with contextlib.suppress(OSError):  # The logs' own writes report a full disk.
+                plot(path / "progress.png", steps, read_lines(path / EVALUATIONS))
+        self._plotted = time.monotonic()

@@ -1,0 +1,196 @@
+"""Samples, and their validation.
+
+Entry i of every per-token field describes token i given the tokens before it, so entry 0 carries no loss.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_rl.base.errors import InputError, brief, nearest, require
+
+_PER_TOKEN = ("sampling_logprobs", "old_logprobs", "reference_logprobs", "teacher_logprobs", "targets", "loss_mask")
+_PER_TOKEN_OR_SAMPLE = ("advantages", "rollout_is_weights")
+_PER_SAMPLE = ("reward", "distill_mask")
+STORED_TOP_K = ("teacher_topk_ids", "teacher_topk_logprobs")
+_IDS = ("tokens", "targets", "teacher_prompt_tokens", "teacher_topk_ids")
+FIELDS = ("tokens", "teacher_prompt_tokens", "group", *_PER_TOKEN, *_PER_TOKEN_OR_SAMPLE, *_PER_SAMPLE, *STORED_TOP_K)
+BEHAVIOUR = ("old_logprobs", "sampling_logprobs")  # of the policy that a ratio is taken against
+ROUTES = "routed_experts"
+OPTIONAL_WEIGHTS = ("rollout_is_weights", "distill_mask")  # 1 where a sample has none
+CLIP_THRESHOLDS = ("clip_low_threshold", "clip_high_threshold")
+OVERRIDES = (*CLIP_THRESHOLDS, "sequence_ratio_mask")  # NaN where a sample has none, so that the loss's own rule holds
+
+_OTHER_MASKS = {"mask", "response_mask", "completion_mask", "action_mask", "assistant_masks", "labels", "weights"}
+
+
+class Sample(Mapping[str, Any]):
+    """One validated sequence: a read-only mapping whose known fields are CPU tensors. Other fields are kept."""
+
+    def __init__(self, fields: Mapping[str, object], where: str) -> None:
+        self._fields: dict[str, Any] = dict(fields)
+        self.where = where
+
+    def __getitem__(self, name: str) -> Any:
+        return self._fields[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        return f"Sample({self._fields})"
+
+    @property
+    def length(self) -> int:
+        return len(self["tokens"])
+
+    @cached_property
+    def live(self) -> Tensor:
+        """Which entries carry a loss."""
+        return self["loss_mask"] != 0
+
+    def ignores(self, name: str) -> bool:
+        """A sample that is not distilled may hold anything in its teacher's fields."""
+        return name.startswith("teacher_") and bool(self.get("distill_mask") == 0)
+
+    def updated(self, **fields: object) -> "Sample":
+        return Sample(self._fields | fields, self.where)
+
+    def per_token(self, name: str) -> Tensor:
+        """A field with one entry a token. One number for the whole sample is repeated."""
+        values = self[name]
+        values = values.detach().cpu() if isinstance(values, Tensor) else as_numbers(values, name, self.where)
+        if values.ndim == 0:
+            return values.expand(self.length)
+        _check_length(values, name, self.length, self.where)
+        return values
+
+    def at_loss_tokens(self, name: str) -> Tensor:
+        """A field at the loss tokens alone, so that junk under the mask goes no further."""
+        values = self.per_token(name)[self.live]
+        if not values.isfinite().all():
+            entry = self.live.nonzero()[(~values.isfinite()).nonzero()[0, 0]].item()
+            raise InputError(f"{self.where}: {name}[{entry}] is not a finite number. Correct it, or mask that token.")
+        return values
+
+    def spread(self, values: Tensor) -> Tensor:
+        """The inverse of `at_loss_tokens`: zeros wherever there is no loss."""
+        return values.new_zeros(self.length, *values.shape[1:]).index_put_((self.live,), values)
+
+    def unmasked(self) -> "Sample":
+        return self.updated(loss_mask=(torch.arange(self.length) > 0).float())
+
+    def keeping(self, kept: Tensor) -> "Sample":
+        """Rejected tokens leave the mask, but the teacher must still read them."""
+        fields = {"loss_mask": self["loss_mask"] * kept}
+        if "teacher_prompt_tokens" in self and kept.any():
+            skipped = self["tokens"][self.live.nonzero().min() : kept.nonzero().min()]
+            fields["teacher_prompt_tokens"] = torch.cat([self["teacher_prompt_tokens"], skipped])
+        return self.updated(**fields)
+
+    def as_teacher_reads(self) -> "Sample":
+        """The same loss tokens in the same order, behind the teacher's own prompt if there is one."""
+        if "teacher_prompt_tokens" not in self or not self.live.any():
+            return self
+        prompt, start = self["teacher_prompt_tokens"], int(self.live.nonzero().min())
+        mask = torch.cat([torch.zeros(len(prompt)), self["loss_mask"][start:]])
+        return Sample({"tokens": torch.cat([prompt, self["tokens"][start:]]), "loss_mask": mask}, self.where)
+
+    def to_json(self) -> dict[str, object]:
+        fields = {name: value.tolist() if isinstance(value, Tensor) else value for name, value in self.items()}
+        for name in set(STORED_TOP_K) & fields.keys():
+            fields[name] = [row if live else [] for row, live in zip(fields[name], self.live.tolist(), strict=True)]
+        return fields
+
+
+def as_sample(item: object, where: str) -> Sample:
+    if isinstance(item, Sample):
+        return item
+    if not isinstance(item, Mapping):
+        raise InputError(f'{where}: expected an object like {{"tokens": [...]}}, got {brief(item)}.')
+    fields = {name: value for name, value in item.items() if value is not None}
+    for name in fields.keys() - set(FIELDS):
+        match = nearest(name, FIELDS, cutoff=0.88)
+        require(match is None or match in fields, f"{where}: unknown field '{name}'. Did you mean '{match}'?")
+    require("tokens" in fields, f"{where}: no 'tokens' field. Give the token ids of the prompt and the response.")
+    if "loss_mask" not in fields and (others := fields.keys() & _OTHER_MASKS):
+        raise InputError(
+            f"{where}: '{min(others)}' is not read as a mask, so every token would be trained. Give 'loss_mask', with "
+            "1 on the tokens to train and 0 on the rest."
+        )
+    for name in fields.keys() & set(FIELDS) - {"group"}:
+        fields[name] = as_numbers(_fill_rows(fields[name]) if name in STORED_TOP_K else fields[name], name, where)
+    _check_shapes(fields, where)
+    mask = fields["loss_mask"].clone() if "loss_mask" in fields else torch.ones(len(fields["tokens"]))
+    require((mask.isfinite() & (mask >= 0)).all(), f"{where}: loss_mask must hold finite weights of 0 or more.")
+    mask[0] = 0
+    return Sample(fields | {"loss_mask": mask}, where)
+
+
+def _check_shapes(fields: dict[str, Any], where: str) -> None:
+    for name in fields.keys() & {"tokens", "teacher_prompt_tokens"}:
+        require(fields[name].ndim == 1 and len(fields[name]), f"{where}: {name} must be a non-empty list of ids.")
+    for name in fields.keys() & set(_PER_SAMPLE):
+        require(fields[name].ndim == 0 and fields[name].isfinite(), f"{where}: {name} must be one finite number.")
+    for name in fields.keys() & {*_PER_TOKEN, *_PER_TOKEN_OR_SAMPLE, *STORED_TOP_K}:
+        if fields[name].ndim == 0 and name in _PER_TOKEN_OR_SAMPLE:
+            continue
+        rank, entry = (2, "list") if name in STORED_TOP_K else (1, "number")
+        require(fields[name].ndim == rank, f"{where}: {name} must be a list with one {entry} a token.")
+        _check_length(fields[name], name, len(fields["tokens"]), where)
+    shapes = {fields[name].shape if name in fields else None for name in STORED_TOP_K}
+    require(len(shapes) == 1, f"{where}: give {' and '.join(STORED_TOP_K)} together, in the same shape.")
+    group = fields.get("group", 0)
+    if isinstance(group, Tensor | np.generic):
+        group = fields["group"] = group.tolist()
+    require(isinstance(group, str | int | float), f"{where}: group must be a number or text, got {brief(group)}.")
+
+
+def _check_length(values: Tensor, name: str, length: int, where: str) -> None:
+    require(
+        len(values) == length,
+        f"{where}: {name} has {len(values)} entries but tokens has {length}. "
+        "Give one entry a token, the prompt's included; the library does the shift.",
+    )
+
+
+def _fill_rows(rows: object) -> object:
+    """Top-k rows may be empty where there is no loss. On a loss token the NaN is reported."""
+    if not isinstance(rows, list) or not all(row is None or isinstance(row, list) for row in rows):
+        return rows
+    width = max((len(row) for row in rows if row), default=0)
+    return [row or [np.nan] * width for row in rows]
+
+
+def as_numbers(value: object, name: str, where: str) -> Tensor:
+    try:
+        if isinstance(value, Tensor):
+            numbers = value.detach().cpu().double()
+        else:
+            numbers = torch.from_numpy(np.array(value, dtype=np.float64))
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"{where}: {name} must hold numbers, in rows of one length; got {brief(value)}.") from None
+    if name not in _IDS:
+        return numbers if name == "reward" else numbers.float()
+    if name == "teacher_topk_ids":
+        numbers = numbers.nan_to_num(nan=0.0)
+    valid = (numbers == numbers.round()) & (numbers >= 0) & (numbers < 2**31)
+    if not valid.all():
+        raise InputError(f"{where}: {name} must hold whole numbers from 0 up, but has {numbers[~valid][0].item():g}.")
+    return numbers.long()
+
+
+def check_ids(sample: Sample, vocab_size: int) -> None:
+    for name in _IDS:
+        if name in sample and sample[name].numel() and (largest := int(sample[name].max())) >= vocab_size:
+            raise InputError(
+                f"{sample.where}: {name} holds the id {largest}, but the vocabulary has {vocab_size} ids. "
+                "Tokenize with this model's tokenizer."
+            )

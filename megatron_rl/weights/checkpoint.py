@@ -1,0 +1,246 @@
+"""megatron-core distributed checkpoints: weights, optimizer state and companion models, under any layout.
+
+Every tensor is stored in the shape of the weight that it belongs to, under Megatron's key for that weight behind a
+prefix. So nothing depends on the layout, the kind of optimizer sharding, or the version of megatron-core.
+"""
+
+import json
+import re
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor, ShardedTensorFactory
+from torch import Tensor
+
+from megatron_rl.base.errors import InputError, MissingHereError, require
+from megatron_rl.base.files import Staged, require_unused
+from megatron_rl.distributed import ranks
+from megatron_rl.schedule.model import Model
+from megatron_rl.weights import migrations, torch_dist
+
+MANIFEST = "megatron_rl.json"
+TRACKER = "latest_checkpointed_iteration.txt"
+FUSED_NORMS = (
+    ("input_layernorm.", "self_attention.linear_qkv.layer_norm_"),
+    ("input_layernorm.", "self_attention.in_proj.layer_norm_"),
+    ("self_attention.q_layernorm.", "self_attention.linear_q_up_proj.layer_norm_"),
+    ("self_attention.kv_layernorm.", "self_attention.linear_kv_up_proj.layer_norm_"),
+    ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"),
+)
+
+Entry: TypeAlias = ShardedTensor | ShardedTensorFactory  # Megatron's description of one tensor's shard, with its data
+Entries = dict[str, Entry]
+Manifest = dict[str, Any]
+
+_EXTRA_STATE = "_extra_state"  # In a grouped GEMM, the number of the expert follows.
+
+
+class Stateful:
+    """One part of a checkpoint. A part defines those of these methods that it needs."""
+
+    def entries(self) -> Entries:
+        """Its tensors. Collective."""
+        return {}
+
+    def manifest(self) -> Manifest:
+        return {}
+
+    def write(self, directory: Path) -> None:
+        """Files of its own, on the first rank alone."""
+
+    def check(self, directory: Path, manifest: Manifest) -> None:
+        """Refuse a checkpoint before any part has changed."""
+
+    def load(self, directory: Path, manifest: Manifest) -> None:
+        """Collective."""
+
+
+def newest_in(folder: Path) -> Path:
+    """Give the checkpoint that a folder's tracker file names, or the folder itself if it has no such file."""
+    if not (folder / TRACKER).is_file():
+        return folder
+    newest = (folder / TRACKER).read_text().strip()
+    return folder / (f"iter_{int(newest):07}" if newest.isdigit() else "release")
+
+
+def find_checkpoint(path: str | Path, where: str) -> Path:
+    """Find a checkpoint's own folder from that or from Megatron's `save` folder, and refuse one that is unsafe."""
+    path = Path(path).expanduser()
+    hint = ", or set load to null; a run resumes from `save` by itself" if where == "load" else ""
+    if not path.exists():
+        raise MissingHereError(f"{where}: {path} does not exist. Name a Megatron distributed checkpoint{hint}.")
+    require(not any(path.glob("*.safetensors")), f"{where}: {path} is a Hugging Face folder. Name it in hf_model.")
+    path = newest_in(path)
+    require(
+        (path / "metadata.json").is_file() and (path / torch_dist.METADATA).is_file(),
+        f"{where}: {path} is no Megatron distributed checkpoint. Name a folder with {TRACKER}, or one with "
+        "metadata.json, in the torch_dist format.",
+    )
+    torch_dist.read_metadata(path)
+    return path
+
+
+def read_manifest(directory: Path) -> Manifest:
+    try:
+        manifest = json.loads((directory / MANIFEST).read_text())
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{directory} is no whole megatron_rl checkpoint ({error}). For weights alone, use `load`."
+        ) from None
+    return migrations.manifest(manifest, directory)
+
+
+def _described(model: Model, *, by_layer: bool = False) -> Iterator[tuple[str, Entry | ShardedObject]]:
+    replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    for number, core in enumerate(model.unwrapped_chunks()):
+        metadata = {"dp_cp_group": replicas, "non_homogeneous_layers": by_layer}
+        for name, entry in core.sharded_state_dict(metadata=metadata).items():
+            yield f"{number}.{name}", entry
+
+
+def described(model: Model) -> list[tuple[Tensor, Entry]]:
+    """Each parameter and stored buffer, with Megatron's description of it."""
+    entries = sharded(model).values()
+    held = {
+        tensor.data_ptr(): tensor
+        for core in model.unwrapped_chunks()
+        for tensor in (*core.parameters(), *core.buffers())
+    }
+    return [(held[entry.data.data_ptr()], entry) for entry in entries]
+
+
+def sharded(
+    model: Model, prefix: str = "", tensors: Mapping[Tensor, Tensor] | None = None, *, by_layer: bool = False
+) -> Entries:
+    """Megatron's description of each weight's shard. With `tensors`, of those weights alone, each holding its entry."""
+    given = {weight.data_ptr(): tensor for weight, tensor in (tensors or {}).items()}
+    entries = {}
+    for name, entry in _described(model, by_layer=by_layer):
+        if isinstance(entry, Entry) and _EXTRA_STATE not in name:
+            data = entry.data.detach() if tensors is None else given.get(entry.data.data_ptr())
+            if data is not None:
+                options = {"dtype": data.dtype} if isinstance(entry, ShardedTensor) else {}
+                entries[prefix + name] = replace(entry, key=prefix + entry.key, data=data, **options)
+    return entries
+
+
+def extra_states(model: Model) -> Entries:
+    """We never read these, but Megatron's own loader insists on them."""
+    return {name: entry for name, entry in _described(model) if _EXTRA_STATE in name}
+
+
+def empty_objects(directory: Path, prefix: str) -> Entries:
+    """An empty extra state for each that a checkpoint has under `prefix`."""
+    objects = {}
+    for name in torch_dist.read_metadata(directory).state_dict_metadata:
+        if found := re.fullmatch(rf"({re.escape(prefix)}.*_extra_state)/shard_([\d.]+)_([\d.]+)", name):
+            offset, shape = (tuple(map(int, numbers.split("."))) for numbers in found.groups()[1:])
+            objects[name] = ShardedObject(found[1], None, shape, offset)
+    return objects
+
+
+def as_sole_replica(entries: Entries) -> Entries:
+    """For entries that this rank alone, of its DP replicas, writes or reads."""
+    return {name: replace(entry, replica_id=(*entry.replica_id[:-1], 0)) for name, entry in entries.items()}
+
+
+def save(directory: Path, parts: Sequence[Stateful], extra: Callable[[Path], None] | None = None) -> None:
+    """Written beside `directory` and then renamed, so that a checkpoint is whole or absent."""
+    staging = Staged(directory)
+    manifest: Manifest = {"format_version": migrations.FORMAT_VERSION}
+    entries: Entries = {}
+    for part in parts:
+        manifest |= part.manifest()
+        entries |= part.entries()
+
+    def begin() -> None:
+        require_unused(directory)
+        staging.begin(folder=True)
+
+    def commit() -> None:
+        for part in parts:
+            part.write(staging.path)
+        if extra is not None:
+            extra(staging.path)
+        (staging.path / MANIFEST).write_text(json.dumps(manifest, indent=1))
+        staging.commit()
+
+    ranks.on_first_rank(begin)
+    with ranks.all_ranks_raise():
+        require(staging.path.is_dir(), f"Not every node sees {staging.path}. Save to a shared file system.")
+    try:
+        torch_dist.save(staging.path, entries)
+        ranks.on_first_rank(commit)
+    except ranks.SharedError:
+        ranks.on_first_rank(staging.discard)  # On a full disk, the part that was written is in the way.
+        raise
+
+
+def restore(directory: Path, parts: Sequence[Stateful]) -> None:
+    manifest = read_manifest(directory)
+    for part in parts:
+        part.check(directory, manifest)
+    for part in parts:
+        part.load(directory, manifest)
+
+
+@torch.no_grad()
+def load(directory: Path, entries: Entries, where: str) -> None:
+    """Fill the tensors of `entries`, once the checkpoint is known to fit them."""
+    stored = torch_dist.stored_shapes(directory)
+    entries = {name: _under_stored_key(entry, stored) for name, entry in entries.items()}
+
+    def check() -> None:
+        for entry in entries.values():
+            for part in parts(entry):
+                require(
+                    part.key in stored, f"{where}: {directory} has no {part.key}. Describe the model that it holds."
+                )
+                free = int(part.allow_shape_mismatch)  # The vocabulary's padding follows the layout.
+                require(
+                    stored[part.key][free:] == tuple(part.global_shape)[free:],
+                    f"{where}: {part.key} has shape {stored[part.key]} in {directory}, but {part.global_shape} in this "
+                    "model. Describe the model that it holds.",
+                )
+
+    with ranks.all_ranks_raise():
+        check()
+    targets = {name: entry.data for name, entry in entries.items()}
+    loaded = torch_dist.load(directory, entries)
+    for name, target in targets.items():
+        target.copy_(loaded[name])
+
+
+def load_model(directory: Path, model: Model, vocab_size: int, where: str) -> None:
+    """Weights alone, from any megatron-core checkpoint of the same architecture."""
+    stored = torch_dist.stored_shapes(directory)
+    require(
+        not any(key.startswith("lora.") for key in stored),
+        f"{where}: {directory} holds adapters alone. Export it with --adapter, and name that folder in lora.adapter.",
+    )
+    entries = sharded(model, by_layer=any(key.startswith("decoder.layers.0.") for key in stored))
+    weights = {key for key in stored if key.startswith(("embedding.", "decoder.", "output_layer."))}
+    used = {part.key for entry in entries.values() for part in parts(_under_stored_key(entry, stored))}
+    unused = sorted(key for key in weights.difference(*ranks.all_gather_object(used)) if _EXTRA_STATE not in key)
+    load(directory, entries, where)
+    require(not unused, f"{where}: {directory} also holds {', '.join(unused[:3])}. Describe the model that it holds.")
+    rows = stored["embedding.word_embeddings.weight"][0]
+    require(rows >= vocab_size, f"{where}: {directory} has {rows} embeddings, fewer than vocab_size. Correct that.")
+
+
+def _under_stored_key(entry: Entry, stored: Container[str]) -> Entry:
+    """A norm is filed under its own name, or under that of the layer into which Transformer Engine fuses it."""
+    for alone, fused in FUSED_NORMS:
+        for other in (entry.key.replace(alone, fused), entry.key.replace(fused, alone)):
+            if entry.key not in stored and other in stored:
+                return replace(entry, key=other)
+    return entry
+
+
+def parts(entry: Entry) -> list[ShardedTensor]:
+    built = entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
+    return list(built.values() if isinstance(built, dict) else built)

@@ -1,0 +1,174 @@
+"""All of a Hugging Face folder but its weights: the source's own files, changed only where they must be."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.dynamic_module_utils import get_relative_imports
+
+from megatron_rl.base.errors import InputError, warn
+from megatron_rl.base.hub import file_names, hub_file, read_json
+from megatron_rl.distributed import ranks
+from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.spec import ModelSpec
+from megatron_rl.text.chat_template import ChatTemplate
+from megatron_rl.text.tokenizer import Tokenizer, as_ids, find_tokenizer
+from megatron_rl.weights.checkpoint import Manifest, Stateful
+
+# People publish exports and checkpoints, so only what a loader needs is copied, with the license.
+_MODEL_FILE = re.compile(
+    r"(config|generation_config|processor_config|preprocessor_config|video_preprocessor_config)\.json"
+    r"|((?i:licen[cs]e|notice)|LICEN[CS]E-[A-Z]+|MODEL_LICENSE|USE_POLICY|USAGE_POLICY)(\.md|\.txt)?"
+)
+_TOKENIZER_FILE = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template|tekken)\.json"
+    r"|(vocab|merges)\.txt|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
+    r"|(tokenizer|tiktoken|spiece|sentencepiece\.bpe)\.model(\.v\d+)?|[^/]+\.tiktoken"
+)
+
+
+@dataclass
+class HFAssets(Stateful):
+    """A checkpoint holds it, so that `export` needs nothing else."""
+
+    arguments: Arguments
+    architecture: ModelSpec
+    _files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)  # on the first rank
+
+    def __post_init__(self) -> None:
+        """Read the source's files now, so that no save depends on the hub or on a folder. Every rank must call this."""
+        if self.architecture.twin is not None:
+            ranks.on_first_rank(self._read_sources)
+
+    def _read_sources(self) -> None:
+        a = self.arguments
+        if a.hf_model:
+            self._files = _read_files(a.hf_model, "hf_model", _MODEL_FILE)
+        if self._tokenizer_folder:
+            try:
+                where = "tokenizer_model" if a.tokenizer_model else "hf_model"
+                self._files |= _read_files(self._tokenizer_folder, where, _TOKENIZER_FILE)
+            except InputError as error:  # A run on token ids needs no tokenizer.
+                warn(f"Checkpoints and exports will have no tokenizer. {error}")
+
+    @property
+    def _tokenizer_folder(self) -> str | None:
+        """The folder or hub name with the tokenizer's files, if the tokenizer comes from one."""
+        source = self.arguments.tokenizer_model or self.arguments.hf_model
+        if not source or self.arguments.tokenizer_type == "NullTokenizer" or Path(source).is_file():
+            return None
+        return source
+
+    def write(self, directory: Path) -> None:
+        if self.architecture.twin is not None:
+            self.write_in(directory / "hugging_face")
+
+    def manifest(self) -> Manifest:
+        """`export` takes from there the form of the weight files, and the tensors that we have no use for."""
+        source = self.arguments.hf_model
+        is_local = source and Path(source).expanduser().exists()
+        return {"hf_model": str(Path(source).expanduser().resolve()) if source and is_local else source}
+
+    def write_in(self, directory: Path) -> None:
+        a, config = self.arguments, self.architecture.require_hf_config("export").config
+        tokenizer = _loadable_tokenizer(a)
+        _write_files(directory, self._files)
+        if not a.hf_model:
+            config.save_pretrained(directory)
+        if tokenizer is not None and not self._tokenizer_folder:
+            tokenizer.save_pretrained(directory)
+        with _edited(directory / "config.json") as stored:
+            for name in stored.keys() & {"dtype", "torch_dtype"} or ["dtype"]:
+                stored[name] = str(a.dtype).removeprefix("torch.")
+            stored.pop("quantization_config", None)  # Beside `load`, the source may be a quantized folder.
+            if "text_config" not in stored:
+                stored["architectures"] = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+            if stored.get("tie_word_embeddings", type(config)().tie_word_embeddings) != config.tie_word_embeddings:
+                stored["tie_word_embeddings"] = config.tie_word_embeddings
+            if tokenizer is not None and config.eos_token_id is None:
+                stored["eos_token_id"] = tokenizer.eos_token_id
+        complete(directory, self.architecture, tokenizer)
+
+
+def copy_description(source: Path, directory: Path, architecture: ModelSpec) -> None:
+    """Copy a checkpoint's description into an export. An older checkpoint's may hold too much, or be incomplete."""
+    for pattern in (_MODEL_FILE, _TOKENIZER_FILE):
+        _write_files(directory, _read_files(str(source), str(source), pattern))
+    complete(directory, architecture, _loadable_tokenizer(Arguments(hf_model=str(source))))
+
+
+def complete(directory: Path, architecture: ModelSpec, tokenizer: Tokenizer | None) -> None:
+    """Add what other programs need: the older spellings of transformers 4, and the tokens at which to stop."""
+    config = architecture.require_hf_config("export").config
+    with _edited(directory / "config.json") as stored:
+        if "rope_parameters" in stored:
+            scaling = dict(config.rope_parameters)
+            stored["rope_theta"] = scaling.pop("rope_theta")
+            stored["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
+        for older, newer in config.attribute_map.items():
+            if newer in stored:
+                stored.setdefault(older, stored[newer])
+        token_ids = {name: stored.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    if tokenizer is None:
+        return
+    with _edited(directory / "tokenizer_config.json") as stored:
+        if stored.get("tokenizer_class") == "TokenizersBackend":
+            stored["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if isinstance(stored.get("extra_special_tokens"), list):
+            stored["additional_special_tokens"] = stored.pop("extra_special_tokens")
+    # A base model's folder knows only the end of a document, and training has taught it the end of a turn.
+    with _edited(directory / "generation_config.json") as stored:
+        known = as_ids(stored.get("eos_token_id", token_ids["eos_token_id"]))
+        if missing := [token for token in ChatTemplate(tokenizer).stop_ids if token not in known]:
+            stored.update({} if stored else token_ids)
+            stored["eos_token_id"] = known + missing
+
+
+@contextmanager
+def _edited(path: Path) -> Iterator[dict[str, Any]]:
+    """A file that needs no change keeps its bytes, or stays absent."""
+    text = path.read_text(encoding="utf-8") if path.is_file() else "{}"
+    values = json.loads(text)
+    yield values
+    if values != json.loads(text):
+        path.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _read_files(model: str, where: str, pattern: re.Pattern[str]) -> dict[str, bytes]:
+    """Read a model's files whose names match, with the code that their `auto_map` names and what that imports."""
+    # The main files are asked for by name, since the list may be only that of the cache.
+    main = ("generation_config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
+    names = {*file_names(model, where), *main}
+    waiting = sorted(filter(pattern.fullmatch, names))
+    files: dict[str, bytes] = {}
+    while waiting:
+        name = waiting.pop()
+        if name in files or name not in names or (path := hub_file(model, name, where)) is None:
+            continue
+        files[name] = path.read_bytes()
+        if name.endswith("config.json"):
+            # An entry is "module.Class" or a list of those, and an older tokenizer's map is such a list itself.
+            classes = json.dumps(read_json(model, name, where).get("auto_map"))
+            waiting += [f"{module}.py" for module in re.findall(r'"([\w-]+)\.\w+"', classes)]
+        elif name.endswith(".py"):
+            waiting += [f"{module}.py" for module in get_relative_imports(path)]
+    return files
+
+
+def _write_files(directory: Path, files: dict[str, bytes]) -> None:
+    for name, content in files.items():
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_bytes(content)
+
+
+def _loadable_tokenizer(arguments: Arguments) -> Tokenizer | None:
+    """Load the tokenizer if that is possible. One that needs its own code is copied all the same."""
+    try:
+        return find_tokenizer(arguments)
+    except InputError:
+        return None

@@ -1,0 +1,113 @@
+"""The tensors in a Hugging Face folder's weight files."""
+
+import functools
+import re
+
+import safetensors
+import torch
+from torch import Tensor
+
+from megatron_rl.base.errors import InputError, require
+from megatron_rl.base.hub import DEQUANTIZE, read_json, weight_files
+from megatron_rl.models.families.family import Family, Shape
+
+_COMPARED_ROWS = 4096
+_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+# These take no part in the text model's log-probs: MTP layers, a vision model, heads for other tasks, and buffers that
+# older releases of transformers stored. An export keeps them as they are.
+_UNUSED = re.compile(
+    r"(mtp|model\.visual|visual|score|v_head|value_head)\..*|.*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)"
+)
+
+
+class SafetensorsReader:
+    """The files are mapped, so a rank touches only the slices that it copies."""
+
+    def __init__(self, model: str, family: Family, where: str = "hf_model", *, download: bool = True) -> None:
+        self._family = family
+        self._place = f"{where}: {model}"
+        config = family.read_config(read_json(model, "config.json", where))
+        self._is_tied = config.tie_word_embeddings
+        self._shape = family.shape(config)
+        self._files: dict[str, safetensors.safe_open] = {}
+        for path in weight_files(model, where, download=download):
+            try:
+                file = safetensors.safe_open(path, framework="pt")
+            except safetensors.SafetensorError as error:
+                raise InputError(f"{where}: {path} is damaged ({error}). Download or copy it again.") from None
+            self._files |= dict.fromkeys(file.keys(), file)
+        self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name, file in self._files.items()}
+        self.homes = {part: name for name, shape in self.shapes.items() for part in parts_of(family, name, shape)}
+        """For each plain tensor, the stored one that holds it."""
+        self._views = functools.lru_cache(maxsize=2)(lambda name: family.views(name, self.tensor(name)))
+
+    def check(self) -> None:
+        """Refuse quantized tensors, and tensors that the model would leave out although they may change its output."""
+        known = _known_names(self._family, self._shape)
+        in_layer = re.compile(re.escape(self._family.names["layer"]).replace(r"\{\}", r"(\d+)") + r"\.")
+        unknown = []
+        for part, name in self.homes.items():
+            layer = in_layer.match(part)
+            # DeepSeek and GLM store an MTP layer as one more after the last.
+            if _UNUSED.fullmatch(part) or (layer and int(layer[1]) >= self._shape.num_layers):
+                continue
+            dtype = self._files[name].get_slice(name).get_dtype()
+            if dtype not in _FLOAT_TYPES:
+                raise InputError(f"{self._place} has {name} quantized to {dtype}, which can't be trained. {DEQUANTIZE}")
+            if re.sub(r"\.\d+\.", ".{}.", part) not in known:
+                unknown.append(name)
+        if unknown:
+            raise InputError(
+                f"{self._place} has {len(unknown)} tensor(s) that its config.json gives no place, such as "
+                f"{', '.join(unknown[:3])}. Correct the config, or save the model without them if they do nothing."
+            )
+
+    def tensor(self, name: str) -> Tensor:
+        return self._files[name].get_tensor(name)
+
+    def plain(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        embedding, head = tied_names(self._family)
+        found = name if name in self.homes else {embedding: head}.get(name, name)  # A tied model may store either.
+        if found == head and head not in self.homes and self._is_tied:
+            found = embedding
+        require(found in self.homes, f"{self._place} has no tensor {name}. Its config.json doesn't fit its weights.")
+        tensor = self._views(self.homes[found])[found]
+        require(
+            shape in (None, tensor.shape),
+            f"{self._place} has {found} in shape {list(tensor.shape)}, but its config.json implies {shape}.",
+        )
+        return tensor
+
+
+def _known_names(family: Family, shape: Shape) -> set[str]:
+    """List the names that a model's plain tensors can have, with {} for the number of a layer or an expert."""
+    names = family.names
+    owners = [names[role] for role in ("mlp", "expert", "shared_expert") if role in names]
+    matrices = [f"{owner}.{names[role]}" for owner in owners for role in ("gate", "up", "down") if role in names]
+    modules = [*names.values(), *(f"{names['layer']}.{name}" for name in (*names.values(), *matrices))]
+    biased = []
+    if shape.add_bias_linear:
+        biased = [module for module in modules if module != names["output"]]
+    elif shape.add_qkv_bias:
+        biased = [f"{names['layer']}.{names[role]}" for role in "qkv"]
+    return {*modules, *(f"{module}.weight" for module in modules), *(f"{module}.bias" for module in biased)}
+
+
+def parts_of(family: Family, name: str, shape: tuple[int, ...]) -> list[str]:
+    return list(family.views(name, torch.empty(shape, device="meta")))
+
+
+def tied_names(family: Family) -> tuple[str, str]:
+    return f"{family.names['embedding']}.weight", f"{family.names['output']}.weight"
+
+
+def has_its_own_head(model: str, family: Family, *, download: bool = True) -> bool:
+    """Whether the files hold an embedding and a head that differ. Without readable weights there is no telling."""
+    try:
+        stored = SafetensorsReader(model, family, download=download)
+    except InputError:
+        return False
+    if not stored.homes.keys() >= set(tied_names(family)):
+        return False
+    embedding, head = (stored.plain(name).split(_COMPARED_ROWS) for name in tied_names(family))
+    return not all(map(torch.equal, embedding, head))
