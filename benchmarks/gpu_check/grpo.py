@@ -3,6 +3,7 @@
 import json
 import random
 import statistics
+from unittest import mock
 
 from benchmarks.gpu_check.runner import row
 from benchmarks.gpu_check.shapes import QWEN3_1_7B, SMALL
@@ -11,6 +12,7 @@ from megatron_rl.training import loop
 from megatron_rl.training.job import Job
 from megatron_rl.training.memory.estimate import GIB, estimate
 from megatron_rl.training.memory.workload import workload_of
+from megatron_rl.training.saving import Saver
 
 # Random weights earn it half of the time, so that every group has a gradient.
 _REWARD = "def even_length(completion):\n    return len(completion) % 2\n"
@@ -30,7 +32,8 @@ def rows(folder, small):
     job = Job(str(folder / "run.json"))
     work = workload_of(job, 1, on_gpu=True)
     ranks.join_world()
-    loop.train(job)
+    with mock.patch.object(Saver, "save"):  # Writing 24 GB could take most of this part's time.
+        loop.train(job)
 
     lines = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
     warm = lines[1:]  # The first step compiles kernels.

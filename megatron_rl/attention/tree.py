@@ -188,9 +188,9 @@ def prefers_prefix_tree(cores: Sequence[MegatronModule], *, packing: bool) -> bo
     if not all(name.startswith(("megatron.", "megatron_rl.")) for name in names):
         return False
     if any(name.endswith(".TEDotProductAttention") for name in names):
-        # Transformer Engine's ring attention has neither windows nor sinks.
-        is_plain = config.window_size is None and config.softmax_type == "vanilla"
-        return config.context_parallel_size > 1 and not is_plain
+        # Transformer Engine's ring attention has no windows, and many of its releases no fused sinks for packed rows.
+        has_sinks = config.softmax_type != "vanilla"
+        return has_sinks or (config.context_parallel_size > 1 and config.window_size is not None)
     # Megatron's unfused RoPE for packed rows makes the host wait in every layer.
     return packing and "megatron_rl.models.layers.Attention" in names
 

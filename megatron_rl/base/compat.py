@@ -23,7 +23,7 @@ def megatron_minor() -> int:
 
 def crosses_batched_messages() -> bool:
     """With two interleaved stages, the previous and the next stage are one rank, and their messages get mixed up."""
-    return megatron_minor() < 21
+    return megatron_minor() < 20
 
 
 def reduce_experts_over_their_own_replicas(model: torch.nn.Module) -> None:
@@ -39,7 +39,10 @@ def define_missing_names() -> None:
 
 
 def has_transformer_engine() -> bool:
-    return importlib.util.find_spec("transformer_engine") is not None and torch.cuda.is_available()
+    """Say whether it can run here, in a release that megatron-core supports."""
+    if importlib.util.find_spec("transformer_engine") is None or not torch.cuda.is_available():
+        return False
+    return importlib.import_module("megatron.core.utils").is_te_min_version("2.9.0.dev0")
 
 
 def has_bf16_gpu() -> bool:
@@ -97,16 +100,21 @@ def offloads_float32_weights() -> bool:
     return megatron_minor() >= 21
 
 
+def _widens_products(factor: Tensor) -> bool:
+    """Say whether a product of this half-precision matrix can come out in float32. Early builds of torch 2.8 can't."""
+    return factor.is_cuda and factor.dtype != torch.float32 and "dtype" in torch.ops.aten.mm.overloads()
+
+
 def float_product(left: Tensor, right: Tensor) -> Tensor:
     """Multiply two batches of matrices, with the result in float32."""
-    if left.is_cuda and left.dtype != torch.float32:
+    if _widens_products(left):
         return torch.bmm(left, right, out_dtype=torch.float32)
     return torch.bmm(left.float(), right.float())
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> None:
     """total = beta x total + alpha x left @ right, in the precision of `total`."""
-    if not (total.is_cuda and total.dtype == torch.float32 and left.dtype != torch.float32):
+    if total.dtype != torch.float32 or not _widens_products(left):
         total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=beta, alpha=alpha)
     elif _addmm_takes_float32_total(total.device):
         torch.addmm(total, left, right, beta=beta, alpha=alpha, out_dtype=torch.float32, out=total)
@@ -171,6 +179,11 @@ def linear_attention_in_torch() -> dict[str, object]:
     vars(importlib.import_module("megatron.core.ssm.gated_delta_net.common"))["HAVE_FLA"] = True
     os.environ.setdefault("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")  # Transformer Engine insists, in that mode.
     return {"gdn_kernel_backend": "torch", "deterministic_mode": True}
+
+
+def world_store() -> dist.Store:
+    """Return the store through which the ranks met. torch 2.8 has no public call for that."""
+    return dist.distributed_c10d._get_default_store()  # noqa: SLF001
 
 
 def collectives_started() -> dict[str, int]:

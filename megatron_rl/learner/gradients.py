@@ -49,6 +49,7 @@ class GradientBuffers:
             with nullcontext() if reduces else self._without_reducing():
                 yield
         except BaseException as error:
+            self._abandon_reduction()
             self._zero()
             if adds_in_place:
                 self.spoil()
@@ -104,6 +105,15 @@ class GradientBuffers:
                 yield
         finally:
             config.finalize_model_grads_func, config.no_sync_func = before
+
+    def _abandon_reduction(self) -> None:
+        """Clear what a failed backward pass left in DDP's buckets, which would otherwise refuse to be zeroed."""
+        for chunk in self._model.chunks:
+            for group in chunk.bucket_groups + chunk.expert_parallel_bucket_groups:
+                if group.grad_reduce_handle is not None:
+                    group.grad_reduce_handle.wait()
+                    group.grad_reduce_handle = None
+                group.per_param_grad_ready_counts = {}
 
     def _zero(self) -> None:
         for chunk in self._model.chunks:

@@ -180,7 +180,7 @@ def uses_transformer_engine(a: Arguments) -> bool:
     )
     if not usable:
         raise MissingHereError(
-            "transformer_impl: Transformer Engine needs a GPU and its package. Install it with `pip install "
+            "transformer_impl: Transformer Engine needs a GPU and its package, from 2.9 on. Install it with `pip install "
             "--no-build-isolation 'transformer-engine[pytorch]'`, or set transformer_impl to local."
         )
     return True

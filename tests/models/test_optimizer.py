@@ -118,6 +118,22 @@ def test_a_step_that_lost_part_of_its_gradient_is_skipped(models):
     assert skipped and "optim_step will skip it" in notes[0]
 
 
+def with_a_failure_in_backward(model, samples):
+    def fail(_):
+        raise torch.OutOfMemoryError
+
+    engine = new_engine(model, micro_batch_size=len(samples), **OVERLAPPED)
+    with engine._policy.parameters()[0].register_hook(fail), pytest.raises(torch.OutOfMemoryError):
+        engine.forward_backward(samples, ALL_TERMS)
+    return engine.forward_backward(samples, ALL_TERMS), engine.gradients()
+
+
+def test_a_failure_within_an_overlapped_reduction_is_raised_as_it_is_and_leaves_no_trace(models):
+    samples = make_samples(models["llama"])
+    results = on_ranks(1, with_a_failure_in_backward, models["llama"], samples)
+    oracle.assert_matches(results, expected(models["llama"], samples, ALL_TERMS))
+
+
 def clipped_step(model, samples, **options):
     engine = new_engine(model, lr=1e-2, clip_grad=1e-6, lora={"rank": 2, "targets": ["lm_head"]}, **options)
     before = torch.cat(engine.forward(samples))

@@ -57,7 +57,7 @@ def _all_ranks_stopped_alike(job: Job) -> bool:
         return True
     if job.config.pipeline_model_parallel_size > 1:  # A message between stages may be under way, uncounted.
         return False
-    store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    store = compat.world_store()
     keys = [f"out of memory/{rank}" for rank in range(size)]
     store.set(keys[dist.get_rank()], json.dumps(compat.collectives_started()))
     try:
