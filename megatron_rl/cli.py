@@ -85,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(arguments)
     except (InputError, OSError) as error:
-        from megatron_rl.training.reporting.terminal import printable
+        from megatron_rl.base.errors import printable
 
         print(printable(f"error: {error}"), file=sys.stderr)
         return 2

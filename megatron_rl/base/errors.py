@@ -1,9 +1,12 @@
 """The one exception that means "the input is wrong", the one warning, and the wording of suggestions."""
 
 import difflib
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class InputError(ValueError):
@@ -73,3 +76,8 @@ def noted_in(problems: list[str]) -> Iterator[None]:
         yield
     except InputError as error:
         problems += problems_of(error)
+
+
+def printable(text: str) -> str:
+    """Escape the control characters that a terminal would obey. Tabs and line breaks stay."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)

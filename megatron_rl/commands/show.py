@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from megatron_rl.base.errors import printable
 from megatron_rl.data.formats import Format, Prompt, Read
 from megatron_rl.data.index import Files
 from megatron_rl.data.preferences import unpaired
@@ -16,7 +17,6 @@ from megatron_rl.data.sources import open_sets
 from megatron_rl.data.tables import Row
 from megatron_rl.text.tokenizer import Tokenizer, find_tokenizer
 from megatron_rl.training.job import Job
-from megatron_rl.training.reporting.terminal import printable
 from megatron_rl.types.samples import Sample
 
 

@@ -22,9 +22,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from megatron_rl.base.errors import InputError, SetupWarning
+from megatron_rl.base.errors import InputError, SetupWarning, printable
 from megatron_rl.distributed import ranks
-from megatron_rl.training.reporting.terminal import printable
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _NOISY_LIBRARIES = (

@@ -117,8 +117,9 @@ def set_host_timeout(timeout_minutes: float) -> None:
 
 
 def add_host_groups(groups: Iterable[dist.ProcessGroup]) -> None:
-    """Let `all_gather_object` use gloo for the world and for these groups. Every rank must call it, with groups of the same kinds.
+    """Let `all_gather_object` use gloo for the world and for these groups.
 
+    Every rank must call it, with groups of the same kinds.
     Over NCCL, each object would make the host wait for the GPU, and the watchdog would end a rank that waits long.
     """
     if device().type == "cuda":

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from megatron_rl.base.errors import require
+from megatron_rl.base.errors import printable, require
 from megatron_rl.base.registry import named, short_name
 from megatron_rl.config.load import Kept, load_config, shipped_recipe
 from megatron_rl.config.megatron_arguments import Layer
@@ -15,7 +15,6 @@ from megatron_rl.distributed import ranks
 from megatron_rl.training import stored_keys as keys
 from megatron_rl.training.identity import by_dotted_key, changed_settings, given_settings, settings_of
 from megatron_rl.training.job import Job
-from megatron_rl.training.reporting.terminal import printable
 from megatron_rl.training.run_folder import RECORD, read_record
 from megatron_rl.weights import migrations
 

@@ -1,8 +1,8 @@
 """The lines that a run prints."""
 
-import re
 from collections.abc import Mapping
 
+from megatron_rl.base.errors import printable
 from megatron_rl.base.timer import PHASES
 from megatron_rl.distributed import ranks
 
@@ -21,12 +21,6 @@ _HELD_OUT = {
     "eval/kl_to_teacher": "held-out KL to the teacher {:.4f}",
     "eval/overlong_rows": "held-out rows left out, since they don't fit seq_length: {:.0f}",
 }
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Escape the control characters that a terminal would obey. Tabs and line breaks stay."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def say(message: str) -> None:
