@@ -22,24 +22,24 @@ def megatron_minor() -> int:
 
 
 def crosses_batched_messages() -> bool:
-    """With two interleaved stages, the previous and the next stage are one rank, and their messages get mixed up."""
+    """Say whether this megatron-core mixes up batched messages between two interleaved pipeline stages."""
     return megatron_minor() < 20
 
 
 def reduce_experts_over_their_own_replicas(model: torch.nn.Module) -> None:
-    """For experts whose TP size is not the model's. Without expert parallelism, 0.16 takes them for dense weights."""
+    """Mark the experts' weights as such, for a TP size of their own. Without EP, 0.16 takes them for dense ones."""
     for name, parameter in model.named_parameters():
         if ".experts." in name:
             vars(parameter)["allreduce"] = False
 
 
 def define_missing_names() -> None:
-    """Without Transformer Engine, megatron-core 0.16's router reads a name that was never set."""
+    """Define a name that megatron-core 0.16's router reads, but sets only with Transformer Engine."""
     vars(importlib.import_module("megatron.core.transformer.moe.moe_utils")).setdefault("te_general_gemm", None)
 
 
 def has_transformer_engine() -> bool:
-    """Say whether it can run here, in a release that megatron-core supports."""
+    """Say whether Transformer Engine can run here, in a release that megatron-core supports."""
     if importlib.util.find_spec("transformer_engine") is None or not torch.cuda.is_available():
         return False
     return importlib.import_module("megatron.core.utils").is_te_min_version("2.9.0.dev0")
@@ -54,7 +54,10 @@ def fused_attention_takes(dtype: torch.dtype) -> bool:
 
 
 def fuses_packed_attention() -> bool:
-    """Otherwise Transformer Engine pads every sample to the longest and keeps all scores, or under CP gives up."""
+    """Say whether Transformer Engine has a fused kernel for packed rows on this GPU.
+
+    Without one it pads every sample to the longest and keeps all scores, and under CP it gives up.
+    """
     return torch.cuda.get_device_capability() >= (9, 0) or importlib.util.find_spec("flash_attn") is not None
 
 
@@ -113,7 +116,7 @@ def float_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> None:
-    """total = beta x total + alpha x left @ right, in the precision of `total`."""
+    """Set `total` to beta x total + alpha x left @ right, in the precision of `total`."""
     if total.dtype != torch.float32 or not _widens_products(left):
         total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=beta, alpha=alpha)
     elif _addmm_takes_float32_total(total.device):
@@ -130,7 +133,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, *, beta: float = 1.0
 
 @functools.cache
 def _addmm_takes_float32_total(device: torch.device) -> bool:
-    """torch 2.8 and 2.9 refuse it beside half-precision factors. Containers' versions don't tell, so try it."""
+    """Try whether `addmm` adds half-precision factors to a float32 total. torch 2.8 and 2.9 refuse that."""
     total = torch.zeros(8, 8, dtype=torch.float32, device=device)
     factor = total.half()
     try:
@@ -142,7 +145,7 @@ def _addmm_takes_float32_total(device: torch.device) -> bool:
 
 @functools.cache
 def transformer_config_fields() -> dict[str, tuple[object, object]]:
-    """The type and the default of all that this release's `TransformerConfig` knows, with latent attention's."""
+    """Return the type and the default of each field of this release's `TransformerConfig` and its subclass."""
     module = importlib.import_module("megatron.core.transformer")
     fields = (*dataclasses.fields(module.MLATransformerConfig), *dataclasses.fields(module.TransformerConfig))
     return {field.name: (field.type, field.default) for field in fields}
@@ -157,8 +160,10 @@ def define_missing_classes() -> None:
 
 
 def mend_expert_biases(model: torch.nn.Module) -> None:
-    """Megatron sums their gradient over TP on top of the sum over the experts' replicas. It also adds them in place, to
-    what its local linear layer returns as a view, which autograd refuses."""
+    """Work around two faults of Megatron's with the biases of experts.
+
+    It sums their gradient over TP once too often, and adds them in place to a view, which autograd refuses.
+    """
     for name, module in model.named_modules():
         if ".experts." in name and name.endswith("linear_fc2"):
             for parameter in module.parameters():
@@ -195,7 +200,7 @@ def collectives_started() -> dict[str, int]:
 def group_beside_the_world(
     backend: str, store: dist.Store, size: int, name: str, timeout: timedelta
 ) -> dist.ProcessGroup:
-    """As rank 0, with processes of another launch. torch has no public call for that."""
+    """Form a process group with processes of another launch, as its rank 0. torch has no public call for that."""
     c10d: Any = dist.distributed_c10d
     group, _ = c10d._new_process_group_helper(size, 0, [], dist.Backend(backend), store, name, timeout=timeout)  # noqa: SLF001
     c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}  # noqa: SLF001

@@ -39,7 +39,7 @@ def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | No
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
-    """The sentence that follows "unknown name"."""
+    """Return the sentence that follows "unknown name", with the nearest of the known names."""
     choices = sorted(known)
     if match := nearest(name, choices):
         return f"Did you mean '{match}'?"
@@ -54,7 +54,7 @@ def brief(value: object, limit: int = 80) -> str:
 
 
 def require(condition: object, message: str) -> None:
-    """The message is built even when all is well, so keep the text of large values out of it in a loop."""
+    """Raise an `InputError` unless the condition holds. The message is always built, so keep it cheap in a loop."""
     if not condition:
         raise InputError(message)
 
@@ -71,7 +71,7 @@ def raise_all(problems: Iterable[str]) -> None:
 
 @contextmanager
 def noted_in(problems: list[str]) -> Iterator[None]:
-    """Go on after a mistake, so that one attempt shows them all."""
+    """Add a mistake within to `problems` and go on, so that one attempt shows the user all of them."""
     try:
         yield
     except InputError as error:

@@ -36,7 +36,7 @@ class Staged:
 
 @contextmanager
 def staged(target: Path, *, folder: bool = False) -> Iterator[Path]:
-    """The path to write on this rank alone. It becomes `target` if the block ends well."""
+    """Yield a hidden path to write on this rank alone. It becomes `target` if the block ends well."""
     staging = Staged(target)
     staging.begin(folder=folder)
     try:

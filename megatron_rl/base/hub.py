@@ -86,7 +86,7 @@ def weight_files(model: str, where: str = "hf_model", *, download: bool = True) 
 
 
 def _has_quantized_weights(model: str, where: str) -> bool:
-    """ModelOpt says so in a file of its own, and may leave config.json as it was."""
+    """Say whether ModelOpt has quantized the weights. It says so in a file of its own, not in config.json."""
     return bool(read_json(model, "hf_quant_config.json", where).get("quantization", {}).get("quant_algo"))
 
 

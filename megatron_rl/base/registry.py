@@ -33,7 +33,7 @@ class Registry(Mapping[str, T]):
         return len(self._entries)
 
     def register(self, name: str) -> Callable[[Entry], Entry]:
-        """A decorator that files its argument under `name`."""
+        """Return a decorator that registers its argument under `name`."""
         require(isinstance(name, str), f'Give the {self.kind} a name: @register_{self.kind}("my_name").')
 
         def add(entry: Any) -> Any:
@@ -50,7 +50,7 @@ class Registry(Mapping[str, T]):
         return add
 
     def find(self, name: str, where: str) -> T:
-        """A registered name, or `module:object`, or `file.py:object`."""
+        """Look up a registered name, or import `module:object` or `file.py:object`."""
         if name in self._entries:
             return self._entries[name]
         if ":" in str(name):
@@ -65,7 +65,7 @@ def _home(entry: object) -> str:
 
 
 def named(spec: object) -> list[tuple[Any, Any]]:
-    """A name, a list, or {name: options} -> pairs of a name and its options. `false` takes a name out."""
+    """Turn a name, a list or {name: options} into pairs of a name and its options. `false` takes a name out."""
     if isinstance(spec, Mapping):
         return [(name, None if options is True else options) for name, options in spec.items() if options is not False]
     if isinstance(spec, list | tuple):
@@ -93,7 +93,7 @@ def instantiate(registry: Registry[type[T]], base: type[T], spec: object, where:
 
 
 def short_name(name: str) -> str:
-    """What a name or an import path is called in metrics."""
+    """Return what a registered name or an import path is called in metrics."""
     return name.rpartition(":")[2]
 
 

@@ -20,7 +20,7 @@ def naming_phase(name: str) -> Iterator[None]:
 
 
 class PhaseTimer:
-    """Seconds by phase since `reset`. A phase within another is taken out of it."""
+    """Counts the seconds in each phase of a step. The time of a phase within another counts only for the inner one."""
 
     def __init__(self) -> None:
         self.reset()

@@ -76,7 +76,7 @@ def _uneven_all_gather(
     group: dist.ProcessGroup | None = None,
     **options: object,
 ) -> object:
-    """Experts under TP exchange parts of different sizes. NCCL then broadcasts each part, and gloo refuses."""
+    """All-gather parts of different sizes, as experts under TP do. NCCL takes them, and gloo refuses."""
     if all(part.shape == tensor.shape for part in tensor_list):
         return even(tensor_list, tensor, group=group, **options)
     tensor_list[dist.get_rank(group)].copy_(tensor)
@@ -97,7 +97,7 @@ def _uneven_reduce_scatter(
 
 
 class _Idle:
-    """A stream or an event. On the CPU, work is done by the time its call returns."""
+    """Stands in for a CUDA stream or event. On the CPU, work is done by the time its call returns."""
 
     __init__ = wait_stream = wait_event = record = wait = synchronize = _nothing
 
@@ -122,7 +122,7 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 
 
 def _type_as_cuda(method: Callable[..., object]) -> Callable[..., object]:
-    """Megatron's optimizers tell dtypes apart by names like "torch.cuda.FloatTensor"."""
+    """Wrap `Tensor.type` to give Megatron names like "torch.cuda.FloatTensor", by which it tells dtypes apart."""
 
     def wrapper(self: torch.Tensor, *args: object, **kwargs: object) -> object:
         result = method(self, *args, **kwargs)

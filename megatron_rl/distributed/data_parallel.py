@@ -1,4 +1,4 @@
-"""The ranks that hold the rest of a batch, and the few numbers that they tell each other."""
+"""The data-parallel ranks that hold the rest of a batch, and the few numbers that they tell each other."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class _SharedError(InputError):
-    """One that every peer is raising."""
+    """An error that every rank of the group is raising."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,10 @@ class _Failure:
 
 @dataclass(frozen=True)
 class DataParallelGroup:
-    """With no group, this rank holds the whole batch, and nothing is sent. Otherwise every method is collective."""
+    """The ranks that each hold a part of the global batch, called peers. All of them must call each method.
+
+    With no `group`, this rank holds the whole batch, and nothing is sent.
+    """
 
     group: dist.ProcessGroup | None = None
 
@@ -39,10 +42,11 @@ class DataParallelGroup:
 
     @property
     def place(self) -> str:
-        """What follows a sample's number in a message."""
+        """The words that follow a sample's number in a message, to say which rank holds it."""
         return "" if self.size == 1 else f" of data-parallel rank {self.rank}"
 
     def gather(self, value: T) -> list[T]:
+        """Return every peer's value, in the order of their ranks."""
         values = [value] if self.group is None else ranks.all_gather_object(value, self.group)
         for found in values:
             if isinstance(found, _Failure):
@@ -50,23 +54,24 @@ class DataParallelGroup:
         return values
 
     def join(self, items: Sequence[T]) -> tuple[list[T], slice]:
-        """All peers' items in the order of their ranks, and where this rank's lie among them."""
+        """Return all peers' items in the order of their ranks, and the slice where this rank's lie."""
         parts = self.gather(list(items))
         start = sum(len(part) for part in parts[: self.rank])
         return [item for part in parts for item in part], slice(start, start + len(items))
 
     def any(self, flag: object) -> bool:
+        """Say whether the flag is true on any peer."""
         return any(self.gather(bool(flag)))
 
     def sum(self, values: Tensor) -> Tensor:
-        """In place. Unlike the other methods, it doesn't hear of a peer's failure."""
+        """Sum a tensor over the peers, in place. Unlike the other methods, it doesn't hear of a peer's failure."""
         if self.size > 1:
             dist.all_reduce(values, group=self.group)
         return values
 
     @contextmanager
     def all_ranks_raise(self) -> Iterator[None]:
-        """If one peer meets bad input, it sends the error in place of its next `gather`, and all of them raise it."""
+        """Raise one peer's `InputError` on all of them. That peer sends the error in place of its next `gather`."""
         try:
             yield
         except _SharedError:
@@ -83,7 +88,7 @@ ALONE = DataParallelGroup()
 
 
 def data_parallel_group_of(*, local: bool) -> DataParallelGroup:
-    """With `local`, each data-parallel rank holds only its own samples."""
+    """Return the ranks that hold the batch together: the data-parallel ones with `local`, else this one alone."""
     if not local:
         return ALONE
     from megatron.core import parallel_state  # Late, so that the objectives load without Megatron.

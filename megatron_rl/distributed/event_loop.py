@@ -47,7 +47,7 @@ def run(work: Coroutine[object, object, T]) -> T:
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but a call that is given up neither spins on nor keeps the process from exiting."""
+    """Await a blocking call in a thread that, unlike `asyncio.to_thread`'s, never keeps the process from exiting."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
     device = ranks.device()
@@ -71,6 +71,6 @@ async def in_thread(work: Callable[[], T]) -> T:
 
 
 def _use(device: torch.device) -> None:
-    """Each thread has a current GPU of its own, which starts as the node's first."""
+    """Make this GPU the thread's current one. Each new thread starts with the node's first."""
     if device.type == "cuda":
         torch.cuda.set_device(device)

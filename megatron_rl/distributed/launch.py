@@ -54,7 +54,7 @@ def quiet() -> None:
 
 
 class StopRequest:
-    """A stop signal asks for a checkpoint at the end of the step. A second Ctrl-C doesn't wait."""
+    """Notes a stop signal, so that the run saves at the end of the step. A second Ctrl-C doesn't wait."""
 
     def __init__(self) -> None:
         self._asked = False
@@ -88,7 +88,7 @@ def _default_sigterm() -> None:
 
 
 def world_size(requested: int | None, fewest: int) -> int:
-    """A launcher's count; else `requested`; else every GPU, or on a CPU the fewest that the layout needs."""
+    """Choose the number of ranks: a launcher's, else `requested`, else every GPU, else the layout's fewest."""
     if place := ranks.launched():
         if requested not in (None, place[1]):
             raise InputError(f"--nproc: a launcher has already started {place[1]} ranks. Leave --nproc out.")
@@ -139,7 +139,7 @@ def run(
 
 
 def _can_fork() -> bool:
-    """Forking saves each rank its imports, but CUDA doesn't survive it."""
+    """Say whether ranks can be forked, which spares them their imports. CUDA doesn't survive a fork."""
     return sys.platform == "linux" and not torch.cuda.device_count()
 
 
@@ -232,7 +232,7 @@ def _as_rank(work: Callable[..., int | None], arguments: Sequence[object], timeo
 
 
 def _explain(error: BaseException) -> int:
-    """Print the first cause first. Ranks that only echo it hold back, and are usually ended meanwhile."""
+    """Print a rank's error and return its exit code. Ranks that only echo another's wait, so the cause comes first."""
     rank = dist.get_rank() if dist.is_initialized() else 0
     if isinstance(error, InputError):
         time.sleep(2 if rank else 0)

@@ -36,11 +36,11 @@ _host_timeout = timedelta(minutes=240)
 
 
 class SharedError(InputError):
-    """Raised on every rank at the same point, so that they can still act together."""
+    """An error that every rank raises at the same point, so that they can still act together."""
 
 
 def launched(environment: Mapping[str, str] = os.environ) -> tuple[int, int, int] | None:
-    """(rank, world size, local rank) if a launcher started this process. A lone srun task is only a shell."""
+    """Return (rank, world size, local rank) if a launcher started this process. A lone srun task doesn't count."""
     for rank_key, size_key, local_key in _LAUNCHERS:
         if rank_key in environment and size_key in environment:
             size = int(environment[size_key])
@@ -50,7 +50,7 @@ def launched(environment: Mapping[str, str] = os.environ) -> tuple[int, int, int
 
 
 def join_world(timeout_minutes: float = 10) -> None:
-    """NCCL with CUDA, gloo without. With no launcher, the world is this one process."""
+    """Join the default process group, over NCCL with CUDA and gloo without. With no launcher, it has one rank."""
     if dist.is_initialized():
         return
     place = launched()
@@ -99,7 +99,7 @@ def device() -> torch.device:
 
 
 def to_device(tensor: Tensor) -> Tensor:
-    """From pinned memory, so that the host does not wait for the GPU."""
+    """Copy a tensor to this rank's device through pinned memory, so that the host does not wait for the GPU."""
     target = device()
     return tensor if tensor.device == target else tensor.pin_memory().to(target, non_blocking=True)
 
@@ -200,7 +200,7 @@ class Replica:
 
     @classmethod
     def of(cls, number: int) -> "Replica":
-        """Collective. `number` is this rank's DP rank."""
+        """Find this rank's replica, given its DP rank. Every rank must call it."""
         numbers = all_gather_object(number)
         teams = [[rank for rank, found in enumerate(numbers) if found == one] for one in range(max(numbers) + 1)]
         group = None
@@ -210,14 +210,14 @@ class Replica:
         return cls(number, len(teams), teams[number].index(dist.get_rank()), len(teams[number]), group)
 
     def gather(self, value: T) -> list[T]:
-        """From each of its ranks."""
+        """Return the value of each rank of this replica. All of them must call it."""
         return [value] if self.members == 1 else all_gather_object(value, self.group)
 
     def part_of(self, total: int) -> range:
-        """This rank's among `total` groups. Replicas take turns, so that any stretch of them is spread over all."""
+        """Choose this rank's groups out of `total`. Replicas take turns, so that any stretch is spread over all."""
         ours = range(self.number, total, self.count)
         return ours[len(ours) * self.member // self.members : len(ours) * (self.member + 1) // self.members]
 
     def all_gather_across_dp(self, value: T) -> list[T]:
-        """From each replica, whose ranks all give the same. Collective over the world."""
+        """Return one value from each replica, whose ranks all pass the same. Every rank must call it."""
         return [found for own in all_gather_object([value] if self.member == 0 else []) for found in own]

@@ -1,5 +1,7 @@
 """Losses, divergences, advantages, corrections, aggregation and metrics. They know nothing of ranks or scale.
 
+It may use head/, types/, distributed/ and base/, and needs no Megatron.
+
 Axis suffixes: N loss tokens, B sequences, T positions, G the samples of a group, K the top-k.
 """
 

@@ -27,21 +27,24 @@ class Estimate:
 
 @dataclass(frozen=True, kw_only=True)
 class Advantage:
-    """Define `per_group`, or for anything else `needs` and `per_sample`. A subclass's fields are its options."""
+    """The base class of advantage estimators. A subclass's fields are its options.
+
+    Define `per_group`, or for anything else `needs` and `per_sample`.
+    """
 
     needs: ClassVar[Any] = ("reward", "group")
     gives: ClassVar[tuple[str, ...]] = ("advantages",)
 
     def per_group(self, rewards_G: Tensor) -> Tensor:
-        """The advantages of one group, from its rewards in float64."""
+        """Compute the advantages of one group from its rewards, in float64."""
         raise NotImplementedError(f"{type(self).__name__} must define per_group(self, rewards).")
 
     def per_sample(self, samples: Sequence[Sample]) -> tuple[Sequence[Tensor], dict[str, float]]:
-        """For each sample of the global batch one number, or one a token; and metrics."""
+        """Return one advantage for each sample of the global batch, or one for each token, and any metrics."""
         return _of_groups(self, samples, ALONE).unbind(), {}
 
     def among_peers(self, samples: Sequence[Sample], peers: DataParallelGroup) -> Estimate:
-        """`per_sample`, for this rank's part of the global batch."""
+        """Do what `per_sample` does for this rank's part of the global batch. All peers must call it."""
         if is_by_group(self):
             return Estimate({"advantages": _of_groups(self, samples, peers).unbind()})
         everyone, own = peers.join(samples)  # A user's `per_sample` may read anything of any sample.
@@ -51,7 +54,7 @@ class Advantage:
 
 @dataclass(frozen=True, kw_only=True)
 class LeanAdvantage(Advantage):
-    """One that looks beyond a group, but needs only a few numbers of the other ranks' samples."""
+    """An estimator that looks beyond a group, but needs only a few numbers of the other ranks' samples."""
 
     def per_sample(self, samples: Sequence[Sample]) -> tuple[Sequence[Tensor], dict[str, float]]:
         estimate = self.among_peers(samples, ALONE)
@@ -85,7 +88,7 @@ def by_group(
 
 
 def _of_groups(advantage: Advantage, samples: Sequence[Sample], peers: DataParallelGroup) -> Tensor:
-    """A group may span ranks. Each works out only those that it has a sample of."""
+    """Compute the advantages of this rank's samples by group. A group may span ranks, so all peers must call it."""
     everyone, own = peers.join([(float(sample["reward"]), sample["group"]) for sample in samples])
     held = {sample["group"] for sample in samples}
     indices = [index for index, (_, group) in enumerate(everyone) if group in held]
@@ -133,7 +136,7 @@ class RLOO(Advantage):
 @register_advantage("pass_at_k")
 @dataclass(frozen=True, kw_only=True)
 class PassAtK(Advantage):
-    """For the group's best sample, what the best reward would lose without it. For the others, 0."""
+    """Gives a group's best sample what the best reward would lose without it, and the other samples 0."""
 
     normalize: bool = True
 
@@ -163,13 +166,13 @@ class JSD(LeanAdvantage):
         at_least(self, 0, "temperature", "chunk_size", strictly=True)
 
     def _divergence(self, sampled: Tensor, taught: Tensor) -> Tensor:
-        share, published = self.lambda_coef, self.estimator == "trinity"
-        if share == 0:
+        fraction, published = self.lambda_coef, self.estimator == "trinity"
+        if fraction == 0:
             return sampled - taught
-        if share == 1:
+        if fraction == 1:
             return taught - sampled if published else -clamp_log_ratio(taught - sampled).exp()
-        mixed = torch.logaddexp(sampled + math.log(1 - share), taught + math.log(share))
-        return (1 - share) * (sampled - mixed) + (share * (taught - mixed) if published else 0)
+        mixed = torch.logaddexp(sampled + math.log(1 - fraction), taught + math.log(fraction))
+        return (1 - fraction) * (sampled - mixed) + (fraction * (taught - mixed) if published else 0)
 
     def among_peers(self, samples: Sequence[Sample], peers: DataParallelGroup) -> Estimate:
         advantages, sums = [], []
@@ -190,7 +193,7 @@ class JSD(LeanAdvantage):
 
 
 def as_advantage(spec: object, where: str = "advantage") -> Advantage:
-    """From an `Advantage`, a name, or {name: options}."""
+    """Build an estimator from an `Advantage`, a name, or {name: options}."""
     found = instantiate(ADVANTAGES, Advantage, spec, where)
     require(len(found) == 1, f"{where}: name exactly one advantage, such as grpo.")
     return next(iter(found.values()))
@@ -199,7 +202,7 @@ def as_advantage(spec: object, where: str = "advantage") -> Advantage:
 def compute_advantages(
     samples: Iterable[object], advantage: object = "grpo", *, local: bool = False
 ) -> tuple[list[Sample], dict[str, float]]:
-    """The samples with `advantages` set on each, and the estimator's metrics over the global batch.
+    """Return the samples with `advantages` set on each, and the estimator's metrics over the global batch.
 
     With `local`, every rank calls this together, and each data-parallel rank passes only its own samples.
     """

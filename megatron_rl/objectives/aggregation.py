@@ -9,7 +9,7 @@ Aggregation = Literal["token-sum", "token-mean", "seq-mean-token-sum", "seq-mean
 
 
 def sequence_factors(mask_sums_B: Tensor, aggregation: Aggregation, loss_scale_factor: float | None) -> Tensor:
-    """What each sequence's masked sum is multiplied by. Once these are known, any cut of the batch simply adds up."""
+    """Compute the factor on each sequence's masked sum. With these, the losses of any parts of a batch add up."""
     counted_B = mask_sums_B > 0
     if not counted_B.any():
         return torch.zeros_like(mask_sums_B)
@@ -30,7 +30,7 @@ def masked_sum(values: Tensor, mask: Tensor, *, dim: int | None = None) -> Tenso
 
 
 def masked_mean(values: Tensor, mask: Tensor, *, dim: int | None = None) -> Tensor:
-    """`masked_sum` over the sum of the mask; 0 where the mask is empty."""
+    """The masked sum of `values` over the sum of the mask; 0 where the mask is empty."""
     total = masked_sum(values, mask, dim=dim)
     count = mask.to(total.dtype).expand(torch.broadcast_shapes(values.shape, mask.shape)).sum(dim)
     return total / torch.where(count != 0, count, 1)

@@ -19,7 +19,10 @@ _MODES += ["seq_max_k2", "seq_max_k3"]
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutCorrection:
-    """A threshold is an upper bound, or "lower_upper". Rejection modes and their thresholds may be comma lists."""
+    """Importance weights and rejection, for a sampler whose log-probs differ from the trainer's.
+
+    A threshold is an upper bound, or "lower_upper". Rejection modes and their thresholds may be comma lists.
+    """
 
     rollout_is: Literal["token", "sequence"] | None = None
     rollout_is_threshold: str = "2.0"
@@ -56,7 +59,7 @@ class RolloutCorrection:
         return rules
 
     def reject(self, tokens: Tokens, old_N: Tensor) -> tuple[Tensor, dict[str, Metric]]:
-        """Which tokens are kept, and the metrics of the gap. Holds for any cut of the batch."""
+        """Return which tokens are kept, and the metrics of the sampler's gap. Any part of the batch may be given."""
         d = clamp_log_ratio(old_N - tokens.sampling_logprobs)
         statistics = {"k1": -d, "k2": d.square() / 2, "k3": torch.expm1(d) - d}
         metrics = {"kl": Metric(-d), "k3_kl": Metric(statistics["k3"]), "chi2_token": Metric(torch.expm1(2 * d))}
@@ -71,12 +74,12 @@ class RolloutCorrection:
         if self.rules:
             metrics["rollout_rs_masked_fraction"] = Metric(~keep_N)
             metrics["rollout_rs_seq_masked_fraction"] = Metric(
-                tokens.sequence_sum(~keep_N) > 0, weights=_shares(tokens)
+                tokens.sequence_sum(~keep_N) > 0, weights=_sequence_mean_weights(tokens)
             )
         return keep_N, {f"rollout_correction/{name}": metric for name, metric in metrics.items()}
 
     def weigh(self, tokens: Tokens, peers: DataParallelGroup) -> tuple[Tensor, dict[str, float]]:
-        """Importance weights. `tokens` and those of the `peers` make up the global batch."""
+        """Compute importance weights over the global batch, which is `tokens` and the peers'. All peers must call it."""
         d = clamp_log_ratio(tokens.old_logprobs - tokens.sampling_logprobs)
         by_sequence = self.rollout_is == "sequence"
         weights_N = (clamp_log_ratio(tokens.sequence_sum(d)) if by_sequence else d).exp()
@@ -89,7 +92,7 @@ class RolloutCorrection:
             {
                 "token": Metric(weights_N),
                 "square": Metric(weights_N.square()),
-                "sequence": Metric(weights_N, weights=_shares(tokens)),
+                "sequence": Metric(weights_N, weights=_sequence_mean_weights(tokens)),
             },
             peers,
         )
@@ -99,8 +102,8 @@ class RolloutCorrection:
         return weights_N, {"rollout_correction/rollout_is_eff_sample_size": size}
 
 
-def _shares(tokens: Tokens) -> Tensor:
-    """Weights under which a mean over tokens is a mean over sequences."""
+def _sequence_mean_weights(tokens: Tokens) -> Tensor:
+    """Return the weights under which a mean over tokens is a mean over sequences."""
     return tokens.loss_mask / tokens.sequence_sum(torch.ones_like(tokens.loss_mask))
 
 

@@ -21,7 +21,7 @@ _SCORED_BY: dict[str, Role] = {"reference_logprobs": "reference", "teacher_logpr
 
 @dataclass(frozen=True)
 class Need:
-    """A field: who reads it, and what supplies it for a sample that lacks it."""
+    """Says of one field who reads it, and what supplies it for a sample that lacks it."""
 
     user: str
     supplier: Supplier = "sample"
@@ -29,7 +29,7 @@ class Need:
 
 
 class Inputs:
-    """Follows from the objective, the `models` at hand and the fields that are `given`. It computes nothing.
+    """The fields that an objective reads, and their suppliers, given the `models` at hand. It computes no field.
 
     What the training pass itself supplies is no need: log-probs, entropy, a live teacher's scores, and with
     `on_policy` the old log-probs.
@@ -113,12 +113,12 @@ class Inputs:
         return model in self.passes.values() or in_the_step.get(model, False)
 
     def request(self, base: Request) -> Request:
-        """`base`, with what the terms need of the head."""
+        """Add to the request `base` what the terms need of the head."""
         teaching = self._total.teaching
         return base if teaching is None else teaching.request(base, live=self.live_teacher)
 
     def with_outputs(self, columns: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """All that the terms can read: the columns, and what this pass supplies."""
+        """Return all that the terms can read: the samples' columns, and the outputs of this pass."""
         for name in outputs.keys() & self.needs.keys():
             raise InputError(
                 f"'{name}' is a sample field that {self.needs[name].user} needs, and also an output of the model, "
@@ -157,7 +157,7 @@ class Inputs:
             )
 
     def columns(self, kinds: Collection[frozenset[str]]) -> list[str]:
-        """What to load for samples with these fields: those needed, and those that count wherever they are given."""
+        """List the columns to load for samples with these fields: the needed ones, and optional ones that are given."""
         optional = {"rollout_is_weights"}
         for term in self._total.terms:
             optional.update(term.optional, [term.mask])
@@ -170,7 +170,7 @@ class Inputs:
 
 
 def unmet(needs: Mapping[str, Need], fields: Container[str]) -> dict[str, Need]:
-    """Those that only the sample could supply, and `fields` lacks."""
+    """Return the needed fields that `fields` lacks and that no model could supply."""
     return {
         name: need
         for name, need in needs.items()

@@ -14,7 +14,7 @@ from megatron_rl.objectives.tokens import Tokens
 
 @dataclass(frozen=True, kw_only=True)
 class Loss:
-    """A value for each token. A subclass's fields are its options, in code and in a config alike."""
+    """The base class of losses, which give a value for each token. A subclass's fields are its options."""
 
     weight: float = 1.0
 
@@ -37,11 +37,11 @@ class Loss:
     """
 
     def per_token(self, tokens: Tokens) -> Tensor:
-        """One value for each of these tokens, which may be any part of the batch."""
+        """Compute one value for each of the tokens, which may be any part of the batch."""
         raise NotImplementedError(f"{type(self).__name__} must define per_token(self, tokens).")
 
     def metrics(self, tokens: Tokens) -> dict[str, Metric]:
-        """Further numbers to report, each with its way of reducing over the global batch."""
+        """Return further numbers to report, each with its way of reducing over the global batch."""
         return {}
 
     def as_term(self, name: str) -> Term:
@@ -68,7 +68,7 @@ register_loss = LOSSES.register
 
 
 def loss_defaults() -> dict[str, dict[str, object]]:
-    """Every registered loss, with those of its options that have a default."""
+    """Return every registered loss's name, with those of its options that have a default."""
     return {
         name: {option.name: option.default for option in fields(cls) if option.default is not MISSING}
         for name, cls in LOSSES.items()

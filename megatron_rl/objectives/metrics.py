@@ -46,7 +46,7 @@ class Tally:
             self._parts.setdefault((name, metric.reduce, metric.q), []).append(_condense(metric))
 
     def reduce(self, peers: DataParallelGroup = ALONE) -> dict[str, float]:
-        """Over the tallies of all `peers`, which send two numbers a metric. A name need not be in every tally."""
+        """Reduce each metric over the peers, which must all call it. A metric need not be known to every peer."""
         own = {key: torch.cat(parts) for key, parts in self._parts.items()}
         keys = list(dict.fromkeys(peers.join(list(own))[0]))
         on_device = peers.size > 1 or any(values.is_cuda for values in own.values())
@@ -85,7 +85,7 @@ def _condense(metric: Metric) -> Tensor:
 
 
 def _pair(condensed: Tensor, reduction: Reduction) -> Tensor:
-    """One rank's value, and how much stands behind it. A quantile's value is the number of its NaNs."""
+    """Reduce one rank's part of a metric to (its value, its count). A quantile's value is its number of NaNs."""
     if reduction == "mean" or not len(condensed):
         return condensed.view(-1, 2).sum(0)
     value = condensed.isnan().sum().double() if reduction == "quantile" else getattr(condensed, reduction)()

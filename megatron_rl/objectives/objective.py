@@ -35,7 +35,7 @@ _CONSTANTS = {
 
 
 class Objective:
-    """What to minimise. Give it to `Hooks` or an `Engine`, or call it on tensors.
+    """A weighted sum of losses to minimise. Give it to `Hooks` or an `Engine`, or call it on tensors.
 
     `losses` is a name, a `Loss`, a list of these, or a mapping from names to options or to `Loss` objects.
     `advantage` is used when samples bring no `advantages`.
@@ -83,7 +83,7 @@ class Objective:
         temperature: float = 1.0,
         **fields: Tensor,
     ) -> tuple[Tensor, dict[str, float]]:
-        """The loss and metrics of a whole batch, from aligned tensors [B, T] or [B] named like a sample's fields.
+        """Compute a whole batch's loss and metrics, from aligned tensors [B, T] or [B] named like a sample's fields.
 
         Give `logprobs`; or `targets` and `logits`, which may be a shard of `group` or a `Projection`.
         """
@@ -117,7 +117,9 @@ class Objective:
             samples = [Sample({"reward": reward, "group": 0}, "the batch") for reward in rewards]
             weighed = total.coupled(replace(weighed, fields=columns), samples, columns["logprobs"].detach())
             columns = weighed.fields
-        loss, metrics = total.evaluate(Tokens(columns, weighed.sequence_N, len(loss_mask), whole), weighed.shares)
+        loss, metrics = total.evaluate(
+            Tokens(columns, weighed.sequence_N, len(loss_mask), whole), weighed.token_weights
+        )
         return loss, reduce_metrics(metrics) | weighed.metrics
 
 

@@ -12,7 +12,10 @@ _DIGIT_BITS = 8
 
 
 def quantile(values_N: Tensor, q: float, count: int, peers: DataParallelGroup) -> float:
-    """Of `count` float64 values in all, none of them NaN, interpolated linearly. Eight all-reduces of 4 KiB."""
+    """Interpolate a quantile of `count` float64 values that are spread over the peers, none of them NaN.
+
+    All peers must call it. Eight all-reduces of 4 KiB.
+    """
     if peers.size == 1:
         return float(np.quantile(values_N.cpu().numpy(), q))
     position = q * (count - 1)
@@ -21,7 +24,7 @@ def quantile(values_N: Tensor, q: float, count: int, peers: DataParallelGroup) -
 
 
 def _select(values_N: Tensor, places: list[int], peers: DataParallelGroup) -> Tensor:
-    """The values at `places` of the sorted whole, found a digit at a time by counting what lies below each guess."""
+    """Find the values at `places` of the sorted whole, a digit at a time, by counting what lies below each guess."""
     keys_N = _in_order(values_N.view(torch.int64)).sort().values
     places_P1 = torch.tensor(places, device=keys_N.device)[:, None]
     digits_D = torch.arange(2**_DIGIT_BITS, device=keys_N.device)
@@ -34,5 +37,5 @@ def _select(values_N: Tensor, places: list[int], peers: DataParallelGroup) -> Te
 
 
 def _in_order(bits: Tensor) -> Tensor:
-    """A float's bits as an integer that sorts as the float does. It is its own inverse."""
+    """Turn a float's bits into an integer that sorts as the float does. The function is its own inverse."""
     return torch.where(bits < 0, bits ^ torch.iinfo(torch.int64).max, bits)

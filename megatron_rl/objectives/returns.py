@@ -32,7 +32,7 @@ class _Discounted(LeanAdvantage):
         return ("reward", "old_logprobs", "reference_logprobs") if self.kl_coef else ("reward",)
 
     def token_rewards(self, batch: TokenBatch, rewards: Sequence[float]) -> tuple[Tensor, dict[str, float]]:
-        """Each sample's reward on its last loss token, less every token's log-ratio to the reference."""
+        """Put each sample's reward on its last loss token, and subtract every token's log-ratio to the reference."""
         counts_B = torch.tensor(batch.counts, dtype=torch.long)
         rewards_N = torch.zeros(len(batch.sequence_N), dtype=torch.float64)
         rewards_N[counts_B.cumsum(0)[counts_B > 0] - 1] = rewards_N.new_tensor(rewards)[counts_B > 0]
@@ -60,7 +60,7 @@ class ReinforcePlusPlus(_Discounted):
 @register_advantage("reinforce_plus_plus_baseline")
 @dataclass(frozen=True, kw_only=True)
 class ReinforcePlusPlusBaseline(ReinforcePlusPlus):
-    """The same, once the group's mean is taken from each reward."""
+    """REINFORCE++ on rewards from which their group's mean has been subtracted."""
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -106,7 +106,7 @@ class GAE(_Discounted):
 
 
 def _discounted(steps_N: Tensor, counts: Sequence[int], factor: float) -> Tensor:
-    """For each token, the sum over the rest of its sample, with one more `factor` for each step ahead."""
+    """Sum, for each token, the rest of its sample, with one more `factor` for each step ahead."""
     sums = [steps_N[:0]]
     for steps in steps_N.split(list(counts)):
         backwards = itertools.accumulate(steps.flip(0).tolist(), lambda later, step: step + factor * later)
@@ -115,7 +115,7 @@ def _discounted(steps_N: Tensor, counts: Sequence[int], factor: float) -> Tensor
 
 
 def _moments(values_N: Tensor, peers: DataParallelGroup) -> tuple[float, float]:
-    """The mean and the sample variance over the global batch."""
+    """Compute the mean and the sample variance over the global batch. All peers must call it."""
     counts, sums = zip(*peers.gather((len(values_N), float(values_N.sum()))), strict=True)
     mean = sum(sums) / max(1, sum(counts))
     return mean, sum(peers.gather(float((values_N - mean).square().sum()))) / max(1, sum(counts) - 1)

@@ -26,7 +26,7 @@ class Teaching:
 
     @property
     def reads_distribution(self) -> bool:
-        """Whether it looks beyond the sampled token, which takes the head."""
+        """Whether the term reads more of the teacher's distribution than the sampled token."""
         return self.top_k_of is not None or self.alpha is not None
 
     def request(self, base: Request, *, live: bool) -> Request:
@@ -39,7 +39,7 @@ class Teaching:
 
 @dataclass(frozen=True, kw_only=True)
 class Sequences:
-    """What a term that couples samples sees beforehand: this rank's, with their log-probs under the present weights."""
+    """This rank's samples with their present log-probs, for a term such as DPO that couples samples."""
 
     samples: Sequence[Sample]
     fields: Mapping[str, Tensor]
@@ -50,10 +50,10 @@ class Sequences:
 
 @dataclass(frozen=True, kw_only=True)
 class Coupled:
-    """What that term has settled. With these `fields` it is a sum over tokens like any other."""
+    """What a term that couples samples has settled beforehand. With these `fields` it is a plain sum over tokens."""
 
     fields: dict[str, Tensor]
-    share_N: Tensor  # in place of the aggregation's
+    weight_N: Tensor  # in place of the aggregation's
     metrics: dict[str, float]
 
 
@@ -80,13 +80,13 @@ class Term:
 
 
 def ids_to_score(fields: dict[str, Tensor]) -> Tensor:
-    """Each token's target, then any stored top-k."""
+    """List the ids that the head must score for each token: its target, then any stored top-k."""
     targets_N1 = fields["targets"][:, None]
     return torch.cat([targets_N1, fields["teacher_topk_ids"]], 1) if "teacher_topk_ids" in fields else targets_N1
 
 
 def outputs_of(scores: Scores) -> dict[str, Tensor]:
-    """The head's scores of `ids_to_score`, under the names that losses read."""
+    """Give the head's scores the names that losses read."""
     outputs: dict[str, Tensor] = {
         name: scores[name] for name in ("entropy", "divergence", "top1", "teacher_top1") if name in scores
     }

@@ -46,7 +46,7 @@ class Tokens:
 
     @cached_property
     def log_ratio(self) -> Tensor:
-        """Against `old_logprobs`, which are the sampler's where a sample has none of its own."""
+        """The present log-probs less `old_logprobs`, which are the sampler's where a sample has none of its own."""
         return clamp_log_ratio(self.logprobs - self.old_logprobs)
 
     @cached_property
@@ -55,7 +55,7 @@ class Tokens:
         return self.log_ratio.exp()
 
     def sequence_sum(self, values_N: Tensor) -> Tensor:
-        """For each token, the masked sum of `values_N` over its whole sequence. Differentiable."""
+        """Give each token the masked sum of `values_N` over its whole sequence. It is differentiable."""
         if self._complete is None:
             raise InputError("A loss that sums over sequences must declare `sequence_level = True`.")
         weighted_N = values_N * self.loss_mask
@@ -63,11 +63,11 @@ class Tokens:
         return self._complete(sums_B)[self._sequence_N]
 
     def sequence_mean(self, values_N: Tensor) -> Tensor:
-        """That sum over the sum of the sequence's mask."""
+        """Give each token the masked mean of `values_N` over its whole sequence. It is differentiable."""
         return self.sequence_sum(values_N) / self.sequence_sum(torch.ones_like(self.loss_mask))
 
     def each_alone(self) -> "Tokens":
-        """The same tokens, each a sequence of its own."""
+        """Return the same tokens, with each as a sequence of its own."""
         return Tokens(
             self._fields,
             torch.arange(len(self._sequence_N), device=self._sequence_N.device),
@@ -77,5 +77,5 @@ class Tokens:
 
 
 def whole(sums_B: Tensor) -> Tensor:
-    """The `complete` of tokens that hold their sequences whole."""
+    """Return the sums unchanged, for tokens that hold their sequences whole and so need no other rank."""
     return sums_B

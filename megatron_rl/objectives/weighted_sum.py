@@ -23,7 +23,7 @@ class Weighed:
     """The loss tokens of a global batch that survived rejection, with all that is settled before a forward pass."""
 
     fields: dict[str, Tensor]
-    shares: dict[str, Tensor]  # by term: each token's weight over the global denominator
+    token_weights: dict[str, Tensor]  # by term: each token's weight over the global denominator
     sequence_N: Tensor
     kept_N: Tensor | None = None  # which of the tokens given survived, if any did not
     metrics: dict[str, float] = field(default_factory=dict)
@@ -71,7 +71,7 @@ class WeightedSum:
         return any(term.couple for term in self.terms)
 
     def apart(self) -> tuple["WeightedSum", "WeightedSum"]:
-        """The policy's terms, and those of a critic that is a model of its own."""
+        """Split the terms into the policy's, and those of a critic that is a model of its own."""
         of_policy = [term for term in self.terms if not term.reads_values]
         require(of_policy, "losses: add a loss for the policy. To train the critic alone, set its warmup_steps.")
         of_critic = [term for term in self.terms if term.reads_values]
@@ -88,7 +88,7 @@ class WeightedSum:
     def weigh(
         self, fields: Mapping[str, Tensor], sequence_N: Tensor, sequences: int, peers: DataParallelGroup = ALONE
     ) -> Weighed:
-        """All that needs the global batch: the rollout correction, then each token's share of the denominator."""
+        """Apply the rollout correction, and give each token its weight in the global loss. All peers must call it."""
         fields = dict(fields)
         kept_N = None
         metrics: dict[str, float] = {}
@@ -109,7 +109,7 @@ class WeightedSum:
             sequence_N = sequence_N[kept_N]
             kept_N = None if kept_N.all() else kept_N
 
-        shares = {}
+        token_weights = {}
         for mask in sorted({term.mask for term in self.terms}):
             weights_N = fields["loss_mask"]
             if mask != "loss_mask":
@@ -119,17 +119,19 @@ class WeightedSum:
             sums_B.index_add_(0, sequence_N, weights_N.abs().double())
             all_sums, own = peers.join(sums_B.tolist())
             factors_B = sequence_factors(sums_B.new_tensor(all_sums), self.aggregation, self.loss_scale_factor)[own]
-            shares[mask] = weights_N * factors_B[sequence_N]
+            token_weights[mask] = weights_N * factors_B[sequence_N]
         for term in self.terms:
             if term.teaching:
                 fields |= _stored_teacher(fields, fields[term.mask], term.teaching.top_k)
-        shares = {term.name: shares[term.mask] for term in self.terms}
-        return Weighed(fields=fields, shares=shares, sequence_N=sequence_N, kept_N=kept_N, metrics=metrics)
+        token_weights = {term.name: token_weights[term.mask] for term in self.terms}
+        return Weighed(
+            fields=fields, token_weights=token_weights, sequence_N=sequence_N, kept_N=kept_N, metrics=metrics
+        )
 
     def coupled(
         self, weighed: Weighed, samples: Sequence[Sample], logprobs_N: Tensor, peers: DataParallelGroup = ALONE
     ) -> Weighed:
-        """With what a term that couples samples makes of their present log-probs."""
+        """Settle the terms that couple samples, such as DPO, from the present log-probs. All peers must call it."""
         sequences = Sequences(
             samples=samples, fields=weighed.fields, sequence_N=weighed.sequence_N, logprobs_N=logprobs_N, peers=peers
         )
@@ -139,13 +141,13 @@ class WeightedSum:
                 weighed = replace(
                     weighed,
                     fields=weighed.fields | found.fields,
-                    shares=weighed.shares | {term.name: found.share_N},
+                    token_weights=weighed.token_weights | {term.name: found.weight_N},
                     metrics=weighed.metrics | found.metrics,
                 )
         return weighed
 
     def moving_sequences(self, weighed: Weighed) -> set[int] | None:
-        """The only sequences that can have a gradient, or None if all can."""
+        """Find the only sequences that can have a gradient. Return None if all can."""
         moving_N = torch.zeros_like(weighed.sequence_N, dtype=torch.bool)
         for term in self.terms:
             if term.mask != "loss_mask":
@@ -156,8 +158,8 @@ class WeightedSum:
                 return None
         return set(weighed.sequence_N[moving_N].unique().tolist())
 
-    def evaluate(self, tokens: Tokens, shares: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Metric]]:
-        """These tokens' part of the global loss, and of every metric."""
+    def evaluate(self, tokens: Tokens, token_weights: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Metric]]:
+        """Compute these tokens' part of the global loss, and of every metric."""
         metrics: dict[str, Metric] = {}
         correction_N = tokens.rollout_is_weights.detach() if "rollout_is_weights" in tokens else 1.0
         if self.bypass:
@@ -171,12 +173,12 @@ class WeightedSum:
                 isinstance(values_N, Tensor) and values_N.shape == tokens.loss_mask.shape,
                 f"losses.{term.name}: per_token must return one value a token, like tokens.logprobs. Don't reduce it.",
             )
-            share_N = shares[term.name]
+            weight_N = token_weights[term.name]
             if term.corrected and term.ratio_against_sampler and "given_is_weights" in tokens:
-                share_N = share_N * tokens.given_is_weights.detach()  # Its own ratio does the rest.
+                weight_N = weight_N * tokens.given_is_weights.detach()  # Its own ratio does the rest.
             elif term.corrected:
-                share_N = share_N * correction_N
-            unweighted = (torch.where(share_N != 0, values_N, 0) * share_N).sum()
+                weight_N = weight_N * correction_N
+            unweighted = (torch.where(weight_N != 0, values_N, 0) * weight_N).sum()
             summands.append(term.weight * unweighted)
             metrics[f"loss/{term.name}"] = Metric(summands[-1], "sum")
             metrics[f"loss/{term.name}/unweighted"] = Metric(unweighted, "sum")
@@ -192,7 +194,7 @@ class WeightedSum:
 
 
 def _stored_teacher(fields: Mapping[str, Tensor], taught_N: Tensor, k: int) -> dict[str, Tensor]:
-    """The teacher's fields without the junk of untaught tokens, and of a stored top-k the best k."""
+    """Clean a stored teacher's fields: clear the tokens that it doesn't teach, and keep the best k of its top-k."""
     stored = {name: fields[name].clone() for name in fields.keys() & {"teacher_logprobs", *STORED_TOP_K}}
     for values in stored.values():
         values[~taught_N] = 0

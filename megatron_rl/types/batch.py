@@ -18,7 +18,7 @@ _STAND_INS = {"targets": "tokens", "old_logprobs": "sampling_logprobs", "samplin
 
 
 class TokenBatch:
-    """What a model reads, and one column for each field, at the loss tokens alone.
+    """A batch of samples as the ids that a model reads, and one column for each field at the loss tokens.
 
     The input at position p of a sample predicts its entry p + 1. A column is read and checked when first asked for.
     `peers` hold the rest of the global batch, if this is not all of it.
@@ -47,22 +47,22 @@ class TokenBatch:
         return [sample for sample, count in zip(self.samples, self.counts, strict=True) if count]
 
     def given(self) -> set[str]:
-        """The fields that any sample of the global batch has. Collective."""
+        """Return the fields that any sample of the global batch has. All peers must call it."""
         return set().union(*self.peers.gather({name for sample in self.samples for name in sample}))
 
     def kinds(self) -> set[frozenset[str]]:
-        """The sets of fields that the global batch's scored samples have. Collective."""
+        """Return the distinct sets of fields among the global batch's scored samples. All peers must call it."""
         return set().union(*self.peers.gather({frozenset(sample) for sample in self.scored}))
 
     def borrow_template(self) -> None:
-        """For a rank that has no sample. Collective."""
+        """Give a rank without samples one of another's, from which it learns fields' shapes. All peers must call it."""
         sizes = self.peers.gather(len(self))
         if any(sizes) and not all(sizes):
             lends = self.peers.rank == sizes.index(max(sizes))
             self.template, _ = self.peers.join(self.template if lends else [])
 
     def lengths(self, *, whole: bool = False) -> list[int]:
-        """How many inputs each sample has. Attention is causal, so those after its last loss change nothing."""
+        """Count each sample's inputs. Attention is causal, so tokens after its last loss token are left out."""
         if whole:
             return [sample.length - 1 for sample in self.samples]
         return [int(s.live.nonzero().max()) if count else 0 for s, count in zip(self.samples, self.counts, strict=True)]
@@ -77,7 +77,7 @@ class TokenBatch:
         return self._columns[name]
 
     def columns(self, names: Sequence[str]) -> dict[str, Tensor]:
-        """With entries of one shape on all peers, also on one whose samples lack the field. Collective."""
+        """Load fields as columns, with entries of one shape even on a peer that lacks them. All peers must call it."""
         scored = self.scored
         columns = {}
         parts = {name: _read_parts(scored, name) for name in names}
@@ -94,11 +94,11 @@ class TokenBatch:
         self._columns.pop(name, None)
 
     def spread(self, values_N: Tensor) -> list[Tensor]:
-        """For each sample one entry a token, with zeros where there is no loss."""
+        """Turn one value a loss token into a tensor for each sample, with zeros where there is no loss."""
         return [sample.spread(part) for sample, part in zip(self.samples, values_N.split(self.counts), strict=True)]
 
     def keeping(self, kept_N: Tensor) -> "TokenBatch":
-        """The batch in which the other loss tokens are masked."""
+        """Return the batch with only these loss tokens left in its masks."""
         pairs = zip(self.samples, self.spread(kept_N), strict=True)
         return self.with_samples([sample.keeping(kept) for sample, kept in pairs])
 
@@ -108,7 +108,7 @@ class TokenBatch:
         return batch
 
     def as_teacher_reads(self) -> "TokenBatch":
-        """The same loss tokens in the same order, behind the teacher's own prompts."""
+        """Return the batch with the same loss tokens in the same order, behind the teacher's own prompts."""
         if not any("teacher_prompt_tokens" in sample for sample in self.samples):
             return self
         return self.with_samples([sample.as_teacher_reads() for sample in self.samples])

@@ -13,14 +13,14 @@ from megatron_rl.types.sampling import Completion, SamplingRequest
 
 
 def seed_of(*place: int) -> int:
-    """One request's seed. It follows from the request's place in the run, not from the rank that makes it."""
+    """Derive a request's seed from its place in the run, so that it doesn't depend on the rank that makes it."""
     return int(np.random.SeedSequence(place).generate_state(1)[0]) >> 1
 
 
 def requests_for(
     prompts: Iterable[object], like: SamplingRequest, count: int, seed: Sequence[int]
 ) -> list[SamplingRequest]:
-    """`count` for each prompt."""
+    """Make `count` requests for each prompt, each with a seed of its own."""
     require(count >= 1, f"num_samples: must be at least 1, got {count}.")
     requests: list[SamplingRequest] = []
     for number, prompt in enumerate(prompts):
@@ -33,7 +33,7 @@ def requests_for(
 
 
 def what_is_asked(requests: Sequence[SamplingRequest]) -> dict[str, Tensor]:
-    """What all ranks must agree on."""
+    """Turn requests into the columns on which all ranks must agree."""
     return {
         "prompts": torch.tensor([token for one in requests for token in (*one.tokens, -1)], dtype=torch.long),
         "seed or max_new_tokens": torch.tensor([(one.seed, one.max_new_tokens) for one in requests], dtype=torch.long),
@@ -54,7 +54,7 @@ def check_requests(requests: Sequence[SamplingRequest], vocab_size: int, most_po
 
 
 def as_fields(prompt: Sequence[int], completion: Completion) -> dict[str, object]:
-    """The sample in which the completion is trained. Its ids are the ids that were drawn."""
+    """Make the sample in which a completion is trained. Its ids are exactly those that were drawn."""
     routes = {} if completion.routed_experts is None else {"routed_experts": completion.routed_experts}
     return routes | {
         "tokens": [*prompt, *completion.tokens],

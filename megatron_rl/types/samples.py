@@ -53,18 +53,18 @@ class Sample(Mapping[str, Any]):
 
     @cached_property
     def live(self) -> Tensor:
-        """Which entries carry a loss."""
+        """A mask of the tokens that carry a loss."""
         return self["loss_mask"] != 0
 
     def ignores(self, name: str) -> bool:
-        """A sample that is not distilled may hold anything in its teacher's fields."""
+        """Say whether the field goes unread, as a teacher's fields do in a sample that is not distilled."""
         return name.startswith("teacher_") and bool(self.get("distill_mask") == 0)
 
     def updated(self, **fields: object) -> "Sample":
         return Sample(self._fields | fields, self.where)
 
     def per_token(self, name: str) -> Tensor:
-        """A field with one entry a token. One number for the whole sample is repeated."""
+        """Return a field with one entry a token. One number for the whole sample is repeated."""
         values = self[name]
         values = values.detach().cpu() if isinstance(values, Tensor) else as_numbers(values, name, self.where)
         if values.ndim == 0:
@@ -73,7 +73,7 @@ class Sample(Mapping[str, Any]):
         return values
 
     def at_loss_tokens(self, name: str) -> Tensor:
-        """A field at the loss tokens alone, so that junk under the mask goes no further."""
+        """Return a field at the loss tokens alone, so that junk under the mask goes no further."""
         values = self.per_token(name)[self.live]
         if not values.isfinite().all():
             entry = self.live.nonzero()[(~values.isfinite()).nonzero()[0, 0]].item()
@@ -81,14 +81,14 @@ class Sample(Mapping[str, Any]):
         return values
 
     def spread(self, values: Tensor) -> Tensor:
-        """The inverse of `at_loss_tokens`: zeros wherever there is no loss."""
+        """Turn one value a loss token into one a token, with zeros wherever there is no loss."""
         return values.new_zeros(self.length, *values.shape[1:]).index_put_((self.live,), values)
 
     def unmasked(self) -> "Sample":
         return self.updated(loss_mask=(torch.arange(self.length) > 0).float())
 
     def keeping(self, kept: Tensor) -> "Sample":
-        """Rejected tokens leave the mask, but the teacher must still read them."""
+        """Return the sample with only these loss tokens in its mask. A teacher still reads the others."""
         fields = {"loss_mask": self["loss_mask"] * kept}
         if "teacher_prompt_tokens" in self and kept.any():
             skipped = self["tokens"][self.live.nonzero().min() : kept.nonzero().min()]
@@ -96,7 +96,7 @@ class Sample(Mapping[str, Any]):
         return self.updated(**fields)
 
     def as_teacher_reads(self) -> "Sample":
-        """The same loss tokens in the same order, behind the teacher's own prompt if there is one."""
+        """Return the sample with the same loss tokens, behind the teacher's own prompt if it has one."""
         if "teacher_prompt_tokens" not in self or not self.live.any():
             return self
         prompt, start = self["teacher_prompt_tokens"], int(self.live.nonzero().min())
@@ -162,7 +162,7 @@ def _check_length(values: Tensor, name: str, length: int, where: str) -> None:
 
 
 def _fill_rows(rows: object) -> object:
-    """Top-k rows may be empty where there is no loss. On a loss token the NaN is reported."""
+    """Fill the top-k rows that were left empty with NaN. That is allowed only where there is no loss."""
     if not isinstance(rows, list) or not all(row is None or isinstance(row, list) for row in rows):
         return rows
     width = max((len(row) for row in rows if row), default=0)

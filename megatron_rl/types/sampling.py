@@ -11,14 +11,14 @@ from megatron_rl.base.options import at_least
 
 
 class Decodes(Protocol):
-    """All that stop strings need of a tokenizer."""
+    """The part of a tokenizer that stop strings need."""
 
     def decode(self, token_ids: list[int], /) -> str: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class Distribution:
-    """What tokens are drawn from. A `temperature` of 0 is greedy. `top_k` cuts first, and `top_p` cuts what is left."""
+    """How tokens are drawn. A `temperature` of 0 is greedy. `top_k` cuts first, and `top_p` cuts what is left."""
 
     temperature: float = 1.0
     top_p: float = 1.0
@@ -30,13 +30,13 @@ class Distribution:
         require(0 < self.top_p <= 1, f"top_p: must be above 0 and at most 1, got {self.top_p}.")
 
     def is_whole_at(self, temperature: float) -> bool:
-        """Whether it is the distribution that a policy at this temperature is trained under."""
+        """Say whether this is the uncut distribution that a policy at this temperature is trained under."""
         return (self.temperature, self.top_p, self.top_k) == (temperature, 1, None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingRequest(Distribution):
-    """One completion. Its tokens follow from its seed, whatever else is sampled beside it."""
+    """A request for one completion. Its tokens follow from its seed, whatever else is sampled beside it."""
 
     tokens: list[int]
     max_new_tokens: int
@@ -51,7 +51,7 @@ class SamplingRequest(Distribution):
         require(all(self.stop), "stop: an empty string would stop at once. Remove it.")
 
     def is_stopped(self, drawn: Sequence[int], tokenizer: Decodes | None) -> bool:
-        """Whether the last token is a stop id, or completes a stop string. Ask after every token."""
+        """Say whether the last token is a stop id, or completes a stop string. Ask after every token."""
         if drawn[-1] in self.stop_ids:
             return True
         if not self.stop:
@@ -65,7 +65,7 @@ class SamplingRequest(Distribution):
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """What was drawn for one request."""
+    """The tokens that were drawn for one request, with their log-probs."""
 
     tokens: list[int]  # the sampled ids alone, through the first stop id or the token that completes a stop string
     logprobs: list[float]  # of those ids, in the whole distribution at the request's temperature

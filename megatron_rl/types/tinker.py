@@ -68,7 +68,7 @@ def is_datum(item: object) -> bool:
 
 
 def lined_up(items: Sequence[object], logprobs: Sequence[Tensor]) -> list[Tensor]:
-    """From one entry a token: a datum has one for each of its `target_tokens`."""
+    """Cut each datum's values from one a token to one for each of its `target_tokens`. Others stay as they are."""
     return [values[1:] if is_datum(item) else values for item, values in zip(items, logprobs, strict=True)]
 
 

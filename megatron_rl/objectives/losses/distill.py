@@ -21,7 +21,10 @@ _CHOOSERS: dict[str, Literal["student", "teacher"]] = {"student_top_k": "student
 @register_loss("distill")
 @dataclass(frozen=True, kw_only=True)
 class Distill(Loss):
-    """`alpha` 0 is KL(teacher || student), 1 is KL(student || teacher), and between them lies the generalised JSD."""
+    """A divergence from a teacher's distribution.
+
+    `alpha` 0 is KL(teacher || student), 1 is KL(student || teacher), and between them lies the generalised JSD.
+    """
 
     support: Literal["student_top_k", "teacher_top_k", "full", "sampled"] = "student_top_k"
     alpha: float = 0.5

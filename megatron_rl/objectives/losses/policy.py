@@ -130,7 +130,7 @@ class CISPO(_Thresholds):
 @register_loss("sapo")
 @dataclass(frozen=True, kw_only=True)
 class SAPO(_AgainstOld):
-    """A sigmoid gate in place of the clip."""
+    """The PPO surrogate with a sigmoid gate in place of the clip."""
 
     tau_pos: float = 1.0
     tau_neg: float = 1.05
@@ -189,12 +189,12 @@ def _sampler_log_ratio(tokens: Tokens) -> Tensor:
 
 
 def drift(tokens: Tokens) -> Tensor:
-    """How far each token's probability has moved from the sampler's."""
+    """Measure how far each token's probability has moved from the sampler's."""
     return tokens.logprobs.detach().exp() - tokens.sampling_logprobs.exp()
 
 
 def _within(tokens: Tokens, distance: Tensor, threshold: float) -> Tensor:
-    """False where a token is past the threshold and its gradient would push it further."""
+    """Mark the tokens that keep their gradient: all but those past the threshold that it would push further."""
     return ~((tokens.advantages * drift(tokens) > 0) & (distance > threshold))
 
 
@@ -235,7 +235,7 @@ class DPPOBinaryTV(_AgainstSampler):
 @register_loss("dppo_binary_kl")
 @dataclass(frozen=True, kw_only=True)
 class DPPOBinaryKL(DPPOBinaryTV):
-    """The same, with the KL between the two Bernoulli distributions "this token or another" as the distance."""
+    """DPPO as REINFORCE, whose distance is the KL between the Bernoulli distributions "this token or another"."""
 
     def _distance(self, tokens: Tokens) -> Tensor:
         current, sampled = tokens.logprobs.detach(), tokens.sampling_logprobs

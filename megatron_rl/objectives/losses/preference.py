@@ -16,7 +16,7 @@ from megatron_rl.objectives.tokens import Tokens
 
 @dataclass(frozen=True)
 class _Member:
-    """All that other ranks learn of a sample."""
+    """What other ranks learn of one sample of a preference pair."""
 
     group: Hashable
     reward: float
@@ -27,7 +27,10 @@ class _Member:
 @register_loss("dpo")
 @dataclass(frozen=True, kw_only=True)
 class DPO(Loss):
-    """The mean over pairs, whatever the aggregation. A group pairs off in order, and the higher reward is chosen."""
+    """Direct preference optimisation, as a mean over pairs whatever the aggregation.
+
+    A group's samples pair off in order, and the one with the higher reward is the chosen one.
+    """
 
     beta: float = 0.1
     needs = ("reference_logprobs",)
@@ -64,7 +67,7 @@ class DPO(Loss):
         }
         return Coupled(
             fields={name: values_B[own].to(mask_N.device)[sequences.sequence_N] for name, values_B in fields.items()},
-            share_N=mask_N.double() / count,
+            weight_N=mask_N.double() / count,
             metrics={name: float(values.sum()) / count for name, values in means.items()}
             | {"dpo/pairs": len(chosen_P)},
         )
@@ -87,7 +90,7 @@ def _members(sequences: Sequences) -> list[_Member]:
 
 
 def _pairs(members: list[_Member]) -> Tensor:
-    """[pairs, 2]: the chosen and the rejected. A tie is left out, and so is a pair of which one has no loss token."""
+    """Index the chosen and the rejected samples, as [pairs, 2]. Ties and pairs without loss tokens are left out."""
     waiting: dict[Hashable, int] = {}
     pairs = []
     for index, member in enumerate(members):

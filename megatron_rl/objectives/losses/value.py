@@ -30,7 +30,7 @@ class Value(Loss):
         return replace(super().as_term(name), reads_values=True)
 
     def _errors(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        """Of the values as they are, and as clipped."""
+        """Return the errors of the critic's values, and of those values when clipped."""
         clipped = tokens.values
         if self.clip is not None:
             clipped = clipped.clamp(tokens.old_values - self.clip, tokens.old_values + self.clip)
