@@ -46,7 +46,7 @@ class Request:
 
 @functools.cache
 def fused_kernels(device: torch.device) -> ModuleType:
-    """Triton's, if one can be launched here. Its first launch needs a C compiler, which slim images lack."""
+    """Return Triton's kernels if one can be launched here, else torch's. Triton needs a C compiler."""
     try:
         kernels = importlib.import_module("megatron_rl.head.triton_kernels")
         kernels.statistics(torch.zeros(1, 16, device=device), None)
@@ -90,12 +90,12 @@ class Head:
 
     @property
     def chunks(self) -> list[slice]:
-        """At least one, so that a micro-batch without tokens has scores of the right shape."""
+        """The tokens' slices. There is at least one, so that a micro-batch without tokens has scores of the right shape."""
         count = len(self.ids_NJ)
         return [slice(start, min(start + self.chunk_size, count)) for start in range(0, count or 1, self.chunk_size)]
 
     def logits(self, chunk: slice, *, with_teacher: bool = True) -> dict[str, Tensor]:
-        """Each model's tempered logits over this shard's real ids, valid until the next call."""
+        """Compute each model's tempered logits over this shard's real ids. They are valid until the next call."""
         logits = {}
         for model, sources in (("student", [self.student]), ("teacher", self.teacher if with_teacher else [])):
             if sources and model not in self._buffers:
@@ -112,7 +112,7 @@ class Head:
         self._buffers.clear()
 
     def score(self, chunk: slice, logits: dict[str, Tensor]) -> Scores:
-        """One all-reduce, and a second of two numbers a token for the full divergence."""
+        """Score a chunk. All TP ranks must call it: one all-reduce, and a second for the full divergence."""
         request, ids_NJ = self.request, self.ids_NJ[chunk]
         parts = self._exchange(self._summarize(logits, ids_NJ))
         scores = {"ids": ids_NJ}
@@ -147,7 +147,7 @@ class Head:
         return scores
 
     def _summarize(self, logits: dict[str, Tensor], ids_NJ: Tensor) -> dict[tuple[str, str], Tensor]:
-        """This shard's part of every score. A shard that is all padding gives neutral values."""
+        """Compute this shard's part of every score. A shard that is all padding gives neutral values."""
         request, count = self.request, len(ids_NJ)
         k = min(request.top_k, self.student.width)
 
@@ -178,7 +178,7 @@ class Head:
         return parts
 
     def _exchange(self, parts: dict[tuple[str, str], Tensor]) -> dict[tuple[str, str], Tensor]:
-        """[N, C] -> [N, R, C]. Each rank fills its own slot, so one sum delivers every rank's numbers."""
+        """Give every TP rank all ranks' parts, [N, C] -> [N, R, C]. Each fills its own slot of one all-reduce."""
         packed_NC = torch.cat(list(parts.values()), 1)
         slots_NRC = packed_NC.new_zeros(len(packed_NC), self.ranks, packed_NC.shape[1])
         slots_NRC[:, self.rank] = packed_NC

@@ -19,8 +19,9 @@ def draw(
     distributions: Sequence[Distribution],
     group: dist.ProcessGroup | None = None,
 ) -> Tensor:
-    """[N, 2] in float64: each id, and its log-prob in the whole distribution. Three all-reduces, and four a cut.
+    """Draw an id for each row, and return it with its log-prob in the whole distribution, as [N, 2] in float64.
 
+    All TP ranks must call it: three all-reduces, and four more for each cut.
     Every rank's logits have one width, with -inf for padding. A greedy row's log-prob is at temperature 1.
     """
 
@@ -61,7 +62,7 @@ def draw(
 
 
 def _find(masses_NC: Tensor, target_N1: Tensor) -> tuple[Tensor, Tensor]:
-    """The column in which the running sum passes the target, and how far into that column the target lies."""
+    """Find the column in which the running sum passes the target, and how far into that column the target lies."""
     sums_NC = masses_NC.cumsum(1)
     # Rounding can put a target past the end. It then falls to the last column that has any mass.
     last_N1 = (sums_NC < sums_NC[:, -1:]).sum(1, keepdim=True)
@@ -70,7 +71,7 @@ def _find(masses_NC: Tensor, target_N1: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _among_best(logits_NW: Tensor, weights_NW: Tensor, wanted_N1: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    """Which ids are among the fewest best whose weights reach `wanted`, with their equals. Logits are at most 0.
+    """Mark the fewest best ids whose weights reach `wanted`, with their equals. Logits are at most 0.
 
     The bits of a float's size sort as it does, so the threshold is found a byte at a time, from histograms.
     """

@@ -100,7 +100,7 @@ def score_rows(
     ids_NJ: Tensor,
     request: Request,
 ) -> Scores:
-    """Scores at `rows` of the flattened positions `shape`."""
+    """Run the head on the positions `rows` of the flattened `shape`, and return its scores."""
 
     def source(given: Tensor | Projection) -> Source:
         values = _values(given)
@@ -122,7 +122,7 @@ def score_rows(
 
 
 class _SumGradient(torch.autograd.Function):
-    """Each rank's shard gives only its own part of the hidden states' gradient."""
+    """Sums the hidden states' gradient over TP, since each rank's shard gives only its own part."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, group: dist.ProcessGroup | None) -> Tensor:

@@ -16,7 +16,7 @@ from megatron_rl.head.source import Gradients
 
 
 def two_pass(head: Head) -> Scores:
-    """Differentiable scores. Backward computes each chunk's logits again: four matrix products in all."""
+    """Compute differentiable scores. Backward computes each chunk's logits again: four matrix products in all."""
     names: list[str] = []
     values = _TwoPass.apply(head.student.values, head.student.weight, head, names)
     return dict(zip(names, values, strict=True))

@@ -29,11 +29,11 @@ class Source:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of a chunk of logits."""
+        """The type of a chunk of logits."""
         return precise(self.values.dtype) if self.weight is None else self.logit_dtype or self.weight.dtype
 
     def write(self, chunk: slice, out_NW: Tensor, temperature: float, *, add: bool = False) -> None:
-        """Padding columns lie beyond `out_NW`, and are never computed."""
+        """Compute a chunk's tempered logits into `out_NW`. Padding columns lie beyond it, and are never computed."""
         width, scale, rows = out_NW.shape[1], self.scale / temperature, self.rows[chunk]
         if self.weight is not None:
             hidden_NH = self.values.index_select(0, rows).to(self.weight.dtype)

@@ -7,7 +7,7 @@ BLOCK = 32
 
 
 def best_columns(values_NC: Tensor, k: int) -> Tensor:
-    """The columns of each row's k largest values, best first. `torch.topk` alone orders ties freely."""
+    """Find the columns of each row's k largest values, best first. `torch.topk` alone orders ties freely."""
     k, last = min(k, values_NC.shape[1]), values_NC.shape[1] - 1
     if k == 1:
         return last - values_NC.flip(1).argmax(1, keepdim=True)
@@ -21,7 +21,7 @@ def best_columns(values_NC: Tensor, k: int) -> Tensor:
 
 
 def shard_top_k(logits_NW: Tensor, peaks_NB: Tensor, k: int) -> Tensor:
-    """The same for a shard whose block maxima are known: its top k lie in its k best blocks."""
+    """Find the columns of a shard's k largest logits from its block maxima: they lie in its k best blocks."""
     width = logits_NW.shape[1]
     blocks = best_columns(peaks_NB, k).sort(dim=1).values
     columns = (blocks[:, :, None] * BLOCK + torch.arange(BLOCK, device=blocks.device)).flatten(1)

@@ -50,7 +50,7 @@ def _log_softmax(logits: Tensor, norm_N2: Tensor) -> Tensor:
 
 
 def _divergence_terms(log_p: Tensor, log_q: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
-    """Each id's share of the divergence, and its derivative by log p, less a multiple of p that softmax cancels."""
+    """Compute each id's term of the divergence, and its slope by log p less a multiple of p that softmax cancels."""
     if alpha == 0:
         q = log_q.exp()
         return q * (log_q - log_p), -q

@@ -111,7 +111,7 @@ def gradient_kernel(
     ALPHA: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A negative ALPHA means that there is no teacher."""
+    """Overwrite one tile of logits with their gradient. A negative ALPHA means that there is no teacher."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     z = _load(logits + row * stride, columns, WIDTH)

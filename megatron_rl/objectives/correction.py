@@ -79,7 +79,7 @@ class RolloutCorrection:
         return keep_N, {f"rollout_correction/{name}": metric for name, metric in metrics.items()}
 
     def weigh(self, tokens: Tokens, peers: DataParallelGroup) -> tuple[Tensor, dict[str, float]]:
-        """Compute importance weights over the global batch, which is `tokens` and the peers'. All peers must call it."""
+        """Compute importance weights over `tokens` and the peers' parts of the batch. All peers must call it."""
         d = clamp_log_ratio(tokens.old_logprobs - tokens.sampling_logprobs)
         by_sequence = self.rollout_is == "sequence"
         weights_N = (clamp_log_ratio(tokens.sequence_sum(d)) if by_sequence else d).exp()
