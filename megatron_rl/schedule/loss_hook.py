@@ -43,7 +43,9 @@ class LossHook:
     def __call__(self, visit: MicroBatchOutput) -> Tensor:
         micro_batch = visit.micro_batch
         fields = {name: to_device(values[micro_batch.loss_index_N]) for name, values in self.weighed.fields.items()}
-        shares = {name: to_device(values[micro_batch.loss_index_N]) for name, values in self.weighed.shares.items()}
+        weights = {
+            name: to_device(values[micro_batch.loss_index_N]) for name, values in self.weighed.token_weights.items()
+        }
         slot_N = to_device(micro_batch.slot_N)
 
         def loss_of(chunk: slice, outputs: dict[str, Tensor], *, whole: bool) -> Tensor:
@@ -51,7 +53,7 @@ class LossHook:
                 self.logprobs.put(micro_batch.loss_index_N[chunk], outputs["logprobs"].detach()[:, None])
             known = self.inputs.with_outputs({name: values[chunk] for name, values in fields.items()}, outputs)
             tokens = Tokens(known, slot_N[chunk], len(micro_batch.samples), _SumOverCP.apply if whole else None)
-            loss, metrics = self.total.evaluate(tokens, {name: values[chunk] for name, values in shares.items()})
+            loss, metrics = self.total.evaluate(tokens, {name: values[chunk] for name, values in weights.items()})
             self.tally.add(metrics)
             return loss
 
