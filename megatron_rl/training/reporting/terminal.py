@@ -1,5 +1,6 @@
 """The lines that a run prints."""
 
+import re
 from collections.abc import Mapping
 
 from megatron_rl.base.errors import printable
