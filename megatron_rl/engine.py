@@ -122,9 +122,11 @@ class Engine:
         self._optimizer = Optimizer(self._policy, a)
         starting_policy = adapters.StartingPolicy(self._policy) if self._lora else None
         reference = state.Reference(builder.initial, builder.blank, starting_policy)
-        self._average = MovingAverage(builder, teacher_options)
+        self._average = MovingAverage(teacher_options, builder.initial)
         frozen = {name: builder.teacher(taught_by[name], folder) for name, folder in folders.items()}
-        self._critic = Critic(critic_options, builder, self._policy) if critic_options else None
+        self._critic = (
+            Critic(critic_options, a, architecture, self._policy, builder.initial) if critic_options else None
+        )
         self._runner = Runner(
             self._policy,
             options,
@@ -357,7 +359,7 @@ class Engine:
         Every rank must iterate to the end.
         """
         self._policy.wait_for_gather()
-        return self._export.tensors.dealt(dict.fromkeys(self._export.tensors.specs, 0))
+        return self._export.tensors.gather_buckets(dict.fromkeys(self._export.tensors.specs, 0))
 
     def copy_weights(self, destination: Mapping[str, Tensor]) -> None:
         """Copy the current weights, whole, into a transformers model's `state_dict()` on every rank."""
@@ -368,7 +370,7 @@ class Engine:
         for name, (shape, _) in self._plain_tensors.specs.items():
             fits = name in views and views[name].shape == shape
             require(fits, f"copy_weights: the destination has no {name} of shape {shape}. {remedy}")
-        for name, tensor in self._plain_tensors.everywhere():
+        for name, tensor in self._plain_tensors.all_gather():
             views[name].detach().copy_(tensor)
 
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:

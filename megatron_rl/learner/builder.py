@@ -37,7 +37,7 @@ class Builder:
             _read_folder(model, self.architecture, a.hf_model, "hf_model")
         else:
             drawn = [shard for shard in shards_of(model, self.architecture) if shard.weight.isnan().any()]
-            load.load_weights(drawn, load.random_reader(a.seed, a.init_method_std))
+            load.load_weights(drawn, load.RandomReader(a.seed, a.init_method_std))
         return model
 
     def teacher(self, architecture: ModelSpec, hf_model: str) -> Model:
@@ -56,7 +56,7 @@ def _read_folder(model: Model, architecture: ModelSpec, folder: str, where: str)
     def read() -> None:
         stored = SafetensorsReader(folder, family, where)
         stored.check()
-        load.load_weights(shards_of(model, architecture), stored.plain)
+        load.load_weights(shards_of(model, architecture), stored)
 
     with ranks.all_ranks_raise():
         read()

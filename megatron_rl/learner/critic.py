@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -14,8 +14,9 @@ from megatron_rl.base.errors import require
 from megatron_rl.base.options import at_least
 from megatron_rl.distributed import ranks
 from megatron_rl.learner import state
-from megatron_rl.learner.builder import Builder
 from megatron_rl.learner.optimizer import Optimizer
+from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.spec import ModelSpec
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.values import ValueHead, ValueModel
 from megatron_rl.weights import checkpoint
@@ -45,11 +46,12 @@ class CriticOptions:
 class Critic(Stateful):
     """Its optimizer has the policy's settings, but for the learning rate."""
 
-    def __init__(self, options: CriticOptions, builder: Builder, policy: Model) -> None:
+    def __init__(
+        self, options: CriticOptions, a: Arguments, spec: ModelSpec, policy: Model, build_initial: Callable[[], Model]
+    ) -> None:
         require(policy.fused, "critic: this model's own forward pass hides its final hidden states. Remove one.")
-        a = builder.arguments
         self._options = options
-        self._architecture = builder.architecture
+        self._architecture = spec
         self._clip = a.clip_grad
         self._steps = 0
         self._head = ValueHead(policy.config.hidden_size)
@@ -63,7 +65,7 @@ class Critic(Stateful):
         self.valuer = ValueModel(self._head)
         self._parts: list[Stateful] = []
         if options.kind == "model":
-            model = builder.initial()
+            model = build_initial()
             self.optimizer = Optimizer(model, a)
             self.valuer = ValueModel(self._head, model, self.optimizer.accumulating)
             self._parts = [state.OptimizerState(self.optimizer, prefix=_PREFIX), state.LossScaler(self.optimizer)]

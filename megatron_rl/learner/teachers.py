@@ -1,6 +1,6 @@
 """Which teacher to distil from, whether it fits the student, and the moving average."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,7 +9,6 @@ import torch
 
 from megatron_rl.base.errors import require
 from megatron_rl.base.options import fraction
-from megatron_rl.learner.builder import Builder
 from megatron_rl.learner.state import Reference
 from megatron_rl.models import parallelism
 from megatron_rl.models.arguments import Arguments
@@ -48,6 +47,14 @@ class NamedTeacher:
     """A frozen Hugging Face model with the student's tokenizer, of any depth and width."""
 
 
+@dataclass(frozen=True)
+class FrozenTeacher:
+    """A teacher's folder or hub name, and the spec that was read from there."""
+
+    hf_model: str
+    spec: ModelSpec
+
+
 def frozen_teachers(
     teacher: TeacherOptions | None, teachers: Mapping[str, NamedTeacher] | None
 ) -> dict[str | None, str]:
@@ -61,12 +68,9 @@ def frozen_teachers(
 def fit_teachers(
     a: Arguments, student: ModelSpec, folders: Mapping[str | None, str], *, reads_weights: bool = True
 ) -> tuple[dict[str | None, ModelSpec], int]:
-    """Their architectures, and the number of ids over which every model's distribution is taken."""
-    with_required_settings = {
-        name: _fit(a, student, folder, teacher_key(name), reads_weights) for name, folder in folders.items()
-    }
-    vocab_size = min((size for _, size in with_required_settings.values()), default=student.shape.vocab_size)
-    return {name: architecture for name, (architecture, _) in with_required_settings.items()}, vocab_size
+    specs = {n: read_model_spec(f, teacher_key(n), reads_weights=reads_weights) for n, f in folders.items()}
+    sizes = [check_teacher_fits(a, student, FrozenTeacher(f, specs[n]), teacher_key(n)) for n, f in folders.items()]
+    return specs, min(sizes, default=student.shape.vocab_size)
 
 
 def teacher_key(name: str | None) -> str:
@@ -74,35 +78,33 @@ def teacher_key(name: str | None) -> str:
     return "teacher.hf_model" if name is None else f"teachers.{name}.hf_model"
 
 
-def _fit(a: Arguments, student: ModelSpec, folder: str, where: str, reads_weights: bool) -> tuple[ModelSpec, int]:
-    architecture = read_model_spec(folder, where, reads_weights=reads_weights)
-    parallelism.check_shards(a, architecture.shape, "the teacher")
+def check_teacher_fits(a: Arguments, student: ModelSpec, teacher: FrozenTeacher, where: str) -> int:
+    """Refuse a teacher that doesn't fit the layout or the student's tokenizer. Return how many ids the two both have."""
+    shape = teacher.spec.shape
+    parallelism.check_shards(a, shape, "the teacher")
     stages = a.pipeline_model_parallel_size * (parallelism.virtual_stages(a, student.shape) or 1)
-    require(
-        architecture.shape.num_layers >= stages,
-        f"{where}: it has fewer layers than the {stages} pipeline stages.",
-    )
-    ours, theirs = find_tokenizer(a), tokenizer_of(folder, where, a.trust_remote_code)
+    require(shape.num_layers >= stages, f"{where}: it has fewer layers than the {stages} pipeline stages.")
+    ours, theirs = find_tokenizer(a), tokenizer_of(teacher.hf_model, where, a.trust_remote_code)
     require(
         not (ours and theirs) or ours.get_vocab() == theirs.get_vocab(),
-        f"{where}: {folder} has another tokenizer than the student, so their ids mean different "
+        f"{where}: {teacher.hf_model} has another tokenizer than the student, so their ids mean different "
         "things. Choose a teacher of the student's family.",
     )
-    if architecture.shape.vocab_size == student.shape.vocab_size:
-        return architecture, student.shape.vocab_size
-    # They are padded differently, and one model's padding has no counterpart in the other.
-    narrowest = min(architecture.shape.vocab_size, student.shape.vocab_size)
+    if shape.vocab_size == student.shape.vocab_size:
+        return shape.vocab_size
+    # The two are padded differently, and one model's padding has no counterpart in the other.
+    narrowest = min(shape.vocab_size, student.shape.vocab_size)
     tokenizer = ours or theirs
-    shared = len(tokenizer) if tokenizer else narrowest
-    require(shared <= narrowest, f"{where}: it has {narrowest} embeddings for {shared} ids. Choose another.")
-    return architecture, shared
+    common = len(tokenizer) if tokenizer else narrowest
+    require(common <= narrowest, f"{where}: it has {narrowest} embeddings for {common} ids. Choose another.")
+    return common
 
 
 class MovingAverage(Stateful):
-    """The `ema` teacher, if there is one. It is kept in float32: in bf16, a small `tau` would round updates away."""
+    """The `ema` teacher, if there is one. The average is in float32: in bf16, a small `tau` would round updates away."""
 
-    def __init__(self, builder: Builder, options: TeacherOptions | None) -> None:
-        self.model = builder.initial().frozen() if options and options.kind == "ema" else None
+    def __init__(self, options: TeacherOptions | None, build_initial: Callable[[], Model]) -> None:
+        self.model = build_initial().frozen() if options and options.kind == "ema" else None
         self._tau = options.tau if options else 0.0
         self._masters = {p: p.detach().float() for p in self.model.parameters()} if self.model else {}
 

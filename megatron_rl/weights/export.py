@@ -21,7 +21,7 @@ from megatron_rl.learner.optimizer import Optimizer
 from megatron_rl.models.spec import ModelSpec, Twin
 from megatron_rl.weights.gather import WeightGatherer
 from megatron_rl.weights.hf_reader import SafetensorsReader, tied_names
-from megatron_rl.weights.load import load_weights
+from megatron_rl.weights.load import MappingReader, load_weights
 from megatron_rl.weights.shards import Shard, shards_of
 
 _FILE_BYTES = 5 * 2**30
@@ -55,7 +55,7 @@ class Export:
     def _in_stored_precision(self, shard: Shard) -> Shard:
         """Give a weight that a 16-bit run keeps in float32 its source's type, which vLLM's sparse updates expect."""
         if self._stored and getattr(shard.weight, "keep_in_fp32", False) and shard.whole_dtype is None:
-            return replace(shard, whole_dtype=self._stored.plain(shard.pieces[0].name).dtype)
+            return replace(shard, whole_dtype=self._stored.read(shard.pieces[0].name).dtype)
         return shard
 
     def write(self, directory: Path, describe: Callable[[Path], object]) -> None:
@@ -98,7 +98,7 @@ class Export:
 
     def _write_files(self, directory: Path, files: Mapping[str, list[str]], writers: list[int]) -> int:
         owners = {file: writers[number % len(writers)] for number, file in enumerate(files)}
-        buckets = self.tensors.dealt({name: owners[file] for file, run in files.items() for name in run})
+        buckets = self.tensors.gather_buckets({name: owners[file] for file, run in files.items() for name in run})
         waiting = [file for file in files if owners[file] == dist.get_rank()]
         held: dict[str, Tensor] = {}
         written = 0
@@ -157,7 +157,7 @@ def gradients_of(optimizer: Optimizer, architecture: ModelSpec) -> dict[str, Ten
     optimizer.gather_gradients()
     scale = optimizer.megatron.get_loss_scale()
     gradients = whole_gradients(list(shards_of(optimizer.model, architecture)), architecture)
-    return {name: (tensor / scale).cpu() for name, tensor in gradients.everywhere()}
+    return {name: (tensor / scale).cpu() for name, tensor in gradients.all_gather()}
 
 
 def set_weights(optimizer: Optimizer, architecture: ModelSpec, weights: Mapping[str, Tensor]) -> None:
@@ -166,5 +166,5 @@ def set_weights(optimizer: Optimizer, architecture: ModelSpec, weights: Mapping[
     plain = architecture.twin.family.plain(weights) if architecture.twin else weights
     for name, (shape, _) in WeightGatherer(shards).specs.items():
         require(name in plain and plain[name].shape == shape, f"set_weights: there is no {name} of shape {shape}.")
-    load_weights(shards, lambda name, _: plain[name])
+    load_weights(shards, MappingReader(plain))
     optimizer.megatron.reload_model_params()

@@ -51,7 +51,7 @@ class WeightGatherer:
         shape, dtype = self.specs[name]
         return math.prod(shape) * dtype.itemsize
 
-    def dealt(self, receivers: Mapping[str, int]) -> Iterator[dict[str, Tensor]]:
+    def gather_buckets(self, receivers: Mapping[str, int]) -> Iterator[dict[str, Tensor]]:
         """This rank's part of each bucket. Every rank must iterate to the end."""
         queues: dict[int, list[str]] = {}
         for name, rank in receivers.items():
@@ -61,7 +61,7 @@ class WeightGatherer:
         for bucket in self.in_runs(list(names), BUCKET_BYTES):
             yield self._exchange({name: receivers[name] for name in bucket})
 
-    def everywhere(self) -> Iterator[tuple[str, Tensor]]:
+    def all_gather(self) -> Iterator[tuple[str, Tensor]]:
         """All tensors on every rank. Every rank must iterate to the end."""
         for names in self.in_runs(list(self.specs), BUCKET_BYTES):
             bucket = self._exchange(dict.fromkeys(names, 0))

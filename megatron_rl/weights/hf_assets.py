@@ -95,7 +95,7 @@ class HFAssets(Stateful):
         complete(directory, self.architecture, tokenizer)
 
 
-def copy_description(source: Path, directory: Path, architecture: ModelSpec) -> None:
+def copy_assets(source: Path, directory: Path, architecture: ModelSpec) -> None:
     """Copy a checkpoint's description into an export. An older checkpoint's may hold too much, or be incomplete."""
     for pattern in (_MODEL_FILE, _TOKENIZER_FILE):
         _write_files(directory, _read_files(str(source), str(source), pattern))
@@ -172,3 +172,6 @@ def _loadable_tokenizer(arguments: Arguments) -> Tokenizer | None:
         return find_tokenizer(arguments)
     except InputError:
         return None
+
+
+copy_description = copy_assets

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from typing import TYPE_CHECKING
 
 import safetensors
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor
 from megatron_rl.base.errors import InputError, require
 from megatron_rl.base.hub import DEQUANTIZE, read_json, weight_files
 from megatron_rl.models.families.family import Family, Shape
+
+if TYPE_CHECKING:
+    from megatron_rl.models.spec import ModelSpec
 
 _COMPARED_ROWS = 4096
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
@@ -65,7 +69,7 @@ class SafetensorsReader:
     def tensor(self, name: str) -> Tensor:
         return self._files[name].get_tensor(name)
 
-    def plain(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         embedding, head = tied_names(self._family)
         found = name if name in self.homes else {embedding: head}.get(name, name)  # A tied model may store either.
         if found == head and head not in self.homes and self._is_tied:
@@ -101,6 +105,11 @@ def tied_names(family: Family) -> tuple[str, str]:
     return f"{family.names['embedding']}.weight", f"{family.names['output']}.weight"
 
 
+def check_weights(folder: str, spec: "ModelSpec", where: str, *, download: bool) -> None:
+    """Refuse weight files that can't be loaded. Without `download`, check only the files on this machine."""
+    SafetensorsReader(folder, spec.require_hf_config(where).family, where, download=download).check()
+
+
 def has_its_own_head(model: str, family: Family, *, download: bool = True) -> bool:
     """Whether the files hold an embedding and a head that differ. Without readable weights there is no telling."""
     try:
@@ -109,5 +118,5 @@ def has_its_own_head(model: str, family: Family, *, download: bool = True) -> bo
         return False
     if not stored.homes.keys() >= set(tied_names(family)):
         return False
-    embedding, head = (stored.plain(name).split(_COMPARED_ROWS) for name in tied_names(family))
+    embedding, head = (stored.read(name).split(_COMPARED_ROWS) for name in tied_names(family))
     return not all(map(torch.equal, embedding, head))

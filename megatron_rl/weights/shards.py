@@ -67,7 +67,7 @@ class TensorSlice:
     start: int
     length: int
     offset: int = 0
-    less: float = 0.0  # The weight is the tensor's value less this.
+    value_offset: float = 0.0  # The weight is the tensor's value less this.
 
     def of_whole(self) -> tuple[slice, ...]:
         return (*[slice(None)] * self.axis, slice(self.start, self.start + self.length))
@@ -91,8 +91,8 @@ class Shard:
         values = piece.of_shard(self.weight.detach())
         if piece.name in self.updates:
             values = values.float() + self.updates[piece.name](piece)
-        elif piece.less:
-            values = values.float() + piece.less
+        elif piece.value_offset:
+            values = values.float() + piece.value_offset
         return values.to(self.whole_dtype or self.weight.dtype)
 
 
@@ -104,7 +104,7 @@ class _Rows:
     total: int
     start: int = 0
     length: int | None = None
-    less: float = 0.0
+    value_offset: float = 0.0
 
 
 def shards_of(model: Model, architecture: ModelSpec) -> Iterator[Shard]:
@@ -133,7 +133,7 @@ def _pieces(part: ShardedTensor, weight: Tensor, architecture: ModelSpec) -> Ite
         if start < stop:
             shape = (run.total, *whole[1:])
             yield TensorSlice(
-                run.name, shape, 0, run.start + start - edge, stop - start, offset + start - first, run.less
+                run.name, shape, 0, run.start + start - edge, stop - start, offset + start - first, run.value_offset
             )
         edge += run.length or run.total
 
@@ -170,8 +170,10 @@ def _runs(key: str, rows: int, architecture: ModelSpec) -> list[_Rows]:
         f"hf_model: the model has {key}, for which {architecture.kind} has no tensor. Leave hf_model out, and name a "
         "Megatron checkpoint in `load`.",
     )
-    less = float(_ROLES[module] == "linear_norm")  # Megatron centres this norm on 0 like the others; the files don't.
-    return [_Rows(f"{prefix}{names[_ROLES[module]]}.{kind}", rows, less=less)]
+    value_offset = float(
+        _ROLES[module] == "linear_norm"
+    )  # Megatron centres this norm on 0 like the others; the files don't.
+    return [_Rows(f"{prefix}{names[_ROLES[module]]}.{kind}", rows, value_offset=value_offset)]
 
 
 def _attention(names: dict[str, str], shape: Shape) -> list[_Rows]:

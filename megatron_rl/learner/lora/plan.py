@@ -2,10 +2,8 @@
 
 import json
 import math
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,7 +22,7 @@ from megatron_rl.learner.lora.peft_folder import (
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.spec import ModelSpec, Twin
 from megatron_rl.weights.export import blank_model
-from megatron_rl.weights.load import Reader
+from megatron_rl.weights.load import MappingReader, WeightReader, generator_for
 
 _ROLES = (
     "q", "k", "v", "o", "gate", "up", "down", "q_down", "q_up", "kv_down", "kv_up",
@@ -70,11 +68,11 @@ class LoraPlan:
     def summary(self) -> dict[str, object]:
         return {"rank": self.rank, "scale": self.scale, "targets": self.targets}
 
-    def reader(self, seed: int) -> Reader:
+    def reader(self, seed: int) -> WeightReader:
+        """Return the source of the adapters' first values: the PEFT folder if there is one, or else the seed."""
         if self.file is None:
-            return partial(_fresh, seed=seed)
-        tensors = load_tensors(self.file)
-        return lambda name, _: tensors[name]
+            return _FreshAdapters(seed)
+        return MappingReader(load_tensors(self.file))
 
     def exported_name(self, name: str) -> str:
         """Rename a module, or an adapter's tensor, for the class that the base's folder names."""
@@ -96,12 +94,16 @@ class LoraPlan:
         (directory / CONFIG).write_text(json.dumps(config | {"target_modules": targets}, indent=2) + "\n")
 
 
-def _fresh(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
-    """PEFT's start, from the seed and the name alone: A is uniform, and B is 0."""
-    if ".lora_B." in name:
-        return torch.zeros(shape)
-    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])
+@dataclass(frozen=True)
+class _FreshAdapters:
+    """Draws adapters as PEFT starts them, from the seed and the tensor's name alone: A is uniform, and B is 0."""
+
+    seed: int
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if ".lora_B." in name:
+            return torch.zeros(shape)
+        return (2 * torch.rand(shape, generator=generator_for(self.seed, name)) - 1) / math.sqrt(shape[1])
 
 
 def plan_lora(options: LoraOptions | None, a: Arguments, architecture: ModelSpec) -> tuple[LoraPlan | None, ModelSpec]:

@@ -100,7 +100,7 @@ def write_adapter(directory: Path, shards: list[Shard], plan: LoraPlan, hf_model
     """Write a PEFT folder, which names `hf_model` as its base unless `load` replaced that. Every rank must call it."""
     ranks.on_first_rank(lambda: require_unused(directory))
     whole = WeightGatherer([shard for shard in shards if shard.weight.requires_grad])
-    buckets = whole.dealt(dict.fromkeys(whole.specs, 0))
+    buckets = whole.gather_buckets(dict.fromkeys(whole.specs, 0))
     tensors = {plan.exported_name(name): tensor.cpu() for bucket in buckets for name, tensor in bucket.items()}
 
     def write() -> None:

@@ -1,0 +1,217 @@
+"""`ModelPlan`: what a run's models will be, and the one place that assembles them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from megatron_rl.base.errors import require, warn
+from megatron_rl.distributed import ranks
+from megatron_rl.learner.critic import CriticOptions
+from megatron_rl.learner.lora.plan import LoraOptions, LoraPlan, plan_lora
+from megatron_rl.learner.teachers import (
+    FrozenTeacher,
+    NamedTeacher,
+    TeacherOptions,
+    check_teacher_fits,
+    frozen_teachers,
+    teacher_key,
+)
+from megatron_rl.models import build, parallelism
+from megatron_rl.models.abilities import Abilities, abilities_of, abilities_of_shape
+from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.megatron_config import transformer_config
+from megatron_rl.models.moe import balance_experts
+from megatron_rl.models.replay import check_replay, replay_routes
+from megatron_rl.models.spec import ModelSpec, find_model_spec, read_model_spec
+from megatron_rl.schedule.batching.planner import PassOptions
+from megatron_rl.schedule.model import Model
+from megatron_rl.weights import checkpoint
+from megatron_rl.weights.hf_reader import SafetensorsReader, check_weights, has_its_own_head
+from megatron_rl.weights.load import RandomReader, load_weights
+from megatron_rl.weights.shards import shards_of
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A built policy without adapters, with what its attention supports and the pass options that follow from that."""
+
+    model: Model
+    abilities: Abilities
+    options: PassOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelPlan:
+    """Describes the policy, its adapters, its teachers and its critic, and builds them.
+
+    `resolve` makes a plan from a user's settings and needs no process group. `initialize` comes next, and then the
+    `build_*` methods. All models of one plan have the same layout and padded vocabulary, so that their shards line up.
+    """
+
+    arguments: Arguments
+    spec: ModelSpec
+    vocab_size: int
+    """The number of ids over which every model's distribution is taken."""
+    lora: LoraPlan | None = None
+    teacher: TeacherOptions | None = None
+    teachers: Mapping[str | None, FrozenTeacher] = field(default_factory=dict)
+    """The frozen teachers by name. A single teacher for all samples is under None."""
+    critic: CriticOptions | None = None
+    provider: build.Provider | None = None
+    packing: bool = False
+    router_replay: bool = False
+
+    @classmethod
+    def resolve(
+        cls,
+        arguments: Arguments,
+        *,
+        lora: LoraOptions | None = None,
+        teacher: TeacherOptions | None = None,
+        teachers: Mapping[str, NamedTeacher] | None = None,
+        critic: CriticOptions | None = None,
+        provider: build.Provider | None = None,
+        packing: bool = True,
+        router_replay: bool = False,
+        reads_weights: bool = True,
+    ) -> "ModelPlan":
+        """Read the models' descriptions, and refuse settings that don't fit together.
+
+        The plan's `arguments` are the given ones, of the same class, with the settings that the model requires.
+        Without `reads_weights`, no weight file is downloaded.
+        """
+        spec = find_model_spec(arguments, reads_weights=reads_weights, has_provider=provider is not None)
+        arguments = parallelism.with_required_settings(arguments, spec.shape)
+        parallelism.check_layout(arguments, spec.shape)
+        lora_plan, spec = plan_lora(lora, arguments, spec)
+        require(not (lora and teacher and teacher.kind != "frozen"), "lora: its teacher must be a frozen one.")
+
+        # Megatron's own checks of the settings run as its config is made.
+        stage_layers = parallelism.split(arguments, spec.shape)
+        config = transformer_config(arguments, spec, stage_layers, use_transformer_engine=False)
+        if router_replay:
+            check_replay(config, packing=packing and not abilities_of_shape(spec.shape).packing_unsupported_reason)
+        build.own_spec(arguments)
+
+        frozen = {}
+        vocab_sizes = []
+        for name, folder in frozen_teachers(teacher, teachers).items():
+            where = teacher_key(name)
+            frozen[name] = FrozenTeacher(folder, read_folder_spec(folder, where, reads_weights=reads_weights))
+            vocab_sizes.append(check_teacher_fits(arguments, spec, frozen[name], where))
+        return cls(
+            arguments=arguments,
+            spec=spec,
+            vocab_size=min(vocab_sizes, default=spec.shape.vocab_size),
+            lora=lora_plan,
+            teacher=teacher,
+            teachers=frozen,
+            critic=critic,
+            provider=provider,
+            packing=packing,
+            router_replay=router_replay,
+        )
+
+    @classmethod
+    def from_spec(
+        cls,
+        arguments: Arguments,
+        spec: ModelSpec,
+        *,
+        lora: LoraOptions | None = None,
+        provider: build.Provider | None = None,
+    ) -> "ModelPlan":
+        """Plan a single model whose spec is already known, with the arguments as they are and without packing."""
+        lora_plan, spec = plan_lora(lora, arguments, spec)
+        return cls(arguments=arguments, spec=spec, vocab_size=spec.shape.vocab_size, lora=lora_plan, provider=provider)
+
+    @property
+    def padded_vocab_size(self) -> int:
+        """The number of rows in every model's embedding, over all TP ranks."""
+        specs = [self.spec, *(teacher.spec for teacher in self.teachers.values())]
+        return parallelism.padded_vocab_size(self.arguments, max(spec.shape.vocab_size for spec in specs))
+
+    @property
+    def stage_layers(self) -> list[int]:
+        """The policy's number of layers on each pipeline stage, virtual stages included."""
+        return parallelism.split(self.arguments, self.spec.shape)
+
+    def check_weights(self, *, download: bool) -> None:
+        """Refuse weights that the builds could not load. Without `download`, check only the files on this machine."""
+        if self.arguments.load is not None:
+            checkpoint.find_checkpoint(self.arguments.load, "load")
+        elif self.arguments.hf_model is not None:
+            check_weights(self.arguments.hf_model, self.spec, "hf_model", download=download)
+        for name, teacher in self.teachers.items():
+            check_weights(teacher.hf_model, teacher.spec, teacher_key(name), download=download)
+
+    def initialize(self) -> None:
+        """Join the other ranks and make Megatron's process groups. Every rank must call this."""
+        build.initialize(self.arguments, self.spec, packing=self.packing)
+
+    def build_blank(self) -> Model:
+        """Build the policy's modules and leave their weights unset. Every rank must call this."""
+        return build.build_model(self.arguments, self.spec, self.padded_vocab_size, self.stage_layers, self.provider)
+
+    def build_initial(self) -> Model:
+        """Build the policy's modules with the weights of `load`, or else of `hf_model`, or else drawn from the seed.
+
+        Every rank must call this.
+        """
+        a = self.arguments
+        model = self.build_blank()
+        if a.load is not None:
+            directory = checkpoint.find_checkpoint(a.load, "load")
+            checkpoint.load_model(directory, model, self.spec.shape.vocab_size, "load")
+        elif a.hf_model is not None:
+            _load_folder(model, self.spec, a.hf_model, "hf_model")
+        else:
+            # A blank model has NaN wherever Megatron would have drawn a weight.
+            unset = [shard for shard in shards_of(model, self.spec) if shard.weight.isnan().any()]
+            load_weights(unset, RandomReader(a.seed, a.init_method_std))
+        return model
+
+    def build_policy(self, options: PassOptions) -> Policy:
+        """Build the starting policy with its balancing loss and router replay. Every rank must call this."""
+        model = self.build_initial()
+        abilities = abilities_of(model, self.spec.shape)
+        options = abilities.narrowed(options, [teacher.spec.shape for teacher in self.teachers.values()])
+        if self.arguments.aux_loss_coeff and self.spec.shape.num_experts:
+            cause = abilities.packing_unsupported_reason or "packing: false"
+            require(options.packing, f"moe_aux_loss_coeff: it needs packed rows, which {cause} rules out. Set it to 0.")
+            balance_experts(model, self.arguments.aux_loss_coeff)
+        if self.router_replay:
+            replay_routes(model, packing=options.packing)
+        return Policy(model, abilities, options)
+
+    def build_teacher(self, name: str | None) -> Model:
+        """Build a frozen teacher on the policy's pipeline stages, whatever its depth. Every rank must call this."""
+        teacher = self.teachers[name]
+        stage_layers = parallelism.even_split(teacher.spec.shape.num_layers, len(self.stage_layers))
+        parallelism.check_release(teacher.spec.shape)
+        arguments = replace(self.arguments, spec=None)  # The user's layer spec is for the policy.
+        model = build.build_model(arguments, teacher.spec, self.padded_vocab_size, stage_layers)
+        _load_folder(model, teacher.spec, teacher.hf_model, "teacher.hf_model")
+        return model.frozen()
+
+
+def read_folder_spec(folder: str, where: str = "hf_model", *, reads_weights: bool = True) -> ModelSpec:
+    """Read a Hugging Face folder's spec, and untie its output layer if the weight files hold a separate one."""
+    spec = read_model_spec(folder, where, reads_weights=reads_weights)
+    hf_config = spec.require_hf_config(where)
+    if hf_config.config.tie_word_embeddings and has_its_own_head(folder, hf_config.family, download=reads_weights):
+        warn(
+            f"{where}: {folder} sets tie_word_embeddings, but its lm_head differs from its embedding. They are kept "
+            "untied, as transformers does. Set tie_word_embeddings to false in its config.json."
+        )
+        hf_config.config.tie_word_embeddings = False
+        return ModelSpec(hf_config.family.shape(hf_config.config), hf_config)
+    return spec
+
+
+def _load_folder(model: Model, spec: ModelSpec, folder: str, where: str) -> None:
+    """Load a Hugging Face folder's weights into a model. Every rank must call this."""
+    family = spec.require_hf_config(where).family
+    with ranks.all_ranks_raise():
+        reader = SafetensorsReader(folder, family, where)
+        reader.check()
+        load_weights(shards_of(model, spec), reader)
