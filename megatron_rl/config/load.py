@@ -37,7 +37,7 @@ _EITHER = {"prompts": "samples", "samples": "prompts"}
 
 
 @dataclass(frozen=True)
-class Kept:
+class ResumedSettings:
     """What a run that has begun keeps, where today's shipped recipe or a default says otherwise."""
 
     file: str  # where the run recorded it
@@ -47,14 +47,17 @@ class Kept:
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedConfig:
     config: Config
     values: Layer  # as given, once merged
     unused: list[str]
     origins: Origins
 
 
-def load_config(name: str, overrides: Sequence[str] = (), kept: Kept | None = None) -> Loaded:
+Kept, Loaded = ResumedSettings, LoadedConfig
+
+
+def load_config(name: str, overrides: Sequence[str] = (), kept: ResumedSettings | None = None) -> LoadedConfig:
     """Megatron's flags may follow a `--` among the overrides. Every key of the config's wins over them."""
     path = find_config(name)
     merged, origins = _merge_all(path, overrides, kept)
@@ -74,7 +77,7 @@ def load_config(name: str, overrides: Sequence[str] = (), kept: Kept | None = No
                 refuse_unread(config, origins)
                 _refuse_endless_warmup(config, origins)
         raise_all(problems)
-    return Loaded(config, values, sorted(unused + ignored), origins)
+    return LoadedConfig(config, values, sorted(unused + ignored), origins)
 
 
 def save_folder(name: str, overrides: Sequence[str]) -> Path:
@@ -102,7 +105,7 @@ def split_overrides(words: Sequence[str]) -> tuple[list[str], list[str]]:
     return words[:end], words[end + 1 :]
 
 
-def _merge_all(path: Path, overrides: Sequence[str], kept: Kept | None) -> tuple[Layer, Origins]:
+def _merge_all(path: Path, overrides: Sequence[str], kept: ResumedSettings | None) -> tuple[Layer, Origins]:
     layers = _applicable_layers(path, overrides)
     shipped = [file for file, _ in layers if is_shipped(file)]
     if kept and shipped:

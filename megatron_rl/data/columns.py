@@ -1,12 +1,13 @@
 """A row -> messages, tools and template options. No other module knows the layouts that data sets come in."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Literal, cast
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from megatron_rl.base.errors import InputError, brief, require
-from megatron_rl.data.tables import Row, column, key
+from megatron_rl.data.tables import Row
+from megatron_rl.text.cells import column, normalize_name
 from megatron_rl.text.chat_template import Messages
+from megatron_rl.text.conversation import Conversation
 from megatron_rl.text.messages import from_json, is_message, messages_from_text, read_messages, without_nulls
 from megatron_rl.text.notes import Note
 
@@ -46,36 +47,6 @@ class DataOptions:
         """The columns that hold a row's prompt, answer or sample, in any of the layouts that are read."""
         named = [self.prompt_column, self.answer_column, self.completion_column, self.messages_column]
         return [*named, "instruction", "output", "conversations", "chosen", "rejected", "tokens", "loss_mask"]
-
-
-@dataclass(frozen=True)
-class Conversation:
-    """What a row says, before any template."""
-
-    content: str | Messages  # the prompt, or all of the messages
-    completion: str | Messages | None = None  # If there is one, it alone is trained.
-    system: str | None = None  # for content that has no system message
-    options: Mapping[str, object] = field(default_factory=dict)  # for the chat template, with `tools` among them
-    notes: set[Note] = field(default_factory=set)  # Each stage adds to them.
-    column: str | None = None  # where the content came from, if not from the column that the config names
-
-    @property
-    def messages(self) -> Messages:
-        """Without the completion."""
-        messages = [{"role": "user", "content": self.content}] if isinstance(self.content, str) else self.content
-        if self.system and messages[0]["role"] != "system":
-            return [{"role": "system", "content": self.system}, *messages]
-        return messages
-
-    @property
-    def tools(self) -> list[dict[str, object]]:
-        return cast(list[dict[str, object]], self.options.get("tools") or [])
-
-    @property
-    def opening(self) -> str | None:
-        """The assistant's first words, if the content ends with them."""
-        last = self.messages[-1]
-        return last["content"] if last["role"] == "assistant" and "tool_calls" not in last else None
 
 
 def as_template_options(options: object, where: str) -> dict[str, object]:
@@ -136,7 +107,7 @@ class _Reader:
 
     def __init__(self, row: Row, options: DataOptions) -> None:
         self._row, self._options = row, options
-        self._names = {key(name) for name in row.cells}
+        self._names = {normalize_name(name) for name in row.cells}
         self._notes: set[Note] = set()
 
     def has(self, name: str) -> bool:
@@ -156,9 +127,9 @@ class _Reader:
     def prompt(self) -> str | Messages:
         name = self.prompt_column()
         prompt = self.text(name, "prompt_column")
-        if key(name) == "input" and self._extra("instruction"):
+        if normalize_name(name) == "input" and self._extra("instruction"):
             self._notes.add(Note.INSTRUCTION_UNUSED)
-        if key(name) != "instruction" or not isinstance(prompt, str):
+        if normalize_name(name) != "instruction" or not isinstance(prompt, str):
             return prompt
         if (given := self._extra("input")) is not None:  # Alpaca's layout
             prompt = f"{prompt}\n\n{given}"
@@ -228,7 +199,9 @@ class _Reader:
     def _extra(self, name: str) -> object:
         """A column that is read for its name alone, unless the config gives it another job. Blank is absent."""
         o = self._options
-        if name not in self._names or name in map(key, (o.prompt_column, o.answer_column, o.completion_column)):
+        if name not in self._names or name in map(
+            normalize_name, (o.prompt_column, o.answer_column, o.completion_column)
+        ):
             return None
         value = column(self._row.cells, name)
         is_blank = (isinstance(value, str) and not value.strip()) or value != value  # pandas writes NaN.

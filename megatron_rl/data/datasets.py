@@ -22,13 +22,13 @@ class Dataset(Generic[T]):
 
     def __init__(self, index: Index, rows_as: Format[T]) -> None:
         self.index, self._rows_as = index, rows_as
-        self._kept = index.findings.kept
+        self._kept = index.stats.kept
         self._starts = [bisect_left(self._kept, start) for start in index.files.set_starts]
         spans = [range(start, stop) for start, stop in pairwise(self._starts)]
         self.sets = {one.name: span for one, span in zip(index.files.sets, spans, strict=True)}
-        self.skipped = index.findings.overlong
+        self.skipped = index.stats.overlong
         self.digest = digest(index.files.sets)
-        self.mixture = Mixture(spans, [one.source.weight for one in index.files.sets], index.findings.groups)
+        self.mixture = Mixture(spans, [one.source.weight for one in index.files.sets], index.stats.groups)
         self._amended: dict[str, Tensor] = {}
 
     def __len__(self) -> int:

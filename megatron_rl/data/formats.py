@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from megatron_rl.base.errors import InputError, require
-from megatron_rl.data.columns import Conversation, DataOptions, prompt_of, sample_of
+from megatron_rl.data.columns import DataOptions, prompt_of, sample_of
 from megatron_rl.data.preferences import sides_of, unpaired
-from megatron_rl.data.tables import Row, column, key
+from megatron_rl.data.tables import Row
+from megatron_rl.text.cells import column, normalize_name
 from megatron_rl.text.chat_template import Messages
+from megatron_rl.text.conversation import Conversation
 from megatron_rl.text.encoder import Encoder, Overlong, PromptText
 from megatron_rl.text.media import media_in
 from megatron_rl.text.messages import from_json
@@ -42,12 +44,15 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Read(Generic[T]):
+class ParsedRow(Generic[T]):
     """What became of a row. There is no item if it is too long even to tokenize."""
 
     item: T | None
     length: int  # the room that it needs in a sequence; without an item, a lower bound
     notes: set[Note] = field(default_factory=set)
+
+
+Read = ParsedRow
 
 
 class Format(Protocol[T]):
@@ -56,7 +61,7 @@ class Format(Protocol[T]):
     @property
     def options(self) -> DataOptions: ...
 
-    def read(self, rows: Sequence[Row]) -> list[Read[T]]: ...
+    def read(self, rows: Sequence[Row]) -> list[ParsedRow[T]]: ...
 
 
 @contextmanager
@@ -75,8 +80,8 @@ class PromptFormat:
     encoder: Encoder
     max_new_tokens: int
 
-    def read(self, rows: Sequence[Row]) -> list[Read[Prompt]]:
-        found: dict[int, Read[Prompt]] = {}
+    def read(self, rows: Sequence[Row]) -> list[ParsedRow[Prompt]]:
+        found: dict[int, ParsedRow[Prompt]] = {}
         conversations: dict[int, Conversation] = {}
         texts: dict[int, PromptText] = {}
         for index, row in enumerate(rows):
@@ -87,7 +92,7 @@ class PromptFormat:
                     _refuse_rendered(conversations[index], self.encoder)
                     texts[index] = self.encoder.prompt_text(conversations[index])
             except Overlong as overlong:
-                found[index] = Read(None, overlong.tokens)
+                found[index] = ParsedRow(None, overlong.tokens)
         try:
             encoded = self.encoder.tokenize(list(texts.values()))
         except InputError:
@@ -101,7 +106,7 @@ class PromptFormat:
                 prompt = Prompt(conversation, tokens, row.cells, self._answer(row), row.where, source_of(row))
             if index == 0 or self.encoder.unknown_id in tokens:
                 self.encoder.check_round_trip(conversation)
-            found[index] = Read(prompt, len(tokens) + self.max_new_tokens, conversation.notes)
+            found[index] = ParsedRow(prompt, len(tokens) + self.max_new_tokens, conversation.notes)
         return [found[index] for index in range(len(rows))]
 
     def _answer(self, row: Row) -> object:
@@ -125,8 +130,8 @@ class SampleFormat:
     pairs: bool = False
     names_teachers: bool = False
 
-    def read(self, rows: Sequence[Row]) -> list[Read[Sample]]:
-        found: list[Read[Sample]] = []
+    def read(self, rows: Sequence[Row]) -> list[ParsedRow[Sample]]:
+        found: list[ParsedRow[Sample]] = []
         for row in rows:
             try:
                 with located(row.where):
@@ -134,18 +139,20 @@ class SampleFormat:
                     is_pair = self.pairs and column(row.cells, "tokens") is None
                     found.append((self._pair if is_pair else self._sample)(row, is_first=not found))
             except Overlong as overlong:
-                found.append(Read(None, overlong.tokens))
+                found.append(ParsedRow(None, overlong.tokens))
         return found
 
-    def _pair(self, row: Row, is_first: bool) -> Read[Sample]:
+    def _pair(self, row: Row, is_first: bool) -> ParsedRow[Sample]:
         notes: set[Note] = set()
         chosen, rejected = (self._sample(side, is_first) for side in sides_of(row, self.options, notes))
         assert chosen.item is not None
         length = max(chosen.length, rejected.length)
-        return Read(chosen.item.updated(rejected=rejected.item), length, notes | chosen.notes | rejected.notes)
+        return ParsedRow(chosen.item.updated(rejected=rejected.item), length, notes | chosen.notes | rejected.notes)
 
-    def _sample(self, row: Row, is_first: bool) -> Read[Sample]:
-        fields = {key(name) if key(name) in FIELDS else name: value for name, value in row.cells.items()}
+    def _sample(self, row: Row, is_first: bool) -> ParsedRow[Sample]:
+        fields = {
+            normalize_name(name) if normalize_name(name) in FIELDS else name: value for name, value in row.cells.items()
+        }
         for name in fields.keys() & set(FIELDS) - {"group"}:
             value = fields[name]
             if isinstance(value, str) and value.strip()[:1] in ("[", ""):  # A CSV cell.
@@ -165,7 +172,7 @@ class SampleFormat:
                 encoder.check_round_trip(conversation)
             notes = conversation.notes
         sample = as_sample(fields, row.where)
-        return Read(sample, sample.length, notes)
+        return ParsedRow(sample, sample.length, notes)
 
 
 def tokenized(items: Iterable[object], encoder: Callable[[], Encoder], place: str) -> list[object]:
@@ -173,7 +180,11 @@ def tokenized(items: Iterable[object], encoder: Callable[[], Encoder], place: st
     require(not isinstance(items, Mapping | str), "Expected a list of samples. Put a single sample in a list.")
     found: list[object] = []
     for index, item in enumerate(items):
-        names = {key(str(name)) for name in item} if isinstance(item, Mapping) and item.get("tokens") is None else set()
+        names = (
+            {normalize_name(str(name)) for name in item}
+            if isinstance(item, Mapping) and item.get("tokens") is None
+            else set()
+        )
         if isinstance(item, Mapping) and names & _TEXT_COLUMNS:
             rows_as = SampleFormat(DataOptions(), encoder, pairs="chosen" in names)
             item = rows_as.read([Row(item, f"sample {index}{place}")])[0].item
@@ -191,7 +202,7 @@ def source_of(row: Row) -> str | None:
 
 def _refuse_media(row: Row, options: DataOptions) -> None:
     name = media_in(row.cells)
-    if name is not None and key(name) not in map(key, options.column_names):
+    if name is not None and normalize_name(name) not in map(normalize_name, options.column_names):
         raise InputError(
             f"the column '{name}' holds media, and only text is supported. Remove such rows. If the model needn't see "
             "the media, remove the column, or move it into extra_info for your reward."

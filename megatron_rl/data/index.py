@@ -20,9 +20,10 @@ from rich.progress import Progress
 from megatron_rl.base.errors import InputError, brief, require
 from megatron_rl.data.formats import Format, located
 from megatron_rl.data.sources import OpenSet, Sources, open_sets
-from megatron_rl.data.tables import Row, Table, is_blank
+from megatron_rl.data.tables import Row, Table
 from megatron_rl.data.workers import in_shares
 from megatron_rl.distributed import ranks
+from megatron_rl.text.cells import is_blank
 from megatron_rl.text.notes import Note
 
 T = TypeVar("T")
@@ -107,7 +108,11 @@ class Index:
     """All that checking the data leaves behind. It can be pickled, so that no other process repeats the work."""
 
     files: Files
-    findings: RowStats
+    stats: RowStats
+
+    @property
+    def findings(self) -> RowStats:
+        return self.stats
 
 
 def make_index(
@@ -117,7 +122,7 @@ def make_index(
 
     def check(share: int, shares: int) -> RowStats:
         start, stop = (len(files) * edge // shares for edge in (share, share + 1))
-        findings = RowStats()
+        stats = RowStats()
         console = Console(stderr=True)
         with Progress(console=console, transient=True, disable=share > 0 or not console.is_terminal) as progress:
             task = progress.add_task(f"Checking {len(files):,} rows", total=stop - start)
@@ -125,19 +130,19 @@ def make_index(
                 for (number, row), read in zip(rows.items(), rows_as.read(list(rows.values())), strict=True):
                     if read.item is not None and read.length <= limit:
                         with located(row.where):
-                            _keep(findings, number, read.item, inspect(read.item))
-                        findings.lengths.append(read.length)
+                            _keep(stats, number, read.item, inspect(read.item))
+                        stats.lengths.append(read.length)
                         for note in read.notes:
-                            findings.note(note, 1, row.where)
+                            stats.note(note, 1, row.where)
                     elif overlong != "skip":
                         raise InputError(
                             f"{row.where}: this takes {'over ' if read.item is None else ''}{read.length} tokens, more "
                             f"than seq_length, {limit}. Raise seq_length, or set rl.overlong to skip."
                         )
                     else:
-                        findings.overlong += 1
+                        stats.overlong += 1
                 progress.advance(task, len(rows))
-        return findings
+        return stats
 
     if dist.is_initialized():
         files = ranks.on_first_rank(lambda: Files(open_sets(sources, rows_as.options.column_names)))
@@ -164,12 +169,12 @@ def make_index(
     return Index(files, found)
 
 
-def _keep(findings: RowStats, number: int, item: object, reward: float | None) -> None:
-    findings.kept.append(number)
+def _keep(stats: RowStats, number: int, item: object, reward: float | None) -> None:
+    stats.kept.append(number)
     if isinstance(item, Mapping):
         name = str(item.get("group")).encode()
-        findings.groups.append(int.from_bytes(hashlib.sha256(name).digest()[:7]) if "group" in item else NO_GROUP)
-        findings.rewards.append(math.nan if reward is None else reward)
+        stats.groups.append(int.from_bytes(hashlib.sha256(name).digest()[:7]) if "group" in item else NO_GROUP)
+        stats.rewards.append(math.nan if reward is None else reward)
 
 
 def _batches(rows: Iterator[tuple[int, Row]]) -> Iterator[dict[int, Row]]:

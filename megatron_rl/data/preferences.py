@@ -6,7 +6,8 @@ import torch
 
 from megatron_rl.base.errors import brief, require
 from megatron_rl.data.columns import DataOptions
-from megatron_rl.data.tables import Row, column, is_blank, key
+from megatron_rl.data.tables import Row
+from megatron_rl.text.cells import column, is_blank, normalize_name
 from megatron_rl.text.chat_template import Messages
 from megatron_rl.text.messages import from_json, is_reply, messages_from_text, read_messages, without_nulls
 from megatron_rl.text.notes import Note
@@ -19,9 +20,9 @@ def sides_of(row: Row, options: DataOptions, notes: set[Note]) -> list[Row]:
     """Split a preference in two. Both sides may be replies to the prompt, or whole conversations that begin alike."""
     chosen, rejected = (_side(row, name, notes) for name in _SIDES)
     # Data sets often repeat the chosen conversation under `messages`, which would be read in place of either side.
-    dropped = {*_SIDES, "conversations", "group", "reward", key(options.messages_column)}
-    dropped.add(key(options.completion_column))
-    cells = {name: value for name, value in row.cells.items() if key(name) not in dropped}
+    dropped = {*_SIDES, "conversations", "group", "reward", normalize_name(options.messages_column)}
+    dropped.add(normalize_name(options.completion_column))
+    cells = {name: value for name, value in row.cells.items() if normalize_name(name) not in dropped}
     context: Messages | None
     if isinstance(chosen, list) and isinstance(rejected, list) and not is_reply(chosen[0]):
         start = 0
@@ -35,7 +36,11 @@ def sides_of(row: Row, options: DataOptions, notes: set[Note]) -> list[Row]:
     else:
         context = _context(row, options, chosen, notes)
     if context is not None:
-        cells = {name: value for name, value in cells.items() if key(name) != key(options.prompt_column)}
+        cells = {
+            name: value
+            for name, value in cells.items()
+            if normalize_name(name) != normalize_name(options.prompt_column)
+        }
         cells[options.prompt_column] = context
     return [replace(row, cells=cells | {options.completion_column: side}) for side in (chosen, rejected)]
 

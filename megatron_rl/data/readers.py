@@ -1,10 +1,8 @@
 """Finds and checks the records of a JSON or CSV file in one pass, holding one record at a time."""
 
 import csv
-import functools
 import json
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -12,6 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from megatron_rl.base.errors import InputError, brief
 from megatron_rl.data.text_files import check_decoded, open_text, unify_newlines
+from megatron_rl.text.cells import normalize_name
 
 MAX_RECORD_CHARS = 64 * 2**20
 MAX_DEPTH = 32
@@ -39,12 +38,6 @@ class Span(NamedTuple):
     line: int
 
 
-@functools.lru_cache(maxsize=1024)  # Every row asks for the same few names.
-def key(name: str) -> str:
-    """The form in which column names are compared."""
-    return unicodedata.normalize("NFC", name.lstrip("\ufeff").strip().casefold())
-
-
 def repeated(names: Iterable[str]) -> str | None:
     return next((name for name, count in Counter(names).items() if count > 1), None)
 
@@ -55,7 +48,7 @@ class Records:
     def __init__(self, path: Path, columns: Collection[str] = ()) -> None:
         self.path = path
         self.title = ""  # the lines that were skipped above the header
-        self._columns = {key(name) for name in columns}
+        self._columns = {normalize_name(name) for name in columns}
         self.encoding = "utf-8"
         self._offset = 0
         self._line = 1
@@ -260,7 +253,7 @@ class CsvRecords(Records):
     def _count_names(self, line: str, delimiters: str) -> int:
         """Count the columns which are read that a line names, under the delimiter that gives the most."""
         rows = (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for delimiter in delimiters)
-        return max(len(self._columns.intersection(map(key, cells))) for cells in rows)
+        return max(len(self._columns.intersection(map(normalize_name, cells))) for cells in rows)
 
     def _one_column_error(self, doubt: str, line: int) -> InputError:
         remedy = f"{_TITLE_REMEDY} If there is only one column, put its cells in double quotes."
@@ -279,7 +272,7 @@ class CsvRecords(Records):
         self._padded = bool(found) and bare.count(self._delimiter + " ") == bare.count(self._delimiter)
 
     def _read_header(self, cells: list[str], span: Span) -> None:
-        self._names = [key(cell) for cell in cells]
+        self._names = [normalize_name(cell) for cell in cells]
         if name := repeated(filter(None, self._names)):
             raise self._error(f"the column {brief(name)} appears twice. Rename or delete one.", span.line)
         self._needed = max((i + 1 for i, name in enumerate(self._names) if name), default=0)
@@ -300,7 +293,7 @@ class CsvRecords(Records):
                 raise self._error(
                     f"column {number} holds {brief(cell)} but has no name. Name it. {_TITLE_REMEDY}", line
                 )
-        if len(names) > 1 and all(key(cell) == name for name, cell in zip(names, cells, strict=False)):
+        if len(names) > 1 and all(normalize_name(cell) == name for name, cell in zip(names, cells, strict=False)):
             raise self._error("the header is repeated, as when files are joined. Delete this line.", line)
 
     def _rows(self, lines: Iterator[str]) -> Iterator[tuple[list[str], Span]]:

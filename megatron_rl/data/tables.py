@@ -21,10 +21,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from megatron_rl.base.errors import InputError, brief, require
-from megatron_rl.data.readers import MAX_DEPTH, TOO_DEEP, CsvRecords, JsonRecords, Records, key, repeated
+from megatron_rl.data.readers import MAX_DEPTH, TOO_DEEP, CsvRecords, JsonRecords, Records, repeated
 from megatron_rl.data.text_files import open_bytes
+from megatron_rl.text.cells import column, normalize_name
 
-__all__ = ["Row", "Table", "column", "is_blank", "is_table", "key", "open_table"]
+__all__ = ["column", "key"]
+key = normalize_name
 
 Cells = dict[str, object]
 
@@ -42,7 +44,6 @@ _OTHER_FORMATS = {
 _REMEDY = "Use a .jsonl, .ndjson, .json, .csv, .tsv or .parquet file. All but the last may be gzipped."
 _BLOCK_BYTES = 2**16
 _BATCH_ROWS = 256
-_MISSING = object()
 
 
 @dataclass(frozen=True)
@@ -83,33 +84,6 @@ def open_table(path: str | Path, columns: Collection[str] = ()) -> "Table":
     header = " below the line of column names" if suffix in (".csv", ".tsv") else ""
     require(len(table), f"{path}: the file has no rows. Add at least one{header}.")
     return table
-
-
-def column(row: Mapping[str, object], name: str, default: object = None) -> object:
-    """The value under `name`, else under a name with the same `key`, else along a dotted path such as "a.b"."""
-    if name in row:
-        return row[name]
-    wanted = key(name)
-    if matches := [found for found in row if key(found) == wanted]:
-        require(len(matches) == 1, f"The column '{name}' could be any of {brief(matches)}. Spell it exactly.")
-        return row[matches[0]]
-    if "." not in name:
-        return default
-    # A name may itself hold dots, so each one is tried as the step down.
-    for dot in (i for i, char in enumerate(name) if char == "."):
-        parent = column(row, name[:dot])
-        if isinstance(parent, Mapping) and (value := column(parent, name[dot + 1 :], _MISSING)) is not _MISSING:
-            return value
-    return default
-
-
-def is_blank(value: object) -> bool:
-    """Tell whether a value is empty: null, NaN as pandas writes it, white space, or a list or object of those."""
-    if isinstance(value, str):
-        return value.strip() in ("", "[]")
-    if isinstance(value, list | dict):
-        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
-    return value is None or (isinstance(value, float) and value != value)
 
 
 class Table(ABC):

@@ -91,7 +91,7 @@ class ChatTemplate:
         return re.compile("|".join([*map(re.escape, longest_first), r"<[^<>\s]{1,64}>", r"\[/?[A-Z_]{3,32}\]"]))
 
     @cached_property
-    def endings(self) -> TurnEndTokens:
+    def turn_end(self) -> TurnEndTokens:
         reply = [_QUESTION, {"role": "assistant", "content": _FIRST}]
         last, between = self._tags_after(reply), self._tags_after([*reply, {"role": "user", "content": _SECOND}])
         last_call, before_result = self._tags_after([_QUESTION, _CALLING]), self._tags_after(_TOOL_USE)
@@ -110,17 +110,21 @@ class ChatTemplate:
         call_end = end if end in last_call or not last_call else last_call[-1]
         return TurnEndTokens(end, call_end, end if shared else _first(between))
 
+    @property
+    def endings(self) -> TurnEndTokens:
+        return self.turn_end
+
     @cached_property
     def stop_ids(self) -> list[int]:
         """Of the endings at which sampling stops, those that are one token."""
         added = self.tokenizer.get_added_vocab()
-        return sorted({added[token] for token in (self.endings.reply, self.endings.call) if token in added})
+        return sorted({added[token] for token in (self.turn_end.reply, self.turn_end.call) if token in added})
 
     @cached_property
     def turn_tokens(self) -> frozenset[str]:
         """The added tokens that open or end a turn. Reasoning tags and tool-call tags are not among them."""
         before_result = self._probe(_TOOL_USE).partition(_FIRST)[2].partition(_SECOND)[0]
-        openers = self._added_in(before_result) & self._message_frames - set(self.endings.tokens)
+        openers = self._added_in(before_result) & self._message_frames - set(self.turn_end.tokens)
         # Qwen's <tool_response> stands inside a user's turn and opens none, unlike Mistral's [TOOL_RESULTS].
         return self._message_frames if openers else self._message_frames | self.result_tokens
 
@@ -139,7 +143,7 @@ class ChatTemplate:
             self._probe([_QUESTION, reply, _QUESTION], add_generation_prompt=True),
         ]
         texts += [self._probe([{"role": role, "content": _FIRST}, _QUESTION]) for role in ("system", "developer")]
-        texts += [*self.endings.tokens, self.tokenizer.bos_token or "", self.tokenizer.eos_token or ""]
+        texts += [*self.turn_end.tokens, self.tokenizer.bos_token or "", self.tokenizer.eos_token or ""]
         texts += [token for token in self._added_tokens if _ENDING_NAME.fullmatch(token) and not token.isalnum()]
         return self._added_in(_EMPTY_ELEMENT.sub("", " ".join(texts)))  # OLMo's <functions></functions> is no frame.
 

@@ -10,8 +10,8 @@ from itertools import accumulate, pairwise
 from transformers import BatchEncoding
 
 from megatron_rl.base.errors import InputError, brief, require
-from megatron_rl.data.columns import Conversation
 from megatron_rl.text.chat_template import NONCE, THINK, ChatTemplate, Messages, Span
+from megatron_rl.text.conversation import Conversation
 from megatron_rl.text.literal_text import LiteralText, Unmarked
 from megatron_rl.text.notes import Note
 from megatron_rl.text.tokenizer import Tokenizer, survives
@@ -122,7 +122,7 @@ class Encoder:
             self.template.render(self._turns(conversation)[0], conversation.options)
         weights = {(unmarked.position(a), unmarked.position(b)): weight for (a, b), weight in rendering.weights.items()}
         rendering = Rendering(unmarked.text, weights)
-        if self.template.endings.reply and not self.template.stop_ids:
+        if self.template.turn_end.reply and not self.template.stop_ids:
             conversation.notes.add(Note.NO_END)
         if self.tokenizer.is_fast:
             tokens, offsets = self._tokens(rendering, unmarked.literals, conversation.notes)
@@ -230,7 +230,7 @@ class Encoder:
 
     @cached_property
     def _marked_endings(self) -> list[str]:
-        return self.literal_text.mark(self.template.endings.tokens)
+        return self.literal_text.mark(self.template.turn_end.tokens)
 
     def _tokens(self, rendering: Rendering, literals: Sequence[Span], notes: set[Note]) -> tuple[list[int], list[Span]]:
         """The text is tokenized whole, unless a token would join the template's characters with the model's."""

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Mapping
 
-from megatron_rl.data.tables import is_blank, key
+from megatron_rl.text.cells import is_blank, normalize_name
 
 _KINDS = "image|img|picture|photo|video|audio|speech"
 # verl's, TRL's and LLaMA-Factory's columns, and what a processor makes of them.
@@ -39,4 +39,4 @@ def media_in(cells: Mapping[str, object]) -> str | None:
 @functools.lru_cache(maxsize=1024)
 def _read_name(name: str) -> tuple[bool, bool]:
     """Tell whether a column of this name is surely a model's input, and whether it may hold media."""
-    return bool(_MODEL_INPUT.fullmatch(key(name))), bool(_MAY_BE_MEDIA.fullmatch(key(name)))
+    return bool(_MODEL_INPUT.fullmatch(normalize_name(name))), bool(_MAY_BE_MEDIA.fullmatch(normalize_name(name)))

@@ -9,7 +9,7 @@ import math
 import re
 
 from megatron_rl.base.errors import InputError, brief, require
-from megatron_rl.data.tables import key
+from megatron_rl.text.cells import normalize_name
 from megatron_rl.text.chat_template import REASONING_FIELDS, Message, Messages
 from megatron_rl.text.media import media_in
 from megatron_rl.text.notes import Note
@@ -53,7 +53,7 @@ def messages_from_text(value: object, name: str) -> object:
 
 def is_message(value: object) -> bool:
     """Tell whether a value is an object with a speaker and text, in OpenAI's or ShareGPT's layout."""
-    keys = {key(str(name)) for name in value} if isinstance(value, dict) else set()
+    keys = {normalize_name(str(name)) for name in value} if isinstance(value, dict) else set()
     return {"role", "content"} <= keys or {"from", "value"} <= keys
 
 
@@ -94,7 +94,11 @@ def _with_plain_keys(item: object) -> object:
     """Spell the keys that we read in lower case, as with the names of columns."""
     if not isinstance(item, dict) or item.keys() <= _KEYS:
         return item
-    return {key(str(name)) if key(str(name)) in _KEYS else name: v for name, v in item.items() if v is not None}
+    return {
+        normalize_name(str(name)) if normalize_name(str(name)) in _KEYS else name: v
+        for name, v in item.items()
+        if v is not None
+    }
 
 
 def _message(item: Message, notes: set[Note]) -> Message:

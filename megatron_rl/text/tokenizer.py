@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import unicodedata
 from pathlib import Path
+from typing import Protocol
 
 import tokenizers
 import transformers
@@ -15,7 +16,6 @@ from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
 
 from megatron_rl.base.errors import InputError, brief, require, warn
 from megatron_rl.base.hub import hub_file
-from megatron_rl.models.arguments import Arguments
 from megatron_rl.text.chat_template import ChatTemplate
 
 _FOLDER_FILES = ("tokenizer_config.json", "tokenizer.json")
@@ -24,47 +24,68 @@ _SENTENCE = "Two words, then 12 more: café."
 _PROBES = (_SENTENCE, "The  quick\tbrown fox\njumps over 1234567 lazy dogs ", "ﬁne ½ Ｗide Ünïcödé 你好 🙂")
 
 
-def find_tokenizer(arguments: Arguments) -> Tokenizer | None:
+class TokenizerOptions(Protocol):
+    """The Megatron arguments that choose a tokenizer. `Arguments` and `Config` both have them."""
+
+    @property
+    def hf_model(self) -> str | None: ...
+    @property
+    def tokenizer_type(self) -> str: ...
+    @property
+    def tokenizer_model(self) -> str | None: ...
+    @property
+    def vocab_file(self) -> str | None: ...
+    @property
+    def merge_file(self) -> str | None: ...
+    @property
+    def vocab_size(self) -> int | None: ...
+    @property
+    def null_tokenizer_eod_id(self) -> int | None: ...
+    @property
+    def trust_remote_code(self) -> bool: ...
+
+
+def find_tokenizer(options: TokenizerOptions) -> Tokenizer | None:
     """Load the tokenizer that the arguments name, or else the model's. Return None if there is none."""
-    a = arguments
-    if a.tokenizer_type == "NullTokenizer":
-        require(a.vocab_size, "vocab_size: NullTokenizer needs it. Set it.")
-        return _null_tokenizer(a.vocab_size or 0, a.null_tokenizer_eod_id)
-    if a.tokenizer_model is not None and Path(a.tokenizer_model).expanduser().is_file():
-        return _tokenizer_of_file(Path(a.tokenizer_model).expanduser(), a.trust_remote_code)
-    if a.tokenizer_model is not None:
-        tokenizer = tokenizer_of(a.tokenizer_model, "tokenizer_model", a.trust_remote_code)
-        require(tokenizer, f"tokenizer_model: {a.tokenizer_model} holds no tokenizer. Name a folder that does.")
+    if options.tokenizer_type == "NullTokenizer":
+        require(options.vocab_size, "vocab_size: NullTokenizer needs it. Set it.")
+        return _null_tokenizer(options.vocab_size or 0, options.null_tokenizer_eod_id)
+    if options.tokenizer_model is not None and Path(options.tokenizer_model).expanduser().is_file():
+        return _tokenizer_of_file(Path(options.tokenizer_model).expanduser(), options.trust_remote_code)
+    if options.tokenizer_model is not None:
+        tokenizer = tokenizer_of(options.tokenizer_model, "tokenizer_model", options.trust_remote_code)
+        require(tokenizer, f"tokenizer_model: {options.tokenizer_model} holds no tokenizer. Name a folder that does.")
     else:
-        tokenizer = tokenizer_of(a.hf_model, "hf_model", a.trust_remote_code) if a.hf_model else None
-    if not a.vocab_file or (tokenizer is not None and a.tokenizer_type != "GPT2BPETokenizer"):
+        tokenizer = tokenizer_of(options.hf_model, "hf_model", options.trust_remote_code) if options.hf_model else None
+    if not options.vocab_file or (tokenizer is not None and options.tokenizer_type != "GPT2BPETokenizer"):
         return tokenizer
-    named = _gpt2_tokenizer(a.vocab_file, a.merge_file or "")
+    named = _gpt2_tokenizer(options.vocab_file, options.merge_file or "")
     require(
         tokenizer is None or _gives_same_ids(tokenizer, named),
-        f"vocab_file: {a.vocab_file} gives other ids than the tokenizer of {a.tokenizer_model or a.hf_model}. Remove "
-        "vocab_file, or set tokenizer_model to a folder with its tokenizer.",
+        f"vocab_file: {options.vocab_file} gives other ids than the tokenizer of "
+        f"{options.tokenizer_model or options.hf_model}. Remove vocab_file, or set tokenizer_model to a folder with "
+        "its tokenizer.",
     )
     return tokenizer or named
 
 
-def optional_tokenizer(arguments: Arguments) -> Tokenizer | None:
+def optional_tokenizer(options: TokenizerOptions) -> Tokenizer | None:
     """Load the tokenizer for work that can do without one. Return None rather than refuse code that isn't trusted."""
-    return None if needs_own_code(arguments) else find_tokenizer(arguments)
+    return None if needs_own_code(options) else find_tokenizer(options)
 
 
-def load_tokenizer(arguments: Arguments) -> Tokenizer:
-    tokenizer = find_tokenizer(arguments)
+def load_tokenizer(options: TokenizerOptions) -> Tokenizer:
+    tokenizer = find_tokenizer(options)
     require(tokenizer, "tokenizer_model: text needs a tokenizer, and the model has none. Name a folder or hub name.")
     return tokenizer
 
 
-def needs_own_code(arguments: Arguments) -> bool:
+def needs_own_code(options: TokenizerOptions) -> bool:
     """Tell whether the tokenizer can't be loaded because it is Python code, and `trust_remote_code` is off."""
-    source = arguments.tokenizer_model or arguments.hf_model
-    if not source or arguments.trust_remote_code or arguments.tokenizer_type == "NullTokenizer":
+    source = options.tokenizer_model or options.hf_model
+    if not source or options.trust_remote_code or options.tokenizer_type == "NullTokenizer":
         return False
-    where = "tokenizer_model" if arguments.tokenizer_model else "hf_model"
+    where = "tokenizer_model" if options.tokenizer_model else "hf_model"
     return not Path(source).expanduser().is_file() and holds_own_tokenizer_code(source, where)
 
 
@@ -175,16 +196,16 @@ def _null_tokenizer(size: int, end_id: int | None = None) -> Tokenizer:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end)
 
 
-def stop_ids(arguments: Arguments, end_ids: list[int], tokenizer: Tokenizer | None) -> tuple[int, ...]:
+def stop_ids(options: TokenizerOptions, end_ids: list[int], tokenizer: Tokenizer | None) -> tuple[int, ...]:
     """Every id that ends a response: the config's `end_ids`, the folder's others, and the template's."""
     if tokenizer is None:
         return tuple(end_ids)
-    return tuple(sorted({*declared_stop_ids(arguments, end_ids, tokenizer), *ChatTemplate(tokenizer).stop_ids}))
+    return tuple(sorted({*declared_stop_ids(options, end_ids, tokenizer), *ChatTemplate(tokenizer).stop_ids}))
 
 
-def declared_stop_ids(arguments: Arguments, end_ids: list[int], tokenizer: Tokenizer) -> list[int]:
+def declared_stop_ids(options: TokenizerOptions, end_ids: list[int], tokenizer: Tokenizer) -> list[int]:
     found = as_ids(tokenizer.eos_token_id) + end_ids
-    if arguments.hf_model and (path := hub_file(arguments.hf_model, "generation_config.json", "hf_model")):
+    if options.hf_model and (path := hub_file(options.hf_model, "generation_config.json", "hf_model")):
         found += as_ids(json.loads(path.read_text(encoding="utf-8")).get("eos_token_id"))
     return found
 

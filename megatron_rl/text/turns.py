@@ -169,7 +169,7 @@ class _Layout:
 
     def rendering(self) -> Rendering:
         self.check_context()
-        endings, last = self._template.endings, self._messages[-1]
+        endings, last = self._template.turn_end, self._messages[-1]
         if endings.opens_next and self._turns[-1].index == len(self._messages) - 1:
             ending = endings.call if "tool_calls" in last else endings.reply
             if not self._text.rstrip().endswith(ending):
@@ -223,7 +223,7 @@ class _Layout:
                 break
             rest = rest[rest.index(tag[0], 1) :]
         require(
-            not any(ending in rest for ending in self._template.endings.tokens),
+            not any(ending in rest for ending in self._template.turn_end.tokens),
             f"the chat template opens message {turn.index + 1} unlike a turn that the model writes. {_OWN_TOKENS}",
         )
         return start, rest
@@ -235,7 +235,7 @@ class _Layout:
         return min((tag.start() for tag in tags if tag.start() < length < tag.end()), default=length)
 
     def _ending(self, turn: Turn, after: int) -> Span:
-        endings = self._template.endings.tokens
+        endings = self._template.turn_end.tokens
         if not endings:
             through, places = _unmark(self._template.render(self._marked[: turn.index + 1], self._options))
             own = [place for piece, place in places.items() if piece.message == turn.index]

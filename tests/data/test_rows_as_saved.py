@@ -55,7 +55,7 @@ def sample(row, pairs=False):
 def test_a_title_above_the_header_is_skipped_and_reported(tmp_path, title):
     data = prompts(saved(tmp_path, "p.csv", title + TABLE))
     assert cells(data) == ROWS
-    count, where = data.index.findings.notes[Note.TITLE]
+    count, where = data.index.stats.notes[Note.TITLE]
     assert count == 2
     assert f"line {title.count(chr(10)) + 2}, below" in where
 
@@ -70,7 +70,7 @@ def test_a_title_is_skipped_with_other_delimiters_and_names(tmp_path):
 
 def test_a_cell_that_quotes_a_header_is_no_header(tmp_path):
     data = prompts(saved(tmp_path, "p.csv", TABLE))
-    assert (cells(data), data.index.findings.notes) == (ROWS, {})
+    assert (cells(data), data.index.stats.notes) == (ROWS, {})
 
 
 def test_empty_rows_are_passed_over_in_every_format(tmp_path):

@@ -18,8 +18,9 @@ import pytest
 
 from megatron_rl.base.errors import InputError
 from megatron_rl.data import readers, tables
-from megatron_rl.data.tables import column, key, open_table
+from megatron_rl.data.tables import open_table
 from megatron_rl.data.text_files import read_text
+from megatron_rl.text.cells import column, normalize_name
 
 ROWS = [
     {"prompt": 'Say "hi", then; stop\n\nnow', "answer": "007"},
@@ -150,7 +151,7 @@ def test_where_names_the_first_line_of_a_row(save):
 def test_column_lookup():
     row = {" Prompt": 1, "a": 2, "A": 3, "x.y": {"Z": None}, "x": {"w": 4}}
     assert [column(row, name, "none") for name in ("PROMPT", "A", "x.y.z", "X.w", "x.w.v")] == [1, 3, None, 4, "none"]
-    assert key(" Re\u0301ponse ") == "réponse"
+    assert normalize_name(" Re\u0301ponse ") == "réponse"
     with pytest.raises(InputError, match="Spell it exactly"):
         column(row, " a")
 

@@ -21,9 +21,10 @@ from support.chats import (
 )
 
 from megatron_rl import Chat, Completion, InputError
-from megatron_rl.data.columns import Conversation, DataOptions, prompt_of, sample_of
+from megatron_rl.data.columns import DataOptions, prompt_of, sample_of
 from megatron_rl.data.formats import Prompt, SampleFormat
 from megatron_rl.data.tables import Row
+from megatron_rl.text.conversation import Conversation
 from megatron_rl.text.encoder import Encoder
 from megatron_rl.text.notes import Note
 

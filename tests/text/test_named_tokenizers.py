@@ -10,8 +10,8 @@ import transformers
 from support.chats import assistant, byte_tokenizer, runs, template, user
 
 from megatron_rl import InputError
-from megatron_rl.data.columns import Conversation
 from megatron_rl.models.arguments import Arguments
+from megatron_rl.text.conversation import Conversation
 from megatron_rl.text.encoder import Encoder
 from megatron_rl.text.tokenizer import find_tokenizer, optional_tokenizer, stop_ids
 
