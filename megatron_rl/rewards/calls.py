@@ -16,7 +16,6 @@ REWARDS: Registry[Callable[..., object]] = Registry("reward")
 register_reward = REWARDS.register
 for _name, _function in builtin.ALL.items():
     register_reward(_name)(_function)
-REWARDS.replaceable.add("length_penalty")  # Users had functions of this name before it was built in.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,1 +1,8 @@
-"""Prompts in, rewarded episodes out."""
+"""Turns prompts into rewarded episodes.
+
+The `RolloutManager` makes an `Episode` for each member of a prompt's group. The `EpisodeRunner` fills in its samples,
+by calling the user's function against a sampler, and the rewards then score it. An episode stays on the rank that ran
+it, and the other ranks receive only its `EpisodeStats`.
+
+This folder may use rewards/, samplers/, the engine and the folders below them. It knows nothing of the config.
+"""

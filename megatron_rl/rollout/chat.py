@@ -1,4 +1,4 @@
-"""The conversation that an episode function is given. Ids are only ever appended, so what was drawn is trained."""
+"""The conversation that an episode function is given. Ids are only appended, so the sampled ids are those trained."""
 
 import copy
 from collections.abc import Awaitable, Callable, Sequence
@@ -11,14 +11,14 @@ from megatron_rl.text.encoder import Encoder
 from megatron_rl.text.messages import read_messages
 from megatron_rl.types.sampling import Completion
 
-Ask = Callable[[Sequence[int], int | None], Awaitable[Completion]]
+GenerateTurn = Callable[[Sequence[int], int | None], Awaitable[Completion]]  # takes a context and max_new_tokens
 
-_SAID = f"zq{NONCE}said"
+_TURN_MARKER = f"zq{NONCE}said"  # stands in for the model's turn when the template is rendered
 
 
 @dataclass(frozen=True)
 class Reply:
-    """One turn of the model's."""
+    """One turn that the model sampled."""
 
     text: str  # without its end token
     tokens: list[int]
@@ -33,11 +33,11 @@ class Chat:
 
     reward: float = 0.0  # The sample has it only once the episode has set it.
 
-    def __init__(self, prompt: Prompt, encoder: Encoder, stop_ids: Sequence[int], ask: Ask) -> None:
+    def __init__(self, prompt: Prompt, encoder: Encoder, stop_ids: Sequence[int], generate: GenerateTurn) -> None:
         self.prompt = prompt
         self._encoder = encoder
         self._stop_ids = stop_ids
-        self._ask = ask
+        self._generate = generate
         self._tokens = list(prompt.tokens)
         self._mask = [0] * len(prompt.tokens)
         self._logprobs = [0.0] * len(prompt.tokens)
@@ -48,42 +48,42 @@ class Chat:
         self._is_waiting = False
 
     async def reply(self, *, max_new_tokens: int | None = None) -> Reply:
-        """Sample the model's next turn. With nothing added since its last, it goes on with that one."""
+        """Sample the model's next turn. If no message was added since the last reply, continue that turn."""
         require(
             not self._is_waiting, "chat.reply: this chat is already waiting for a reply. Use chat.new for a second."
         )
         sent = list(self._unsent)
-        added = self._bridge() if sent else []
+        added = self._ids_between_turns() if sent else []
         self._is_waiting = True
         try:
-            drawn = await self._ask(self._tokens + added, max_new_tokens)
+            sampled = await self._generate(self._tokens + added, max_new_tokens)
         finally:
             self._is_waiting = False
-        if drawn.tokens:
-            self._tokens += added + drawn.tokens
-            self._mask += [0] * len(added) + [1] * len(drawn.tokens)
-            self._logprobs += [0.0] * len(added) + drawn.logprobs
-            self._record_turn(sent, drawn.tokens)
-        self._last = Reply(self._decode(drawn.tokens), drawn.tokens, drawn.truncated)
+        if sampled.tokens:
+            self._tokens += added + sampled.tokens
+            self._mask += [0] * len(added) + [1] * len(sampled.tokens)
+            self._logprobs += [0.0] * len(added) + sampled.logprobs
+            self._record_turn(sent, sampled.tokens)
+        self._last = Reply(self._decode(sampled.tokens), sampled.tokens, sampled.truncated)
         return self._last
 
     def add_user(self, text: str) -> None:
-        """The user's next message."""
+        """Add a message from the user, which the model reads before its next reply."""
         self._add({"role": "user", "content": str(text)})
 
     def add_tool(self, text: str, *, name: str = "tool") -> None:
-        """A tool's result. Call it once for each call in the model's turn."""
+        """Add a tool's result. Call this once for each tool call in the model's turn."""
         self._add({"role": "tool", "content": str(text), "name": name, "tool_call_id": f"call{len(self._unsent):05}"})
 
     def new(self, content: str | Messages) -> "Chat":
-        """Another conversation of this episode, such as one that starts from a summary. Return both to train both."""
+        """Start another conversation in this episode, for instance from a summary. Return both chats to train both."""
         content = content if isinstance(content, str) else read_messages(content, "chat.new", set())
         conversation = replace(self.prompt.conversation, content=content, notes=set())
         prompt = replace(self.prompt, conversation=conversation, tokens=self._encoder.prompt(conversation))
-        return Chat(prompt, self._encoder, self._stop_ids, self._ask)
+        return Chat(prompt, self._encoder, self._stop_ids, self._generate)
 
     def as_sample(self) -> dict[str, object]:
-        """Its fields so far, to which you may add your own."""
+        """Return the conversation so far as a sample's fields, to which you may add your own."""
         own_reward = {"reward": self.reward} if "reward" in vars(self) else {}
         return {
             "tokens": list(self._tokens),
@@ -94,14 +94,14 @@ class Chat:
             "transcript": copy.deepcopy({"prompt": self.prompt.conversation.messages, "completion": self._turns}),
         }
 
-    def _record_turn(self, sent: Messages, drawn: list[int]) -> None:
+    def _record_turn(self, sent: Messages, sampled: list[int]) -> None:
         """Keep the messages that went before a reply, and the reply itself, beside their ids."""
         del self._unsent[: len(sent)]  # Others may have been added during the wait.
         if sent or not self._turns:
             self._turns += [{name: value for name, value in one.items() if name != "tool_call_id"} for one in sent]
             self._turns.append({"role": "assistant"})
             self._turn_ids = []
-        self._turn_ids += drawn
+        self._turn_ids += sampled
         self._turns[-1]["content"] = self._decode(self._turn_ids)
 
     def _decode(self, ids: list[int]) -> str:
@@ -112,7 +112,7 @@ class Chat:
         require(self._last, "chat: the model has not spoken yet. Await chat.reply() first, or start with chat.new.")
         self._unsent.append(message)
 
-    def _bridge(self) -> list[int]:
+    def _ids_between_turns(self) -> list[int]:
         """Return the ids between the model's last token and its next."""
         unsent = self._encoder.literal_text.mark(self._unsent, is_environment=True)
         if not self._encoder.chats and isinstance(self.prompt.content, str):
@@ -138,15 +138,15 @@ class Chat:
         return ids[len(self._encode(ending)) :] if has_ended else ids
 
     def _after_turn(self, added: Messages, *, with_calls: bool) -> str:
-        """What the template writes after a stand-in for the model's turn. It might rewrite the real one."""
+        """Render what the template writes after the model's turn. A marker replaces the turn, which it may rewrite."""
         conversation = self.prompt.conversation
         before = conversation.messages if conversation.opening is None else conversation.messages[:-1]
-        turn: Message = {"role": "assistant", "content": _SAID}
+        turn: Message = {"role": "assistant", "content": _TURN_MARKER}
         if with_calls:
             calls = [_call_for(message) for message in added if message["role"] == "tool"]
             turn = {"role": "assistant", "content": "", "tool_calls": calls}
         options = {**conversation.options, "add_generation_prompt": True}
-        _, found, after = self._encoder.template.render([*before, turn, *added], options).rpartition(_SAID)
+        _, found, after = self._encoder.template.render([*before, turn, *added], options).rpartition(_TURN_MARKER)
         if not found and with_calls:  # It knows no calls, but may still write any role.
             return self._after_turn(added, with_calls=False)
         return after if found else ""
@@ -158,5 +158,6 @@ class Chat:
 
 
 def _call_for(result: Message) -> Message:
-    function = {"name": result["name"], "arguments": {"x": _SAID}}
+    """Make up the tool call that a tool's result answers, since templates expect the pair."""
+    function = {"name": result["name"], "arguments": {"x": _TURN_MARKER}}
     return {"id": result["tool_call_id"], "type": "function", "function": function}

@@ -1,65 +1,136 @@
-"""What a rollout is made of: episodes, which stay where they were played, and outcomes, which every rank learns."""
+"""An episode, the few numbers that other ranks learn of it, and a rollout's groups of episodes."""
 
 import statistics
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from megatron_rl.data.formats import Prompt
 from megatron_rl.rewards.inputs import RewardInput
-from megatron_rl.rollout.runner import single_turn as single_turn  # Users' rollout functions import it from here.
 from megatron_rl.text.chat_template import Messages
 from megatron_rl.types.samples import Sample
+from megatron_rl.types.sampling import Distribution
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Episode:
-    """One sampled and rewarded answer to a prompt."""
+    """One attempt at a prompt, which is filled in as it is run and then scored. It stays on the rank that runs it."""
 
-    sample: Sample  # the one that the rewards read, with its `reward`
-    response: RewardInput
-    earlier: list[Sample] = field(default_factory=list)  # Its other samples share the reward and the advantage.
+    prompt: Prompt
+    index: int  # among all ranks' episodes of the rollout. Randomness follows from this and `seed`, not from the rank.
+    seed: Sequence[int]  # the rollout's
+    distribution: Distribution
+
+    # The `EpisodeRunner` fills these in.
+    samples: list[Sample] = field(default_factory=list)  # The rewards read the last. All get the episode's reward.
+    policy_version: int = -1  # the optimizer steps behind the oldest weights that sampled any of its tokens
+    failure: str | None = None  # why rl.episode or rl.rollout failed. The only sample is then the bare prompt.
+
+    # The `RolloutManager` fills these in.
+    reward_input: RewardInput = field(init=False, repr=False)  # the decoded text, and each reward's value or failure
+    reward: float = 0.0
+    task_reward: float = 0.0  # without a length penalty
+    skipped: bool = False  # It failed, and the setting for failures leaves it out of its group.
+    unscored: bool = False  # Every reward returned None. Its `reward` is 0, but counts in no baseline and no mean.
+
+    def stats(self, *, with_texts: bool) -> "EpisodeStats":
+        """Summarize the scored episode for the other ranks, optionally with its prompt, completion and answer."""
+        scored = self.reward_input
+        texts = None
+        if with_texts:
+            answer = None if self.prompt.answer is None else str(self.prompt.answer)
+            texts = {"prompt": self.prompt.content, "completion": scored.text, "answer": answer}
+        return EpisodeStats(
+            reward=self.reward,
+            task_reward=self.task_reward,
+            parts=scored.rewards | scored.metrics,
+            tokens=sum(int(sample.live.sum()) for sample in self.samples),
+            truncated=scored.truncated,
+            source=self.prompt.source,
+            policy_version=self.policy_version,
+            failure=scored.failure,
+            function_failed=self.failure is not None,
+            skipped=self.skipped,
+            unscored=self.unscored,
+            texts=texts,
+        )
+
+    # OLD
+    sample = property(lambda self: self.samples[-1])
+    earlier = property(lambda self: self.samples[:-1])
+    response = property(lambda self: self.reward_input)
+    # END
 
 
 @dataclass(frozen=True, kw_only=True)
 class EpisodeStats:
-    """An episode in a few numbers."""
+    """The few numbers that every rank learns of an episode. A field that `Episode` also has means the same there."""
 
     reward: float
-    task_reward: float  # without a length penalty
+    task_reward: float
     parts: dict[str, float]  # each reward's value, and its other numbers
-    tokens: int  # that the model drew
+    tokens: int  # how many the model sampled
     truncated: bool
     source: str | None
-    version: int  # of the oldest weights that drew it: the number of steps that they have behind them
-    failure: str | None
-    was_played: bool  # If so, a failure is a reward's.
-    skipped: bool  # It is left out of its group, by the policy for failures.
-    unscored: bool = False  # Every reward returned None. Its `reward` is 0, but counts in no baseline and no mean.
+    policy_version: int
+    failure: str | None  # of the user's function, or else of a reward
+    function_failed: bool  # whether `failure` is that of rl.episode or rl.rollout
+    skipped: bool
+    unscored: bool
     texts: dict[str, str | Messages | None] | None  # the prompt, the completion and the answer, if they are to be saved
 
+    # OLD
+    version = property(lambda self: self.policy_version)
+    # END
+
     def as_row(self, group: int) -> dict[str, object]:
-        """As the run's folder keeps it."""
+        """Describe the episode as a row of the run's saved completions."""
         reward = None if self.unscored else self.reward
         numbers = {"reward": reward, "rewards": self.parts, "length": self.tokens, "truncated": self.truncated}
         return {"source": self.source, "group": group, **(self.texts or {}), **numbers, "failure": self.failure}
 
 
-def episode_metrics(outcomes: Sequence[EpisodeStats]) -> dict[str, float]:
-    scored = [outcome for outcome in outcomes if not outcome.unscored]
-    rewards = [outcome.reward for outcome in scored]
+@dataclass(kw_only=True)
+class Rollout:
+    """A group of episodes for each of some prompts. Groups are numbered by their prompts, over all ranks."""
+
+    groups: dict[int, list[Episode]]  # this rank's groups, by number
+    group_size: int
+    policy_version: int  # of the sampler's weights when the rollout started
+    stats: list[list[EpisodeStats]] = field(default_factory=list)  # of all ranks' groups, once the rollout is finished
+    # A rollout that runs ahead of training has these, which end once this rank's episodes have been run, and scored.
+    running: Future[None] | None = None
+    scoring: Future[None] | None = None
+
+    def own_episodes(self) -> list[Episode]:
+        """List this rank's episodes, group after group."""
+        return [episode for group in self.groups.values() for episode in group]
+
+    # OLD
+    outcomes = property(lambda self: self.stats)
+    episodes = property(lambda self: self.groups)
+    # END
+
+
+def episode_metrics(stats: Sequence[EpisodeStats]) -> dict[str, float]:
+    """Compute the `reward/` and `rollout/` metrics of some episodes."""
+    scored = [one for one in stats if not one.unscored]
+    rewards = [one.reward for one in scored]
     metrics = {"reward/mean": statistics.fmean(rewards), "reward/std": statistics.pstdev(rewards)} if scored else {}
-    if len(scored) < len(outcomes):
-        metrics["reward/unscored"] = len(outcomes) - len(scored)
+    if len(scored) < len(stats):
+        metrics["reward/unscored"] = len(stats) - len(scored)
     metrics |= {
-        "reward/failures": sum(one.failure is not None and one.was_played for one in outcomes),
-        "rollout/failures": sum(not outcome.was_played for outcome in outcomes),
-        "rollout/response_tokens": statistics.fmean(outcome.tokens for outcome in outcomes),
-        "rollout/truncated_fraction": statistics.fmean(outcome.truncated for outcome in outcomes),
+        "reward/failures": sum(one.failure is not None and not one.function_failed for one in stats),
+        "rollout/failures": sum(one.function_failed for one in stats),
+        "rollout/response_tokens": statistics.fmean(one.tokens for one in stats),
+        "rollout/truncated_fraction": statistics.fmean(one.truncated for one in stats),
     }
-    parts = [pair for outcome in outcomes for pair in outcome.parts.items()]
-    return metrics | _means(parts) | reward_by_source([outcome.source for outcome in scored], rewards)
+    parts = [pair for one in stats for pair in one.parts.items()]
+    return metrics | _means(parts) | reward_by_source([one.source for one in scored], rewards)
 
 
 def reward_by_source(sources: Sequence[str | None], rewards: Sequence[float]) -> dict[str, float]:
+    """Compute a metric of the mean reward for each data source that has a name."""
     return _means((f"source/{name}", reward) for name, reward in zip(sources, rewards, strict=True) if name)
 
 

@@ -1,10 +1,10 @@
-"""Prompts -> sampled and rewarded episodes. A rank plays whole groups, and learns only the others' outcomes."""
+"""Starts and finishes rollouts. A rank runs and scores whole groups, and learns only the stats of the others."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import partial
 
 import torch
 
@@ -13,55 +13,34 @@ from megatron_rl.base.timer import PhaseTimer
 from megatron_rl.data.formats import Prompt
 from megatron_rl.distributed import event_loop, ranks
 from megatron_rl.engine import Engine
-from megatron_rl.rewards.inputs import RewardInput, read_response
+from megatron_rl.rewards.inputs import read_response
 from megatron_rl.rewards.scorer import RewardScorer
 from megatron_rl.rollout.chat import Chat
-from megatron_rl.rollout.episodes import Episode, EpisodeStats
-from megatron_rl.rollout.runner import Assignment, EpisodeFunction, EpisodeRunner, Played, RolloutFunction, single_turn
-from megatron_rl.types.sampling import Distribution
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Started:
-    """This rank's part of a rollout that has been asked for."""
-
-    work: Assignment
-    group_size: int
-    version: int
-    played: Future[list[Played]] | None  # None if it waits for the main thread
-    judged: Future[list[RewardInput]] | None
-
-
-@dataclass(frozen=True)
-class Drawn:
-    """A finished rollout. Groups are numbered by their prompts."""
-
-    outcomes: list[list[EpisodeStats]]  # of every group
-    episodes: dict[int, list[Episode]]  # of the groups that this rank played
+from megatron_rl.rollout.episodes import Episode, Rollout
+from megatron_rl.rollout.runner import EpisodeFunction, EpisodeRunner, RolloutFunction, single_turn
+from megatron_rl.types.sampling import Completion, Distribution, SamplingRequest
 
 
 @dataclass(kw_only=True)
 class RolloutManager:
-    """A sampler, the function that plays against it, and the rewards."""
+    """Turns prompts into rewarded episodes, with a sampler, the user's function if there is one, and the rewards."""
 
-    player: EpisodeRunner
-    judge: RewardScorer
+    runner: EpisodeRunner
+    scorer: RewardScorer
     replica: ranks.Replica
-    clock: PhaseTimer
-    rollout: RolloutFunction | None
-    episode: EpisodeFunction | None
+    timer: PhaseTimer
+    rollout_function: RolloutFunction | None
+    episode_function: EpisodeFunction | None
     runs_ahead: bool  # whether a started rollout goes on while the main thread trains
     on_reward_error: str
     on_episode_error: str
 
     def use_weights(self, policy: Engine, version: int) -> None:
-        """Collective. `version` is the number of steps that the weights have behind them."""
-        if version != self.player.version:
-            with self.clock.phase("weights"):
-                self.player.sampler.update_weights(policy)
-            self.player.version = version
+        """Give the sampler the weights after `version` optimizer steps, unless it has them. Every rank must call it."""
+        if version != self.runner.policy_version:
+            with self.timer.phase("weights"):
+                self.runner.sampler.update_weights(policy)
+            self.runner.policy_version = version
 
     def start(
         self,
@@ -70,133 +49,119 @@ class RolloutManager:
         group_size: int,
         seed: Sequence[int],
         distribution: Distribution,
-    ) -> Started:
-        """Ask for one group for each of the rows, of which this rank reads its own. It takes no collective."""
-        assert self.player.version >= 0, "use_weights comes before start"
+    ) -> Rollout:
+        """Start a rollout of one group for each row. This rank reads only its own rows, and joins no collective."""
+        assert self.runner.policy_version >= 0, "use_weights comes before start"
         numbers = self.replica.part_of(len(rows))
-        prompts = [prompt for prompt in read([rows[number] for number in numbers]) for _ in range(group_size)]
-        places = [number * group_size + member for number in numbers for member in range(group_size)]
-        work = Assignment(prompts, places, seed, distribution)
-        version = self.player.version
-        if not self.runs_ahead:
-            return Started(work, group_size, version, None, None)
-        played = event_loop.submit(self._play_aside(work))
-        judged = event_loop.submit(self._judge_aside(work, played, group_size, version))
-        return Started(work, group_size, version, played, judged)
+        groups = {}
+        for number, prompt in zip(numbers, read([rows[number] for number in numbers]), strict=True):
+            indices = range(number * group_size, (number + 1) * group_size)
+            groups[number] = [Episode(prompt=prompt, index=i, seed=seed, distribution=distribution) for i in indices]
+        rollout = Rollout(groups=groups, group_size=group_size, policy_version=self.runner.policy_version)
+        if self.runs_ahead:
+            rollout.running = event_loop.submit(self._run_in_background(rollout.own_episodes()))
+            rollout.scoring = event_loop.submit(self._score_after(rollout.running, rollout))
+        return rollout
 
-    def finish(self, started: Started, *, with_texts: int) -> Drawn:
-        """Collective. The first `with_texts` outcomes bring their prompt and completion."""
-        work = started.work
-        with self.clock.phase("sampling"), ranks.all_ranks_raise():
-            played = self._await(started.played) if started.played else self._play(work)
-        with self.clock.phase("rewards"):
-            if started.judged:
-                with ranks.all_ranks_raise():
-                    responses = self._await(started.judged)
+    def finish(self, rollout: Rollout, *, with_texts: int) -> Rollout:
+        """Run and score what is left of a rollout, and fill in all ranks' stats. Every rank must call it.
+
+        The stats of the first `with_texts` episodes include their prompt and completion.
+        """
+        sampler, episodes = self.runner.sampler, rollout.own_episodes()
+        with self.timer.phase("sampling"), ranks.all_ranks_raise():
+            if rollout.running:
+                sampler.run_until(rollout.running)
+            elif self.episode_function:
+                sampler.run_until(event_loop.submit(self._run_in_background(episodes)))
             else:
-                judging = self._judge(work, played, started.group_size, started.version)
-                with ranks.all_ranks_raise():
-                    responses = event_loop.run(judging)
-            episodes: dict[int, list[Episode]] = {}
-            outcomes: dict[int, list[EpisodeStats]] = {}
-            for place, one, response in zip(work.places, played, responses, strict=True):
-                episode = self._rewarded(one, response)
-                outcome = self._outcome(episode, one, with_texts=place < with_texts)
-                episodes.setdefault(place // started.group_size, []).append(episode)
-                outcomes.setdefault(place // started.group_size, []).append(outcome)
-            for others in ranks.all_gather_object(outcomes):
-                outcomes = outcomes | others
-        return Drawn([outcomes[number] for number in range(len(outcomes))], episodes)
+                sampler.run_blocking(partial(self.runner.run_batch, self.rollout_function or single_turn, episodes))
+                self._check_failures(episodes)
+        with self.timer.phase("rewards"):
+            with ranks.all_ranks_raise():
+                if rollout.scoring:
+                    sampler.run_until(rollout.scoring)  # Later rollouts may be waiting for the sampler meanwhile.
+                else:
+                    event_loop.run(self._score(rollout))
+            for episode in episodes:
+                self._total_reward(episode)
+            stats = {}
+            for number, group in rollout.groups.items():
+                stats[number] = [episode.stats(with_texts=episode.index < with_texts) for episode in group]
+            for of_rank in ranks.all_gather_object(stats):
+                stats = stats | of_rank
+        rollout.stats = [stats[number] for number in range(len(stats))]
+        return rollout
 
-    def _await(self, future: Future[T]) -> T:
-        with self.player.sampler.serving():
-            self.player.sampler.attend(future)
-        return future.result()
+    def close(self) -> None:
+        """Release what the sampler holds, once no further rollout will be finished."""
+        self.runner.sampler.close()
 
-    def _play(self, work: Assignment) -> list[Played]:
-        if self.episode is not None:
-            return self._await(event_loop.submit(self._play_aside(work)))
-        sampler = self.player.sampler
-        with sampler.serving():
-            return self._checked(self.player.play_together(self.rollout or single_turn, work, sampler.sample))
+    async def _run_in_background(self, episodes: Sequence[Episode]) -> None:
+        """Run episodes off the main thread. A rollout function blocks, so it gets a thread of its own."""
 
-    async def _play_aside(self, work: Assignment) -> list[Played]:
-        if self.rollout is None:
-            return self._checked(await self.player.play_apart(self.episode or _one_turn, work))
-        function, player = self.rollout, self.player
-        played = await event_loop.in_thread(
-            lambda: player.play_together(function, work, lambda asked: event_loop.run(player.sampler.ask(asked)))
-        )
-        return self._checked(played)
+        def generate(requests: Sequence[SamplingRequest]) -> list[Completion]:
+            return event_loop.run(self.runner.sampler.generate(requests))
 
-    def _checked(self, played: list[Played]) -> list[Played]:
-        for one in played:
+        if self.rollout_function is None:
+            await self.runner.run(self.episode_function or _one_turn, episodes)
+        else:
+            await event_loop.in_thread(partial(self.runner.run_batch, self.rollout_function, episodes, generate))
+        self._check_failures(episodes)
+
+    def _check_failures(self, episodes: Sequence[Episode]) -> None:
+        """Raise the first failure of the user's function, if such a failure is to stop the run."""
+        for one in episodes:
             if one.failure and self.on_episode_error == "stop":
                 raise InputError(f"{one.failure}\nCorrect the function, or set rl.on_episode_error to zero or skip.")
-        return played
 
-    async def _judge(
-        self, work: Assignment, played: Sequence[Played], group_size: int, version: int
-    ) -> list[RewardInput]:
-        responses = self._responses(work, played)
+    async def _score_after(self, running: Future[None], rollout: Rollout) -> None:
+        await asyncio.wrap_future(running)
+        await self._score(rollout)
+
+    async def _score(self, rollout: Rollout) -> None:
+        """Decode each of this rank's episodes into its `reward_input`, and have the rewards score that."""
+        episodes = rollout.own_episodes()
+        tokenizer, stop_ids = self.runner.encoder.tokenizer, self.runner.stop_ids
+        for episode in episodes:
+            episode.reward_input = read_response(episode.prompt, episode.samples[-1], tokenizer, stop_ids)
+            episode.reward_input.failure = episode.failure
+        inputs = [episode.reward_input for episode in episodes]
         stops = self.on_reward_error == "stop"
-        await self.judge.score_async(responses, version, group_size=group_size, stop_early=stops)
-        return self._accepted(played, responses)
+        await self.scorer.score_async(inputs, rollout.policy_version, group_size=rollout.group_size, stop_early=stops)
+        for episode in episodes:
+            failure = episode.reward_input.failure
+            if stops and failure and not episode.failure:
+                raise InputError(f"{failure}. Correct the reward, or set rl.on_reward_error to zero or skip.")
 
-    async def _judge_aside(
-        self, work: Assignment, playing: Future[list[Played]], group_size: int, version: int
-    ) -> list[RewardInput]:
-        return await self._judge(work, await asyncio.wrap_future(playing), group_size, version)
-
-    def _responses(self, work: Assignment, played: Sequence[Played]) -> list[RewardInput]:
-        responses = []
-        for prompt, one in zip(work.prompts, played, strict=True):
-            response = read_response(prompt, one.samples[-1], self.player.encoder.tokenizer, self.player.stop_ids)
-            response.failure = one.failure
-            responses.append(response)
-        return responses
-
-    def _accepted(self, played: Sequence[Played], responses: list[RewardInput]) -> list[RewardInput]:
-        for one, response in zip(played, responses, strict=True):
-            if response.failure and not one.failure and self.on_reward_error == "stop":
-                raise InputError(f"{response.failure}. Correct the reward, or set rl.on_reward_error to zero or skip.")
-        return responses
-
-    def _rewarded(self, played: Played, response: RewardInput) -> Episode:
-        own = sum(float(sample.get("reward", 0)) for sample in played.samples)
-        total = own + sum(reward.weight * response.rewards.get(reward.name, 0) for reward in self.judge.rewards)
-        reward = torch.tensor(0.0 if response.failure else total, dtype=torch.float64)
-        *earlier, last = (sample.updated(reward=reward) for sample in played.samples)
-        return Episode(last, response, earlier)
-
-    def _outcome(self, episode: Episode, played: Played, *, with_texts: bool) -> EpisodeStats:
-        response, prompt = episode.response, episode.response.prompt
-        policy = self.on_episode_error if played.failure else self.on_reward_error
-        answer = None if prompt.answer is None else str(prompt.answer)
-        has_reward = bool(response.rewards) or any("reward" in sample for sample in played.samples)
-        return EpisodeStats(
-            reward=float(episode.sample["reward"]),
-            task_reward=self._task_reward(episode),
-            parts=response.rewards | response.metrics,
-            tokens=sum(int(sample.live.sum()) for sample in played.samples),
-            truncated=response.truncated,
-            source=prompt.source,
-            version=played.version,
-            failure=response.failure,
-            was_played=played.failure is None,
-            skipped=response.failure is not None and policy == "skip",
-            unscored=bool(self.judge.rewards) and not has_reward and response.failure is None,
-            texts={"prompt": prompt.content, "completion": response.text, "answer": answer} if with_texts else None,
-        )
-
-    def _task_reward(self, episode: Episode) -> float:
-        """As in DAPO, a group that differs only in its lengths teaches nothing about the task."""
-        total, rewards = float(episode.sample["reward"]), self.judge.rewards
-        for reward in rewards:
-            if reward.is_length_penalty and len(rewards) > 1 and not episode.response.failure:
-                total = round(total - reward.weight * episode.response.rewards[reward.name], 12)
-        return total
+    def _total_reward(self, episode: Episode) -> None:
+        """Add a scored episode's weighted rewards to those that the user's function set, and give it the total."""
+        rewards, values = self.scorer.rewards, episode.reward_input.rewards
+        if episode.reward_input.failure:
+            on_error = self.on_episode_error if episode.failure else self.on_reward_error
+            episode.skipped = on_error == "skip"
+        else:
+            own = [float(sample["reward"]) for sample in episode.samples if "reward" in sample]
+            episode.unscored = bool(rewards) and not values and not own
+            episode.reward = float(sum(own) + sum(reward.weight * values.get(reward.name, 0) for reward in rewards))
+            episode.task_reward = episode.reward
+            # As in DAPO, a group that differs only in its lengths teaches nothing about the task.
+            for reward in rewards:
+                if reward.is_length_penalty and len(rewards) > 1:
+                    episode.task_reward = round(episode.task_reward - reward.weight * values[reward.name], 12)
+        total = torch.tensor(episode.reward, dtype=torch.float64)
+        episode.samples = [sample.updated(reward=total) for sample in episode.samples]
 
 
 async def _one_turn(chat: Chat) -> None:
     await chat.reply()
+
+
+# OLD
+Drawn = Started = Rollout
+_OLD = {"player": "runner", "judge": "scorer", "clock": "timer"}
+_OLD |= {"rollout": "rollout_function", "episode": "episode_function"}
+_init = RolloutManager.__init__
+RolloutManager.__init__ = lambda self, **k: _init(self, **{_OLD.get(n, n): v for n, v in k.items()})  # type: ignore
+RolloutManager.clock = property(lambda self: self.timer)  # type: ignore
+# END

@@ -1,4 +1,4 @@
-"""The teacher's longer prompt: the question with a successful sibling sample, the reward's feedback, or both."""
+"""Writes the teacher's longer prompt: the question with a successful sibling sample, a reward's feedback, or both."""
 
 import re
 from collections.abc import Sequence
@@ -35,16 +35,19 @@ class SelfDistillation:
             )
 
     def teach(self, group: Sequence[Episode], encoder: Encoder, seq_length: int) -> list[Sample]:
-        """A sample gets `distill_mask` 0 if there is nothing to show, or if the teacher's sequence would not fit."""
+        """Return each episode's last sample, with the teacher's prompt in `teacher_prompt_tokens`.
+
+        A sample gets `distill_mask` 0 if there is nothing to show, or if the teacher's sequence would not fit.
+        """
         samples = []
         for episode in group:
-            sample, prompt = episode.sample, self._teacher_prompt(episode, group)
+            sample, prompt = episode.samples[-1], self._teacher_prompt(episode, group)
             try:
-                conversation = episode.response.prompt.conversation
+                conversation = episode.prompt.conversation
                 tokens = None if prompt is None else encoder.prompt(replace(conversation, content=prompt))
             except Overlong:
                 tokens = None
-            if tokens is None or len(tokens) + len(episode.response.ids) > seq_length:
+            if tokens is None or len(tokens) + len(episode.reward_input.ids) > seq_length:
                 samples.append(sample.updated(distill_mask=torch.tensor(0.0), teacher_overlong=prompt is not None))
             else:
                 samples.append(
@@ -53,18 +56,22 @@ class SelfDistillation:
         return samples
 
     def _teacher_prompt(self, episode: Episode, group: Sequence[Episode]) -> str | Messages | None:
-        siblings = [e for e in group if e is not episode and not e.response.failure]  # A failure's 0 is no verdict.
-        successes = [e for e in siblings if e.sample["reward"] >= self.success_threshold]
-        best = max(successes, key=lambda e: float(e.sample["reward"]), default=None)
-        shown = {"solution": best.response.text if best else "", "feedback": "\n".join(episode.response.feedback)}
-        templates = {"solution": self.solution_template, "feedback": self.feedback_template}
-        parts = {
-            name: _fill(inner, {name: shown[name]}) if inner and shown[name] and f"{{{name}}}" in self.template else ""
-            for name, inner in templates.items()
+        """Fill in the template for one episode, or return None if there is no solution or feedback to show."""
+        # The 0 of a failed episode says nothing about its answer.
+        siblings = [one for one in group if one is not episode and not one.reward_input.failure]
+        successes = [one for one in siblings if one.reward >= self.success_threshold]
+        best = max(successes, key=lambda one: one.reward, default=None)
+        shown = {
+            "solution": best.reward_input.text if best else "",
+            "feedback": "\n".join(episode.reward_input.feedback),
         }
+        parts = dict.fromkeys(shown, "")
+        for name, inner in (("solution", self.solution_template), ("feedback", self.feedback_template)):
+            if inner and shown[name] and f"{{{name}}}" in self.template:
+                parts[name] = _fill(inner, {name: shown[name]})
         if not any(parts.values()):
             return None
-        content = episode.response.prompt.content
+        content = episode.prompt.content
         if isinstance(content, str):
             return _fill(self.template, parts | {"question": content})
         last = max((index for index, message in enumerate(content) if message["role"] != "assistant"), default=0)
@@ -73,4 +80,5 @@ class SelfDistillation:
 
 
 def _fill(template: str, values: dict[str, str]) -> str:
+    """Replace the placeholders that `values` names, in one pass, and leave all other braces alone."""
     return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), template)

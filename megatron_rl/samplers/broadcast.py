@@ -17,7 +17,7 @@ from megatron_rl.base.errors import require
 
 
 class BroadcastGroup(ABC):
-    """It listens on `host` alone. This process is its rank 0."""
+    """A process group of the servers' ranks and this process, which is its rank 0 and listens on `host` alone."""
 
     def __init__(self, host: str, size: int, timeout_seconds: float, *, on_gpu: bool) -> None:
         self.name = f"megatron-rl-{uuid.uuid4().hex}"
@@ -28,30 +28,31 @@ class BroadcastGroup(ABC):
         self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         self._port = self._listener.getsockname()[1]
 
-    def invitation(self, first_rank: int) -> dict[str, object]:
-        """What a server needs to join, with its ranks numbered from `first_rank`."""
-        place = {"rank_offset": first_rank, "world_size": self._size}
-        return {"master_address": self._host, "master_port": self._port, **place}
+    def join_arguments(self, first_rank: int) -> dict[str, object]:
+        """Return what a server needs to join the group, with its ranks numbered from `first_rank`."""
+        numbering = {"rank_offset": first_rank, "world_size": self._size}
+        return {"master_address": self._host, "master_port": self._port, **numbering}
 
     @abstractmethod
     def form(self) -> None:
-        """It blocks until the servers have joined."""
+        """Form the group, and block until all servers have joined it."""
 
     @abstractmethod
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """It blocks until the servers have them."""
+        """Broadcast tensors, and block until all servers have them."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Destroy the group, even if a server is gone."""
 
 
 class TorchGroup(BroadcastGroup):
-    """SGLang's kind: NCCL if both ends have GPUs, and gloo if not."""
+    """A torch.distributed group, as SGLang joins it: over NCCL if both ends have GPUs, and over gloo if not."""
 
     _group: dist.ProcessGroup | None = None
 
-    def invitation(self, first_rank: int) -> dict[str, object]:
-        return super().invitation(first_rank) | {"group_name": self.name, "backend": self._backend}
+    def join_arguments(self, first_rank: int) -> dict[str, object]:
+        return super().join_arguments(first_rank) | {"group_name": self.name, "backend": self._backend}
 
     def form(self) -> None:
         store = dist.TCPStore(
@@ -83,7 +84,7 @@ class TorchGroup(BroadcastGroup):
 
 
 class VLLMGroup(BroadcastGroup):
-    """vLLM's `nccl` transfer, whose handshake only its own package speaks."""
+    """A group for vLLM's `nccl` transfer, whose handshake only the vllm package speaks."""
 
     _communicator = None
 
@@ -99,7 +100,7 @@ class VLLMGroup(BroadcastGroup):
         from vllm.distributed.weight_transfer.nccl_common import trainer_init
 
         self._listener.close()  # vLLM opens the port itself.
-        self._communicator = trainer_init(self.invitation(1))
+        self._communicator = trainer_init(self.join_arguments(1))
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         assert self._communicator is not None

@@ -1,4 +1,4 @@
-"""JSON over HTTP to one server, and the policy for retries."""
+"""Sends JSON over HTTP to one server, and retries what fails for a passing reason."""
 
 import functools
 import json
@@ -30,7 +30,7 @@ class RefusedError(InputError):
 
 
 class Client:
-    """Connects directly, with no proxy or redirect. Keys are read from the environment, and appear in no message."""
+    """An HTTP client of one server, with no proxy or redirect. Keys come from the environment, and are never shown."""
 
     def __init__(self, url: str, timeout_seconds: float, remedy: str) -> None:
         self.url = url
@@ -40,12 +40,12 @@ class Client:
         self._idle: list[httpx.AsyncClient] = []
 
     async def call(self, path: str, body: object = None, *, key: str, retries_500: bool = False) -> Any:
-        """`send`, for a reply in JSON."""
+        """Make a request as `send` does, and parse the reply as JSON."""
         content = await self.send(path, body, key=key, retries_500=retries_500)
         return json.loads(content) if content else None
 
     async def send(self, path: str, body: object = None, *, key: str, retries_500: bool = False) -> bytes:
-        """GET, or with a `body` POST. `key` names the variable that holds the bearer token, if one is set."""
+        """GET a path, or POST `body` to it. `key` names the environment variable with the bearer token, if any."""
         secret = os.environ.get(key, "").strip()
         require(secret.isascii() and secret.isprintable(), f"{key}: it holds characters that no key has. Correct it.")
         connection = self._idle.pop() if self._idle else _connection()
@@ -75,9 +75,14 @@ class Client:
             raise TransientError(problem)
         raise RefusedError(f"{problem} {self._remedy}")
 
+    async def close(self) -> None:
+        """Close the connections that no request is using."""
+        while self._idle:
+            await self._idle.pop().aclose()
+
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Read replies within this, where a wrong shape is reported."""
+        """Report the errors of reading a reply within this block as a malformed reply of this server."""
         try:
             yield
         except InputError:
@@ -87,7 +92,7 @@ class Client:
 
 
 class Retrying:
-    """Pauses double from 0.1 s to 15 s. The first failure is said at once."""
+    """Repeats a call after a `TransientError`, with pauses that double from 0.1 s to 15 s, and warns at once."""
 
     def __init__(self, retries: int) -> None:
         self._retries = retries
@@ -119,6 +124,7 @@ class Retrying:
 
 
 def notice(message: str) -> None:
+    """Print a warning on this rank's stderr."""
     print(f"warning: {message}", file=sys.stderr, flush=True)
 
 

@@ -15,17 +15,17 @@ from megatron_rl.engine import Engine
 from megatron_rl.head.draw import draw
 from megatron_rl.models.replay import as_routes, experts_in_transformers
 from megatron_rl.models.spec import ModelSpec
-from megatron_rl.samplers.interface import LocalSampler
+from megatron_rl.samplers.local import LocalSampler
 from megatron_rl.types.sampling import Completion, Decodes, SamplingRequest
 from megatron_rl.weights.export import blank_model
 
 
 class EmbeddedSampler(LocalSampler):
-    """Decodes `batch_size` requests at a time, to the end of the longest."""
+    """Decodes with a whole transformers model, `batch_size` requests at a time, until the longest of them ends."""
 
     def __init__(
         self,
-        architecture: ModelSpec,
+        spec: ModelSpec,
         dtype: torch.dtype,
         vocab_size: int,
         batch_size: int,
@@ -35,27 +35,29 @@ class EmbeddedSampler(LocalSampler):
         self._device = ranks.device()
         self._vocab_size = vocab_size
         self._batch_size = batch_size
-        self._layers = architecture.shape.num_layers
+        self._num_layers = spec.shape.num_layers
         self._tokenizer = tokenizer
-        self._model = blank_model(architecture.require_hf_config("rl.sampler"), dtype, self._device)
+        self._model = blank_model(spec.require_hf_config("rl.sampler"), dtype, self._device)
 
     def update_weights(self, policy: Engine) -> None:
         policy.copy_weights(self._model.state_dict())
 
-    def sample(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
-        starts = range(0, len(requests), self._batch_size)
-        return [done for start in starts for done in self._sample(requests[start : start + self._batch_size])]
+    def decode(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
+        completions = []
+        for start in range(0, len(requests), self._batch_size):
+            completions += self._decode_batch(requests[start : start + self._batch_size])
+        return completions
 
     @torch.no_grad()
     @sdpa_kernel(ATTENTION_BACKENDS)
-    def _sample(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
+    def _decode_batch(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
         # Each distinct prompt is read once, and its cache is then copied for the rest of its group.
         prompts = list(dict.fromkeys(tuple(request.tokens) for request in requests))
         width = max(map(len, prompts))
         ids_BS = self._tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts])
         mask_BS = self._tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
         wants_routes = any(request.return_routes for request in requests)
-        logits_BV, cache, routes_BSLK = self._advance(ids_BS, mask_BS, None, wants_routes)
+        logits_BV, cache, routes_BSLK = self._forward(ids_BS, mask_BS, None, wants_routes)
         rows = [prompts.index(tuple(request.tokens)) for request in requests]
         routes = [[routes_BSLK[row, width - len(prompts[row]) :]] for row in rows]
 
@@ -68,20 +70,20 @@ class EmbeddedSampler(LocalSampler):
         while True:
             uniforms = [generators[index].random() for index in active]
             drawn_B2 = draw(logits_BV, uniforms, [requests[index] for index in active])
-            going = []
-            for place, (index, (token, logprob)) in enumerate(zip(active, drawn_B2.tolist(), strict=True)):
+            unfinished = []
+            for position, (index, (token, logprob)) in enumerate(zip(active, drawn_B2.tolist(), strict=True)):
                 tokens[index].append(int(token))
                 logprobs[index].append(logprob)
                 stopped = requests[index].is_stopped(tokens[index], self._tokenizer)
                 if not stopped and len(tokens[index]) < requests[index].max_new_tokens:
-                    going.append(place)
-            if not going:
+                    unfinished.append(position)
+            if not unfinished:
                 break
-            rows, active = [rows[place] for place in going], [active[place] for place in going]
+            rows, active = [rows[position] for position in unfinished], [active[position] for position in unfinished]
             if rows != list(range(len(mask_BS))):
                 cache.reorder_cache(self._tensor(rows))
             mask_BS = torch.nn.functional.pad(mask_BS[rows], (0, 1), value=1)
-            logits_BV, cache, routes_BSLK = self._advance(drawn_B2[going, :1].long(), mask_BS, cache, wants_routes)
+            logits_BV, cache, routes_BSLK = self._forward(drawn_B2[unfinished, :1].long(), mask_BS, cache, wants_routes)
             for index, routes_SLK in zip(active, routes_BSLK, strict=True):
                 routes[index].append(routes_SLK)
             rows = list(range(len(active)))
@@ -95,16 +97,17 @@ class EmbeddedSampler(LocalSampler):
             for request, drawn, scores, steps in zip(requests, tokens, logprobs, routes, strict=True)
         ]
 
-    def _advance(
+    def _forward(
         self, ids_BS: Tensor, mask_BS: Tensor, cache: Cache | None, wants_routes: bool
     ) -> tuple[Tensor, Cache, np.ndarray]:
+        """Feed new ids to the model, and return the last position's logits, the cache and the ids' MoE routes."""
         positions_BS = (mask_BS.cumsum(1) - 1).clamp(min=0)[:, -ids_BS.shape[1] :]
         options = {"past_key_values": cache, "use_cache": True, "logits_to_keep": 1}
         with ExitStack() as stack:
             chosen = stack.enter_context(experts_in_transformers(self._model)) if wants_routes else {}
             output = self._model(ids_BS, attention_mask=mask_BS, position_ids=positions_BS, **options)
         routes_BSLK = (
-            as_routes(chosen, self._layers, len(ids_BS)).numpy() if chosen else np.empty((*ids_BS.shape, 0, 0))
+            as_routes(chosen, self._num_layers, len(ids_BS)).numpy() if chosen else np.empty((*ids_BS.shape, 0, 0))
         )
         return output.logits[:, -1, : self._vocab_size], output.past_key_values, routes_BSLK
 

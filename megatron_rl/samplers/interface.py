@@ -1,10 +1,8 @@
-"""What a sampler must do, and how one in this process serves episodes that run concurrently."""
+"""The interface of every sampler."""
 
-import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import TypeVar
 
 from megatron_rl.base.errors import InputError
@@ -14,86 +12,54 @@ from megatron_rl.types.sampling import Completion, SamplingRequest
 
 T = TypeVar("T")
 
-Asked = tuple[Sequence[SamplingRequest], asyncio.Future[list[Completion]]]
-
-_QUIET_SECONDS = 0.005  # Requests that follow each other this closely are decoded together.
-_IDLE_SECONDS = 0.02
+Generate = Callable[[Sequence[SamplingRequest]], list[Completion]]  # the blocking form of `Sampler.generate`
 
 
 class Sampler(ABC):
-    """Token ids in, token ids out."""
+    """Completes token ids with the policy's weights.
+
+    Each rank makes its own requests, from the background event loop. Answering them may take collectives, which the
+    main threads of all ranks join within `run_until` or `run_blocking`.
+    """
+
+    @abstractmethod
+    async def generate(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
+        """Complete this rank's requests. Await it at any time, though the answer may have to wait for `run_until`."""
 
     @abstractmethod
     def update_weights(self, policy: Engine) -> None:
-        """Called on every rank, once the weights have changed."""
+        """Sample with the policy's current weights from now on. Every rank must call it."""
 
-    @abstractmethod
-    def sample(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
-        """Called on each rank for its own requests, any number of times, within `serving`."""
+    def run_until(self, future: Future[T]) -> T:
+        """Serve requests until each rank's future is done, and return this rank's result. Every rank must call it."""
+        self.run_blocking(lambda _: self._serve_until(future))
+        return future.result()
 
-    @abstractmethod
-    async def ask(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
-        """The same for code on the background loop, at any time. The answer may have to wait for `attend`."""
+    def run_blocking(self, work: Callable[[Generate], T]) -> T:
+        """Call `work` with a blocking `generate`, then serve the other ranks until they end. Every rank must call it.
 
-    @abstractmethod
-    def attend(self, until: Future[T]) -> None:
-        """Do the main thread's part of what is asked, until that is done. Called within `serving`."""
-
-    @contextmanager
-    def serving(self) -> Iterator[None]:
-        """Every rank enters and leaves this together, whether it has requests or not.
-
-        Any error but an `InputError` leaves at once, since the other ranks may be inside a collective.
+        `work` stays on the calling thread, where a user's rollout function can use signals and be interrupted. Any
+        error but an `InputError` is raised at once, since the other ranks may be inside a collective.
         """
         try:
-            yield
+            result = work(self._generate_blocking)
         except InputError:
-            self._help_others()
+            self._wait_for_other_ranks()
             raise
-        self._help_others()
+        self._wait_for_other_ranks()
+        return result
 
-    def _help_others(self) -> None:  # noqa: B027
-        """Until they are done too."""
+    def close(self) -> None:  # noqa: B027
+        """Release what the sampler holds outside this process, such as connections, without waiting."""
 
+    def _generate_blocking(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
+        future = event_loop.submit(self.generate(requests))
+        self._serve_until(future)
+        return future.result()
 
-class LocalSampler(Sampler):
-    """Decodes on the main thread, all at once what has been asked since it last did."""
+    @abstractmethod
+    def _serve_until(self, future: Future[T]) -> None:
+        """Do the main thread's part of answering requests, until this rank's future is done."""
 
-    def __init__(self) -> None:
-        self._asked: list[Asked] = []
-
-    async def ask(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
-        answer = asyncio.get_running_loop().create_future()
-        self._asked.append((requests, answer))
-        return await answer
-
-    def attend(self, until: Future[T]) -> None:
-        """It leaves no request behind, so that later rollouts' tools and rewards have work while the ranks train."""
-        while True:
-            is_done = until.done()
-            asked = event_loop.run(self._collect())
-            if is_done and not asked:
-                return
-            # Even with no requests, since other ranks may be waiting to decode theirs.
-            completions = self.sample([request for requests, _ in asked for request in requests])
-            event_loop.loop().call_soon_threadsafe(_deliver, asked, completions)
-            if not asked:
-                wait([until], _IDLE_SECONDS)
-
-    async def _collect(self) -> list[Asked]:
-        count = -1
-        while count != len(self._asked):
-            count = len(self._asked)
-            await asyncio.sleep(_QUIET_SECONDS)
-            for _ in range(8):  # An answer takes some turns of the loop to become the next episode's request.
-                await asyncio.sleep(0)
-        asked, self._asked = self._asked, []
-        return asked
-
-
-def _deliver(asked: Sequence[Asked], completions: list[Completion]) -> None:
-    start = 0
-    for requests, answer in asked:
-        if not answer.cancelled():
-            answer.set_result(completions[start : start + len(requests)])
-        start += len(requests)
+    def _wait_for_other_ranks(self) -> None:  # noqa: B027
+        """Keep joining the sampler's collectives until no rank has requests."""

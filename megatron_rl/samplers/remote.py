@@ -22,9 +22,18 @@ from megatron_rl.distributed import event_loop, ranks
 from megatron_rl.engine import Engine
 from megatron_rl.samplers.client import Retrying, TransientError
 from megatron_rl.samplers.interface import Sampler
-from megatron_rl.samplers.protocols import VLLM, Generated, Server, ServerInfo, SGLang, not_finite
-from megatron_rl.samplers.sparse import Patches
-from megatron_rl.samplers.weight_sync import LABEL_PREFIX, BroadcastSync, DiskSync, LoraSync, WeightSync, all_of
+from megatron_rl.samplers.server import Server, ServerInfo, ServerReply, not_finite
+from megatron_rl.samplers.sglang import SGLang
+from megatron_rl.samplers.sparse import SparseDiskSync
+from megatron_rl.samplers.vllm import VLLM
+from megatron_rl.samplers.weight_sync import (
+    VERSION_PREFIX,
+    BroadcastSync,
+    DiskSync,
+    LoraSync,
+    WeightSync,
+    gather_or_cancel,
+)
 from megatron_rl.types.sampling import Completion, Decodes, SamplingRequest
 
 T = TypeVar("T")
@@ -71,10 +80,10 @@ class ServerOptions:
 
 
 class ServerSampler(Sampler):
-    """Each rank calls the servers for its own requests, from the background loop.
+    """Samples from servers. Each rank calls them for its own requests, from the background loop.
 
-    A restarted server answers under a label that is not ours. Its requests then wait until all ranks have met and
-    sent the weights again. A rank comes to that meeting when it has such a request, or else once it is done.
+    A restarted server answers with a weight version that is not this run's. Its requests then wait for a collective
+    round, in which the weights are sent again. A rank joins a round when it has such a request, or once it is done.
     """
 
     def __init__(
@@ -91,21 +100,23 @@ class ServerSampler(Sampler):
         self._seq_length = seq_length
         self._tokenizer = tokenizer
         self._retrying = Retrying(options.retries)
-        self._route: WeightSync
+        self._weight_sync: WeightSync
         if options.weights == "broadcast":
-            self._route = BroadcastSync(self.servers, self._retrying, options.broadcast_host, options.timeout_seconds)
+            self._weight_sync = BroadcastSync(
+                self.servers, self._retrying, options.broadcast_host, options.timeout_seconds
+            )
         elif options.weights == "sparse_disk":
-            self._route = Patches(self.servers, self._retrying, weights_dir)
+            self._weight_sync = SparseDiskSync(self.servers, self._retrying, weights_dir)
         elif options.weights == "adapter":
-            self._route = LoraSync(self.servers, self._retrying, weights_dir, keep=max_staleness + 1)
+            self._weight_sync = LoraSync(self.servers, self._retrying, weights_dir, keep=max_staleness + 1)
         else:
-            self._route = DiskSync(self.servers, self._retrying, weights_dir)
+            self._weight_sync = DiskSync(self.servers, self._retrying, weights_dir)
         self._policy: Engine | None = None
-        self._stem = ""  # of our labels, which end in the number of their update
+        self._version_prefix = ""  # of this run's weight versions, each of which ends in its update's number
         self._updates = 0
-        self._stale: list[Future[None]] = []
+        self._stale_requests: list[Future[None]] = []
         self._failure: ranks.SharedError | None = None
-        self._lock = threading.Lock()  # A rollout function may ask from several threads.
+        self._lock = threading.Lock()  # A rollout function may sample from several threads.
         # A request holds a slot while in flight. Ranks start at different servers, to spread small batches.
         self._slots: asyncio.Queue[Server] = asyncio.Queue()
         first = dist.get_rank() if dist.is_initialized() else 0
@@ -113,78 +124,86 @@ class ServerSampler(Sampler):
             self._slots.put_nowait(self.servers[(first + slot) % len(self.servers)])
 
     def update_weights(self, policy: Engine) -> None:
-        """Requests in flight go on with the new weights."""
-        if not self._stem:
-            found = ranks.on_first_rank(lambda: event_loop.run(self._route.of_each(self._check)))
-            for server, facts in zip(self.servers, found, strict=True):
-                server.has_tokenizer = facts.has_tokenizer
+        """Send every server the policy's weights, which requests in flight then use too. Every rank must call it."""
+        if not self._version_prefix:
+            found = ranks.on_first_rank(lambda: event_loop.run(self._weight_sync.on_each_server(self._check_server)))
+            for server, info in zip(self.servers, found, strict=True):
+                server.has_tokenizer = info.has_tokenizer
             # Random, not counted: a server or a folder left by a killed run must not pass for ours.
-            self._stem = ranks.on_first_rank(lambda: f"{LABEL_PREFIX}{uuid.uuid4().hex}-")
+            self._version_prefix = ranks.on_first_rank(lambda: f"{VERSION_PREFIX}{uuid.uuid4().hex}-")
         self._policy = policy
-        self._route.send(policy, f"{self._stem}{self._updates + 1}")
+        self._weight_sync.send(policy, f"{self._version_prefix}{self._updates + 1}")
         self._updates += 1
-        self._release()
+        self._release_stale_requests()
 
-    def sample(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
-        answer = event_loop.submit(self.ask(requests))
-        self.attend(answer)
-        return answer.result()
-
-    async def ask(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
+    async def generate(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
         assert self._updates, "update_weights comes before sampling"
-        return await all_of(self._complete(request) for request in requests)
+        return await gather_or_cancel(self._complete(request) for request in requests)
 
-    def attend(self, until: Future[T]) -> None:
-        while not wait([until], _POLL_SECONDS).done:
-            if self._stale:
-                self._meet(is_done=False)
+    def close(self) -> None:
+        for server in self.servers:
+            event_loop.submit(server.client.close())  # An episode that is still running may be blocking the loop.
 
-    def _help_others(self) -> None:
-        while not self._meet(is_done=True):
+    # OLD
+    ask = generate
+    attend = property(lambda self: self.run_until)
+    serving = property(lambda self: __import__("contextlib").nullcontext)
+    # END
+
+    def _serve_until(self, future: Future[T]) -> None:
+        while not wait([future], _POLL_SECONDS).done:
+            if self._stale_requests:
+                self._sync_round(is_done=False)
+
+    def _wait_for_other_ranks(self) -> None:
+        while not self._sync_round(is_done=True):
             pass
 
-    def _meet(self, *, is_done: bool) -> bool:
-        """Whether every rank is done."""
+    def _sync_round(self, *, is_done: bool) -> bool:
+        """Resend the weights if any rank has a stale request, and tell if all are done. Every rank must call it."""
         with self._lock:
             if self._failure is not None:  # The other ranks have left with it already.
                 raise self._failure
-            done, stale = zip(*ranks.all_gather_object((is_done, bool(self._stale))), strict=True)
+            done, stale = zip(*ranks.all_gather_object((is_done, bool(self._stale_requests))), strict=True)
             if any(stale):
                 try:
-                    self._send_again()
+                    self._resend_weights()
                 except ranks.SharedError as error:
                     self._failure = error
                     raise
             return all(done)
 
-    def _send_again(self) -> None:
+    def _resend_weights(self) -> None:
+        """Send the latest weights again, if some server lacks them. Every rank must call it."""
         assert self._policy is not None
-        label = f"{self._stem}{self._updates}"
-        held = ranks.on_first_rank(lambda: event_loop.run(self._route.of_each(partial(self._route.holds, label=label))))
-        if not all(held):  # or the reply was from before the last meeting
-            self._route.send(self._policy, label)
-        self._release()
+        version = f"{self._version_prefix}{self._updates}"
+        holds_version = partial(self._weight_sync.holds, version=version)
+        held = ranks.on_first_rank(lambda: event_loop.run(self._weight_sync.on_each_server(holds_version)))
+        if not all(held):  # If all do, the stale reply was from before the last round.
+            self._weight_sync.send(self._policy, version)
+        self._release_stale_requests()
 
-    def _release(self) -> None:
-        while self._stale:
-            waiting = self._stale.pop()
+    def _release_stale_requests(self) -> None:
+        while self._stale_requests:
+            waiting = self._stale_requests.pop()
             if waiting.set_running_or_notify_cancel():
                 waiting.set_result(None)
 
-    async def _check(self, server: Server) -> ServerInfo:
+    async def _check_server(self, server: Server) -> ServerInfo:
         """Refuse a server that was started in a way that this run can't use."""
-        facts = await server.facts()
-        longest = facts.seq_length
+        info = await server.info()
+        longest = info.seq_length
         require(
             longest >= self._seq_length,
             f"{server.url}: it takes sequences of {longest} tokens, but seq_length is {self._seq_length}. "
             f"{server.context_remedy}, or lower seq_length.",
         )
-        if facts.broadcast_problem and isinstance(self._route, BroadcastSync):
-            raise InputError(f"{server.url}: {facts.broadcast_problem}, or set the sampler's weights to disk.")
-        return facts
+        if info.broadcast_problem and isinstance(self._weight_sync, BroadcastSync):
+            raise InputError(f"{server.url}: {info.broadcast_problem}, or set the sampler's weights to disk.")
+        return info
 
     async def _complete(self, request: SamplingRequest) -> Completion:
+        """Complete one request, with further calls if a server stops at a token that is no stop of the request's."""
         tokens: list[int] = []
         logprobs: list[float] = []
         rest = request
@@ -195,7 +214,7 @@ class ServerSampler(Sampler):
             return Completion(tokens=tokens, logprobs=logprobs, truncated=truncated, routed_experts=seen)
 
         while True:
-            reply = await self._retrying(partial(self._draw, rest))
+            reply = await self._retrying(partial(self._generate_on_current_weights, rest))
             if reply.routed_experts is not None:
                 earlier, routes = routes, reply.routed_experts.astype("int16")
                 if earlier is not None:
@@ -216,26 +235,31 @@ class ServerSampler(Sampler):
             )
         return completion(truncated=True)
 
-    async def _draw(self, request: SamplingRequest) -> Generated:
+    async def _generate_on_current_weights(self, request: SamplingRequest) -> ServerReply:
+        """Call the next free server, and repeat the call after a resend if the server turns out to be stale."""
         server = await self._slots.get()
         try:
             for _ in range(3):  # Finding stale weights and having them replaced uses up no retry.
                 oldest = self._updates
                 with server.client.reading():
-                    reply = await self._route.generate(server, request, f"{self._stem}{oldest}")
+                    reply = await self._weight_sync.generate(server, request, f"{self._version_prefix}{oldest}")
                     if reply is not None:
                         _check_reply(server.url, reply, request)
-                        if reply.labels and all(self._update_of(label) >= oldest for label in reply.labels):
+                        updates = [self._update_number(version) for version in reply.weight_versions]
+                        if updates and min(updates) >= oldest:
                             return reply
                 replaced: Future[None] = Future()
-                self._stale.append(replaced)
+                self._stale_requests.append(replaced)
                 await asyncio.wrap_future(replaced)
         finally:
             self._slots.put_nowait(server)
         raise TransientError(f"{server.url}: it keeps sampling from other weights, as if another run shared it.")
 
-    def _update_of(self, label: str) -> int:
-        return int(label.removeprefix(self._stem)) if label.startswith(self._stem) else -1
+    def _update_number(self, version: str) -> int:
+        """Return the number of the update that made a weight version, or -1 if the version is not this run's."""
+        if not version.startswith(self._version_prefix):
+            return -1
+        return int(version.removeprefix(self._version_prefix))
 
 
 def _is_address(url: str) -> bool:
@@ -247,8 +271,8 @@ def _is_address(url: str) -> bool:
     return reachable and url.isascii() and not re.search(r"[\s@?#]", url)
 
 
-def _check_reply(url: str, reply: Generated, request: SamplingRequest) -> None:
-    """A ValueError is reported as a malformed reply."""
+def _check_reply(url: str, reply: ServerReply, request: SamplingRequest) -> None:
+    """Refuse a reply that can't answer the request. The caller reports a ValueError as a malformed reply."""
     if reply.finish_reason not in ("stop", "length"):
         raise ValueError(f"finish reason {brief(reply.finish_reason)}")
     if not 0 < len(reply.tokens) == len(reply.logprobs) <= request.max_new_tokens:

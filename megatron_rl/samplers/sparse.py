@@ -1,4 +1,4 @@
-"""vLLM's `sparse_disk`: numbered files that hold only the entries which have changed."""
+"""Sends weights to vLLM as its `sparse_disk` patches: numbered files that hold only the entries which have changed."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -14,22 +14,23 @@ from megatron_rl.base.files import staged
 from megatron_rl.distributed import event_loop, ranks
 from megatron_rl.engine import Engine
 from megatron_rl.samplers.client import RefusedError, Retrying
-from megatron_rl.samplers.protocols import VLLM, Server
+from megatron_rl.samplers.server import Server
+from megatron_rl.samplers.vllm import VLLM
 from megatron_rl.samplers.weight_sync import WeightSync
 
 
 class PatchFiles:
-    """A restarted server replays all files from the first. So those that a whole copy outdates stay, but empty."""
+    """Writes the patches. A restarted server replays all from the first, so outdated ones are emptied, not removed."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.newest = 0
         self._held: dict[str, Tensor] = {}  # what the files add up to
-        self._emptied = 0
+        self._emptied = 0  # how many of the first files have been emptied
         self._entries = 0  # in the files since the last whole copy began
 
     def begin(self) -> None:
-        """An update is a whole copy at first, and again once the changes since have added up to another."""
+        """Start an update, which is a whole copy at first, and again once the changes since have added up to one."""
         self.folder.mkdir(parents=True, exist_ok=True)
         if not self._held:  # A server takes no lower number than it has had, so a resumed run counts on.
             self.newest = len(list(self.folder.glob("patch-*.safetensors")))
@@ -40,6 +41,7 @@ class PatchFiles:
             self._emptied = self.newest
 
     def add(self, bucket: Mapping[str, Tensor]) -> None:
+        """Write the next patch, with the entries of a bucket's tensors that differ from the last update's."""
         tensors: dict[str, Tensor] = {}
         listed: list[dict[str, object]] = []
         for group, (name, whole) in enumerate(bucket.items()):
@@ -59,37 +61,37 @@ class PatchFiles:
             path.write_bytes(save(tensors, {"format": "sparse_disk/1", "patches": json.dumps(listed)}))
 
 
-class Patches(WeightSync):
-    """The first rank keeps the last weights on its host, and writes a file for each bucket."""
+class SparseDiskSync(WeightSync):
+    """Keeps the last weights on the first rank's host, and writes the changes to each bucket as a patch."""
 
     def __init__(self, servers: Sequence[Server], retrying: Retrying, weights_dir: Path) -> None:
         super().__init__(servers, retrying)
         self._files = PatchFiles(weights_dir.expanduser().resolve() / "patches")
         self._written: str | None = None
-        self._sent: dict[str, str] = {}  # by URL, the last label
+        self._sent: dict[str, str] = {}  # by URL, the last version
 
-    def send(self, policy: Engine, label: str) -> None:
-        if label != self._written:
+    def send(self, policy: Engine, version: str) -> None:
+        if version != self._written:
             ranks.on_first_rank(self._files.begin)
             for bucket in policy.weight_buckets():
                 ranks.on_first_rank(partial(self._files.add, bucket))
-            self._written = label
-        ranks.on_first_rank(lambda: event_loop.run(self.of_each(partial(self._load, label=label))))
+            self._written = version
+        ranks.on_first_rank(lambda: event_loop.run(self.on_each_server(partial(self._load, version=version))))
 
-    async def _load(self, server: Server, label: str) -> None:
+    async def _load(self, server: Server, version: str) -> None:
         assert isinstance(server, VLLM)
-        held = await server.label()
-        if held != label:
+        held = await server.weight_version()
+        if held != version:
             await server.pause()
             try:
                 if held != self._sent.get(server.url):
                     await server.follow_patches(self._files.folder)
-                await server.load_patches(self._files.newest, label)
+                await server.load_patches(self._files.newest, version)
             except RefusedError as error:
                 raise InputError(
                     f"{server.url} did not load the patches in {self._files.folder}. It must see that very path, have "
                     """been started for this run with --weight-transfer-config '{"backend": "sparse_disk"}', and """
                     f"have files in the run's precision. Or set the sampler's weights to disk. {error}"
                 ) from None
-        self._sent[server.url] = label
+        self._sent[server.url] = version
         await server.resume()

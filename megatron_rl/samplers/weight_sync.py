@@ -1,6 +1,7 @@
-"""The ways in which weights reach the servers. The first rank alone tells the servers of them."""
+"""The ways in which weights reach the servers. Only the first rank tells the servers of new weights."""
 
 import asyncio
+import itertools
 import re
 import shutil
 import socket
@@ -21,60 +22,64 @@ from megatron_rl.distributed import event_loop, ranks
 from megatron_rl.engine import Engine
 from megatron_rl.samplers.broadcast import BroadcastGroup
 from megatron_rl.samplers.client import RefusedError, Retrying, TransientError, notice
-from megatron_rl.samplers.protocols import Generated, Server
+from megatron_rl.samplers.server import Server, ServerReply
 from megatron_rl.types.sampling import SamplingRequest
 
 T = TypeVar("T")
 
-LABEL_PREFIX = "megatron-rl-policy-"
+VERSION_PREFIX = "megatron-rl-policy-"
 _BROADCAST_TRIES = 3
 
 
 class WeightSync(ABC):
-    """Waits on the servers happen within `on_first_rank`, where the other ranks are not inside a GPU's collective."""
+    """One way to send the policy's weights to servers.
+
+    Servers are waited for within `on_first_rank`, so that the other ranks are not inside a GPU's collective meanwhile.
+    """
 
     def __init__(self, servers: Sequence[Server], retrying: Retrying) -> None:
         self._servers = servers
         self._retrying = retrying
 
     @abstractmethod
-    def send(self, policy: Engine, label: str) -> None:
-        """Collective. Afterwards every server samples from the policy's weights, under this label."""
+    def send(self, policy: Engine, version: str) -> None:
+        """Have every server sample from the policy's weights, under this version. Every rank must call it."""
 
-    async def holds(self, server: Server, label: str) -> bool:
-        return await server.label() == label
+    async def holds(self, server: Server, version: str) -> bool:
+        """Ask whether a server has the weights of this version."""
+        return await server.weight_version() == version
 
-    async def generate(self, server: Server, request: SamplingRequest, label: str) -> Generated | None:
-        """From the weights under this label or newer ones, as the reply shows. None if the server lacks them."""
+    async def generate(self, server: Server, request: SamplingRequest, version: str) -> ServerReply | None:
+        """Sample from a server, or return None if it is known to lack this version. A reply names those it used."""
         return await server.generate(request, None)
 
-    async def of_each(self, work: Callable[[Server], Awaitable[T]]) -> list[T]:
-        """With retries."""
+    async def on_each_server(self, work: Callable[[Server], Awaitable[T]]) -> list[T]:
+        """Await `work` for all servers concurrently, with retries."""
 
         async def attempt(server: Server) -> T:
             with server.client.reading():
                 return await work(server)
 
-        return await all_of(self._retrying(partial(attempt, server)) for server in self._servers)
+        return await gather_or_cancel(self._retrying(partial(attempt, server)) for server in self._servers)
 
 
 class DiskSync(WeightSync):
-    """All ranks export to a folder that is named by the label, and the servers load it."""
+    """Exports the weights to a folder that is named after their version, which the servers then load."""
 
     def __init__(self, servers: Sequence[Server], retrying: Retrying, weights_dir: Path, keep: int = 1) -> None:
         super().__init__(servers, retrying)
         self._weights_dir = weights_dir.expanduser().resolve()  # The servers have their own working directory.
         self._written: deque[str] = deque(maxlen=keep)
 
-    def send(self, policy: Engine, label: str) -> None:
-        folder = self._weights_dir / label
-        if label not in self._written:
-            ranks.on_first_rank(self._make_room)
+    def send(self, policy: Engine, version: str) -> None:
+        folder = self._weights_dir / version
+        if version not in self._written:
+            ranks.on_first_rank(self._create_folder)
             self._export(policy, folder)
-            self._written.append(label)
+            self._written.append(version)
         ranks.on_first_rank(lambda: self._publish(folder))
 
-    def _make_room(self) -> None:
+    def _create_folder(self) -> None:
         try:
             self._weights_dir.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -86,13 +91,15 @@ class DiskSync(WeightSync):
             policy.export(folder)
 
     def _publish(self, folder: Path) -> None:
-        event_loop.run(self.of_each(partial(self._load, folder=folder)))
+        """Have every server load a folder, and then remove the older folders."""
+        event_loop.run(self.on_each_server(partial(self._load, folder=folder)))
         for path in self._weights_dir.iterdir():
             if self._is_old(path.name):
                 shutil.rmtree(path, ignore_errors=True)  # NFS refuses while a file is open; the next update tries again
 
     def _is_old(self, name: str) -> bool:
-        return name not in self._written and bool(re.fullmatch(LABEL_PREFIX + r"[0-9a-f]{32}(-\d+)?", name))
+        """Tell whether a folder or an adapter is one that a run made, and that is no longer kept."""
+        return name not in self._written and bool(re.fullmatch(VERSION_PREFIX + r"[0-9a-f]{32}(-\d+)?", name))
 
     async def _load(self, server: Server, folder: Path) -> None:
         if not await self.holds(server, folder.name):
@@ -107,16 +114,16 @@ class DiskSync(WeightSync):
 
 
 class LoraSync(DiskSync):
-    """The LoRA adapter alone, named by the label. A request ends on the adapter that it began with."""
+    """Sends only the LoRA adapter, named after its version. A request ends on the adapter that it began with."""
 
-    async def holds(self, server: Server, label: str) -> bool:
-        return label in await server.models()
+    async def holds(self, server: Server, version: str) -> bool:
+        return version in await server.models()
 
-    async def generate(self, server: Server, request: SamplingRequest, label: str) -> Generated | None:
+    async def generate(self, server: Server, request: SamplingRequest, version: str) -> ServerReply | None:
         try:
-            return replace(await server.generate(request, label), labels={label})
+            return replace(await server.generate(request, version), weight_versions={version})
         except RefusedError:
-            if await self.holds(server, label):
+            if await self.holds(server, version):
                 raise
             return None
 
@@ -125,7 +132,7 @@ class LoraSync(DiskSync):
 
     async def _load(self, server: Server, folder: Path) -> None:
         require(
-            LABEL_PREFIX not in await server.label(),
+            VERSION_PREFIX not in await server.weight_version(),
             f"{server.url}: it holds the weights of an earlier run, and not the adapter's base. Restart it.",
         )
         names = await server.models()
@@ -142,22 +149,22 @@ class LoraSync(DiskSync):
 
 
 class BroadcastSync(WeightSync):
-    """The first rank gathers a bucket at a time, and broadcasts it to all servers at once."""
+    """Gathers the weights a bucket at a time, which the first rank broadcasts to all servers at once."""
 
     def __init__(self, servers: Sequence[Server], retrying: Retrying, host: str | None, timeout_seconds: float) -> None:
         super().__init__(servers, retrying)
         self._host = host
         self._timeout_seconds = timeout_seconds
         self._group: BroadcastGroup | None = None
-        self._held: str | None = None  # the label of the last whole broadcast, if the group is still good
+        self._last_version: str | None = None  # of the last whole broadcast, if the group is still good
         self._failure = ""
 
-    def send(self, policy: Engine, label: str) -> None:
+    def send(self, policy: Engine, version: str) -> None:
         for _ in range(_BROADCAST_TRIES):
-            is_good = self._stage(self._begin)
+            succeeded = self._try_on_first_rank(self._begin)
             for bucket in policy.weight_buckets():  # to its end, since every rank takes part in each
-                is_good = is_good and self._stage(partial(self._send_bucket, bucket, label))
-            if is_good and self._stage(partial(self._end, label)):
+                succeeded = succeeded and self._try_on_first_rank(partial(self._send_bucket, bucket, version))
+            if succeeded and self._try_on_first_rank(partial(self._end, version)):
                 return
         failure = ranks.on_first_rank(lambda: self._failure)
         raise ranks.SharedError(
@@ -165,8 +172,11 @@ class BroadcastSync(WeightSync):
             "broadcast_host, on GPUs of their own. Or set the sampler's weights to disk."
         )
 
-    def _stage(self, work: Callable[[], Coroutine[object, object, None]]) -> bool:
-        """Whether it went well. A server that dies breaks the group, so there is nothing to retry but the whole."""
+    def _try_on_first_rank(self, work: Callable[[], Coroutine[object, object, None]]) -> bool:
+        """Run one step of a broadcast on the first rank, and tell whether it succeeded. Every rank must call it.
+
+        A server that dies breaks the group, so only the whole broadcast can be retried.
+        """
 
         def attempt() -> bool:
             try:
@@ -180,46 +190,49 @@ class BroadcastSync(WeightSync):
         return ranks.on_first_rank(attempt)
 
     async def _begin(self) -> None:
-        held, self._held = self._held, None
+        """Pause the servers, and form a new group unless all of them still hold the last broadcast."""
+        last_version, self._last_version = self._last_version, None
         try:
-            labels = await self.of_each(lambda server: server.label())  # It waits for one that is restarting.
-            await self.of_each(lambda server: server.pause())
+            versions = await self.on_each_server(
+                lambda server: server.weight_version()
+            )  # It waits for one that is restarting.
+            await self.on_each_server(lambda server: server.pause())
         except RefusedError as error:
             raise InputError(str(error)) from None  # such as a wrong key, which no second try will mend
-        if set(labels) != {held}:
-            await self._regroup()
-        await all_of(server.begin_buckets() for server in self._servers)
+        if set(versions) != {last_version}:
+            await self._form_new_group()
+        await gather_or_cancel(server.begin_buckets() for server in self._servers)
 
-    async def _regroup(self) -> None:
+    async def _form_new_group(self) -> None:
         old, self._group = self._group, None
         if old is not None:
             old.close()
-        await self.of_each(lambda server: server.leave(old))
-        facts = await self.of_each(lambda server: server.facts())
-        firsts = [1 + sum(one.ranks for one in facts[:number]) for number in range(len(facts) + 1)]
+        await self.on_each_server(lambda server: server.leave(old))
+        infos = await self.on_each_server(lambda server: server.info())
+        *first_ranks, size = itertools.accumulate((info.ranks for info in infos), initial=1)  # The trainer is rank 0.
         host = self._host or _address_towards(self._servers[0].url)
-        on_gpu = all(one.on_gpu for one in facts)
+        on_gpu = all(one.on_gpu for one in infos)
         try:
-            self._group = group = self._servers[0].group_type(host, firsts[-1], self._timeout_seconds, on_gpu=on_gpu)
+            self._group = group = self._servers[0].group_type(host, size, self._timeout_seconds, on_gpu=on_gpu)
         except OSError as error:
             raise InputError(f"broadcast_host: cannot listen on {host} ({error}). Give rank 0's address.") from None
-        joining = [server.join(group, first) for server, first in zip(self._servers, firsts, strict=False)]
-        await all_of([event_loop.in_thread(group.form), *joining])
+        joining = [server.join(group, first) for server, first in zip(self._servers, first_ranks, strict=True)]
+        await gather_or_cancel([event_loop.in_thread(group.form), *joining])
 
-    async def _send_bucket(self, bucket: Mapping[str, Tensor], label: str) -> None:
+    async def _send_bucket(self, bucket: Mapping[str, Tensor], version: str) -> None:
         group = self._group
         assert group is not None
-        receiving = [server.receive(group, bucket, label) for server in self._servers]
-        await all_of([event_loop.in_thread(partial(group.broadcast, bucket.values())), *receiving])
+        receiving = [server.receive(group, bucket, version) for server in self._servers]
+        await gather_or_cancel([event_loop.in_thread(partial(group.broadcast, bucket.values())), *receiving])
 
-    async def _end(self, label: str) -> None:
-        await all_of(server.end_buckets(label) for server in self._servers)
-        await all_of(server.resume() for server in self._servers)
-        self._held = label
+    async def _end(self, version: str) -> None:
+        await gather_or_cancel(server.end_buckets(version) for server in self._servers)
+        await gather_or_cancel(server.resume() for server in self._servers)
+        self._last_version = version
 
 
-async def all_of(works: Iterable[Awaitable[T]]) -> list[T]:
-    """Side by side. The first failure is raised at once, and cancels the rest."""
+async def gather_or_cancel(works: Iterable[Awaitable[T]]) -> list[T]:
+    """Await all of `works` concurrently. The first failure is raised at once, and cancels the rest."""
     tasks = [asyncio.ensure_future(work) for work in works]
     try:
         return await asyncio.gather(*tasks)
@@ -229,7 +242,7 @@ async def all_of(works: Iterable[Awaitable[T]]) -> list[T]:
 
 
 def _address_towards(url: str) -> str:
-    """This host's own, on the network that leads to a server. Connecting a datagram socket sends nothing."""
+    """Find this host's address on the network that leads to a server. Connecting a datagram socket sends nothing."""
     parts = urlsplit(url)
     found = socket.getaddrinfo(parts.hostname, parts.port or 80, type=socket.SOCK_DGRAM)
     family, kind, _, _, address = min(found, key=lambda one: one[0] != socket.AF_INET)

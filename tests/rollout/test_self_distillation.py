@@ -7,6 +7,7 @@ from megatron_rl.rollout.episodes import Episode
 from megatron_rl.rollout.self_distillation import SelfDistillation
 from megatron_rl.training.job import Job
 from megatron_rl.types.samples import as_sample
+from megatron_rl.types.sampling import Distribution
 
 
 def test_what_the_self_distillation_teacher_reads():
@@ -19,12 +20,12 @@ def test_what_the_self_distillation_teacher_reads():
 
     def read(*members, seq_length=99):
         prompt = Prompt(Conversation("Q {solution}"), [1], {}, None, "")
-        group = [
-            Episode(
-                as_sample({"tokens": [1, 2], "reward": reward}, ""), RewardInput(prompt, text, [2], feedback=feedback)
-            )
-            for reward, text, feedback in members
-        ]
+        group = []
+        for index, (reward, text, feedback) in enumerate(members):
+            episode = Episode(prompt=prompt, index=index, seed=(), distribution=Distribution(), reward=reward)
+            episode.samples = [as_sample({"tokens": [1, 2], "reward": reward}, "")]
+            episode.reward_input = RewardInput(prompt, text, [2], feedback=feedback)
+            group.append(episode)
         taught = options.teach(group, encoder, seq_length)
         return [encoder.tokenizer.decode(s["teacher_prompt_tokens"]) if s["distill_mask"] else None for s in taught]
 

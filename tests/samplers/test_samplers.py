@@ -42,7 +42,7 @@ def sample_after_a_large_step(model, samples, **options):
     engine.optim_step()
     drawn = engine.decode(REQUESTS, batch_size=5)
     scored = engine.forward([{"tokens": asked.tokens + one.tokens} for asked, one in zip(REQUESTS, drawn, strict=True)])
-    others = [embedded(engine, 5).sample(REQUESTS), engine.decode(REQUESTS[::-1])[::-1], engine.decode(REQUESTS[:1])]
+    others = [embedded(engine, 5).decode(REQUESTS), engine.decode(REQUESTS[::-1])[::-1], engine.decode(REQUESTS[:1])]
     engine.forward_backward(samples, ALL_TERMS)  # Training goes on as before.
     assert engine.decode([]) == [] and not engine.optim_step()["skipped"]
     return drawn, scored, others
@@ -118,7 +118,7 @@ def greedily_until(model, stop, **options):
     engine = new_engine(model, tokenizer_type="NullTokenizer", vocab_size=37, **options)
     (sample,) = engine.sample([[4, 5]], max_new_tokens=9, temperature=0, stop=stop, stop_ids=())
     request = SamplingRequest(tokens=[4, 5], max_new_tokens=9, temperature=0, stop=tuple(stop), stop_ids=(), seed=1)
-    (completion,) = embedded(engine, 1, load_tokenizer(engine._arguments)).sample([request])
+    (completion,) = embedded(engine, 1, load_tokenizer(engine._arguments)).decode([request])
     with pytest.raises(InputError, match="greedily"):
         engine.forward_backward([sample | {"advantages": 1.0}], "ppo", on_policy=True)
     engine.forward_backward([sample], "cross_entropy")
@@ -158,8 +158,7 @@ def ask_unevenly(model, **options):
     sampler = ShardedSampler(4, Replica.of(engine.data_parallel_rank))
     sampler.update_weights(engine)
     own = REQUESTS[:3] if torch.distributed.get_rank() == 0 else REQUESTS[3:4]
-    with sampler.serving():
-        drawn = [sampler.sample([request])[0].tokens for request in own]
+    drawn = sampler.run_blocking(lambda generate: [generate([request])[0].tokens for request in own])
     return drawn, [one.tokens for one in engine.decode(REQUESTS[:4])]
 
 
@@ -185,7 +184,7 @@ def attention_backends(model, samples):
     engine = new_engine(model, transformer_impl="local")
     sampler = embedded(engine, 1)
     request = SamplingRequest(tokens=[4, 5], max_new_tokens=2, temperature=1.0, stop_ids=(), seed=0)
-    for work in (lambda: engine.forward(samples), lambda: sampler.sample([request])):
+    for work in (lambda: engine.forward(samples), lambda: sampler.decode([request])):
         allowed.append(set())
         with Recorder():
             work()

@@ -13,6 +13,7 @@ from support.commands import ONE_RANK, Command, snapshot
 from support.sampling_server import SamplingServer
 
 from megatron_rl.base.errors import InputError
+from megatron_rl.distributed import event_loop
 from megatron_rl.samplers.remote import SERVERS, ServerOptions, ServerSampler
 from megatron_rl.training.job import Job
 from megatron_rl.training.setup import match_nccl_to_servers
@@ -32,6 +33,10 @@ def sampler_for(server, folder, **options):
     return sampler
 
 
+def sample(sampler, requests):
+    return sampler.run_until(event_loop.submit(sampler.generate(requests)))
+
+
 def request(*stop):
     return SamplingRequest(tokens=[1], max_new_tokens=4, stop_ids=(), seed=0, stop=stop)
 
@@ -40,9 +45,9 @@ def request(*stop):
 def test_a_request_holds_the_stop_strings_that_the_server_takes(models, tmp_path, kind):
     with SamplingServer(kind, models["llama"]) as server:
         sampler = sampler_for(server, tmp_path)
-        (whole,) = sampler.sample([request()])
+        (whole,) = sample(sampler, [request()])
         stop = ("1", "2", "3", "4", Letters().decode(whole.tokens[:2]))
-        (cut,) = sampler.sample([request(*stop)])
+        (cut,) = sample(sampler, [request(*stop)])
     assert cut.tokens == whole.tokens[:2]
     assert [asked["stop"] for asked in server.asked] == [[], list(stop if kind == "sglang" else stop[:4])]
     if kind == "vllm":
@@ -52,7 +57,7 @@ def test_a_request_holds_the_stop_strings_that_the_server_takes(models, tmp_path
 def test_an_sglang_without_a_tokenizer_gets_no_stop_strings(models, tmp_path):
     with SamplingServer("sglang", models["llama"]) as server:
         server.info = {"skip_tokenizer_init": True}
-        sampler_for(server, tmp_path).sample([request("1")])
+        sample(sampler_for(server, tmp_path), [request("1")])
     assert server.asked[0]["stop"] == []
 
 

@@ -1,5 +1,6 @@
 import re
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from megatron_rl.base.errors import InputError
 from megatron_rl.base.options import build
+from megatron_rl.distributed import event_loop
 from megatron_rl.samplers.remote import SERVERS, ServerOptions, ServerSampler
 from megatron_rl.types.sampling import SamplingRequest
 
@@ -35,6 +37,10 @@ class TinyPolicy:
             logprobs_TV = (logits_TV[len(request.tokens) - 1 : -1] / request.temperature).log_softmax(-1)
             expected_T = logprobs_TV[range(len(completion.tokens)), completion.tokens]
             torch.testing.assert_close(torch.tensor(completion.logprobs), expected_T, atol=1e-4, rtol=0)
+
+
+def sample(sampler, requests):
+    return sampler.run_until(event_loop.submit(sampler.generate(requests)))
 
 
 def make_requests(count=6, **changes):
@@ -73,24 +79,24 @@ def ready(policy, tmp_path):
 
 def test_logprobs_follow_the_temperature_and_each_update(server, ready, policy):
     sampler, requests = ready(server), make_requests() + make_requests(temperature=1.6)
-    policy.check(requests, sampler.sample(requests))
+    policy.check(requests, sample(sampler, requests))
     newer = TinyPolicy(2)
     sampler.update_weights(newer)
-    newer.check(requests, sampler.sample(requests))
+    newer.check(requests, sample(sampler, requests))
     assert (server.counts["loads"], server.counts["flushes"]) == (2, 2)
-    assert sampler.sample([]) == []
+    assert sample(sampler, []) == []
 
 
 def test_seeds_decide_the_draw(server, ready):
     sampler, requests = ready(server), make_requests(12, tokens=[1])
-    completions = sampler.sample(requests)
-    assert sampler.sample(requests[::-1]) == completions[::-1]
+    completions = sample(sampler, requests)
+    assert sample(sampler, requests[::-1]) == completions[::-1]
     assert len({tuple(completion.tokens) for completion in completions}) > 1
 
 
 def test_only_the_given_ids_stop_and_the_stop_is_kept(server, ready, policy):
     requests = make_requests(48, temperature=2.0)
-    completions = ready(server).sample(requests)
+    completions = sample(ready(server), requests)
     policy.check(requests, completions)
     for completion in completions:
         assert 5 not in completion.tokens[:-1]
@@ -100,10 +106,21 @@ def test_only_the_given_ids_stop_and_the_stop_is_kept(server, ready, policy):
     assert any(EOS in completion.tokens[:-1] for completion in completions)
 
 
+def test_closing_ends_the_idle_connections(server, ready):
+    sampler = ready(server)
+    sample(sampler, make_requests())
+    connections = list(sampler.servers[0].client._idle)
+    sampler.close()
+    deadline = time.monotonic() + 10
+    while not all(one.is_closed for one in connections) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert connections and all(one.is_closed for one in connections)
+
+
 def test_the_end_of_the_context_truncates(server, ready):
     sampler = ready(server)
     server.max_length = 3
-    (completion,) = sampler.sample(make_requests(1, stop_ids=()))
+    (completion,) = sample(sampler, make_requests(1, stop_ids=()))
     assert (len(completion.tokens), completion.truncated) == (1, True)
 
 
@@ -111,14 +128,14 @@ def test_concurrency_is_bounded_and_spread(server, ready, policy, model_dir):
     with SamplingServer(server.protocol, model_dir) as other:
         server.delay_seconds = other.delay_seconds = 0.02
         requests = make_requests(16)
-        policy.check(requests, ready(server, other, max_concurrency=2).sample(requests))
+        policy.check(requests, sample(ready(server, other, max_concurrency=2), requests))
         assert 1 <= server.peak_concurrency <= 2
         assert 1 <= other.peak_concurrency <= 2
 
 
 def test_drops_errors_and_aborts_are_retried(server, ready):
     sampler, requests = ready(server), make_requests()
-    expected = sampler.sample(requests)
+    expected = sample(sampler, requests)
     aborted = {
         "output_ids": [],
         "meta_info": {"finish_reason": {"type": "abort"}},
@@ -126,7 +143,7 @@ def test_drops_errors_and_aborts_are_retried(server, ready):
     }
     server.drop_next = 3
     server.replies[GENERATE[server.protocol]] = [(503, {}), (429, {}), (200, aborted)]
-    assert sampler.sample(requests) == expected
+    assert sample(sampler, requests) == expected
     assert server.counts["dropped"] == 3
 
 
@@ -134,7 +151,7 @@ def test_a_slow_reply_times_out_and_is_retried(server, ready, policy):
     sampler, requests = ready(server), make_requests(1, max_new_tokens=1)
     sampler.servers[0].client.timeout_seconds = 0.3
     server.delay_next = [60]
-    policy.check(requests, sampler.sample(requests))
+    policy.check(requests, sample(sampler, requests))
     assert server.counts["requests"] >= 2
 
 
@@ -142,15 +159,15 @@ def test_giving_up_names_the_server(server, ready):
     sampler = ready(server, retries=2)
     server.drop_every = 1
     with pytest.raises(InputError, match=re.escape(server.url) + ".*Gave up after 2 retries"):
-        sampler.sample(make_requests(1))
+        sample(sampler, make_requests(1))
     assert server.counts["requests"] == 3
 
 
 def test_an_unseen_restart_gives_no_stale_sample(server, ready):
     sampler, requests = ready(server, retries=0), make_requests()
-    expected = sampler.sample(requests)
+    expected = sample(sampler, requests)
     server.restart()
-    assert sampler.sample(requests) == expected
+    assert sample(sampler, requests) == expected
     assert server.counts["loads"] == 2
 
 
@@ -159,7 +176,7 @@ def test_an_outage_is_said_at_once_and_outlasted(server, ready, policy, capfd):
     server.stop()
     comeback = threading.Timer(0.2, server.start)
     comeback.start()
-    completions = sampler.sample(requests)
+    completions = sample(sampler, requests)
     comeback.join()
     assert capfd.readouterr().err.count(f"warning: {server.url}: no answer") == 1
     policy.check(requests, completions)
@@ -168,7 +185,7 @@ def test_an_outage_is_said_at_once_and_outlasted(server, ready, policy, capfd):
 def test_a_restart_during_an_update_gives_no_stale_sample(server, ready, policy):
     server.restart_after = LOAD[server.protocol]
     requests = make_requests()
-    policy.check(requests, ready(server).sample(requests))
+    policy.check(requests, sample(ready(server), requests))
     assert (server.counts["restarts"], server.counts["loads"]) == (1, 2)
 
 
@@ -191,7 +208,7 @@ def test_bad_replies_name_the_server_and_are_not_retried(server, ready):
 
     sampler, path = ready(server), GENERATE[server.protocol]
     server.replies[path] = [reply([1], [-1.0])]
-    assert sampler.sample(make_requests(1))[0].logprobs == [-1.0]
+    assert sample(sampler, make_requests(1))[0].logprobs == [-1.0]
     bad = [(400, {}), (404, {}), (307, {}), (200, b"<html>"), (200, b""), (200, []), (200, {})]
     bad += [reply([], []), reply([1, 1], [-1.0]), reply([1] * 4, [-1.0] * 4), reply(["1"], [-1.0])]
     bad += [reply([1], [3.0]), reply([1], [-1.0], "other")]
@@ -201,21 +218,21 @@ def test_bad_replies_name_the_server_and_are_not_retried(server, ready):
     for answer, cause in [(one, "Check that this is") for one in bad] + [(one, "is NaN") for one in not_finite]:
         server.replies[path] = [answer]
         with pytest.raises(InputError, match=re.escape(server.url) + f".*{cause}"):
-            sampler.sample(make_requests(1))
+            sample(sampler, make_requests(1))
     assert server.counts["requests"] == 1 + len(bad) + len(not_finite)
 
 
 def test_vllm_must_apply_the_temperature(model_dir, ready):
     with SamplingServer("vllm", model_dir) as server:
         with pytest.raises(InputError, match="temperature: vLLM would silently raise"):
-            ready(server).sample(make_requests(1, temperature=0.001))
+            sample(ready(server), make_requests(1, temperature=0.001))
         server.logprobs_mode = "raw_logprobs"
         with pytest.raises(InputError, match="--logprobs-mode processed_logprobs"):
             ready(server)
 
 
 def test_only_our_old_folders_are_removed(server, ready, policy, tmp_path):
-    ready(server)  # a killed process leaves its folder and its label behind
+    ready(server)  # a killed process leaves its folder and its weight version behind
     theirs = {tmp_path / "weights" / name for name in ("notes", "megatron-rl-policy-best")}
     for folder in theirs:
         folder.mkdir()
@@ -233,7 +250,7 @@ def test_keys_come_from_the_environment_and_are_never_shown(server, ready, polic
     assert "wrong-secret" not in str(caught.value)
     for name in (admin, plain):
         monkeypatch.setenv(name, f"right {name}")
-    policy.check(make_requests(), ready(server).sample(make_requests()))
+    policy.check(make_requests(), sample(ready(server), make_requests()))
 
 
 @pytest.mark.parametrize("path", ["/server_info", None])
@@ -265,8 +282,8 @@ def update_and_sample(url, folder, model, refusals):
         with pytest.raises(InputError, match="out of memory"):
             sampler.update_weights(engine)
     sampler.update_weights(engine)
-    with sampler.serving():  # Rank 1 alone finds that the server has restarted.
-        return sampler.sample(make_requests(2)) if torch.distributed.get_rank() else []
+    # Rank 1 alone finds that the server has restarted.
+    return sampler.run_blocking(lambda generate: generate(make_requests(2)) if torch.distributed.get_rank() else [])
 
 
 def test_every_rank_learns_of_a_failed_update_and_helps_after_a_restart(models, tmp_path):

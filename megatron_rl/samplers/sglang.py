@@ -1,0 +1,140 @@
+"""The requests that an SGLang server is sent, and how its replies are read."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from megatron_rl.base.errors import brief, require
+from megatron_rl.samplers.broadcast import BroadcastGroup, TorchGroup
+from megatron_rl.samplers.client import RefusedError, TransientError
+from megatron_rl.samplers.server import (
+    Server,
+    ServerInfo,
+    ServerReply,
+    describe_bucket,
+    distribution_parameters,
+    not_finite,
+    read_routes,
+    retry_if_aborted,
+)
+from megatron_rl.types.sampling import SamplingRequest
+
+
+class SGLang(Server):
+    """A server with the native API of SGLang 1.0.1."""
+
+    remedy = "Check that this is an SGLang 1.0.1 server for the same model, and see its log."
+    context_remedy = "SGLang keeps 6 tokens to itself. Raise its --context-length and --max-total-tokens"
+    adapter_remedy = "Start it with --enable-lora, --max-lora-rank and --lora-target-modules"
+    group_type = TorchGroup
+    max_stop_strings = 32
+
+    async def generate(self, request: SamplingRequest, adapter: str | None) -> ServerReply:
+        require(
+            not 0 < request.temperature < 1e-6,
+            f"temperature: at {request.temperature}, SGLang gives the log-probs of temperature 1. Use at least 1e-6.",
+        )
+        parameters = distribution_parameters(request) | {
+            "max_new_tokens": request.max_new_tokens,
+            "min_new_tokens": 0,
+            "stop_token_ids": request.stop_ids,
+            "stop": self._stop_strings(request),
+            "ignore_eos": False,  # true would switch off stop_token_ids as well
+            "no_stop_trim": True,
+            "sampling_seed": request.seed,
+        }
+        payload = {"input_ids": request.tokens, "sampling_params": parameters, "return_logprob": True}
+        payload |= {"lora_path": adapter, "return_routed_experts": request.return_routes}
+        body = await self.client.call("/generate", payload, key="SGLANG_API_KEY", retries_500=True)
+        meta, tokens = body["meta_info"], body["output_ids"]
+        retry_if_aborted(self.url, meta["finish_reason"]["type"])
+        if meta["finish_reason"].get("matched") == "NaN happened":  # It put an end token in the failed draw's place.
+            raise not_finite(self.url)
+        routes = None
+        if request.return_routes:
+            flat = np.frombuffer(read_routes(meta, self.url), dtype=np.int32)
+            routes = flat.reshape(len(request.tokens) + len(tokens) - 1, -1)
+        spans = meta.get("weight_versions") or [{"version": meta["weight_version"]}]
+        return ServerReply(
+            tokens=tokens,
+            logprobs=[entry[0] for entry in meta["output_token_logprobs"][: len(tokens)]],
+            finish_reason=meta["finish_reason"]["type"],
+            weight_versions={span["version"] for span in spans},
+            routed_experts=routes,
+        )
+
+    async def models(self) -> list[str]:
+        return [model["id"] for model in (await self.client.call("/v1/models", key="SGLANG_API_KEY"))["data"]]
+
+    async def load_adapter(self, folder: Path, name: str) -> None:
+        await self._admin_call("/load_lora_adapter", lora_name=name, lora_path=str(folder))
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._admin_call("/unload_lora_adapter", lora_name=name)
+
+    async def info(self) -> ServerInfo:
+        info = await self.client.call("/server_info", key="SGLANG_API_KEY")
+        problem = None
+        if info.get("dp_size", 1) > 1 or info.get("pp_size", 1) > 1:
+            problem = "SGLang takes a broadcast only with --dp-size 1 and --pp-size 1. Start one server a replica"
+        elif info.get("enable_symm_mem") and os.environ.get("NCCL_CUMEM_ENABLE") != "1":
+            problem = "--enable-symm-mem gives it NCCL_CUMEM_ENABLE=1, and both ends must agree. Set that for all ranks"
+        return ServerInfo(
+            seq_length=info["max_req_input_len"],
+            ranks=info["tp_size"],
+            on_gpu=info["device"] != "cpu",
+            has_tokenizer=not info.get("skip_tokenizer_init"),
+            broadcast_problem=problem,
+        )
+
+    async def weight_version(self) -> str:
+        return (await self.client.call("/model_info", key="SGLANG_API_KEY"))["weight_version"]
+
+    async def pause(self) -> None:
+        await self._admin_call("/pause_generation", mode="retract")
+
+    async def resume(self) -> None:
+        await self._admin_call("/continue_generation")
+
+    async def load_folder(self, folder: Path, weight_version: str) -> None:
+        await self._admin_call(
+            "/update_weights_from_disk", model_path=str(folder), weight_version=weight_version, flush_cache=True
+        )
+
+    async def join(self, group: BroadcastGroup, first_rank: int) -> None:
+        await self._admin_call("/init_weights_update_group", **group.join_arguments(first_rank))
+
+    async def leave(self, group: BroadcastGroup | None) -> None:
+        with contextlib.suppress(RefusedError):
+            await self._admin_call("/end_weight_update")
+        if group is not None:
+            with contextlib.suppress(RefusedError):
+                await self._admin_call("/destroy_weights_update_group", group_name=group.name)
+
+    async def begin_buckets(self) -> None:
+        await self._admin_call("/begin_weight_update")
+
+    async def receive(self, group: BroadcastGroup, bucket: Mapping[str, Tensor], weight_version: str) -> None:
+        names, dtypes, shapes = describe_bucket(bucket)
+        tensors = {"names": names, "dtypes": dtypes, "shapes": shapes, "group_name": group.name}
+        await self._admin_call(
+            "/update_weights_from_distributed", **tensors, weight_version=weight_version, flush_cache=True
+        )
+
+    async def end_buckets(self, weight_version: str) -> None:
+        await self._admin_call("/end_weight_update")
+
+    async def _admin_call(self, path: str, **body: object) -> None:
+        """Post to an endpoint that needs the admin key, and raise if the server reports no success."""
+        try:
+            reply = await self.client.call(path, body, key="SGLANG_ADMIN_API_KEY")
+        except RefusedError as error:
+            if "cache was not flushed" in str(error):
+                raise TransientError(f"{self.url}: running requests hold its prefix cache.") from None
+            raise
+        if not (reply or {}).get("success", True):
+            raise RefusedError(f"{self.url}{path}: {brief(reply, 400)}. {self.remedy}")
