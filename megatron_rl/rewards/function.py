@@ -10,10 +10,10 @@ from megatron_rl.base.errors import InputError, require, suggest
 from megatron_rl.base.options import convert
 from megatron_rl.base.registry import location_of, named, short_name
 from megatron_rl.data.formats import Prompt
-from megatron_rl.data.tables import column, key
 from megatron_rl.rewards import builtin
 from megatron_rl.rewards.calls import REWARDS, Call, ignore
 from megatron_rl.rewards.inputs import RewardInput, names_reasoning_tag
+from megatron_rl.text.cells import column, normalize_name
 from megatron_rl.text.messages import from_json
 
 _TRL_PLURALS = {"prompt": "prompts", "completion": "completions"}
@@ -113,8 +113,10 @@ class Reward:
         if prompt.conversation.column == "messages":
             columns.pop("messages", None)
         row |= columns
-        spelt = {key(name): name for name in self._named}
-        row |= {spelt[key(found)]: value for found, value in columns.items() if key(found) in spelt}
+        spelt = {normalize_name(name): name for name in self._named}
+        row |= {
+            spelt[normalize_name(found)]: value for found, value in columns.items() if normalize_name(found) in spelt
+        }
         if prompt.answer is not None:
             row["answer"] = prompt.answer
             if "ground_truth" in self._named:

@@ -8,9 +8,9 @@ from itertools import groupby
 from tokenizers import AddedToken
 
 from megatron_rl.base.errors import InputError, brief
-from megatron_rl.data.columns import Conversation
 from megatron_rl.data.formats import Prompt, located
 from megatron_rl.text.chat_template import REASONING_TAGS, Messages
+from megatron_rl.text.conversation import Conversation
 from megatron_rl.text.messages import read_messages
 from megatron_rl.text.tokenizer import Tokenizer
 from megatron_rl.types.samples import Sample

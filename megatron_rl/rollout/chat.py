@@ -117,9 +117,9 @@ class Chat:
         unsent = self._encoder.literal_text.mark(self._unsent, is_environment=True)
         if not self._encoder.chats and isinstance(self.prompt.content, str):
             return self._encode("".join(message["content"] for message in unsent))
-        endings = self._encoder.template.endings
+        turn_end = self._encoder.template.turn_end
         is_result = unsent[0]["role"] == "tool"
-        ending = endings.call if is_result else endings.earlier
+        ending = turn_end.call if is_result else turn_end.earlier
         with_calls = is_result and bool(ending)
         # A template may quote or trim a message, so stand-ins show whether it writes each one.
         stand_ins = [message | {"content": f"zq{NONCE}added{i}z"} for i, message in enumerate(unsent)]
@@ -134,7 +134,7 @@ class Chat:
         if not ending or ending not in text:
             return self._encode(text)
         ids = self._encode(text[text.index(ending) :])
-        has_ended = self._tokens[-1] == ids[0] or (self._tokens[-1] in self._stop_ids and not endings.opens_next)
+        has_ended = self._tokens[-1] == ids[0] or (self._tokens[-1] in self._stop_ids and not turn_end.opens_next)
         return ids[len(self._encode(ending)) :] if has_ended else ids
 
     def _after_turn(self, added: Messages, *, with_calls: bool) -> str:

@@ -6,8 +6,8 @@ import pytest
 from support.chats import SCHEMA, byte_tokenizer, template
 
 from megatron_rl import Chat, Completion, InputError
-from megatron_rl.data.columns import Conversation
 from megatron_rl.data.formats import Prompt
+from megatron_rl.text.conversation import Conversation
 from megatron_rl.text.encoder import Encoder
 
 QUESTION = {"role": "user", "content": "Is it warm?"}
@@ -18,7 +18,7 @@ def play(source, said, add, *, ended=True, **options):
     encoder = Encoder(byte_tokenizer(source))
     tokenizer, conversation = encoder.tokenizer, Conversation([QUESTION] if source else "Q", options=options)
     stops = encoder.template.stop_ids if source else []
-    end = encoder.template.endings.call if options else encoder.template.endings.reply
+    end = encoder.template.turn_end.call if options else encoder.template.endings.reply
     # A character at a time, as the tokenizer itself never would cut it.
     first = [token for character in said for token in tokenizer.encode(character)]
     turns = [first + tokenizer.encode(end if ended else ""), tokenizer.encode("Yes")]
@@ -63,7 +63,7 @@ def test_a_tools_result_reads_as_the_template_writes_it(name):
     messages.append({"role": "tool", "name": "forecast", "content": "21 C"})
     wanted = encoder.template.render(messages, {"add_generation_prompt": True, "tools": [SCHEMA]})
     after = encoder.tokenizer.decode(sample["tokens"]).partition("CALL")[2]
-    assert after.startswith(encoder.template.endings.call) and "21 C" in after
+    assert after.startswith(encoder.template.turn_end.call) and "21 C" in after
     assert (wanted + "Yes").endswith(after)
 
 

@@ -1,10 +1,10 @@
 """The teacher's longer prompt."""
 
-from megatron_rl.data.columns import Conversation
 from megatron_rl.data.formats import Prompt
 from megatron_rl.rewards.inputs import RewardInput
 from megatron_rl.rollout.episodes import Episode
 from megatron_rl.rollout.self_distillation import SelfDistillation
+from megatron_rl.text.conversation import Conversation
 from megatron_rl.training.job import Job
 from megatron_rl.types.samples import as_sample
 from megatron_rl.types.sampling import Distribution
