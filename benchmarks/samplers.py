@@ -28,7 +28,7 @@ def measure(options):
     dtype = torch.bfloat16 if on_gpu else torch.float32
     embedded = EmbeddedSampler(read_model_spec(options.model), dtype, engine.vocab_size, options.batch_size)
     embedded.update_weights(engine)
-    samplers = {"sharded": partial(engine.decode, batch_size=options.batch_size), "embedded": embedded.sample}
+    samplers = {"sharded": partial(engine.decode, batch_size=options.batch_size), "embedded": embedded.decode}
     generator = random.Random(0)
     spread = [round(options.longest / 10 ** generator.random()) for _ in range(3 * options.batch_size)]
     cases = {"one batch of equal lengths": [options.longest // 2] * options.batch_size}

@@ -1,4 +1,4 @@
-"""The answers that data sets store, and the numbers in a text."""
+"""Reads the answers that data sets store, and finds the numbers in a text."""
 
 import contextlib
 import json
@@ -38,9 +38,9 @@ _QUALIFIER = re.compile(
 )
 
 
-def accepted(answer: object) -> list[str]:
-    """Any answer of a list counts. Of a worked solution in GSM8K's style, what follows ####."""
-    answers = (answer or [""]) if isinstance(answer, list) else _as_list(answer)
+def accepted_answers(answer: object) -> list[str]:
+    """List the texts that count as right: each answer of a list, and of a GSM8K solution what follows ####."""
+    answers = _as_list(answer)
     require(
         not any(isinstance(one, list | dict) for one in answers),
         f"the answer {brief(answer)} is not text or a list of texts. Write your own reward for it.",
@@ -49,7 +49,9 @@ def accepted(answer: object) -> list[str]:
 
 
 def _as_list(answer: object) -> list[object]:
-    """A list that is stored as text, by JSON or by pandas. [1, 2] is an interval, and stays one answer."""
+    """Read one answer or a list, which JSON or pandas may have stored as text. The interval [1, 2] is one answer."""
+    if isinstance(answer, list):
+        return answer or [""]
     if isinstance(answer, str) and answer.lstrip().startswith("["):
         with contextlib.suppress(ValueError, RecursionError):
             items = json.loads(answer if '"' in answer else answer.replace("'", '"'))
@@ -59,6 +61,7 @@ def _as_list(answer: object) -> list[object]:
 
 
 def _as_text(answer: object) -> str:
+    """Write one answer as text, and refuse one that is empty or a spreadsheet's error."""
     if answer is None or answer != answer:  # pandas writes NaN for an empty cell.
         answer = ""
     if isinstance(answer, float):
@@ -74,7 +77,7 @@ def _as_text(answer: object) -> str:
 
 def check_sign(answer: str) -> None:
     """Refuse an answer that may be a spreadsheet's negative number."""
-    if _ACCOUNTING.fullmatch(_plain(answer)):
+    if _ACCOUNTING.fullmatch(_normalized(answer)):
         raise InputError(f"the answer {brief(answer)} may be a negative number or not. Write it like -7 or 7.")
 
 
@@ -82,23 +85,27 @@ def sole_number(answer: str) -> Fraction:
     """Read an answer as one number. A unit or a name may stand beside it, but nothing that changes its value."""
     check_sign(answer)
     values = [value for _, value in numbers(answer)]
-    if len(values) != 1 or values[0] is None or _QUALIFIER.search(_NUMBER.sub(_as_placeholder, _plain(answer))):
+    if len(values) != 1 or values[0] is None or _QUALIFIER.search(_NUMBER.sub(_as_placeholder, _normalized(answer))):
         raise InputError(f"the answer {brief(answer)} is not one number. Write it like -1234.5, or use another reward.")
     return values[0]
 
 
 def _as_placeholder(match: re.Match[str]) -> str:
+    """Replace a number by the character that `_QUALIFIER` looks for, and drop a unit's exponent or an index."""
     return "" if match[0][0] in "^_" else "\0"
 
 
 def numbers(text: str, *, last: int = 0) -> list[tuple[str, Fraction | None]]:
-    """Each number as written, or the `last` few, and its value. A root, a power or a multiple of pi has none."""
-    found = [match for match in _NUMBER.finditer(_plain(text)) if match[0][0] not in "^_"]
+    """Find a text's numbers, or only the `last` few, as pairs of the spelling and the value.
+
+    The value is None for a root, a power or a multiple of pi.
+    """
+    found = [match for match in _NUMBER.finditer(_normalized(text)) if match[0][0] not in "^_"]
     return [(match[0], _value(match)) for match in found[-last:]]
 
 
-def _plain(text: str) -> str:
-    """NFKC alone would make ² and ½ into digits of the number before them."""
+def _normalized(text: str) -> str:
+    """Spell dashes, separators, scripts and fractions in ASCII. NFKC alone would join ² or ½ to the number before."""
     text = _THOUSANDS.sub(",", text)
     text = re.sub("[−–‐‑‒]", "-", text)
     text = re.sub("[⁰¹²³⁴-⁹⁻]+", lambda match: f"^{{{match[0]}}}", text)
@@ -108,6 +115,8 @@ def _plain(text: str) -> str:
 
 
 def _value(match: re.Match[str]) -> Fraction | None:
+    """Compute the value of a match of `_NUMBER`, or return None if it is symbolic or divides by zero."""
+
     def part(name: str, default: int) -> Fraction:
         return Fraction(Decimal(match[name].strip("{ }").replace(",", "")) if match[name] else default)
 

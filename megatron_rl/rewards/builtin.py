@@ -1,4 +1,4 @@
-"""The rewards that have a name out of the box. Their `completion` is the final answer: see `Response`."""
+"""The built-in rewards. Their `completion` is the model's final answer, without its reasoning."""
 
 import functools
 import importlib.util
@@ -9,19 +9,19 @@ from collections.abc import Callable
 from megatron_rl.base.errors import InputError, brief, require
 from megatron_rl.base.options import convert
 from megatron_rl.rewards import maths
-from megatron_rl.rewards.answers import accepted, numbers, sole_number
+from megatron_rl.rewards.answers import accepted_answers, numbers, sole_number
 
 
 def exact_match(completion: str, answer: object) -> float:
-    """The completion is the answer, but for space around it."""
-    answers = accepted(answer)
+    """Give 1 if the completion is the answer, apart from space around it."""
+    answers = accepted_answers(answer)
     if isinstance(answer, str):
         answers.append(answer.strip())  # The task may be to write that very list.
     return float(unicodedata.normalize("NFC", completion).strip() in answers)
 
 
 def regex(completion: str, pattern: str) -> float:
-    """The completion holds a match of `pattern`."""
+    """Give 1 if the completion holds a match of `pattern`."""
     try:
         return float(re.search(str(pattern), completion) is not None)
     except re.error as error:
@@ -29,8 +29,8 @@ def regex(completion: str, pattern: str) -> float:
 
 
 def last_number(completion: str, answer: object) -> dict[str, float | str]:
-    """The completion's last number equals the answer."""
-    wanted = [sole_number(text) for text in accepted(answer)]
+    """Give 1 if the completion's last number equals the answer, and otherwise 0 with feedback."""
+    wanted = [sole_number(text) for text in accepted_answers(answer)]
     found = numbers(completion, last=1)
     if not found:
         return {"reward": 0.0, "feedback": "The response holds no number."}
@@ -39,16 +39,16 @@ def last_number(completion: str, answer: object) -> dict[str, float | str]:
 
 
 def math(completion: str, answer: object) -> float:
-    """math-verify finds the completion's answer equivalent."""
+    """Give 1 if math-verify finds the completion's answer equivalent to the right one."""
     require(_has_math_verify(), "the reward 'math' needs its package: pip install math-verify")
-    answers = accepted(answer)
+    answers = accepted_answers(answer)
     for text in answers:
         maths.check_answer(text)
     return float(bool(completion.strip()) and maths.is_equivalent(completion, answers))
 
 
 def length_penalty(generated_tokens: int, max_tokens: int, buffer: int | None = None) -> float:
-    """DAPO's soft penalty: 0 until `buffer` tokens short of `max_tokens`, then falling evenly to -1."""
+    """Give DAPO's soft penalty: 0 until `buffer` tokens short of `max_tokens`, then falling evenly to -1."""
     where = "rl.rewards.length_penalty"
     limit = convert(int, max_tokens, f"{where}.max_tokens")
     width = limit / 5 if buffer is None else convert(int, buffer, f"{where}.buffer")

@@ -1,4 +1,4 @@
-"""What a rank and its reward workers share: the registry, one call of a reward, and the meaning of its result.
+"""What both a rank and its reward workers need: the registry, one call of a reward, and the meaning of its result.
 
 Every worker imports this module, so it must not import torch.
 """
@@ -54,6 +54,7 @@ def read_result(call: Call, result: object, logged: Mapping[str, object]) -> lis
 
 
 def _read_item(call: Call, item: object, logged: Mapping[str, object]) -> Score:
+    """Read one completion's result, which is a number, or a dict with the reward, feedback and other numbers."""
     value, feedback, others = item, "", dict(logged)
     if isinstance(item, Mapping):
         key = next((key for key in call.keys if key in item), None)
@@ -70,13 +71,14 @@ def _read_item(call: Call, item: object, logged: Mapping[str, object]) -> Score:
 
 
 def _as_number(value: object) -> float | None:
+    """Convert a finite number of any type to a float, and anything else to None."""
     if isinstance(value, SupportsFloat) and not isinstance(value, str) and math.isfinite(float(value)):
         return float(value)
     return None
 
 
-def overdue(seconds: float) -> str:
-    """Word the failure of a call that ran past the time limit."""
+def timeout_message(seconds: float) -> str:
+    """Describe the failure of a call that ran past the time limit."""
     return f"no result within rl.reward_timeout_seconds, {seconds:g}"
 
 

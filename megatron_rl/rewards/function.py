@@ -1,4 +1,4 @@
-"""A reward function, of our kind, TRL's or verl's, and the arguments that it is given."""
+"""Wraps a reward function, in this package's style, TRL's or verl's, and collects the arguments that it is given."""
 
 import inspect
 import itertools
@@ -21,9 +21,10 @@ _VERL_PLURALS = {name: f"{name}s" for name in ("data_source", "solution_str", "g
 
 
 class Reward:
-    """A function of one `completion`, or verl's `solution_str`; or of a list of them, as TRL's `completions`.
+    """A configured reward function, with its weight and its options. It is given the arguments that it names.
 
-    It gets the arguments that it names. A worker process finds it under `path`, once it has imported `imports`.
+    The function takes one `completion` or verl's `solution_str`, or else a list of them, such as TRL's `completions`.
+    A worker process finds it under `path`, once it has imported `imports`.
     """
 
     def __init__(
@@ -35,30 +36,30 @@ class Reward:
         self.weight = convert(float, self.options.pop("weight", 1.0), f"{self._where}.weight")
         require(callable(self._function), f"{self._where}: {name} is not a function. Name one.")
         parameters = inspect.signature(self._function).parameters.values()
-        self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._is_verls = not self._named.keys().isdisjoint({"solution_str", "solution_strs"})
+        self._parameters = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self._takes_kwargs = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._is_verl_style = not self._parameters.keys().isdisjoint({"solution_str", "solution_strs"})
         self._is_builtin = self._function in builtin.ALL.values()
-        self.imports = [] if self._is_builtin else [*imports, *_home_of_registered(name, self._function)]
-        takes_one = not self._named.keys().isdisjoint({"completion", "solution_str"})
-        takes_many = not self._named.keys().isdisjoint({"completions", "prompts", "solution_strs"})
+        self.imports = [] if self._is_builtin else [*imports, *_module_of_registered(name, self._function)]
+        takes_one = not self._parameters.keys().isdisjoint({"completion", "solution_str"})
+        takes_many = not self._parameters.keys().isdisjoint({"completions", "prompts", "solution_strs"})
         self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
-        self.is_batched = not takes_one and (takes_many or self._takes_all)
+        self.is_batched = not takes_one and (takes_many or self._takes_kwargs)
         self.is_length_penalty = self._function is builtin.length_penalty
         self._max_new_tokens = max_new_tokens
-        for option in self.options if not self._takes_all else []:
+        for option in self.options:
             require(
-                option in self._named,
-                f"{self._where}.{option}: unknown option. {suggest(option, [*self._named, 'weight'])}",
+                self._takes_kwargs or option in self._parameters,
+                f"{self._where}.{option}: unknown option. {suggest(option, [*self._parameters, 'weight'])}",
             )
 
     def check(self, prompt: Prompt) -> None:
         """Find a missing column or an unusable answer before training starts."""
         arguments = self.arguments([RewardInput(prompt, "", [])], 0)
-        for name, parameter in self._named.items():
+        for name, parameter in self._parameters.items():
             is_answer = name in ("answer", "ground_truth", "ground_truths")
             # Without its ground truth, a function with a default for it would score every completion 0.
-            is_optional = parameter.default is not parameter.empty and not (is_answer and self._is_verls)
+            is_optional = parameter.default is not parameter.empty and not (is_answer and self._is_verl_style)
             if name not in arguments and not is_optional:
                 remedy = "Name its column with rl.answer_column" if is_answer else "Add that column, or set that option"
                 raise InputError(
@@ -74,29 +75,32 @@ class Reward:
             reward=self.path,
             arguments=self.arguments(responses, step),
             batch_size=len(responses) if self.is_batched else None,
-            keys=("score", "reward") if self._is_verls else ("reward", "score"),  # verl only logs a `reward`.
-            logs_metrics=self.is_batched and (self._takes_all or "log_metric" in self._named),
+            keys=("score", "reward") if self._is_verl_style else ("reward", "score"),  # verl only logs a `reward`.
+            logs_metrics=self.is_batched and (self._takes_kwargs or "log_metric" in self._parameters),
         )
 
     def arguments(self, responses: Sequence[RewardInput], step: int) -> dict[str, object]:
         """Collect the keyword arguments that the function takes."""
-        rows = [self._row(response) for response in responses]
+        rows = [self._available_arguments(response) for response in responses]
         arguments = rows[0]
         if self.is_batched:
-            plurals = _TRL_PLURALS | (_VERL_PLURALS if self._is_verls else {})
+            plurals = _TRL_PLURALS | (_VERL_PLURALS if self._is_verl_style else {})
             names = dict.fromkeys(name for row in rows for name in row)
             arguments = {plurals.get(name, name): [row.get(name) for row in rows] for name in names}
             arguments["trainer_state"] = SimpleNamespace(global_step=step)
             arguments |= {"log_extra": ignore, "log_metric": ignore}  # The worker puts in its own log_metric.
         return {
-            name: value for name, value in (arguments | self.options).items() if self._takes_all or name in self._named
+            name: value
+            for name, value in (arguments | self.options).items()
+            if self._takes_kwargs or name in self._parameters
         }
 
-    def _row(self, response: RewardInput) -> dict[str, object]:
+    def _available_arguments(self, response: RewardInput) -> dict[str, object]:
+        """Collect all that the function could name for one response, under the singular names."""
         prompt = response.prompt
         if self._is_builtin:
             # A pattern about the reasoning's tags checks the format, so it must see them.
-            pattern = column(prompt.columns, "pattern") if "pattern" in self._named else None
+            pattern = column(prompt.columns, "pattern") if "pattern" in self._parameters else None
             reads_reasoning = names_reasoning_tag(str(self.options.get("pattern", pattern) or ""))
             given = {
                 "completion": response.last_turn if reads_reasoning else response.final_answer,
@@ -113,22 +117,22 @@ class Reward:
         if prompt.conversation.column == "messages":
             columns.pop("messages", None)
         row |= columns
-        spelt = {normalize_name(name): name for name in self._named}
-        row |= {
-            spelt[normalize_name(found)]: value for found, value in columns.items() if normalize_name(found) in spelt
-        }
+        parameter_names = {normalize_name(name): name for name in self._parameters}
+        for found, value in columns.items():
+            if normalize_name(found) in parameter_names:
+                row[parameter_names[normalize_name(found)]] = value
         if prompt.answer is not None:
             row["answer"] = prompt.answer
-            if "ground_truth" in self._named:
+            if "ground_truth" in self._parameters:
                 row.setdefault("ground_truth", prompt.answer)
-        if self._is_verls:
-            row |= _verls_arguments(response)
+        if self._is_verl_style:
+            row |= _verl_arguments(response)
         as_chat = self.is_batched and not isinstance(prompt.content, str)
         completion = response.completion_messages if as_chat else response.text
         return row | {"prompt": prompt.content, "completion": completion, "completion_ids": response.ids}
 
 
-def _home_of_registered(name: str, function: Callable[..., object]) -> list[str]:
+def _module_of_registered(name: str, function: Callable[..., object]) -> list[str]:
     """Find the module of a registered function, which the config may have imported for another key's sake."""
     module = sys.modules.get(getattr(function, "__module__", ""))
     if name not in REWARDS or module is None or module.__name__ == "__main__":
@@ -136,7 +140,8 @@ def _home_of_registered(name: str, function: Callable[..., object]) -> list[str]
     return [location_of(module)]
 
 
-def _verls_arguments(response: RewardInput) -> dict[str, object]:
+def _verl_arguments(response: RewardInput) -> dict[str, object]:
+    """Collect the arguments that verl gives a reward function for one response."""
     columns = response.prompt.columns
     truths = (column(columns, "ground_truth"), column(columns, "reward_model.ground_truth"), response.prompt.answer)
     extra_info = from_json(column(columns, "extra_info")) or {}

@@ -1,4 +1,4 @@
-"""A sampled sequence -> what rewards read: its text, its turns, and the model's final answer."""
+"""Decodes a sampled sequence into what rewards read: its text, its turns, and the model's final answer."""
 
 import re
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ _NAMED_TAG = re.compile(r"[<\[◁/:|]think|think(?:ing)?\\?[>\]▷|]|\|channel|c
 
 @dataclass
 class RewardInput:
-    """A completion on its way through the rewards."""
+    """One decoded completion, as the rewards read it. The scorer fills in its rewards, or its failure."""
 
     prompt: Prompt
     text: str  # all from the model's first token on, tools' output included
@@ -115,6 +115,7 @@ def after_reasoning(text: str) -> str:
 
 
 def _read_transcript(transcript: object) -> tuple[Messages, Messages]:
+    """Read a sample's `transcript` as the prompt's messages and the completion's."""
     if not isinstance(transcript, Mapping) or transcript.keys() != {"prompt", "completion"}:
         raise InputError(
             f"'transcript' holds {brief(transcript)}. Give it a 'prompt' and a 'completion', each a list of messages."

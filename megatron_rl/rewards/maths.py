@@ -1,6 +1,6 @@
-"""Shows math-verify where an answer is. The parsing is all its own.
+"""Compares answers with math-verify. This module only shows it where an answer is, and leaves the parsing to it.
 
-Its time limits are off, since it would give 0 without a word where ours reports a failure.
+math-verify's time limits are off, since they would silently give 0 where the worker's limit reports a failure.
 """
 
 import functools
@@ -24,12 +24,14 @@ for _logger in ("math_verify.parser", "math_verify.grader"):  # They would tell 
 
 @functools.lru_cache(maxsize=2**16)
 def check_answer(answer: str) -> None:
+    """Refuse a right answer whose sign is unclear, or that math-verify can't parse."""
     check_sign(answer)
     if not _PLAIN_NUMBER.fullmatch(answer):
         _parse_answer(answer)
 
 
 def is_equivalent(completion: str, answers: list[str]) -> bool:
+    """Tell whether the completion's answer is mathematically equivalent to any of the right answers."""
     from math_verify import verify
 
     given = _parse(_marked_up(_with_plain_boxes(completion)))
@@ -38,6 +40,7 @@ def is_equivalent(completion: str, answers: list[str]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _parse_answer(answer: str) -> list[object]:
+    """Parse a right answer into the expressions that math-verify may compare a completion with."""
     answer = _with_plain_boxes(answer)
     wanted = _parse(answer if _MARKUP.search(answer) else _boxed(answer)) or _parse(answer)
     if _PLAIN_NUMBER.fullmatch(answer):  # math-verify would take the E of a spreadsheet's 1E+03 for Euler's.
@@ -63,12 +66,15 @@ def _boxed(text: str) -> str:
 
 
 def _marked_up(completion: str) -> str:
-    """Outside delimiters, math-verify reads only arithmetic, and would take 3 from 3\\sqrt{2}."""
+    """Box a completion's answer if it is a formula without delimiters, and otherwise return the completion.
+
+    Outside delimiters, math-verify reads only arithmetic, and would take 3 from 3\\sqrt{2}.
+    """
     *before, rest = _ANNOUNCEMENT.split(completion.strip())
     line = re.split(r"\n|\.\s", rest)[0] if before else rest.rpartition("\n")[2]
     if "\\boxed" in completion or _MARKUP.search(line if before else completion):
         return completion
-    runs = [""]
+    runs = [""]  # the stretches of the line between its words of prose
     for word in _WORD.findall(line):
         if _PROSE.fullmatch(word):
             runs.append("")
@@ -76,9 +82,14 @@ def _marked_up(completion: str) -> str:
             runs[-1] += f" {word}"
     formulas = [run.strip(" *.,;:") for run in runs if re.search(r"\d|\\[a-z]", run)]
     is_alone = len(_WORD.findall(line)) == 1 or len(runs) == 1
-    formula = formulas[0 if before else -1] if formulas else line.strip(" *.") * is_alone
+    if formulas:
+        formula = formulas[0] if before else formulas[-1]
+    elif is_alone:
+        formula = line.strip(" *.")
+    else:
+        return completion
+    if not formula or _PLAIN_NUMBER.fullmatch(formula):
+        return completion
     is_latex = re.search(r"\\[a-z]|[\^√π]", formula)
     is_answer = before or (is_alone and line == completion.strip())
-    return (
-        _boxed(formula) if formula and (is_latex or is_answer) and not _PLAIN_NUMBER.fullmatch(formula) else completion
-    )
+    return _boxed(formula) if is_latex or is_answer else completion

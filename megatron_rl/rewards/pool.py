@@ -22,7 +22,7 @@ from typing import IO
 
 from megatron_rl.base.errors import InputError
 from megatron_rl.distributed import event_loop
-from megatron_rl.rewards.calls import Call, Reply, Score, overdue
+from megatron_rl.rewards.calls import Call, Reply, Score, timeout_message
 from megatron_rl.rewards.worker import CLEANUP_SECONDS, Setup
 
 _PROGRAM = (
@@ -35,8 +35,8 @@ _IMPORT_SECONDS = 1800  # A reward's file may load a model.
 _EXIT_SECONDS = 2  # for idle workers to flush their files at the end of a run
 
 # A worker is killed once nobody holds its stdin open, so the rank's forked children must let go of it.
-_LIFELINES: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
-os.register_at_fork(after_in_child=lambda: [pipe.close() for pipe in _LIFELINES])
+_WORKER_STDINS: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
+os.register_at_fork(after_in_child=lambda: [pipe.close() for pipe in _WORKER_STDINS])
 
 
 @dataclass
@@ -69,8 +69,8 @@ class _Worker:
                 start_new_session=True,
             )
         assert self.process.stdin is not None
-        self._lifeline = self.process.stdin
-        _LIFELINES.add(self._lifeline)
+        self._stdin = self.process.stdin
+        _WORKER_STDINS.add(self._stdin)
         self.writer: asyncio.StreamWriter | None = None  # None while it takes no calls
         self.is_ready = False
         self.is_stuck = False
@@ -78,9 +78,10 @@ class _Worker:
         self.began: dict[int, float] = {}  # when each request under way began, oldest first
         self.running: int | None = None  # the request that had control last
         self.clock = 0.0
-        self.heard = 0.0  # when it last spoke, or last had nothing to do
+        self.last_active = 0.0  # when it last spoke, or last had nothing to do
 
     def has_room(self, request: _Request) -> bool:
+        """Tell whether one more request fits within its own window, and within those of the requests held."""
         return all(len(self.requests) < one.window for one in (request, *self.requests.values()))
 
     async def watch(self, seconds: float) -> None:
@@ -89,17 +90,17 @@ class _Worker:
             await asyncio.sleep(_TICK_SECONDS)
             self.clock += _TICK_SECONDS
             if self.is_ready and not self.requests:
-                self.heard = self.clock
-            waited = self.clock - next(iter(self.began.values()), self.heard)
+                self.last_active = self.clock
+            waited = self.clock - next(iter(self.began.values()), self.last_active)
             self.is_stuck = waited > (seconds + _GRACE_SECONDS if self.is_ready else _IMPORT_SECONDS)
         self.kill()
 
     def kill(self) -> None:
         """Kill the process and all that it started, and end the reading of its replies."""
-        if not self._lifeline.closed:
+        if not self._stdin.closed:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
-            self._lifeline.close()
+            self._stdin.close()
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
@@ -145,6 +146,7 @@ class RewardPool:
             supervisor.cancel()
 
     def _dispatch(self) -> None:
+        """Send queued calls, in order, to the workers that have room, or fail them if no worker can run."""
         while self._queue and not self._is_closed:
             request = self._queue[0]
             if self._error and not request.reply.done():
@@ -170,6 +172,7 @@ class RewardPool:
             self._dispatch()
 
     async def _run_worker(self) -> None:
+        """Start a worker and read its replies until it ends. The calls that it leaves unanswered are queued again."""
         worker = _Worker(self._environment)
         self._workers.append(worker)
         reader, writer = await asyncio.open_connection(sock=worker.socket, limit=2**30)
@@ -186,7 +189,7 @@ class RewardPool:
             if not worker.is_ready:
                 ending = f"took over {_IMPORT_SECONDS} s" if worker.is_stuck else ending
                 raise InputError(f"rl.rewards: the process that imports them {ending}. Correct their files.")
-            _blame(worker, overdue(self._setup.seconds) if worker.is_stuck else f"its process {ending}")
+            _fail_culprit(worker, timeout_message(self._setup.seconds) if worker.is_stuck else f"its process {ending}")
         finally:
             watching.cancel()
             worker.kill()
@@ -199,7 +202,7 @@ class RewardPool:
         """Handle a worker's messages until it ends, or until it has finished its calls after an overrun."""
         while (line := await reader.readline()).endswith(b"\n"):
             event, number, value = json.loads(line)
-            worker.heard = worker.clock
+            worker.last_active = worker.clock
             if event == "ready":
                 if value is not None:
                     raise InputError(f"{value}\nRewards run in a process of their own, which imports them afresh.")
@@ -215,18 +218,18 @@ class RewardPool:
                 reply = worker.requests.pop(number).reply
                 if not reply.done():
                     reply.set_result(value if isinstance(value, str) else [Score(**fields) for fields in value])
-                if value == overdue(self._setup.seconds):
+                if value == timeout_message(self._setup.seconds):
                     worker.writer = None  # The call may have left a thread or a subprocess running.
             if worker.writer is None and not worker.requests:
                 return
             self._dispatch()
 
 
-def _blame(worker: _Worker, cause: str) -> None:
+def _fail_culprit(worker: _Worker, cause: str) -> None:
     """Fail the call that ended a worker. The worker's other requests are then sent to the next one.
 
     If several async calls were under way, none is known to be at fault. The one that had control last runs again by
-    itself, and the others with half as much company, until the culprit is alone.
+    itself, and the others beside half as many calls, until the culprit is alone.
     """
     suspects = list(worker.began) or list(worker.requests)[:1]
     if len(suspects) > 1:

@@ -1,4 +1,4 @@
-"""Scoring responses. Every reward is called in a worker process, under the time limit."""
+"""Scores completions by calling every reward in a worker process, under the time limit."""
 
 import asyncio
 import multiprocessing.util
@@ -25,8 +25,8 @@ Batch = Sequence[RewardInput]
 class RewardScorer:
     """Fills in each response's rewards, or its failure.
 
-    Async rewards share one process, in which up to `concurrency` calls overlap. Blocking rewards share another, which
-    takes their calls one at a time and in order, unless there are several `workers`.
+    Async rewards run in one process, in which up to `concurrency` calls overlap. Blocking rewards run in another,
+    which takes their calls one at a time and in order, unless there are several `workers`.
     """
 
     def __init__(self, rewards: Sequence[Reward], seconds: float, *, workers: int = 0, concurrency: int = 256) -> None:
@@ -47,7 +47,7 @@ class RewardScorer:
             multiprocessing.util.Finalize(self, pool.close, exitpriority=0)
 
     def score(self, responses: Batch, step: int, *, group_size: int = 1, stop_early: bool = False) -> None:
-        """Wait for `score_async`, from any thread but the background loop's."""
+        """Run `score_async` and block until it ends. Call this from any thread but the background loop's."""
         event_loop.run(self.score_async(responses, step, group_size=group_size, stop_early=stop_early))
 
     async def score_async(self, responses: Batch, step: int, *, group_size: int = 1, stop_early: bool = False) -> None:
@@ -56,33 +56,33 @@ class RewardScorer:
         A response whose episode failed gets no score. A batch reward still sees it, as an empty completion, since it
         may find its groups by counting.
         """
-        unplayed = {id(response) for response in responses if response.failure}
+        failed_episodes = {id(response) for response in responses if response.failure}
         groups = [responses[start : start + group_size] for start in range(0, len(responses), group_size)]
         groups = [group for group in groups if not all(response.failure for response in group)]
         for reward in self.rewards:
             if not reward.is_batched:
-                singles = [[response] for response in responses if id(response) not in unplayed]
-                has_failed = await self._call_each(reward, singles, step, unplayed, stop_early)
+                singles = [[response] for response in responses if id(response) not in failed_episodes]
+                has_failed = await self._call_each(reward, singles, step, failed_episodes, stop_early)
             else:
-                has_failed = await self._call_on_groups(reward, groups, step, unplayed, stop_early)
+                has_failed = await self._call_on_groups(reward, groups, step, failed_episodes, stop_early)
             if has_failed and stop_early:
                 return
 
     async def _call_on_groups(
-        self, reward: Reward, groups: Sequence[Batch], step: int, unplayed: set[int], stop_early: bool
+        self, reward: Reward, groups: Sequence[Batch], step: int, failed_episodes: set[int], stop_early: bool
     ) -> bool:
         """Call a batch reward on all groups, or if that fails on each, and return whether it failed on any response."""
         if len(groups) > 1:
             everyone = [response for group in groups for response in group]
             reply = await self._pools[reward.is_async].submit(reward.call(everyone, step))
             if not isinstance(reply, str):
-                return _record(reward, everyone, reply, unplayed)
+                return _record(reward, everyone, reply, failed_episodes)
             notice = f"the reward '{reward.name}' failed on {len(groups)} groups at once, with {brief(reply, 300)}"
             print(f"warning: {notice}. It is called again for each group.", file=sys.stderr, flush=True)
-        return await self._call_each(reward, groups, step, unplayed, stop_early)
+        return await self._call_each(reward, groups, step, failed_episodes, stop_early)
 
     async def _call_each(
-        self, reward: Reward, batches: Sequence[Batch], step: int, unplayed: set[int], stop_early: bool
+        self, reward: Reward, batches: Sequence[Batch], step: int, failed_episodes: set[int], stop_early: bool
     ) -> bool:
         """Call a reward once for each batch, and return whether it failed on any response."""
         replies = [self._pools[reward.is_async].submit(reward.call(batch, step)) for batch in batches]
@@ -93,7 +93,7 @@ class RewardScorer:
                 if isinstance(reply, str):
                     within = f"in a group of {len(batch)}, " if len(batch) > 1 else ""
                     reply = [Score(failure=within + reply)] * len(batch)
-                has_failed |= _record(reward, batch, reply, unplayed)
+                has_failed |= _record(reward, batch, reply, failed_episodes)
                 if has_failed and stop_early:
                     break
         finally:
@@ -103,11 +103,11 @@ class RewardScorer:
         return has_failed
 
 
-def _record(reward: Reward, batch: Batch, scores: Sequence[Score], unplayed: set[int]) -> bool:
+def _record(reward: Reward, batch: Batch, scores: Sequence[Score], failed_episodes: set[int]) -> bool:
     """Give each response its score, and return whether the reward failed on any."""
     has_failed = False
     for response, score in zip(batch, scores, strict=True):
-        if id(response) in unplayed:
+        if id(response) in failed_episodes:
             continue
         if score.failure is not None:
             has_failed = True
@@ -124,7 +124,7 @@ def _record(reward: Reward, batch: Batch, scores: Sequence[Score], unplayed: set
 
 
 def _worker_environment() -> dict[str, str]:
-    """Give a worker this rank's number, its share of the cores and its GPU, so that "cuda" means the same in both."""
+    """Give a worker this rank's number, its part of the cores and its GPU, so that "cuda" means the same in both."""
     environment = {"OMP_NUM_THREADS": str(torch.get_num_threads()), **os.environ}
     environment["RANK"] = str(dist.get_rank() if dist.is_initialized() else 0)
     if torch.cuda.is_initialized():

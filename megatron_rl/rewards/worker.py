@@ -27,7 +27,7 @@ from typing import Any
 
 from megatron_rl.base.errors import InputError
 from megatron_rl.base.registry import import_module
-from megatron_rl.rewards.calls import REWARDS, Call, Reply, ignore, overdue, read_result
+from megatron_rl.rewards.calls import REWARDS, Call, Reply, ignore, read_result, timeout_message
 
 CLEANUP_SECONDS = 0.5  # for a cancelled call's `finally` blocks
 _MOST_THREADS = 1024  # for `asyncio.to_thread`, whose own limit would make calls queue within their time limit
@@ -49,11 +49,11 @@ def main(descriptor: int) -> None:
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
     _start_guard(descriptor)
-    _sit_out_stop_signals()
+    _ignore_stop_signals()
     # A reward's forked children must not keep the socket open, or the pool would not see this process die.
-    os.register_at_fork(after_in_child=lambda: _point_at_nothing(descriptor))
+    os.register_at_fork(after_in_child=lambda: _redirect_to_devnull(descriptor))
     try:
-        _Server(connection).serve()
+        _CallServer(connection).serve()
     except (EOFError, ConnectionError):
         connection.detach()  # Closing it now would get this process killed before it has flushed its files.
     except BaseException:  # such as `sys.exit` in a task that a reward started, which ends the event loop
@@ -74,15 +74,15 @@ def _start_guard(descriptor: int) -> None:
             os.read(0, 1)
         finally:
             os.killpg(0, signal.SIGKILL)
-    _point_at_nothing(0)
+    _redirect_to_devnull(0)
 
 
-def _point_at_nothing(descriptor: int) -> None:
+def _redirect_to_devnull(descriptor: int) -> None:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), descriptor, inheritable=descriptor == 0)
 
 
-def _sit_out_stop_signals() -> None:
+def _ignore_stop_signals() -> None:
     """Survive a scheduler's signal to every process of the job, since the rank finishes its step before it stops."""
 
     def release() -> None:
@@ -130,7 +130,7 @@ class _AnnouncingLoop(asyncio.SelectorEventLoop):
         return super().call_soon(step, context=context)
 
 
-class _Server:
+class _CallServer:
     """Calls the rewards on the main thread, where they may use signals."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -143,6 +143,7 @@ class _Server:
         self._loop.set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
 
     def serve(self) -> None:
+        """Import the rewards, report that to the pool, and then answer calls until the socket is closed."""
         try:
             with _quietly():
                 for location in self._setup.imports:
@@ -175,7 +176,7 @@ class _Server:
                 result = self._loop.run_until_complete(result)
             reply: Reply = read_result(call, result, logged)
         except BaseException as error:
-            reply = _explain(error)
+            reply = _describe_error(error)
         self._finish(number, reply, began)
 
     async def _call_async(self, number: int, call: Call) -> None:
@@ -183,16 +184,18 @@ class _Server:
         self._announce(number)
         began, logged, seconds = time.monotonic(), dict[str, object](), self._setup.seconds
         # The call may swallow its cancellation, so it is given up a little later in any case.
-        give_up = self._loop.call_later(seconds + CLEANUP_SECONDS, self._send, "done", number, overdue(seconds))
+        give_up = self._loop.call_later(seconds + CLEANUP_SECONDS, self._send, "done", number, timeout_message(seconds))
         try:
             async with asyncio.timeout(seconds):
                 reply: Reply = read_result(call, await self._invoke(call, logged), logged)
         except BaseException as error:
-            reply = _explain(error)
+            reply = _describe_error(error)
         give_up.cancel()
         self._finish(number, reply, began)
 
     def _invoke(self, call: Call, logged: dict[str, object]) -> Any:
+        """Call a reward function. What it gives to TRL's `log_metric` is put in `logged`."""
+
         def log_metric(name: str, value: float) -> None:
             logged[str(name)] = float(value)
 
@@ -200,17 +203,19 @@ class _Server:
         return self._functions[call.reward](**call.arguments | callbacks)
 
     def _announce(self, number: int) -> None:
+        """Tell the pool that control has passed to this call, unless it was the last one announced."""
         if number != self._running:
             self._running = number
             self._send("running", number, None)
 
     def _finish(self, number: int, reply: Reply, began: float) -> None:
+        """Send a call's reply, or a timeout if the call took too long."""
         is_late = time.monotonic() - began >= self._setup.seconds
-        self._send("done", number, overdue(self._setup.seconds) if is_late else reply)
+        self._send("done", number, timeout_message(self._setup.seconds) if is_late else reply)
 
     def _send(self, event: str, number: int | None, value: object) -> None:
         self._connection.sendall(json.dumps([event, number, value], default=vars).encode() + b"\n")
 
 
-def _explain(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
     return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"

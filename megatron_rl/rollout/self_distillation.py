@@ -15,7 +15,10 @@ from megatron_rl.types.samples import Sample
 
 @dataclass(frozen=True, kw_only=True)
 class SelfDistillation:
-    """Only the placeholders shown are filled. Any other braces, and those in what is filled in, stay text."""
+    """The keys under `rl.self_distillation`, which say how the teacher's prompt is written.
+
+    Only the placeholders shown are filled. Any other braces, and those in what is filled in, stay text.
+    """
 
     template: str = "{question}{solution}{feedback}\n\nNow answer the question yourself."
     """The teacher's prompt, with `{question}` and optionally `{solution}` and `{feedback}`."""

@@ -17,22 +17,22 @@ from megatron_rl.types.samples import as_sample
 
 
 @functools.cache
-def judge_of(spec):
-    """Keep each judge, since its worker takes a second to import math-verify."""
+def scorer_of(spec):
+    """Keep each scorer, since its worker takes a second to import math-verify."""
     return RewardScorer(as_rewards(json.loads(spec), max_new_tokens=10), 60)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _end_workers():
     yield
-    judge_of.cache_clear()
+    scorer_of.cache_clear()
 
 
 def score(spec, responses):
-    judge = judge_of(json.dumps(spec))
-    for reward in judge.rewards:
+    scorer = scorer_of(json.dumps(spec))
+    for reward in scorer.rewards:
         reward.check(responses[0].prompt)
-    judge.score(responses, 3)
+    scorer.score(responses, 3)
 
 
 def scored(spec, texts, answer="7", content="Q", **columns):
@@ -114,7 +114,7 @@ def test_an_answer_that_is_none_is_refused_before_training(name, answer):
         scored(name, ["0"], answer)
 
 
-def judged(spec, *turns, opening="", truncated=False, **columns):
+def scored_turns(spec, *turns, opening="", truncated=False, **columns):
     """`turns` alternate between the model and a tool."""
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<think>", "</think>"]})
@@ -141,20 +141,20 @@ def judged(spec, *turns, opening="", truncated=False, **columns):
     ],
 )
 def test_built_in_rewards_judge_the_last_turn_after_its_reasoning(name, turns, opening, reward):
-    assert judged(name, *turns, opening=opening).rewards == {name: reward}
+    assert scored_turns(name, *turns, opening=opening).rewards == {name: reward}
 
 
 @pytest.mark.parametrize(("turns", "count", "reward"), [(["42"], 2, 1), (["a", "b", "c"], 4, -1)])
 def test_a_function_of_verls_gets_its_turns_and_is_trained_on_its_score(turns, count, reward):
-    response = judged("as_in_verl", *turns, data_source="gsm8k", extra_info={"index": 3})
+    response = scored_turns("as_in_verl", *turns, data_source="gsm8k", extra_info={"index": 3})
     assert response.rewards == {"as_in_verl": reward}
     assert response.metrics == {"as_in_verl/reward": 0.25, "as_in_verl/turns": count}
     assert response.prompt.columns["extra_info"] == {"index": 3}
 
 
 def test_a_pattern_from_a_column_sees_the_think_tags_that_it_names():
-    assert judged("regex", "<think>a</think>b", pattern="^<think>a</think>b$").rewards == {"regex": 1}
-    assert judged("regex", "<think>I think</think>b", pattern="I think").rewards == {"regex": 0}
+    assert scored_turns("regex", "<think>a</think>b", pattern="^<think>a</think>b$").rewards == {"regex": 1}
+    assert scored_turns("regex", "<think>I think</think>b", pattern="I think").rewards == {"regex": 0}
 
 
 @pytest.mark.slow
@@ -166,10 +166,10 @@ def test_trls_own_rewards_work_unchanged():
 
 
 def test_a_reward_may_ask_for_the_messages_and_truncated():
-    assert judged("reads_all", "a", "b", "c", truncated=True).rewards == {"reads_all": 1}
+    assert scored_turns("reads_all", "a", "b", "c", truncated=True).rewards == {"reads_all": 1}
 
 
 @pytest.mark.parametrize(("length", "penalty"), [(5, 0), (6, 0), (7, -0.25), (10, -1)])
 def test_dapos_length_penalty_counts_the_models_own_tokens(length, penalty):
-    response = judged({"length_penalty": {"buffer": 4}}, "a" * (length - 1), "a tool's long output", "b")
+    response = scored_turns({"length_penalty": {"buffer": 4}}, "a" * (length - 1), "a tool's long output", "b")
     assert response.rewards == {"length_penalty": penalty}

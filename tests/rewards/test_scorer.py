@@ -27,13 +27,13 @@ def responses_of(texts):
     return [RewardInput(Prompt(Conversation("Q"), [1], {}, None, "row 1"), text, [2]) for text in texts]
 
 
-def judge_of(name, seconds=60, options=None, **keywords):
+def scorer_of(name, seconds=60, options=None, **keywords):
     return RewardScorer(as_rewards({f"{user_rewards.__name__}:{name}": options}), seconds, **keywords)
 
 
-def scored(judge, texts, **keywords):
+def scored(scorer, texts, **keywords):
     responses = responses_of(texts)
-    judge.score(responses, 0, **keywords)
+    scorer.score(responses, 0, **keywords)
     return responses
 
 
@@ -42,20 +42,20 @@ def values(responses):
 
 
 def test_async_rewards_overlap_up_to_the_limit():
-    responses = scored(judge_of("overlaps", concurrency=8), map(str, range(16)))
+    responses = scored(scorer_of("overlaps", concurrency=8), map(str, range(16)))
     assert values(responses) == list(range(16))
     assert max(response.metrics["overlaps/at_once"] for response in responses) == 8
 
 
 def test_blocking_rewards_overlap_in_workers(tmp_path):
-    judge = judge_of("meets_three_others", options={"folder": str(tmp_path)}, workers=4)
-    assert len({int(pid) for pid in values(scored(judge, "abcd"))} - {os.getpid()}) == 4
+    scorer = scorer_of("meets_three_others", options={"folder": str(tmp_path)}, workers=4)
+    assert len({int(pid) for pid in values(scored(scorer, "abcd"))} - {os.getpid()}) == 4
 
 
 def test_a_reward_is_called_in_order_and_keeps_its_state_until_its_process_ends():
-    judge = judge_of("counts")
-    assert values(scored(judge, "a" * 100)) == list(range(1, 101))
-    _, before, _, *after = values(scored(judge, ["interrupt", "a", "os._exit", "a", "a"]))
+    scorer = scorer_of("counts")
+    assert values(scored(scorer, "a" * 100)) == list(range(1, 101))
+    _, before, _, *after = values(scored(scorer, ["interrupt", "a", "os._exit", "a", "a"]))
     assert (before, after) == (101, [1, 2])
 
 
@@ -67,7 +67,7 @@ def test_a_reward_is_called_in_order_and_keeps_its_state_until_its_process_ends(
     + [pytest.param("awaiting", how, marks=pytest.mark.slow) for how in ("sleep", "thread")],
 )
 def test_the_time_limit_holds_and_fails_no_other_call(reward, how):
-    first, bad, *others = values(scored(judge_of(reward, seconds=1), ["good", how, "good", "good"]))
+    first, bad, *others = values(scored(scorer_of(reward, seconds=1), ["good", how, "good", "good"]))
     assert OVERDUE in bad
     assert [first, *others] == [1, 1, 1]
 
@@ -82,7 +82,7 @@ def test_a_reward_that_exits_or_crashes_is_a_failure_like_any_other(reward, work
         "cancel": "CancelledError",
         "exit beside a fork": "its process exited with 3",
     }
-    found = values(scored(judge_of(reward, workers=workers), [text for how in causes for text in (how, "good")]))
+    found = values(scored(scorer_of(reward, workers=workers), [text for how in causes for text in (how, "good")]))
     assert found[1::2] == [1] * len(causes)
     for failure, (how, cause) in zip(found[::2], causes.items(), strict=True):
         assert failure.startswith(f"row 1: the reward '{reward}' failed on the completion '{how}'")
@@ -90,13 +90,13 @@ def test_a_reward_that_exits_or_crashes_is_a_failure_like_any_other(reward, work
 
 
 def test_a_run_that_stops_at_a_failure_does_not_wait_for_the_other_calls():
-    bad, *others = values(scored(judge_of("blocking", seconds=1000), ["interrupt", *["sleep"] * 99], stop_early=True))
+    bad, *others = values(scored(scorer_of("blocking", seconds=1000), ["interrupt", *["sleep"] * 99], stop_early=True))
     assert "KeyboardInterrupt" in bad
     assert others == [None] * 99
 
 
 def test_a_failed_batch_is_called_again_for_each_whole_group(capfd):
-    responses = scored(judge_of("ranks"), ["flaky", *"abc", "bad", *"abc", *"abcd"], group_size=4)
+    responses = scored(scorer_of("ranks"), ["flaky", *"abc", "bad", *"abc", *"abcd"], group_size=4)
     assert json.loads(responses[-1].feedback[0]) == [12, 4, 4, 4]
     assert values(responses[:4]) == values(responses[8:]) == [0, 1, 2, 3]
     assert all("ConnectionError: the judge is away" in response.failure for response in responses[4:8])
@@ -104,40 +104,40 @@ def test_a_failed_batch_is_called_again_for_each_whole_group(capfd):
 
 
 def test_a_lone_group_that_fails_is_never_split():
-    assert all("ConnectionError" in one.failure for one in scored(judge_of("ranks"), ["flaky", *"abc"], group_size=4))
+    assert all("ConnectionError" in one.failure for one in scored(scorer_of("ranks"), ["flaky", *"abc"], group_size=4))
 
 
 def test_a_failed_episode_leaves_no_hole_in_its_group():
     responses = responses_of(["a", "", *"cd", *"abcd", *[""] * 4])
     for response in responses:
         response.failure = None if response.text else "its episode failed"
-    judge_of("ranks").score(responses, 0, group_size=4)
+    scorer_of("ranks").score(responses, 0, group_size=4)
     assert values(responses) == [0, "its episode failed", 2, 3, 0, 1, 2, 3, *["its episode failed"] * 4]
     assert (responses[0].feedback, responses[1].rewards) == (["[8]"], {})
 
 
 def test_what_a_batch_reward_returns_is_checked():
-    judge = judge_of("evaluates")
-    good, bad = scored(judge, ["2", "nan"], group_size=2)
+    scorer = scorer_of("evaluates")
+    good, bad = scored(scorer, ["2", "nan"], group_size=2)
     assert (good.rewards, good.metrics, good.failure) == ({"evaluates": 0.5}, {"evaluates/size": 2}, None)
     assert "it returned nan, not a finite number" in bad.failure
-    assert "2 rewards for 1 completions" in scored(judge, ["[1, 2]"])[0].failure
-    assert "it returned 1, not a list" in scored(judge, ["1"])[0].failure
-    assert "not a list" in scored(judge_of("by_index"), "ab", group_size=2)[0].failure
+    assert "2 rewards for 1 completions" in scored(scorer, ["[1, 2]"])[0].failure
+    assert "it returned 1, not a list" in scored(scorer, ["1"])[0].failure
+    assert "not a list" in scored(scorer_of("by_index"), "ab", group_size=2)[0].failure
 
 
 def test_a_schedulers_signal_to_every_process_fails_no_reward():
-    assert values(scored(judge_of("is_signalled"), ["SIGTERM", "SIGUSR1", "SIGINT"])) == [1, 1, 1]
+    assert values(scored(scorer_of("is_signalled"), ["SIGTERM", "SIGUSR1", "SIGINT"])) == [1, 1, 1]
 
 
 def rank_with_a_hanging_reward(folder):
-    judge = judge_of("hangs_with_a_child", seconds=1000, options={"folder": str(folder)})
-    judge_of("blocking").score(responses_of("a"), 0)  # By now the first judge's worker has been started too.
+    scorer = scorer_of("hangs_with_a_child", seconds=1000, options={"folder": str(folder)})
+    scorer_of("blocking").score(responses_of("a"), 0)  # By now the first scorer's worker has been started too.
     writer = os.fork()  # as a checkpoint's writer is, which may outlive its rank
     if writer == 0:
         user_rewards.misbehave("sleep")
     (folder / "writer").write_text(str(writer))
-    scored(judge, "a")
+    scored(scorer, "a")
 
 
 def test_nothing_that_a_reward_started_outlives_a_killed_rank(tmp_path):
@@ -159,7 +159,7 @@ def test_nothing_that_a_reward_started_outlives_a_killed_rank(tmp_path):
 
 
 def test_a_worker_flushes_its_files_at_the_end(tmp_path):
-    scored(judge_of("writes_without_flushing", options={"path": str(tmp_path / "log")}), ["kept"])
+    scored(scorer_of("writes_without_flushing", options={"path": str(tmp_path / "log")}), ["kept"])
     assert (tmp_path / "log").read_text() == "kept"
 
 
@@ -168,8 +168,8 @@ def test_a_worker_needs_no_torch_and_sees_its_ranks_gpu(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
         patch.setattr(torch.cuda, "current_device", lambda: 1)
-        judge = judge_of("describes_its_process")
-    assert json.loads(scored(judge, "a")[0].feedback[0]) == {"torch": False, "gpus": "6"}
+        scorer = scorer_of("describes_its_process")
+    assert json.loads(scored(scorer, "a")[0].feedback[0]) == {"torch": False, "gpus": "6"}
 
 
 def test_a_registered_reward_is_found_again_through_the_configs_imports(tmp_path, monkeypatch):

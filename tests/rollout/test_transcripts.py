@@ -17,7 +17,7 @@ from megatron_rl.types.samples import as_sample
 
 
 def respond(episode, *said, name="qwen3", content="Q", change=dict):
-    """Play an episode in which the model says each of `said` in turn. Its think tags are special tokens."""
+    """Run an episode in which the model says each of `said` in turn. Its think tags are special tokens."""
     encoder = Encoder(byte_tokenizer(template(name)))
     stop_ids, replies = tuple(encoder.template.stop_ids), iter(said)
 

@@ -116,7 +116,7 @@ def both_samplers(path):
     embedded.update_weights(engine)
     prompts = ([5, 17, 9, 3], [7, 2])
     requests = [SamplingRequest(tokens=ids, seed=0, max_new_tokens=3, temperature=0, stop_ids=()) for ids in prompts]
-    return engine.decode(requests), embedded.sample(requests)
+    return engine.decode(requests), embedded.decode(requests)
 
 
 def test_the_samplers_agree(model):
