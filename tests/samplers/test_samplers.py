@@ -31,7 +31,7 @@ CASES |= {"tp2-pp2": ("qwen2", layout(tp=2, pp=2))}
 
 
 def embedded(engine, batch_size, tokenizer=None):
-    sampler = EmbeddedSampler(engine._architecture, torch.float32, engine.vocab_size, batch_size, tokenizer)
+    sampler = EmbeddedSampler(engine._spec, torch.float32, engine.vocab_size, batch_size, tokenizer)
     sampler.update_weights(engine)
     return sampler
 
