@@ -1,4 +1,7 @@
-"""Causal attention for sequences of any lengths, whose queries are the last of their keys' positions."""
+"""The arithmetic of causal attention: the softmax, the sliding window and the sinks.
+
+A sequence may have more keys than queries. Its queries then stand at the last of its keys' positions.
+"""
 
 import functools
 import itertools
@@ -22,13 +25,12 @@ from megatron_rl.distributed.ranks import to_device
 # All but cuDNN's, which torch prefers from Hopper on. It builds a plan for each new shape, and ours seldom repeat.
 ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
-
-_QUERY_BLOCK = 1024  # under a mask, which so stays small
+_QUERY_BLOCK = 1024  # the most queries under one explicit mask, so that the mask stays small
 
 
 @dataclass(frozen=True)
 class AttentionOptions:
-    """How one layer's attention differs from the plainest."""
+    """The softmax scale, the sliding window and the sinks of one layer's attention."""
 
     scale: float | None = None
     window: int | None = None  # how many earlier keys a query sees
@@ -38,6 +40,7 @@ class AttentionOptions:
     def of(
         cls, config: TransformerConfig, layer_number: int, scale: float | None, sinks_H: Tensor | None
     ) -> "AttentionOptions":
+        """Return the options of the layer with this number, which Megatron counts from 1."""
         has_window = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
         return cls(scale, config.window_size[0] if has_window else None, sinks_H)
 
@@ -53,28 +56,29 @@ class Lengths:
 
 
 def bounds_of(lengths: Sequence[int]) -> Tensor:
+    """Return 0 and the running totals of the lengths, on the device, as variable-length kernels take them."""
     return to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32))
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, form: AttentionOptions) -> Tensor:
-    """All are [tokens, heads, channels]. On a GPU in half precision it is one fused call, with no mask."""
-    if _may_fuse(query, form):
-        return in_one_call(query, key, value, lengths, form)
-    return by_sequence(query, key, value, lengths, form)
+def attend(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, options: AttentionOptions) -> Tensor:
+    """Attend within sequences that lie end to end as [tokens, heads, channels], in one fused call where possible."""
+    if _may_fuse(query, options):
+        return in_one_call(query, key, value, lengths, options)
+    return by_sequence(query, key, value, lengths, options)
 
 
-def _may_fuse(query: Tensor, form: AttentionOptions) -> bool:
+def _may_fuse(query: Tensor, options: AttentionOptions) -> bool:
     if not query.is_cuda or query.dtype == torch.float32:
         return False
-    return _flash_works(query.dtype, query.shape[-1], form.window is not None, form.sinks_H is not None)
+    return _flash_works(query.dtype, query.shape[-1], options.window is not None, options.sinks_H is not None)
 
 
-def in_one_call(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, form: AttentionOptions) -> Tensor:
+def in_one_call(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, options: AttentionOptions) -> Tensor:
     """Attend with torch's FlashAttention. Its causal mask ends at the lower right, and it takes grouped heads."""
     channels = value.shape[2]
-    if channels < key.shape[2]:  # It takes one width, and latent attention's values are narrower.
+    if channels < key.shape[2]:  # The kernel takes one width, and some models' values are narrower than their keys.
         value = F.pad(value, (0, key.shape[2] - channels))
-    return _Flash.apply(query, key, value, form.sinks_H, lengths, form)[..., :channels]
+    return _Flash.apply(query, key, value, options.sinks_H, lengths, options)[..., :channels]
 
 
 class _Flash(torch.autograd.Function):
@@ -92,15 +96,15 @@ class _Flash(torch.autograd.Function):
         value: Tensor,
         sinks_H: Tensor | None,
         lengths: Lengths,
-        form: AttentionOptions,
+        options: AttentionOptions,
     ) -> Tensor:
         ctx.sizes = (lengths.query_bounds, lengths.key_bounds, max(lengths.queries), max(lengths.keys))
-        ctx.options = {"scale": form.scale}
-        if form.window is not None:
-            ctx.options |= {"window_size_left": form.window, "window_size_right": 0}
+        ctx.keywords = {"scale": options.scale}
+        if options.window is not None:
+            ctx.keywords |= {"window_size_left": options.window, "window_size_right": 0}
         flash = torch.ops.aten._flash_attention_forward  # noqa: SLF001
         output, logsumexp_HT, *ctx.random_state, _ = flash(
-            query, key, value, *ctx.sizes, 0.0, True, False, **ctx.options
+            query, key, value, *ctx.sizes, 0.0, True, False, **ctx.keywords
         )
         if sinks_H is not None:
             sinks_H1 = sinks_H.float()[:, None]
@@ -115,7 +119,7 @@ class _Flash(torch.autograd.Function):
         query, key, value, output, logsumexp_HT, sinks_H = ctx.saved_tensors
         flash = torch.ops.aten._flash_attention_backward  # noqa: SLF001
         saved = (query, key, value, output, logsumexp_HT)
-        grads = flash(grad.contiguous(), *saved, *ctx.sizes, 0.0, True, *ctx.random_state, **ctx.options)
+        grads = flash(grad.contiguous(), *saved, *ctx.sizes, 0.0, True, *ctx.random_state, **ctx.keywords)
         sinks_grad_H = None
         if ctx.needs_input_grad[3]:
             weights_HT = torch.exp(sinks_H.float()[:, None] - logsumexp_HT)
@@ -124,11 +128,10 @@ class _Flash(torch.autograd.Function):
         return *grads, sinks_grad_H, None, None
 
 
-def by_sequence(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, form: AttentionOptions) -> Tensor:
-    """Neighbours of one shape go together, as rows."""
-    runs = [
-        (len(list(run)), *shape) for shape, run in itertools.groupby(zip(lengths.queries, lengths.keys, strict=True))
-    ]
+def by_sequence(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, options: AttentionOptions) -> Tensor:
+    """Attend with torch's public function: one call for each run of neighbouring sequences of the same shape."""
+    shapes = zip(lengths.queries, lengths.keys, strict=True)
+    runs = [(len(list(run)), *shape) for shape, run in itertools.groupby(shapes)]
     query_sizes = [rows * queries for rows, queries, _ in runs]
     key_sizes = [rows * keys for rows, _, keys in runs]
     outputs = []
@@ -136,47 +139,69 @@ def by_sequence(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, for
         runs, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True
     ):
         q, k, v = (part.unflatten(0, (rows, -1)).transpose(1, 2) for part in parts)
-        outputs.append(_with_sdpa(q, k, v, form).transpose(1, 2).flatten(0, 1))
+        outputs.append(_with_sdpa(q, k, v, options).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs)
 
 
-def causal(query: Tensor, key: Tensor, value: Tensor, form: AttentionOptions, dropout: float = 0.0) -> Tensor:
-    """Attend within rows of one length. All are [rows, heads, positions, channels]."""
-    needs_mask = form.sinks_H is not None or form.window is not None
-    if dropout or not needs_mask or not _may_fuse(query, form):
-        return _with_sdpa(query, key, value, form, dropout)
+def causal(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, dropout: float = 0.0) -> Tensor:
+    """Attend within rows of one length. The inputs and the result are [rows, heads, positions, channels]."""
+    needs_mask = options.sinks_H is not None or options.window is not None
+    if dropout or not needs_mask or not _may_fuse(query, options):
+        return _with_sdpa(query, key, value, options, dropout)
     rows = len(query)
     lengths = Lengths([query.shape[2]] * rows, [key.shape[2]] * rows)
     query, key, value = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
-    return in_one_call(query, key, value, lengths, form).unflatten(0, (rows, -1)).transpose(1, 2)
+    return in_one_call(query, key, value, lengths, options).unflatten(0, (rows, -1)).transpose(1, 2)
+
+
+def decoding_weights(
+    query_BHQC: Tensor, products: list[Tensor], is_empty_B11L: Tensor, distance_B11L: Tensor, options: AttentionOptions
+) -> Tensor:
+    """Turn the float32 products of single queries with cached keys into attention weights [B, H, Q, L].
+
+    The `products`, one for each cache, together cover L places. `is_empty_B11L` marks the places that hold no key, and
+    `distance_B11L` is how far each key lies before its query. There are H key heads, with Q query heads each.
+    """
+    is_hidden_B11L = is_empty_B11L
+    if options.window is not None:
+        is_hidden_B11L = is_empty_B11L | (distance_B11L > options.window)
+    scores_BHQL = torch.cat(products, 3).mul_(options.scale or query_BHQC.shape[3] ** -0.5)
+    scores_BHQL.masked_fill_(is_hidden_B11L, -torch.inf)
+    if options.sinks_H is not None:
+        shape_BHQ = query_BHQC.shape[:3]
+        sinks_BHQ1 = options.sinks_H.float().view(*shape_BHQ[1:], 1).expand(*shape_BHQ, 1)
+        scores_BHQL = torch.cat([scores_BHQL, sinks_BHQ1], 3)
+    return scores_BHQL.softmax(3).to(query_BHQC.dtype)[..., : is_empty_B11L.shape[3]]
 
 
 @sdpa_kernel(ATTENTION_BACKENDS)
-def _with_sdpa(query: Tensor, key: Tensor, value: Tensor, form: AttentionOptions, dropout: float = 0.0) -> Tensor:
+def _with_sdpa(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, dropout: float = 0.0) -> Tensor:
+    """Attend over [rows, heads, positions, channels] with `scaled_dot_product_attention`."""
     queries, keys = query.shape[2], key.shape[2]
     if query.is_cuda:  # Not every fused kernel there takes grouped heads.
         key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
-    if form.sinks_H is not None or (form.window is not None and form.window < keys - 1):
-        return _masked(query, key, value, form, dropout)
+    if options.sinks_H is not None or (options.window is not None and options.window < keys - 1):
+        return _masked(query, key, value, options, dropout)
     if query.is_cpu and queries < keys < 2 * queries:  # A CPU skips the masked half only of a square.
-        return _with_sdpa(F.pad(query, (0, 0, keys - queries, 0)), key, value, form, dropout)[:, :, -queries:]
+        return _with_sdpa(F.pad(query, (0, 0, keys - queries, 0)), key, value, options, dropout)[:, :, -queries:]
     mask: Tensor | None = None
     if queries < keys and query.is_cuda:
         mask = causal_lower_right(queries, keys)
     elif queries < keys:
         mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
     return F.scaled_dot_product_attention(
-        query, key, value, mask, dropout, is_causal=mask is None, scale=form.scale, enable_gqa=query.is_cpu
+        query, key, value, mask, dropout, is_causal=mask is None, scale=options.scale, enable_gqa=query.is_cpu
     )
 
 
-def _masked(query: Tensor, key: Tensor, value: Tensor, form: AttentionOptions, dropout: float) -> Tensor:
-    """A block of queries at a time, over the keys within its reach."""
+def _masked(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, dropout: float) -> Tensor:
+    """Attend under an explicit mask, for a window or sinks: a block of queries at a time, over the keys in reach."""
     channels, value_channels = query.shape[3], value.shape[3]
-    scale = form.scale or channels**-0.5
-    if form.sinks_H is not None:
-        # The sink is a key with a channel of its own, in which each query holds its head's logit. Kernels want eights.
-        logits = (form.sinks_H / scale).to(query.dtype)[:, None, None].expand(*query.shape[:3], 1)
+    scale = options.scale or channels**-0.5
+    if options.sinks_H is not None:
+        # The sink is a key with a channel of its own, in which each query holds its head's logit.
+        # Fused kernels need the channels to be a multiple of 8.
+        logits = (options.sinks_H / scale).to(query.dtype)[:, None, None].expand(*query.shape[:3], 1)
         query = F.pad(torch.cat([query, logits], 3), (0, 7))
         key, value = F.pad(key, (0, 8)), F.pad(value, (0, 8))
 
@@ -184,10 +209,11 @@ def _masked(query: Tensor, key: Tensor, value: Tensor, form: AttentionOptions, d
     def attend_block(block: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         earlier = keys.shape[2] - block.shape[2]
         mask = torch.ones(block.shape[2], keys.shape[2], dtype=torch.bool, device=block.device).tril(earlier)
-        if form.window is not None:
-            mask = mask.triu(earlier - form.window)
-        if form.sinks_H is not None:
-            keys, values, mask = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1)), F.pad(mask, (0, 1), value=True)
+        if options.window is not None:
+            mask = mask.triu(earlier - options.window)
+        if options.sinks_H is not None:
+            keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
+            mask = F.pad(mask, (0, 1), value=True)
             keys[:, :, -1, channels] = 1
         return F.scaled_dot_product_attention(block, keys, values, mask, dropout, scale=scale, enable_gqa=block.is_cpu)
 
@@ -195,7 +221,7 @@ def _masked(query: Tensor, key: Tensor, value: Tensor, form: AttentionOptions, d
     start = key.shape[2] - query.shape[2]
     for block in query.split(_QUERY_BLOCK, 2):
         stop = start + block.shape[2]
-        first = 0 if form.window is None else max(0, start - form.window)
+        first = 0 if options.window is None else max(0, start - options.window)
         parts = (block, key[:, :, first:stop], value[:, :, first:stop])
         if torch.is_grad_enabled() and query.shape[2] > _QUERY_BLOCK:  # Keeping every block's mask would be quadratic.
             outputs.append(checkpoint(attend_block, *parts, use_reentrant=False, preserve_rng_state=dropout > 0))
@@ -212,11 +238,11 @@ def _flash_works(dtype: torch.dtype, channels: int, has_window: bool, has_sinks:
     sizes = ((8, 4, channels), (14, 2, channels), (14, 2, channels), (4,))
     query, key, value, sinks_H = (to_device(torch.randn(size, generator=generator).to(dtype)) for size in sizes)
     lengths = Lengths([5, 3], [5, 9])
-    form = AttentionOptions(window=2 if has_window else None, sinks_H=sinks_H if has_sinks else None)
+    options = AttentionOptions(window=2 if has_window else None, sinks_H=sinks_H if has_sinks else None)
     try:
         with torch.no_grad():
-            found = in_one_call(query, key, value, lengths, form)
-            torch.testing.assert_close(found, by_sequence(query, key, value, lengths, form), atol=0.05, rtol=0)
+            found = in_one_call(query, key, value, lengths, options)
+            torch.testing.assert_close(found, by_sequence(query, key, value, lengths, options), atol=0.05, rtol=0)
     except (RuntimeError, AssertionError) as error:
         warn(f"torch's FlashAttention doesn't serve here ({brief(error, 200)}), so attention takes one call a sample.")
         return False

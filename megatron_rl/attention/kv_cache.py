@@ -1,4 +1,8 @@
-"""The keys and values of this rank's heads and layers, and attention to them."""
+"""The keys and values of this rank's heads and layers, and the context of a decoding step, which attends to them.
+
+Axis suffixes: B running sequences, P their prompts, G the sequences of one prompt, L cached positions, H this rank's
+key heads, Q the query heads of each key head, C channels, X any last axis.
+"""
 
 from collections.abc import Sequence
 
@@ -7,64 +11,73 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_rl.attention import kernels
 from megatron_rl.attention.kernels import AttentionOptions
 from megatron_rl.attention.prefixes import Prefixes
 from megatron_rl.attention.tree import PrefixTree
 from megatron_rl.base import compat
 from megatron_rl.distributed import ranks
 from megatron_rl.distributed.ranks import to_device
-from megatron_rl.schedule.model import Model
 
 
 class KVCache:
-    """Rows of keys and values, each `length` positions long, for every layer. They are read where they lie."""
+    """Dense rows of keys and values, each `length` positions long, for the layers with the given numbers."""
 
-    def __init__(self, model: Model, rows: int, length: int) -> None:
-        config = model.config
-        numbers = [layer.layer_number for core in model.unwrapped_chunks() for layer in core.decoder.layers]
-        self._places = {number: place for place, number in enumerate(numbers)}
-        heads = max(1, config.num_query_groups // config.tensor_model_parallel_size)
-        widths = (config.kv_channels, config.kv_channels)
-        if config.multi_latent_attention:
-            widths = (config.qk_head_dim + config.qk_pos_emb_head_dim, config.v_head_dim)
-        # Zeros, since a weight of 0 would not cancel a NaN.
-        self._keys, self._values = (
-            torch.zeros(len(numbers), rows, heads, length, width, dtype=config.params_dtype, device=ranks.device())
-            for width in widths
-        )
+    def __init__(self, layers: Sequence[int], rows: int, length: int) -> None:
+        self._layer_index = {number: index for index, number in enumerate(layers)}
+        self._rows = rows
+        self._length = length
+        self._tensors: list[Tensor] = []  # the keys and the values: [layers, rows, H, length, C]
+
+    def allocate_like(self, key_THC: Tensor, value_THC: Tensor) -> None:
+        """Allocate the cache for keys and values with these heads, channels and dtype, unless that has been done."""
+        if self._tensors:
+            return
+        for like in (key_THC, value_THC):
+            shape = (len(self._layer_index), self._rows, like.shape[1], self._length, like.shape[2])
+            # Zeros, since an attention weight of 0 would not cancel a NaN.
+            self._tensors.append(torch.zeros(shape, dtype=like.dtype, device=ranks.device()))
 
     def write(self, layer: int, row_T: Tensor, position_T: Tensor, key_THC: Tensor, value_THC: Tensor) -> None:
-        self._keys[self._places[layer]][row_T, :, position_T] = key_THC
-        self._values[self._places[layer]][row_T, :, position_T] = value_THC
+        """Put each token's key and value at its row and position."""
+        keys, values = self._tensors
+        keys[self._layer_index[layer]][row_T, :, position_T] = key_THC
+        values[self._layer_index[layer]][row_T, :, position_T] = value_THC
 
     def read(self, layer: int, rows: int, length: int) -> tuple[Tensor, Tensor]:
-        """Views [rows x heads, length, channels]."""
-        place = (self._places[layer], slice(rows), slice(None), slice(length))
-        return self._keys[place].flatten(0, 1), self._values[place].flatten(0, 1)
+        """Return the keys and values of the first rows and positions, as views [rows x H, length, C]."""
+        keys, values = self._tensors
+        where = (self._layer_index[layer], slice(rows), slice(None), slice(length))
+        return keys[where].flatten(0, 1), values[where].flatten(0, 1)
 
     def move(self, source: int, target: int, length: int) -> None:
-        for held in (self._keys, self._values):
-            held[:, target, :, :length] = held[:, source, :, :length]
+        """Copy the first `length` positions of one row to another, in every layer."""
+        for tensor in self._tensors:
+            tensor[:, target, :, :length] = tensor[:, source, :, :length]
 
 
 class Prefill:
-    """Prompts on their way into the store. They too compute a shared prefix once."""
+    """The layout of new prompts, whose keys go to the cache's rows from `first_row` on.
+
+    The prompts form a prefix tree, so a prefix that they share is computed once.
+    """
 
     def __init__(self, prompts: Sequence[Sequence[int]], first_row: int) -> None:
         inputs = [np.array(prompt, dtype=np.int64) for prompt in prompts]
         prefixes = Prefixes(inputs)
-        tree = prefixes.ordered(range(len(inputs)))
-        self.segments = PrefixTree([len(inputs[i]) for i in tree], prefixes.reused(tree), prefixes.computed(tree))
-        self.ids_S = self.segments.lay_out(torch.from_numpy(np.concatenate([inputs[i] for i in tree])))
-        self.row_T = to_device(first_row + torch.tensor(tree)[self.segments.slot_T])
-        self.position_T = to_device(self.segments.position_T)
-        self.column_T = to_device(self.segments.column_T)
+        order = prefixes.ordered(range(len(inputs)))
+        self.tree = PrefixTree([len(inputs[i]) for i in order], prefixes.reused(order), prefixes.computed(order))
+        self.ids_S = self.tree.lay_out(torch.from_numpy(np.concatenate([inputs[i] for i in order])))
+        self.row_T = to_device(first_row + torch.tensor(order)[self.tree.slot_T])
+        self.position_T = to_device(self.tree.position_T)
+        self.column_T = to_device(self.tree.column_T)
 
 
 class Cached:
-    """The context of one decoding step. Its row holds a token of each sequence, then any new prompts, then padding.
+    """The context of one decoding step. The row holds a token of each sequence, then any new prompts, then padding.
 
-    A sequence's ancestors are its prompt's row, which its whole group reads in one product, and then its own.
+    A sequence attends to its prompt's row of one cache, and then to its own row of the other. All sequences of a prompt
+    read that prompt's row in one product.
     """
 
     def __init__(
@@ -75,80 +88,81 @@ class Cached:
         prompt_lengths: Sequence[int],
         prompt_rows: Sequence[int],
         response_lengths: Sequence[int],
-        reading: Prefill | None,
+        prefill: Prefill | None,
         width: int,
     ) -> None:
-        self._prompts, self._responses, self._reading = prompts, responses, reading
-        seats = []
-        taken = [0] * len(prompt_lengths)
+        self._prompts = prompts
+        self._responses = responses
+        self._prefill = prefill
+        members = []  # each sequence's index within its prompt's group
+        group_sizes = [0] * len(prompt_lengths)
         for row in prompt_rows:
-            seats.append(taken[row])
-            taken[row] += 1
-        self._sizes = (len(prompt_lengths), max(taken, default=0), max(prompt_lengths, default=0))
-        self._longest_response = max(response_lengths, default=0) + 1
-        cached = [prompt_lengths[row] for row in prompt_rows]
-        columns = to_device(torch.tensor([prompt_rows, seats, cached, response_lengths], dtype=torch.long))
-        self._prompt_B, self._seat_B, cached_B, self._written_B = columns
-        self._row_B = torch.arange(len(seats), device=columns.device)
-        beyond = [
-            torch.arange(self._sizes[2], device=columns.device) >= cached_B[:, None],
-            torch.arange(self._longest_response, device=columns.device) > self._written_B[:, None],
-        ]
-        self._beyond_B11L = torch.cat(beyond, 1)[:, None, None]
-        ago = [
-            (cached_B + self._written_B)[:, None] - torch.arange(self._sizes[2], device=columns.device),
-            self._written_B[:, None] - torch.arange(self._longest_response, device=columns.device),
-        ]
-        self._ago_B11L = torch.cat(ago, 1)[:, None, None]  # how far each key lies before its query
-        positions = torch.cat([cached_B + self._written_B, *([reading.segments.position_S] if reading else [])])
-        self.position_S = F.pad(positions, (0, width - len(positions)))
-        self.longest = self._sizes[2] + self._longest_response
+            members.append(group_sizes[row])
+            group_sizes[row] += 1
+        self._num_prompts = len(prompt_lengths)
+        self._largest_group = max(group_sizes, default=0)
+        self._longest_prompt = max(prompt_lengths, default=0)
+        self._longest_response = max(response_lengths, default=0) + 1  # with this step's token
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, form: AttentionOptions) -> Tensor:
+        cached = [prompt_lengths[row] for row in prompt_rows]
+        columns = to_device(torch.tensor([prompt_rows, members, cached, response_lengths], dtype=torch.long))
+        self._prompt_B, self._member_B, cached_B, self._written_B = columns
+        self._row_B = torch.arange(len(members), device=columns.device)
+        position_B = cached_B + self._written_B
+        in_prompt = torch.arange(self._longest_prompt, device=columns.device)
+        in_response = torch.arange(self._longest_response, device=columns.device)
+        is_empty = [in_prompt >= cached_B[:, None], in_response > self._written_B[:, None]]
+        self._is_empty_B11L = torch.cat(is_empty, 1)[:, None, None]
+        distances = [position_B[:, None] - in_prompt, self._written_B[:, None] - in_response]
+        self._distance_B11L = torch.cat(distances, 1)[:, None, None]
+
+        positions = torch.cat([position_B, prefill.tree.position_S]) if prefill else position_B
+        self.position_S = F.pad(positions, (0, width - len(positions)))
+        self.position_limit = self._longest_prompt + self._longest_response
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, options: AttentionOptions) -> Tensor:
+        """Add one layer's new keys and values to the caches, and compute its attention, as [S, heads, channels]."""
         count = len(self._row_B)
         if not count:
             return query.new_zeros(*query.shape[:2], value.shape[2])
-        outputs = []
-        if reading := self._reading:  # First, since their sequences start in this same step.
-            new = slice(count, count + reading.segments.width)
-            keys, values = key[new][reading.column_T], value[new][reading.column_T]
-            self._prompts.write(layer, reading.row_T, reading.position_T, keys, values)
-            outputs.append(reading.segments.attend(query[new], key[new], value[new], layer, form))
+        self._prompts.allocate_like(key, value)
+        self._responses.allocate_like(key, value)
+        prefill_outputs = []
+        if prefill := self._prefill:  # First, since the new prompts' sequences start in this same step.
+            new = slice(count, count + prefill.tree.width)
+            keys, values = key[new][prefill.column_T], value[new][prefill.column_T]
+            self._prompts.write(layer, prefill.row_T, prefill.position_T, keys, values)
+            prefill_outputs.append(prefill.tree.attend(query[new], key[new], value[new], layer, options))
         self._responses.write(layer, self._row_B, self._written_B, key[:count], value[:count])
         query_BHQC = query[:count].unflatten(1, (key.shape[1], -1))
-        output = self._from_cache(query_BHQC, layer, form).flatten(1, 2)
+        output = self._attend_to_caches(query_BHQC, layer, options).flatten(1, 2)
         if count == len(query):
             return output
-        output = torch.cat([output, *outputs])
+        output = torch.cat([output, *prefill_outputs])
         return F.pad(output, (0, 0, 0, 0, 0, len(query) - len(output)))
 
-    def _from_cache(self, query_BHQC: Tensor, layer: int, form: AttentionOptions) -> Tensor:
-        prompts, _, prompt_length = self._sizes
-        by_sequence = query_BHQC.shape[:3]
-        prompt_keys, prompt_values = self._prompts.read(layer, prompts, prompt_length)
+    def _attend_to_caches(self, query_BHQC: Tensor, layer: int, options: AttentionOptions) -> Tensor:
+        shape_BHQ = query_BHQC.shape[:3]
+        prompt_keys, prompt_values = self._prompts.read(layer, self._num_prompts, self._longest_prompt)
         own_keys, own_values = self._responses.read(layer, len(query_BHQC), self._longest_response)
-        of_prompt = self._unseated(compat.float_product(self._seated(query_BHQC), prompt_keys.mT), by_sequence)
-        of_own = compat.float_product(query_BHQC.flatten(0, 1), own_keys.mT).view(*by_sequence, -1)
-        hidden_B11L = self._beyond_B11L if form.window is None else self._beyond_B11L | (self._ago_B11L > form.window)
-        scores_BHQL = torch.cat([of_prompt, of_own], 3).mul_(form.scale or query_BHQC.shape[3] ** -0.5)
-        scores_BHQL.masked_fill_(hidden_B11L, -torch.inf)
-        if form.sinks_H is not None:
-            sinks_BHQ1 = form.sinks_H.float().view(*by_sequence[1:], 1).expand(*by_sequence, 1)
-            scores_BHQL = torch.cat([scores_BHQL, sinks_BHQ1], 3)
-        weights_BHQL = scores_BHQL.softmax(3).to(query_BHQC.dtype)
-        from_prompt = self._seated(weights_BHQL[..., :prompt_length]) @ prompt_values
-        from_own = weights_BHQL[..., prompt_length : hidden_B11L.shape[3]].flatten(0, 1) @ own_values
-        return self._unseated(from_prompt, by_sequence) + from_own.view(*by_sequence, -1)
+        with_prompt = self._by_sequence(compat.float_product(self._by_prompt(query_BHQC), prompt_keys.mT), shape_BHQ)
+        with_own = compat.float_product(query_BHQC.flatten(0, 1), own_keys.mT).view(*shape_BHQ, -1)
+        weights_BHQL = kernels.decoding_weights(
+            query_BHQC, [with_prompt, with_own], self._is_empty_B11L, self._distance_B11L, options
+        )
+        from_prompt = self._by_prompt(weights_BHQL[..., : self._longest_prompt]) @ prompt_values
+        from_own = weights_BHQL[..., self._longest_prompt :].flatten(0, 1) @ own_values
+        return self._by_sequence(from_prompt, shape_BHQ) + from_own.view(*shape_BHQ, -1)
 
-    def _seated(self, values_BHQX: Tensor) -> Tensor:
-        """-> [P x H, G x Q, X]"""
-        prompts, seats, _ = self._sizes
+    def _by_prompt(self, values_BHQX: Tensor) -> Tensor:
+        """Regroup values as [P x H, G x Q, X], with zeros where a prompt has fewer sequences than the largest group."""
         _, heads, queries, last = values_BHQX.shape
-        seated = values_BHQX.new_zeros(prompts, heads, seats, queries, last)
-        seated[self._prompt_B, :, self._seat_B] = values_BHQX
-        return seated.view(prompts * heads, seats * queries, last)
+        values_PHGQX = values_BHQX.new_zeros(self._num_prompts, heads, self._largest_group, queries, last)
+        values_PHGQX[self._prompt_B, :, self._member_B] = values_BHQX
+        return values_PHGQX.view(self._num_prompts * heads, self._largest_group * queries, last)
 
-    def _unseated(self, values: Tensor, by_sequence: torch.Size) -> Tensor:
-        prompts, seats, _ = self._sizes
-        seated = values.view(prompts, by_sequence[1], seats, by_sequence[2], values.shape[2])
-        return seated[self._prompt_B, :, self._seat_B]
+    def _by_sequence(self, values: Tensor, shape_BHQ: torch.Size) -> Tensor:
+        """Regroup values [P x H, G x Q, X] as [B, H, Q, X]."""
+        _, heads, queries = shape_BHQ
+        values_PHGQX = values.view(self._num_prompts, heads, self._largest_group, queries, values.shape[2])
+        return values_PHGQX[self._prompt_B, :, self._member_B]

@@ -1,5 +1,8 @@
-"""Sampling with the training model itself, on its own shards.
+"""Generates tokens with the training model itself, on its own shards.
 
-Axis suffixes: B sequences in flight, P their prompts, G the seats at a prompt, L cached positions, H this rank's key
-heads, Q the query heads of each, C channels.
+Each DP and CP rank is a replica, and replicas.py gives it its part of the requests. The replica's `Decoder` runs them
+over TP, PP and EP. A `Scheduler` decides which requests are in each step, and owns their KV caches.
+
+This folder may use models/, schedule/, attention/, head/, types/, distributed/ and base/.
+Axis suffixes: B running sequences, S positions of a step's row, W this rank's vocabulary, L layers, K experts.
 """

@@ -11,7 +11,8 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.module import Float16Module, MegatronModule
 from torch import Tensor
 
-from megatron_rl.attention.tree import explicit_positions, select_rows
+from megatron_rl.attention.hooks import explicit_positions
+from megatron_rl.attention.tree import select_rows
 from megatron_rl.base.errors import require
 from megatron_rl.distributed.ranks import to_device
 from megatron_rl.head.source import Source

@@ -8,7 +8,7 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_rl.attention.tree import prefix_tree_unsupported_setting
+from megatron_rl.attention.support import prefix_tree_unsupported_setting
 from megatron_rl.base.errors import InputError, require
 from megatron_rl.distributed.agreement import check_same_on_all_ranks
 from megatron_rl.distributed.data_parallel import data_parallel_group_of

@@ -4,19 +4,13 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.transformer import TransformerLayer
 
-from megatron_rl.attention.tree import prefix_tree_unsupported_setting
+from megatron_rl.attention.support import check_attention_gradients, is_plain_attention, prefix_tree_unsupported_setting
 from megatron_rl.base import compat
 from megatron_rl.base.errors import InputError, require
 from megatron_rl.objectives.objective import Objective
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.output_layer import unwrap
 from megatron_rl.types.samples import BEHAVIOUR
-
-_PLAIN_ATTENTION = (
-    "megatron_rl.models.layers.Attention",
-    "megatron.core.transformer.dot_product_attention.DotProductAttention",
-    "megatron.core.extensions.transformer_engine.TEDotProductAttention",
-)
 
 
 def refuse_unsupported(model: Model) -> None:
@@ -68,7 +62,7 @@ def check_sharing(model: Model) -> None:
         for layer in layers:
             kind = type(getattr(getattr(layer, "self_attention", None), "core_attention", None))
             require(
-                f"{kind.__module__}.{kind.__name__}" in _PLAIN_ATTENTION,
+                is_plain_attention(kind),
                 "share_prefixes: every layer's core_attention must be that of local_layer_spec, Megatron or "
                 f"Transformer Engine, but one is {kind.__name__}. Use one of those, or turn sharing off.",
             )
@@ -81,27 +75,6 @@ def _reduces_experts_wrongly(model: Model) -> bool:
         return False
     named = [pair for chunk in model.chunks for pair in chunk.named_parameters()]
     return any(".experts." in name and p.requires_grad and getattr(p, "allreduce", True) for name, p in named)
-
-
-def _check_latent_attention(model: Model) -> None:
-    """Refuse the cases in which Megatron doesn't sum the gradient of the keys' shared RoPE part over the TP ranks."""
-    config = model.config
-    if not config.multi_latent_attention or config.tensor_model_parallel_size == 1:
-        return
-    require(
-        config.sequence_parallel,
-        "sequence_parallel: without it, latent attention has a wrong gradient under TP. Turn it on.",
-    )
-    for chunk in model.chunks:
-        for module in chunk.modules():
-            projection = getattr(module, "linear_kv_down_proj", None)
-            if projection is None or not type(module).__module__.startswith("megatron."):
-                continue
-            require(
-                len(projection.weight) == config.kv_lora_rank + config.qk_pos_emb_head_dim,
-                "Megatron's latent attention has a wrong gradient where linear_kv_down_proj is sharded over TP, as in "
-                "its local layer spec. Use local_layer_spec, or Transformer Engine's spec.",
-            )
 
 
 def _has_dropout(model: Model) -> bool:
@@ -126,8 +99,8 @@ def check_gradients(model: Model, objective: Objective, *, allow_dropout: bool, 
         "the wrong ranks. Make it equal to tensor_model_parallel_size, raise expert_model_parallel_size, or upgrade "
         "to megatron-core 0.21.",
     )
-    _check_latent_attention(model)
     config = model.config
+    check_attention_gradients(config, model.chunks)
     is_split = parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1 or config.sequence_parallel
     is_tied = config.pipeline_model_parallel_size > 1 and model.setting("share_embeddings_and_output_weights")
     has_head_norms = config.tensor_model_parallel_size > 1 and config.qk_layernorm

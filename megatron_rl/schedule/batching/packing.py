@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from megatron_rl.attention.kernels import bounds_of
+from megatron_rl.attention.context import ContextParams, zigzag
+from megatron_rl.attention.packed import PackedParams
 from megatron_rl.attention.prefixes import Prefixes, Tree
-from megatron_rl.attention.tree import PrefixTree, Segmented, segmented, zigzag
+from megatron_rl.attention.tree import PrefixTree
 from megatron_rl.distributed import ranks
 from megatron_rl.distributed.ranks import to_device
 from megatron_rl.objectives.metrics import Tally
@@ -24,9 +24,12 @@ def _round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def in_steps(width: int) -> int:
+def bucketed_width(width: int) -> int:
     """Rounded up to one of four widths between two powers of 2, and to a multiple of 64."""
     return _round_up(width, max(64, 2 ** (width - 1).bit_length() // 8))
+
+
+in_steps = bucketed_width
 
 
 def experts_span_replicas(config: TransformerConfig) -> bool:
@@ -67,7 +70,7 @@ class Padding:
             return 1, _round_up(self.padded(sum(map(self.padded, lengths))), self.row_unit)
         width = self.padded(max(lengths, default=0))
         if ranks.device().type == "cuda":  # cuDNN's attention builds a graph for each new shape.
-            stepped = _round_up(in_steps(width), self.row_unit)
+            stepped = _round_up(bucketed_width(width), self.row_unit)
             # Learned positions end at the model's longest sequence.
             width = max(width, min(stepped, (self._longest or stepped) // self.row_unit * self.row_unit))
         return max(1, len(lengths)), _round_up(width, self.row_unit)
@@ -95,22 +98,13 @@ class Balance:
     reported: set[int] = field(default_factory=set)  # layers; recomputation visits them twice
 
 
-@dataclass
-class Packed(PackedSeqParams):
-    """Megatron's parameters, with what the local layers would otherwise have to fetch from the device."""
-
-    spans: tuple[int, ...] = ()
-    balance: Balance | None = None
-    routes: object = None
-
-
 class MicroBatch:
     """A model's inputs [rows, positions], cut for CP and on the device, and where their loss tokens lie."""
 
     samples: list[Sample]
     input_ids: Tensor
     position_ids: Tensor
-    packed_seq_params: Packed | Segmented | None
+    packed_seq_params: PackedParams | ContextParams | None
     row_N: Tensor
     column_N: Tensor
     slot_N: Tensor  # into `samples`
@@ -136,7 +130,7 @@ class SharedMicroBatch(MicroBatch):
         self.samples = [batch.samples[index] for index in tree]
         self.input_ids = to_device(segments.lay_out(batch.tokens_T[entry_T]))[None]
         self.position_ids = segments.position_S[None]
-        self.packed_seq_params = segmented(segments)
+        self.packed_seq_params = ContextParams.of(segments)
         self.column_N = segments.column_T[scored_T]
         self.row_N = torch.zeros_like(self.column_N)
         self.slot_N = segments.slot_T[scored_T]
@@ -174,7 +168,7 @@ class PlainMicroBatch(MicroBatch):
 
         self.input_ids = to_device(batch.tokens_T[torch.where(real_BS, entry_BS, -1)])
         self.position_ids = to_device(position_BS)
-        self.packed_seq_params = _packed(spans) if padding.packing else None
+        self.packed_seq_params = PackedParams.of(spans) if padding.packing else None
 
     def inputs(self, name: str) -> Tensor:
         """A sample field, lined up with `input_ids`. Padding is 0."""
@@ -265,17 +259,3 @@ class MicroBatches:
         tree = tuple(indices) if self._prefixes is None else self._prefixes.ordered(indices)
         reused = [0] * len(tree) if self._prefixes is None else self._prefixes.reused(tree)
         return SharedMicroBatch(self._batch, tree, [self._lengths[index] for index in tree], reused, size[1])
-
-
-def _packed(spans: list[int]) -> Packed:
-    # Padding counts as the end of its own sequence, where causal attention can't see it.
-    bounds = bounds_of(spans)
-    # No `_padded` bounds: Transformer Engine 2.12 would wait for the GPU in every layer, to compare them with these.
-    return Packed(
-        qkv_format="thd",
-        cu_seqlens_q=bounds,
-        cu_seqlens_kv=bounds,
-        max_seqlen_q=max(spans),
-        max_seqlen_kv=max(spans),
-        spans=tuple(spans),
-    )

@@ -7,12 +7,14 @@ from functools import cached_property
 
 from megatron.core import parallel_state
 
-from megatron_rl.attention.prefixes import Prefixes, SharingPlanner, keys_per_token
-from megatron_rl.attention.tree import install_attention_hooks, prefers_prefix_tree, prefix_tree_unsupported_setting
+from megatron_rl.attention.hooks import install_attention_hooks
+from megatron_rl.attention.prefixes import Prefixes
+from megatron_rl.attention.support import prefers_prefix_tree, prefix_tree_unsupported_setting
 from megatron_rl.base.errors import require
 from megatron_rl.base.options import at_least
 from megatron_rl.schedule.batching.binpack import Plan, plan_micro_batches
 from megatron_rl.schedule.batching.packing import MicroBatches, Padding
+from megatron_rl.schedule.batching.sharing import SharingPlanner, keys_per_token
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.output_layer import unwrap
 from megatron_rl.schedule.routed_experts import routed_inputs
