@@ -1,4 +1,4 @@
-"""The critic: a value head, on the policy or on a model of its own, with its optimizer and its part of a checkpoint."""
+"""The critic: a value head on the policy or on a model of its own, with its optimizer and its checkpoint state."""
 
 import io
 import math
@@ -14,6 +14,7 @@ from megatron_rl.base.errors import require
 from megatron_rl.base.options import at_least
 from megatron_rl.distributed import ranks
 from megatron_rl.learner import state
+from megatron_rl.learner.named_tensors import gradients_of, set_weights
 from megatron_rl.learner.optimizer import Optimizer
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.spec import ModelSpec
@@ -21,7 +22,6 @@ from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.values import ValueHead, ValueModel
 from megatron_rl.weights import checkpoint
 from megatron_rl.weights.checkpoint import Entries, Manifest, Stateful
-from megatron_rl.weights.export import gradients_of, set_weights
 
 _PREFIX = "critic."
 _HEAD = "critic.value_head"
@@ -44,14 +44,14 @@ class CriticOptions:
 
 
 class Critic(Stateful):
-    """Its optimizer has the policy's settings, but for the learning rate."""
+    """Trains the value head and any model under it, with the policy's optimizer settings and its own learning rate."""
 
     def __init__(
         self, options: CriticOptions, a: Arguments, spec: ModelSpec, policy: Model, build_initial: Callable[[], Model]
     ) -> None:
         require(policy.fused, "critic: this model's own forward pass hides its final hidden states. Remove one.")
         self._options = options
-        self._architecture = spec
+        self._spec = spec
         self._clip = a.clip_grad
         self._steps = 0
         self._head = ValueHead(policy.config.hidden_size)
@@ -62,20 +62,24 @@ class Critic(Stateful):
             betas = (a.adam_beta1, a.adam_beta2)
             self._head_optimizer = torch.optim.Adam([self._head.weight], betas=betas, eps=a.adam_eps)
         self.optimizer: Optimizer | None = None
-        self.valuer = ValueModel(self._head)
+        self.value_model = ValueModel(self._head)
         self._parts: list[Stateful] = []
         if options.kind == "model":
             model = build_initial()
             self.optimizer = Optimizer(model, a)
-            self.valuer = ValueModel(self._head, model, self.optimizer.accumulating)
+            self.value_model = ValueModel(self._head, model, self.optimizer.accumulating)
             self._parts = [state.OptimizerState(self.optimizer, prefix=_PREFIX), state.LossScaler(self.optimizer)]
 
     @property
     def is_warming_up(self) -> bool:
+        """Whether the policy is still held fixed while the critic learns."""
         return self._steps < self._options.warmup_steps
 
     def step(self) -> dict[str, float]:
-        """The head and the model are clipped apart. If either's gradient is not finite, neither moves."""
+        """Update the critic and return its metrics. Every rank must call this.
+
+        The head and the model are clipped separately. If either has a gradient that is not finite, neither moves.
+        """
         self._steps += 1  # Every call counts, so that the warm-up ends even if the critic never has a gradient.
         weight = self._head.weight
         if not any(ranks.all_gather_object(weight.grad is not None)):
@@ -96,25 +100,27 @@ class Critic(Stateful):
         return {"critic/grad_norm": norm, "critic/skipped": float(not math.isfinite(norm))}
 
     def gradients(self) -> dict[str, Tensor]:
+        """Gather the critic's gradients, under names that start with `critic.`. Every rank must call this."""
         found = {_HEAD: self._head.gradient().cpu()}
         if self.optimizer is not None and self.optimizer.has_gradients:
-            found |= {_PREFIX + name: g for name, g in gradients_of(self.optimizer, self._architecture).items()}
+            found |= {_PREFIX + name: g for name, g in gradients_of(self.optimizer, self._spec).items()}
         return found
 
     @torch.no_grad()
     def take_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Those that are named as in `gradients`. Returns the others."""
+        """Set the weights that are named as in `gradients`, and return the others. Every rank must call this."""
         if _HEAD in weights:
             shape = self._head.weight.shape
             require(weights[_HEAD].shape == shape, f"set_weights: {_HEAD} must have shape {tuple(shape)}.")
             self._head.weight.copy_(weights[_HEAD])
-        own = {
-            key.removeprefix(_PREFIX): one for key, one in weights.items() if key.startswith(_PREFIX) and key != _HEAD
-        }
+        own = {}
+        for name, tensor in weights.items():
+            if name.startswith(_PREFIX) and name != _HEAD:
+                own[name.removeprefix(_PREFIX)] = tensor
         if own:
             require(self.optimizer, f"set_weights: a critic of kind head has only {_HEAD}. Leave out the rest.")
             assert self.optimizer is not None
-            set_weights(self.optimizer, self._architecture, own)
+            set_weights(self.optimizer, self._spec, own)
         return {name: tensor for name, tensor in weights.items() if not name.startswith(_PREFIX)}
 
     def manifest(self) -> Manifest:

@@ -1,4 +1,4 @@
-"""The gradients of the backward passes since the last update, and their one reduction over the ranks."""
+"""Accumulate gradients over the backward passes of one update, and reduce them over the ranks once."""
 
 import math
 from collections.abc import Iterator
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from megatron_rl.schedule.model import Model
 
-_COPY_ENTRIES = 2**26  # brought back from the host at a time
+_COPY_ENTRIES = 2**26  # How many numbers are copied back from the host at a time.
 
 
 class GradientBuffers:
-    """DDP's float32 buffers. Passes add to them in place, and `reduce` sums them over the ranks once.
+    """Manages DDP's float32 buffers. Passes add to them in place, and `reduce` sums them over the ranks once.
 
     With `overlaps`, a step is expected to have as many passes as the one before, and its last pass reduces during
     backward. Gradients that were reduced too early wait in host memory, since reducing them again would scale them.
@@ -27,13 +27,10 @@ class GradientBuffers:
         self._expected_passes = 1
         self._is_reduced = False
         self._on_host: list[Tensor] = []
-        model.config.finalize_model_grads_func = finalize_model_grads
-        if overlaps:
-            no_syncs = [chunk.no_sync for chunk in model.chunks]
-            model.config.no_sync_func = no_syncs if len(no_syncs) > 1 else no_syncs[0]
 
     @property
     def buffers(self) -> list[Any]:
+        """DDP's buffers of all chunks, both dense and expert-parallel."""
         return [buffer for chunk in self._model.chunks for buffer in chunk.buffers + chunk.expert_parallel_buffers]
 
     @contextmanager
@@ -76,6 +73,7 @@ class GradientBuffers:
         self._add_from_host()
 
     def spoil(self) -> None:
+        """Fill the gradients with NaN, so that the next step is skipped."""
         for buffer in self.buffers:
             buffer.grad_data.fill_(math.nan)
 
@@ -89,12 +87,13 @@ class GradientBuffers:
     @property
     def _must_reduce_each_pass(self) -> bool:
         config = self._model.config
-        # Each pass then has a divisor of its own. And a quantized layer overwrites its gradient as a pass begins.
+        # A per-token loss gives each pass its own divisor. A quantized layer overwrites its gradient as a pass begins.
         settings = ("calculate_per_token_loss", "fp8", "fp4", "use_kitchen", "quant_recipe")
         return any(getattr(config, name, None) for name in settings)
 
     @contextmanager
     def _without_reducing(self) -> Iterator[None]:
+        """Keep Megatron's schedule and DDP from reducing the gradients of the pass that runs within."""
         config = self._model.config
         before = config.finalize_model_grads_func, config.no_sync_func
         config.finalize_model_grads_func, config.no_sync_func = (lambda *_, **__: None), nullcontext
@@ -120,6 +119,7 @@ class GradientBuffers:
             chunk.zero_grad_buffer()
 
     def _add_from_host(self) -> None:
+        """Add back any gradients that were reduced earlier in this step and moved to the host."""
         for buffer, earlier in zip(self.buffers, self._on_host, strict=False):
             for part, added in zip(buffer.grad_data.split(_COPY_ENTRIES), earlier.split(_COPY_ENTRIES), strict=True):
                 part += added.to(part.device)

@@ -1,4 +1,4 @@
-"""megatron-core's DDP, optimizer and learning-rate schedule, driven one step at a time."""
+"""Drive megatron-core's DDP, optimizer and learning-rate schedule one step at a time."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from functools import cached_property
 
 import torch
 import torch.distributed as dist
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import USING_PYTORCH_OPTIMIZER, MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
@@ -21,6 +21,7 @@ from megatron_rl.models.arguments import Arguments
 from megatron_rl.schedule.model import Model
 from megatron_rl.types.tinker import AdamParams
 
+# The arguments that `OptimizerConfig` takes under the same name.
 _SAME_NAME = (
     "optimizer", "min_lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "sgd_momentum", "fp16",
     "loss_scale", "initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis",
@@ -30,7 +31,7 @@ _SAME_NAME = (
 
 @dataclass(frozen=True)
 class ShardOwner:
-    """Which of a parameter's DP replicas writes and reads it, and its state, in a checkpoint."""
+    """The one DP replica that writes and reads a parameter, and its optimizer state, in a checkpoint."""
 
     group: dist.ProcessGroup
     rank: int
@@ -41,7 +42,11 @@ class ShardOwner:
 
 
 class Optimizer:
-    """Wraps in DDP a model whose weights are already set: the float32 master weights are copied from them here."""
+    """Wraps a model's chunks in DDP, and updates the parameters that require a gradient.
+
+    The model's weights must already be set, since the float32 master weights are copied from them here. Every rank must
+    make it.
+    """
 
     def __init__(self, model: Model, a: Arguments) -> None:
         require(
@@ -78,29 +83,26 @@ class Optimizer:
         self._torch_optimizers: list[torch.optim.Optimizer] = []
         for part in self.parts:
             self._torch_optimizers += part.optimizer.sub_optimizers if self._offloads else [part.optimizer]
-            if type(part.optimizer) is torch.optim.AdamW:  # One sweep over the state, where the default takes eight.
+            if type(part.optimizer) is torch.optim.AdamW:  # Fused, it reads the state once and not eight times.
                 for group in part.optimizer.param_groups:
                     group["fused"] = True
-        self.scheduler = OptimizerParamScheduler(
-            self.megatron,
-            init_lr=a.lr_warmup_init,
-            max_lr=a.lr or 0.0,
-            min_lr=a.min_lr,
-            lr_warmup_steps=a.warmup_iters,
-            lr_decay_steps=a.decay_iters or 2**62,
-            lr_decay_style=a.lr_decay_style if a.decay_iters else "constant",
-            start_wd=a.weight_decay,
-            end_wd=a.weight_decay,
-            wd_incr_steps=1,
-            wd_incr_style="constant",
-            wsd_decay_steps=a.lr_wsd_decay_iters,
-            lr_wsd_decay_style=a.lr_wsd_decay_style,
-        )
-        config.grad_scale_func = self.megatron.scale_loss if a.fp16 else None
+        self.scheduler = _lr_scheduler(self.megatron, a)
         self._gradients = GradientBuffers(model, overlaps=a.overlap_grad_reduce)
+        self.install_callbacks()
+
+    def install_callbacks(self) -> None:
+        """Point the model's config at this optimizer's loss scale and DDP wrappers, for Megatron's schedule."""
+        config = self.model.config
+        config.grad_scale_func = self.megatron.scale_loss if self.arguments.fp16 else None
+        config.finalize_model_grads_func = finalize_model_grads
+        config.no_sync_func = None
+        if self.arguments.overlap_grad_reduce:
+            no_syncs = [chunk.no_sync for chunk in self.model.chunks]
+            config.no_sync_func = no_syncs if len(no_syncs) > 1 else no_syncs[0]
 
     @property
     def updates(self) -> int:
+        """The number of steps taken so far, not counting skipped ones."""
         return self.scheduler.num_steps
 
     @property
@@ -120,6 +122,7 @@ class Optimizer:
         return self._optimizer_of[master].state[master]
 
     def clear_state(self) -> None:
+        """Drop the moments of every weight."""
         for optimizer in self._torch_optimizers:
             optimizer.state.clear()
 
@@ -145,6 +148,10 @@ class Optimizer:
         self._gradients.forget()
 
     def step(self, lr: float | None = None, clip: float | None = None) -> dict[str, float]:
+        """Clip the gradients, update the weights unless a gradient is not finite, and return the metrics.
+
+        `lr` and `clip` replace the schedule's rate and `clip_grad` for this step. Every rank must call this.
+        """
         require(self.has_gradients, "optim_step: there are no gradients. Call forward_backward first.")
         require(lr is not None or self.arguments.lr is not None, "lr: not set. Give it to the Engine or to optim_step.")
         require(lr is None or 0 <= lr < math.inf, f"lr: must be 0 or more, got {lr}.")
@@ -157,7 +164,7 @@ class Optimizer:
         if self.arguments.fp16:
             metrics["loss_scale"] = float(self.megatron.get_loss_scale())
         self._gradients.reduce()
-        # The parts of Megatron's own step, since that would apply a non-finite bf16 or float32 gradient.
+        # Megatron's `step` is taken apart here, since it would apply a non-finite bf16 or float32 gradient.
         norm = math.inf if self.megatron.prepare_grads() else float(self.megatron.get_grad_norm())
         if math.isfinite(norm):
             if 0 < clip < norm:
@@ -177,7 +184,7 @@ class Optimizer:
             torch._foreach_mul_(gradients, factor)
 
     def step_with(self, adam: AdamParams) -> dict[str, float]:
-        """One step under these settings alone."""
+        """Take one step with Tinker's Adam settings, and then restore the run's own. Every rank must call this."""
         a = self.arguments
         require(a.optimizer == "adam", f"adam_params: the optimizer is {a.optimizer}. Pass lr=... instead.")
 
@@ -193,13 +200,16 @@ class Optimizer:
             use(a.adam_beta1, a.adam_beta2, a.adam_eps, a.weight_decay)
 
     def discard(self) -> dict[str, float]:
-        """Forget the gradients, with the metrics of a step that moved nothing."""
+        """Forget the gradients, and return the metrics of a step that changed nothing."""
         require(self.has_gradients, "optim_step: there are no gradients. Call forward_backward first.")
         self._gradients.forget()
         return {"lr": 0.0, "grad_norm": 0.0, "skipped": 0.0}
 
     def gather_gradients(self) -> None:
-        """Make every `main_grad` whole. The distributed optimizer leaves each rank only its own part reduced."""
+        """Make every `main_grad` whole and reduced. Every rank must call this.
+
+        The distributed optimizer would leave each rank with only its own part reduced.
+        """
         self._gradients.reduce()
         if not self.arguments.use_distributed_optimizer:
             return
@@ -209,38 +219,55 @@ class Optimizer:
                 own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
                 dist.all_gather_into_tensor(bucket.grad_data, own, group=group)
 
-    def masters(self) -> Iterator[tuple[Tensor, MegatronOptimizer, Tensor | None, slice]]:
-        """Each parameter; the part that owns it; this rank's master weight, if any, and its range of the flat whole."""
-        owners: dict[Tensor, tuple[MegatronOptimizer, Tensor | None, slice]] = {}
+    def masters(self) -> Iterator[tuple[Tensor, Tensor | None, slice]]:
+        """Yield each trained parameter, this rank's master weight if any, and its range in the flat parameter."""
+        if not self.is_sharded:
+            for parameter in self.owners:
+                yield parameter, getattr(parameter, "main_param", parameter), slice(None)
+            return
+        held: dict[Tensor, tuple[Tensor, slice]] = {}
         for part in self.parts:
-            if self.arguments.use_distributed_optimizer:
-                for parameter, (group, order) in part.model_param_group_index_map.items():
-                    span = part._get_model_param_range_map(parameter)["param"]  # noqa: SLF001
-                    master = part.optimizer.param_groups[group]["params"][order]
-                    if self._offloads:
-                        master = part.optimizer.param_to_inner_param[master]
-                    owners[parameter] = (part, master, slice(span.start, span.end))
-        masters = {master: part for part in self.parts for master in part.get_parameters()}
-        for parameter in self.keepers:
-            if self.arguments.use_distributed_optimizer:
-                part, master, own = owners.get(parameter, (None, None, slice(0)))
-                yield parameter, part, master, own
-            else:
-                master = getattr(parameter, "main_param", parameter)
-                yield parameter, masters[master], master, slice(None)
+            for parameter, (group, order) in part.model_param_group_index_map.items():
+                span = part._get_model_param_range_map(parameter)["param"]  # noqa: SLF001
+                master = part.optimizer.param_groups[group]["params"][order]
+                if self._offloads:
+                    master = part.optimizer.param_to_inner_param[master]
+                held[parameter] = (master, slice(span.start, span.end))
+        for parameter in self.owners:
+            yield parameter, *held.get(parameter, (None, slice(0)))
 
     @property
     def is_sharded(self) -> bool:
+        """Whether each DP rank holds only a part of the master weights and moments."""
         return self.arguments.use_distributed_optimizer
 
     @cached_property
-    def keepers(self) -> dict[Tensor, ShardOwner]:
-        """For each trained parameter, the replica that has the least to do so far."""
-        keepers = {}
+    def owners(self) -> dict[Tensor, ShardOwner]:
+        """The owner of each trained parameter, chosen so that the DP replicas have about as much to write."""
+        owners = {}
         for buffer in self._gradients.buffers:
             group = buffer.data_parallel_group
             loads = [0] * group.size()
             for parameter in buffer.param_index_map:
-                keepers[parameter] = ShardOwner(group, loads.index(min(loads)))
-                loads[keepers[parameter].rank] += parameter.numel()
-        return keepers
+                owners[parameter] = ShardOwner(group, loads.index(min(loads)))
+                loads[owners[parameter].rank] += parameter.numel()
+        return owners
+
+
+def _lr_scheduler(optimizer: MegatronOptimizer, a: Arguments) -> OptimizerParamScheduler:
+    """Make Megatron's schedule, counted in updates. Without a length, the rate stays constant after the warm-up."""
+    return OptimizerParamScheduler(
+        optimizer,
+        init_lr=a.lr_warmup_init,
+        max_lr=a.lr or 0.0,
+        min_lr=a.min_lr,
+        lr_warmup_steps=a.warmup_iters,
+        lr_decay_steps=a.decay_iters or 2**62,
+        lr_decay_style=a.lr_decay_style if a.decay_iters else "constant",
+        start_wd=a.weight_decay,
+        end_wd=a.weight_decay,
+        wd_incr_steps=1,
+        wd_incr_style="constant",
+        wsd_decay_steps=a.lr_wsd_decay_iters,
+        lr_wsd_decay_style=a.lr_wsd_decay_style,
+    )

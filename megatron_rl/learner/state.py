@@ -1,4 +1,4 @@
-"""The parts of a checkpoint. Each knows its own keys and its own entries of the manifest, in both directions."""
+"""The parts of a checkpoint. Each part writes and reads its own tensors and its own entries of the manifest."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,19 +23,19 @@ _MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
 
 @dataclass
 class Weights(Stateful):
-    """The policy, under Megatron's own keys."""
+    """The policy's weights, stored under Megatron's own keys."""
 
     model: Model
     vocab_size: int
     optimizer: Optimizer
 
     def entries(self) -> Entries:
-        """The DP replicas share the writing."""
-        keepers = self.optimizer.keepers
+        """Describe the weights so that each DP replica writes those that it owns."""
+        owners = self.optimizer.owners
         weights = [weight for weight, _ in checkpoint.described(self.model)]
-        kept = {weight: weight.detach() for weight in weights if weight in keepers and keepers[weight].is_me}
-        rest = {weight: weight.detach() for weight in weights if weight not in keepers}
-        entries = checkpoint.as_sole_replica(checkpoint.sharded(self.model, "", kept))
+        owned = {weight: weight.detach() for weight in weights if weight in owners and owners[weight].is_me}
+        rest = {weight: weight.detach() for weight in weights if weight not in owners}
+        entries = checkpoint.as_sole_replica(checkpoint.sharded(self.model, "", owned))
         return entries | checkpoint.sharded(self.model, "", rest) | checkpoint.extra_states(self.model)
 
     def check(self, directory: Path, manifest: Manifest) -> None:
@@ -47,7 +47,7 @@ class Weights(Stateful):
 
 @dataclass
 class PassthroughMTPWeights(Stateful):
-    """The MTP layers of the checkpoint in `load`. They are never built, and pass into each of ours as they were."""
+    """Copies the MTP layers of the checkpoint in `load` into each new checkpoint. They are never built or trained."""
 
     source: str | None
 
@@ -69,7 +69,7 @@ class PassthroughMTPWeights(Stateful):
 
 @dataclass
 class OptimizerState(Stateful):
-    """Moments, master weights and the count of updates. It is loaded after the weights."""
+    """The optimizer's moments, master weights and count of updates. They must be loaded after the weights."""
 
     optimizer: Optimizer
     prefix: str = ""
@@ -82,13 +82,19 @@ class OptimizerState(Stateful):
         return {"optimizer": name, "optimizer_state": kinds, "updates": self.optimizer.updates}
 
     def entries(self) -> Entries:
-        return {key: entry for kind in self.manifest()["optimizer_state"] for key, entry in self._of(kind).items()}
+        entries: Entries = {}
+        for kind in self.manifest()["optimizer_state"]:
+            entries |= self._gather(kind)
+        return entries
 
-    def _of(self, kind: str) -> Entries:
-        """One kind of state, whole for each parameter that this rank keeps. Sharded state is gathered onto its host."""
+    def _gather(self, kind: str) -> Entries:
+        """Describe one kind of state, whole, for each parameter that this rank owns. Every rank must call this.
+
+        Sharded state is first gathered onto its owner's host.
+        """
         tensors = {}
-        for parameter, _, master, own in self.optimizer.masters():
-            keeper = self.optimizer.keepers[parameter]
+        for parameter, master, own in self.optimizer.masters():
+            owner = self.optimizer.owners[parameter]
             state = None
             if master is not None:
                 state = master.detach() if kind == _MASTER else self.optimizer.state_of(master).get(kind)
@@ -97,9 +103,9 @@ class OptimizerState(Stateful):
                 if state is not None:
                     whole.view(-1)[own] = state.flatten()
                 if self.optimizer.is_sharded:
-                    dist.reduce(whole, group_dst=keeper.rank, group=keeper.group)
-                state = whole.cpu() if keeper.is_me else whole
-            if keeper.is_me:
+                    dist.reduce(whole, group_dst=owner.rank, group=owner.group)
+                state = whole.cpu() if owner.is_me else whole
+            if owner.is_me:
                 tensors[parameter] = state
         return self._entries(kind, tensors)
 
@@ -120,15 +126,15 @@ class OptimizerState(Stateful):
         optimizer.megatron.reload_model_params()
         optimizer.clear_state()
         for kind in manifest["optimizer_state"]:
-            kept = [parameter for parameter, keeper in optimizer.keepers.items() if keeper.is_me]
-            tensors = {p: torch.zeros(p.shape, dtype=torch.float32, device="cpu") for p in kept}
+            owned = [parameter for parameter, owner in optimizer.owners.items() if owner.is_me]
+            tensors = {p: torch.zeros(p.shape, dtype=torch.float32, device="cpu") for p in owned}
             checkpoint.load(directory, self._entries(kind, tensors), "load_state")
-            for parameter, _, master, own in optimizer.masters():
-                keeper = optimizer.keepers[parameter]
+            for parameter, master, own in optimizer.masters():
+                owner = optimizer.owners[parameter]
                 whole = torch.empty_like(parameter, dtype=torch.float32)
-                if keeper.is_me:
+                if owner.is_me:
                     whole.copy_(tensors.pop(parameter))
-                dist.broadcast(whole, group_src=keeper.rank, group=keeper.group)
+                dist.broadcast(whole, group_src=owner.rank, group=owner.group)
                 if master is None:
                     continue
                 values = whole.view(-1)[own].view_as(master).to(master.device, copy=True)
@@ -140,7 +146,7 @@ class OptimizerState(Stateful):
 
 
 class LossScaler(Stateful):
-    """fp16's dynamic loss scale, if there is one."""
+    """The dynamic loss scale of an fp16 run. Other runs store None."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         is_dynamic = optimizer.arguments.fp16 and not optimizer.arguments.loss_scale
@@ -158,16 +164,17 @@ class LossScaler(Stateful):
 
 
 class Reference(Stateful):
-    """The weights that training began from. They are held only once something needs them."""
+    """The reference model, which has the weights that training began from. It is built only once it is needed."""
 
     def __init__(self, initial: Callable[[], Model], blank: Callable[[], Model], base: Model | None = None) -> None:
-        """Under adapters, `base` serves, which shares the policy's frozen weights, so there are none to store."""
+        """With adapters, pass `base`: it runs on the policy's frozen weights, so nothing is built or stored."""
         self._base = base
         self._initial = initial
         self._blank = blank
         self._model: Model | None = None
 
     def model(self) -> Model:
+        """Return the reference, and build it on first use. Every rank must call this."""
         if self._base is not None:
             return self._base
         self._model = self._model or self._initial().frozen()

@@ -1,4 +1,4 @@
-"""Which teacher to distil from, whether it fits the student, and the moving average."""
+"""The teachers to distil from: their options, whether they fit the student, and the moving average."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -58,7 +58,7 @@ class FrozenTeacher:
 def frozen_teachers(
     teacher: TeacherOptions | None, teachers: Mapping[str, NamedTeacher] | None
 ) -> dict[str | None, str]:
-    """Each one's `hf_model`, by name. One that teaches every sample has none."""
+    """Return each frozen teacher's `hf_model` by name. A single teacher for all samples is under None."""
     require(not (teacher and teachers), "teachers: `teacher` is set too. Keep one of the two.")
     if teacher and teacher.hf_model:
         return {None: teacher.hf_model}
@@ -79,7 +79,7 @@ def teacher_key(name: str | None) -> str:
 
 
 def check_teacher_fits(a: Arguments, student: ModelSpec, teacher: FrozenTeacher, where: str) -> int:
-    """Refuse a teacher that doesn't fit the layout or the student's tokenizer. Return how many ids the two both have."""
+    """Refuse a teacher that doesn't fit the layout or the student's tokenizer. Return how many ids both have."""
     shape = teacher.spec.shape
     parallelism.check_shards(a, shape, "the teacher")
     stages = a.pipeline_model_parallel_size * (parallelism.virtual_stages(a, student.shape) or 1)
@@ -101,7 +101,7 @@ def check_teacher_fits(a: Arguments, student: ModelSpec, teacher: FrozenTeacher,
 
 
 class MovingAverage(Stateful):
-    """The `ema` teacher, if there is one. The average is in float32: in bf16, a small `tau` would round updates away."""
+    """The `ema` teacher, if there is one. It averages in float32: in bf16, a small `tau` would round updates away."""
 
     def __init__(self, options: TeacherOptions | None, build_initial: Callable[[], Model]) -> None:
         self.model = build_initial().frozen() if options and options.kind == "ema" else None
@@ -110,6 +110,7 @@ class MovingAverage(Stateful):
 
     @torch.no_grad()
     def follow(self, student: Model) -> None:
+        """Move the average towards the student by `tau`. Every rank must call this."""
         if self.model is not None:
             for master, target in zip(self._masters.values(), student.parameters(), strict=True):
                 master.lerp_(target.float(), self._tau)
@@ -129,17 +130,19 @@ class MovingAverage(Stateful):
 
     @torch.no_grad()
     def _publish(self) -> None:
+        """Copy the float32 average into the model that teaches."""
         for parameter, master in self._masters.items():
             parameter.copy_(master)
 
 
-def build_teachers(
+def teacher_mixtures(
     options: TeacherOptions | None,
     frozen: Mapping[str | None, Model],
     student: Model,
     reference: Reference,
     average: MovingAverage,
 ) -> Teachers:
+    """Give each teacher as the models whose logits it mixes, with their weights in the mixture."""
     if average.model is not None:
         return {None: [(1.0, average.model)]}
     if options is not None and options.kind == "trust_region":

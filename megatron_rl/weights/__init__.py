@@ -1,1 +1,6 @@
-"""TODO"""
+"""Moves tensors between files and the ranks' shards.
+
+shards.py says which slices of which whole tensors each rank holds. load.py fills shards from a `WeightReader`, and
+gather.py puts them together again for export.py. checkpoint.py reads and writes Megatron's own format. Nothing here
+knows of optimizers or training. This folder may use models/, text/, schedule/ and the folders below those.
+"""

@@ -1,4 +1,4 @@
-"""megatron-core distributed checkpoints: weights, optimizer state and companion models, under any layout.
+"""Save and load megatron-core distributed checkpoints: weights, optimizer state and other models, under any layout.
 
 Every tensor is stored in the shape of the weight that it belongs to, under Megatron's key for that weight behind a
 prefix. So nothing depends on the layout, the kind of optimizer sharding, or the version of megatron-core.
@@ -40,23 +40,24 @@ _EXTRA_STATE = "_extra_state"  # In a grouped GEMM, the number of the expert fol
 
 
 class Stateful:
-    """One part of a checkpoint. A part defines those of these methods that it needs."""
+    """One part of a checkpoint. A subclass overrides only the methods that it needs."""
 
     def entries(self) -> Entries:
-        """Its tensors. Collective."""
+        """Describe this rank's shards of the part's tensors. Every rank must call this."""
         return {}
 
     def manifest(self) -> Manifest:
+        """Return the part's entries for the checkpoint's JSON manifest."""
         return {}
 
     def write(self, directory: Path) -> None:
-        """Files of its own, on the first rank alone."""
+        """Write any files of the part's own. Only the first rank calls this."""
 
     def check(self, directory: Path, manifest: Manifest) -> None:
-        """Refuse a checkpoint before any part has changed."""
+        """Refuse a checkpoint that doesn't fit. All parts are checked before any is loaded."""
 
     def load(self, directory: Path, manifest: Manifest) -> None:
-        """Collective."""
+        """Restore the part from a checkpoint. Every rank must call this."""
 
 
 def newest_in(folder: Path) -> Path:
@@ -85,6 +86,7 @@ def find_checkpoint(path: str | Path, where: str) -> Path:
 
 
 def read_manifest(directory: Path) -> Manifest:
+    """Read a checkpoint's manifest, migrated to the current format."""
     try:
         manifest = json.loads((directory / MANIFEST).read_text())
     except (OSError, ValueError) as error:
@@ -103,7 +105,7 @@ def _described(model: Model, *, by_layer: bool = False) -> Iterator[tuple[str, E
 
 
 def described(model: Model) -> list[tuple[Tensor, Entry]]:
-    """Each parameter and stored buffer, with Megatron's description of it."""
+    """Pair each parameter and stored buffer with Megatron's description of its shard."""
     entries = sharded(model).values()
     held = {
         tensor.data_ptr(): tensor
@@ -116,7 +118,11 @@ def described(model: Model) -> list[tuple[Tensor, Entry]]:
 def sharded(
     model: Model, prefix: str = "", tensors: Mapping[Tensor, Tensor] | None = None, *, by_layer: bool = False
 ) -> Entries:
-    """Megatron's description of each weight's shard. With `tensors`, of those weights alone, each holding its entry."""
+    """Describe this rank's shard of each weight, under Megatron's key behind `prefix`.
+
+    With `tensors`, only the weights among its keys are described, and each entry holds the mapped tensor as its data.
+    `by_layer` gives each layer its own keys, where Megatron would stack the layers.
+    """
     given = {weight.data_ptr(): tensor for weight, tensor in (tensors or {}).items()}
     entries = {}
     for name, entry in _described(model, by_layer=by_layer):
@@ -129,12 +135,12 @@ def sharded(
 
 
 def extra_states(model: Model) -> Entries:
-    """We never read these, but Megatron's own loader insists on them."""
+    """Describe the modules' extra states. Nothing here reads them, but Megatron's own loader insists on them."""
     return {name: entry for name, entry in _described(model) if _EXTRA_STATE in name}
 
 
 def empty_objects(directory: Path, prefix: str) -> Entries:
-    """An empty extra state for each that a checkpoint has under `prefix`."""
+    """Make an empty extra state for each one that a checkpoint has under `prefix`."""
     objects = {}
     for name in torch_dist.read_metadata(directory).state_dict_metadata:
         if found := re.fullmatch(rf"({re.escape(prefix)}.*_extra_state)/shard_([\d.]+)_([\d.]+)", name):
@@ -144,12 +150,15 @@ def empty_objects(directory: Path, prefix: str) -> Entries:
 
 
 def as_sole_replica(entries: Entries) -> Entries:
-    """For entries that this rank alone, of its DP replicas, writes or reads."""
+    """Mark entries that this rank writes or reads for all of its DP replicas."""
     return {name: replace(entry, replica_id=(*entry.replica_id[:-1], 0)) for name, entry in entries.items()}
 
 
 def save(directory: Path, parts: Sequence[Stateful], extra: Callable[[Path], None] | None = None) -> None:
-    """Written beside `directory` and then renamed, so that a checkpoint is whole or absent."""
+    """Write the parts to a new folder. Every rank must call this.
+
+    The folder is written beside `directory` and then renamed, so that a checkpoint is whole or absent.
+    """
     staging = Staged(directory)
     manifest: Manifest = {"format_version": migrations.FORMAT_VERSION}
     entries: Entries = {}
@@ -181,6 +190,7 @@ def save(directory: Path, parts: Sequence[Stateful], extra: Callable[[Path], Non
 
 
 def restore(directory: Path, parts: Sequence[Stateful]) -> None:
+    """Check that a checkpoint fits all of the parts, and then load each. Every rank must call this."""
     manifest = read_manifest(directory)
     for part in parts:
         part.check(directory, manifest)
@@ -190,33 +200,32 @@ def restore(directory: Path, parts: Sequence[Stateful]) -> None:
 
 @torch.no_grad()
 def load(directory: Path, entries: Entries, where: str) -> None:
-    """Fill the tensors of `entries`, once the checkpoint is known to fit them."""
+    """Fill the tensors of `entries`, once the checkpoint is known to fit them. Every rank must call this."""
     stored = torch_dist.stored_shapes(directory)
     entries = {name: _under_stored_key(entry, stored) for name, entry in entries.items()}
-
-    def check() -> None:
+    with ranks.all_ranks_raise():
         for entry in entries.values():
             for part in parts(entry):
-                require(
-                    part.key in stored, f"{where}: {directory} has no {part.key}. Describe the model that it holds."
-                )
-                free = int(part.allow_shape_mismatch)  # The vocabulary's padding follows the layout.
-                require(
-                    stored[part.key][free:] == tuple(part.global_shape)[free:],
-                    f"{where}: {part.key} has shape {stored[part.key]} in {directory}, but {part.global_shape} in this "
-                    "model. Describe the model that it holds.",
-                )
-
-    with ranks.all_ranks_raise():
-        check()
+                _check_stored(part, stored, directory, where)
     targets = {name: entry.data for name, entry in entries.items()}
     loaded = torch_dist.load(directory, entries)
     for name, target in targets.items():
         target.copy_(loaded[name])
 
 
+def _check_stored(part: ShardedTensor, stored: Mapping[str, tuple[int, ...]], directory: Path, where: str) -> None:
+    """Refuse a checkpoint that lacks this tensor, or has it in another shape."""
+    require(part.key in stored, f"{where}: {directory} has no {part.key}. Describe the model that it holds.")
+    first_axis = int(part.allow_shape_mismatch)  # The vocabulary's padding follows the layout.
+    require(
+        stored[part.key][first_axis:] == tuple(part.global_shape)[first_axis:],
+        f"{where}: {part.key} has shape {stored[part.key]} in {directory}, but {part.global_shape} in this "
+        "model. Describe the model that it holds.",
+    )
+
+
 def load_model(directory: Path, model: Model, vocab_size: int, where: str) -> None:
-    """Weights alone, from any megatron-core checkpoint of the same architecture."""
+    """Load only the weights, from any megatron-core checkpoint of the same architecture. Every rank must call this."""
     stored = torch_dist.stored_shapes(directory)
     require(
         not any(key.startswith("lora.") for key in stored),
@@ -233,7 +242,7 @@ def load_model(directory: Path, model: Model, vocab_size: int, where: str) -> No
 
 
 def _under_stored_key(entry: Entry, stored: Container[str]) -> Entry:
-    """A norm is filed under its own name, or under that of the layer into which Transformer Engine fuses it."""
+    """Give an entry the key that the checkpoint uses. Transformer Engine files a norm under the layer after it."""
     for alone, fused in FUSED_NORMS:
         for other in (entry.key.replace(alone, fused), entry.key.replace(fused, alone)):
             if entry.key not in stored and other in stored:
@@ -242,5 +251,6 @@ def _under_stored_key(entry: Entry, stored: Container[str]) -> Entry:
 
 
 def parts(entry: Entry) -> list[ShardedTensor]:
+    """List the sharded tensors that an entry is stored as. A fused weight may have several."""
     built = entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
     return list(built.values() if isinstance(built, dict) else built)

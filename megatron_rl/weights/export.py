@@ -1,4 +1,4 @@
-"""A sharded model -> a Hugging Face folder, or a transformers model in memory."""
+"""Write a sharded model as a Hugging Face folder, and make blank transformers models to copy it into."""
 
 import copy
 import json
@@ -14,52 +14,56 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.initialization import no_init_weights
 
-from megatron_rl.base.errors import InputError, require, warn
+from megatron_rl.base.errors import InputError, warn
 from megatron_rl.base.files import Staged, require_unused
 from megatron_rl.distributed import ranks
-from megatron_rl.learner.optimizer import Optimizer
 from megatron_rl.models.spec import ModelSpec, Twin
 from megatron_rl.weights.gather import WeightGatherer
 from megatron_rl.weights.hf_reader import SafetensorsReader, tied_names
-from megatron_rl.weights.load import MappingReader, load_weights
-from megatron_rl.weights.shards import Shard, shards_of
+from megatron_rl.weights.shards import Shard
 
 _FILE_BYTES = 5 * 2**30
 _SMALLEST_FILE_BYTES = 2**29
 
 
 class Export:
-    """A model's tensors as its source folder stores them. Those that it has no use for, such as MTP's, are kept."""
+    """Writes a model's tensors in the form that its source folder has. Every rank must make it.
 
-    def __init__(self, shards: Sequence[Shard], architecture: ModelSpec, source: str | None) -> None:
-        twin = architecture.require_hf_config("export")
+    Tensors of the source that the model has no use for, such as MTP layers, are copied as they are.
+    """
+
+    def __init__(self, shards: Sequence[Shard], spec: ModelSpec, source: str | None) -> None:
+        twin = spec.require_hf_config("export")
         self._has_vision_model = twin.has_vision_model
-        self._stored, problem = None, None
+        self._source, problem = None, None
         if source is not None:
             try:
-                self._stored = SafetensorsReader(source, twin.family)
-                self._stored.check()
+                self._source = SafetensorsReader(source, twin.family)
+                self._source.check()
             except InputError as error:  # With `load`, hf_model need hold no weights.
                 problem = str(error)
         self._source_problem = next(filter(None, ranks.all_gather_object(problem)), None)
         if self._source_problem:
-            self._stored = None
-        layout = self._stored.shapes if self._stored else file_layout(twin)
+            self._source = None
+        layout = self._source.shapes if self._source else file_layout(twin)
         shards = [self._in_stored_precision(shard) for shard in shards]
         self.tensors = WeightGatherer(shards, layout=layout, views=twin.family.views)
-        self._kept: list[str] = []
-        if self._stored:
-            stale_head = self._stored.homes.get(tied_names(twin.family)[1])  # a copy of a tied embedding
-            self._kept = sorted(layout.keys() - self.tensors.specs.keys() - {stale_head})
+        self._untrained: list[str] = []
+        if self._source:
+            stale_head = self._source.homes.get(tied_names(twin.family)[1])  # a copy of a tied embedding
+            self._untrained = sorted(layout.keys() - self.tensors.specs.keys() - {stale_head})
 
     def _in_stored_precision(self, shard: Shard) -> Shard:
-        """Give a weight that a 16-bit run keeps in float32 its source's type, which vLLM's sparse updates expect."""
-        if self._stored and getattr(shard.weight, "keep_in_fp32", False) and shard.whole_dtype is None:
-            return replace(shard, whole_dtype=self._stored.read(shard.pieces[0].name).dtype)
+        """Give a weight that a 16-bit batch keeps in float32 its source's type, which vLLM's sparse updates expect."""
+        if self._source and getattr(shard.weight, "keep_in_fp32", False) and shard.whole_dtype is None:
+            return replace(shard, whole_dtype=self._source.read(shard.pieces[0].name).dtype)
         return shard
 
-    def write(self, directory: Path, describe: Callable[[Path], object]) -> None:
-        """Collective. Every rank that sees the folder writes files of its own, and the folder is whole or absent."""
+    def write(self, directory: Path, write_assets: Callable[[Path], object]) -> None:
+        """Write the folder, whole or not at all. Every rank must call this.
+
+        Each rank that sees the folder writes some of the files. The first rank calls `write_assets` to add the rest.
+        """
         if self._source_problem and self._has_vision_model:
             raise ranks.SharedError(f"The export needs its vision model from hf_model. {self._source_problem}")
         if self._source_problem and ranks.is_first():
@@ -75,20 +79,20 @@ class Export:
             writers = [rank for rank, sees in enumerate(ranks.all_gather_object(staging.path.is_dir())) if sees]
             total = sum(map(self.tensors.nbytes, self.tensors.specs))
             limit = min(_FILE_BYTES, max(_SMALLEST_FILE_BYTES, -(-total // len(writers))))
-            runs = self.tensors.in_runs(list(self.tensors.specs), limit)
-            names = [f"model-{number + 1:05}-of-{len(runs):05}.safetensors" for number in range(len(runs))]
-            files = dict(zip(names if len(runs) > 1 else ["model.safetensors"], runs, strict=True))
+            batches = self.tensors.split_by_size(list(self.tensors.specs), limit)
+            names = [f"model-{number + 1:05}-of-{len(batches):05}.safetensors" for number in range(len(batches))]
+            files = dict(zip(names if len(batches) > 1 else ["model.safetensors"], batches, strict=True))
             with ranks.all_ranks_raise():
                 own_sizes = self._write_files(staging.path, files, writers)
             sizes = ranks.all_gather_object(own_sizes)
 
             def commit() -> None:
                 if len(files) > 1:
-                    places = {name: file for file, run in files.items() for name in run}
-                    places |= dict.fromkeys(self._kept, names[-1])
+                    places = {name: file for file, batch in files.items() for name in batch}
+                    places |= dict.fromkeys(self._untrained, names[-1])
                     index = {"metadata": {"total_size": sum(sizes)}, "weight_map": places}
                     (staging.path / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-                describe(staging.path)
+                write_assets(staging.path)
                 staging.commit()
 
             ranks.on_first_rank(commit)
@@ -97,8 +101,9 @@ class Export:
                 staging.discard()
 
     def _write_files(self, directory: Path, files: Mapping[str, list[str]], writers: list[int]) -> int:
+        """Receive and write this rank's files, and return their size in bytes. Every rank must call this."""
         owners = {file: writers[number % len(writers)] for number, file in enumerate(files)}
-        buckets = self.tensors.gather_buckets({name: owners[file] for file, run in files.items() for name in run})
+        buckets = self.tensors.gather_buckets({name: owners[file] for file, batch in files.items() for name in batch})
         waiting = [file for file in files if owners[file] == dist.get_rank()]
         held: dict[str, Tensor] = {}
         written = 0
@@ -108,8 +113,8 @@ class Export:
                 while waiting and files[waiting[0]][-1] in held:
                     file = waiting.pop(0)
                     tensors = {name: held.pop(name) for name in files[file]}
-                    if self._stored and file == list(files)[-1]:
-                        tensors |= {name: self._stored.tensor(name) for name in self._kept}
+                    if self._source and file == list(files)[-1]:
+                        tensors |= {name: self._source.tensor(name) for name in self._untrained}
                     write_tensors(directory / file, tensors)
                     written += sum(tensor.nbytes for tensor in tensors.values())
         finally:
@@ -118,14 +123,8 @@ class Export:
         return written
 
 
-def whole_gradients(shards: Sequence[Shard], architecture: ModelSpec) -> WeightGatherer:
-    if architecture.twin is None:
-        return WeightGatherer(shards, of_gradients=True)
-    twin = architecture.twin
-    return WeightGatherer(shards, layout=file_layout(twin), views=twin.family.views, of_gradients=True)
-
-
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Write one safetensors file that others can read if they can read its folder."""
     try:
         save_file(tensors, path, metadata={"format": "pt"})
     except safetensors.SafetensorError as error:
@@ -134,7 +133,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def file_layout(twin: Twin) -> dict[str, tuple[int, ...]]:
-    """The tensors that transformers would save, where they are not plain ones."""
+    """Give the shapes of the tensors that transformers would save, or nothing if it saves plain tensors."""
     if twin.family.stores_plain_tensors:
         return {}
     model = blank_model(twin, torch.float32, torch.device("meta"))
@@ -142,7 +141,7 @@ def file_layout(twin: Twin) -> dict[str, tuple[int, ...]]:
 
 
 def blank_model(twin: Twin, dtype: torch.dtype, device: torch.device) -> transformers.PreTrainedModel:
-    """A transformers model whose weights are not yet set."""
+    """Build a transformers model whose weights are not yet set."""
     with no_init_weights(), device:
         model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(twin.config), dtype=dtype)
     model.tie_weights()
@@ -150,21 +149,3 @@ def blank_model(twin: Twin, dtype: torch.dtype, device: torch.device) -> transfo
         if name.endswith(("linear_attn.A_log", "linear_attn.norm.weight")):  # as the trained model holds them
             parameter.data = parameter.data.float()
     return model.eval()
-
-
-def gradients_of(optimizer: Optimizer, architecture: ModelSpec) -> dict[str, Tensor]:
-    """Those of its model, whole, unscaled and on every rank's host."""
-    optimizer.gather_gradients()
-    scale = optimizer.megatron.get_loss_scale()
-    gradients = whole_gradients(list(shards_of(optimizer.model, architecture)), architecture)
-    return {name: (tensor / scale).cpu() for name, tensor in gradients.all_gather()}
-
-
-def set_weights(optimizer: Optimizer, architecture: ModelSpec, weights: Mapping[str, Tensor]) -> None:
-    """All of its model's, from whole tensors that are named like its gradients."""
-    shards = list(shards_of(optimizer.model, architecture))
-    plain = architecture.twin.family.plain(weights) if architecture.twin else weights
-    for name, (shape, _) in WeightGatherer(shards).specs.items():
-        require(name in plain and plain[name].shape == shape, f"set_weights: there is no {name} of shape {shape}.")
-    load_weights(shards, MappingReader(plain))
-    optimizer.megatron.reload_model_params()

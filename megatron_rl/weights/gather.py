@@ -1,4 +1,4 @@
-"""Whole tensors out of all ranks' shards."""
+"""Put whole tensors together from all ranks' shards."""
 
 import itertools
 import math
@@ -16,9 +16,10 @@ BUCKET_BYTES = 2**30
 
 
 class WeightGatherer:
-    """Moves pieces from the ranks that hold them to the rank that wants them: one all-to-all for each bucket.
+    """Moves pieces from the ranks that hold them to the rank that wants them, in one all-to-all for each bucket.
 
-    With `layout`, the whole tensors are those of a weight file, of which `views` gives the plain ones within.
+    Every rank must make it. `specs` then has each whole tensor's shape and type. With `layout`, the whole tensors are
+    those of a weight file, and `views` gives the plain tensors within each.
     """
 
     def __init__(
@@ -33,11 +34,9 @@ class WeightGatherer:
         self._of_gradients = of_gradients
         main = [shard for shard in shards if shard.is_main and (shard.weight.requires_grad or not of_gradients)]
         self._mine = {piece: shard for shard in main for piece in shard.pieces}
-        homes = {
-            part: name
-            for name, size in (layout or {}).items()
-            for part in views(name, torch.empty(size, device="meta"))
-        }
+        homes = {}  # For each plain tensor, the file's tensor that holds it.
+        for name, shape in (layout or {}).items():
+            homes |= dict.fromkeys(views(name, torch.empty(shape, device="meta")), name)
         self.specs: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         self._pieces: dict[str, list[tuple[int, TensorSlice]]] = {}  # with the rank that sends each
         for rank, held in enumerate(ranks.all_gather_object([(piece, self._dtype(piece)) for piece in self._mine])):
@@ -52,18 +51,21 @@ class WeightGatherer:
         return math.prod(shape) * dtype.itemsize
 
     def gather_buckets(self, receivers: Mapping[str, int]) -> Iterator[dict[str, Tensor]]:
-        """This rank's part of each bucket. Every rank must iterate to the end."""
+        """Send each named tensor to its receiver, and yield what this rank gets of each bucket.
+
+        Every rank must iterate to the end.
+        """
         queues: dict[int, list[str]] = {}
         for name, rank in receivers.items():
             queues.setdefault(rank, []).append(name)
         # The receivers take turns, so that each bucket keeps all of them busy.
         names = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*queues.values())))
-        for bucket in self.in_runs(list(names), BUCKET_BYTES):
+        for bucket in self.split_by_size(list(names), BUCKET_BYTES):
             yield self._exchange({name: receivers[name] for name in bucket})
 
     def all_gather(self) -> Iterator[tuple[str, Tensor]]:
-        """All tensors on every rank. Every rank must iterate to the end."""
-        for names in self.in_runs(list(self.specs), BUCKET_BYTES):
+        """Yield every whole tensor with its name, on every rank. Every rank must iterate to the end."""
+        for names in self.split_by_size(list(self.specs), BUCKET_BYTES):
             bucket = self._exchange(dict.fromkeys(names, 0))
             for name in names:
                 whole = bucket.pop(name) if ranks.is_first() else self._empty(name)
@@ -71,17 +73,17 @@ class WeightGatherer:
                     dist.broadcast(whole, src=0)
                 yield name, whole
 
-    def in_runs(self, names: Sequence[str], limit: int) -> list[list[str]]:
-        """Runs of up to `limit` bytes. A larger tensor stands alone."""
-        runs: list[list[str]] = []
+    def split_by_size(self, names: Sequence[str], limit: int) -> list[list[str]]:
+        """Split the names, in order, into batches of up to `limit` bytes. A larger tensor is a batch by itself."""
+        batches: list[list[str]] = []
         held = 0
         for name in names:
-            if not runs or held + self.nbytes(name) > limit:
-                runs.append([])
+            if not batches or held + self.nbytes(name) > limit:
+                batches.append([])
                 held = 0
-            runs[-1].append(name)
+            batches[-1].append(name)
             held += self.nbytes(name)
-        return runs
+        return batches
 
     def _empty(self, name: str) -> Tensor:
         shape, dtype = self.specs[name]
@@ -96,6 +98,7 @@ class WeightGatherer:
         return piece.of_shard(vars(shard.weight)["main_grad"]) if self._of_gradients else shard.values(piece)
 
     def _exchange(self, receivers: Mapping[str, int]) -> dict[str, Tensor]:
+        """Move one bucket, and return the whole tensors that this rank receives. Every rank must call this."""
         me, size = dist.get_rank(), dist.get_world_size()
         wholes = {name: self._empty(name) for name, rank in receivers.items() if rank == me}
         outgoing: list[list[Tensor]] = [[] for _ in range(size)]
@@ -110,7 +113,8 @@ class WeightGatherer:
                 elif receiver == me:
                     incoming[sender].append(views[piece.name][piece.of_whole()])
         if size > 1:
-            sent, received = ([sum(part.nbytes for part in parts) for parts in side] for side in (outgoing, incoming))
+            sent = [sum(part.nbytes for part in parts) for parts in outgoing]
+            received = [sum(part.nbytes for part in parts) for parts in incoming]
             arrived = torch.empty(sum(received), dtype=torch.uint8, device=ranks.device())
             dist.all_to_all_single(arrived, torch.cat([arrived[:0], *itertools.chain(*outgoing)]), received, sent)
             places = list(itertools.chain(*incoming))

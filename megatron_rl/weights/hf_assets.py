@@ -1,4 +1,4 @@
-"""All of a Hugging Face folder but its weights: the source's own files, changed only where they must be."""
+"""The files of a Hugging Face folder other than its weights: the source's own, changed only where they must be."""
 
 import json
 import re
@@ -34,15 +34,15 @@ _TOKENIZER_FILE = re.compile(
 
 @dataclass
 class HFAssets(Stateful):
-    """A checkpoint holds it, so that `export` needs nothing else."""
+    """A model's config, tokenizer and license files. A checkpoint holds them, so that `export` needs nothing else."""
 
     arguments: Arguments
-    architecture: ModelSpec
+    spec: ModelSpec
     _files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)  # on the first rank
 
     def __post_init__(self) -> None:
         """Read the source's files now, so that no save depends on the hub or on a folder. Every rank must call this."""
-        if self.architecture.twin is not None:
+        if self.spec.twin is not None:
             ranks.on_first_rank(self._read_sources)
 
     def _read_sources(self) -> None:
@@ -65,17 +65,18 @@ class HFAssets(Stateful):
         return source
 
     def write(self, directory: Path) -> None:
-        if self.architecture.twin is not None:
+        if self.spec.twin is not None:
             self.write_in(directory / "hugging_face")
 
     def manifest(self) -> Manifest:
-        """`export` takes from there the form of the weight files, and the tensors that we have no use for."""
+        """Record the source folder, from which `export` takes the form of the weight files and untrained tensors."""
         source = self.arguments.hf_model
         is_local = source and Path(source).expanduser().exists()
         return {"hf_model": str(Path(source).expanduser().resolve()) if source and is_local else source}
 
     def write_in(self, directory: Path) -> None:
-        a, config = self.arguments, self.architecture.require_hf_config("export").config
+        """Write the files into a folder, with the config corrected for this run's precision and tying."""
+        a, config = self.arguments, self.spec.require_hf_config("export").config
         tokenizer = _loadable_tokenizer(a)
         _write_files(directory, self._files)
         if not a.hf_model:
@@ -92,19 +93,19 @@ class HFAssets(Stateful):
                 stored["tie_word_embeddings"] = config.tie_word_embeddings
             if tokenizer is not None and config.eos_token_id is None:
                 stored["eos_token_id"] = tokenizer.eos_token_id
-        complete(directory, self.architecture, tokenizer)
+        _add_compatibility(directory, self.spec, tokenizer)
 
 
-def copy_assets(source: Path, directory: Path, architecture: ModelSpec) -> None:
-    """Copy a checkpoint's description into an export. An older checkpoint's may hold too much, or be incomplete."""
+def copy_assets(source: Path, directory: Path, spec: ModelSpec) -> None:
+    """Copy a checkpoint's assets into an export. An older checkpoint may hold too many files, or incomplete ones."""
     for pattern in (_MODEL_FILE, _TOKENIZER_FILE):
         _write_files(directory, _read_files(str(source), str(source), pattern))
-    complete(directory, architecture, _loadable_tokenizer(Arguments(hf_model=str(source))))
+    _add_compatibility(directory, spec, _loadable_tokenizer(Arguments(hf_model=str(source))))
 
 
-def complete(directory: Path, architecture: ModelSpec, tokenizer: Tokenizer | None) -> None:
+def _add_compatibility(directory: Path, spec: ModelSpec, tokenizer: Tokenizer | None) -> None:
     """Add what other programs need: the older spellings of transformers 4, and the tokens at which to stop."""
-    config = architecture.require_hf_config("export").config
+    config = spec.require_hf_config("export").config
     with _edited(directory / "config.json") as stored:
         if "rope_parameters" in stored:
             scaling = dict(config.rope_parameters)
@@ -131,7 +132,7 @@ def complete(directory: Path, architecture: ModelSpec, tokenizer: Tokenizer | No
 
 @contextmanager
 def _edited(path: Path) -> Iterator[dict[str, Any]]:
-    """A file that needs no change keeps its bytes, or stays absent."""
+    """Yield a JSON file's values for editing. If they don't change, the file keeps its bytes or stays absent."""
     text = path.read_text(encoding="utf-8") if path.is_file() else "{}"
     values = json.loads(text)
     yield values

@@ -1,4 +1,8 @@
-"""The tensors in a Hugging Face folder's weight files."""
+"""Read the tensors in a Hugging Face folder's weight files.
+
+A stored tensor is one as the files have it. A plain tensor is the weight or bias of one module, with rows for its
+outputs. Most families store plain tensors; others fuse, stack or transpose them.
+"""
 
 import functools
 import re
@@ -25,7 +29,7 @@ _UNUSED = re.compile(
 
 
 class SafetensorsReader:
-    """The files are mapped, so a rank touches only the slices that it copies."""
+    """The `WeightReader` for a folder's files. They are mapped, so a rank touches only the slices that it copies."""
 
     def __init__(self, model: str, family: Family, where: str = "hf_model", *, download: bool = True) -> None:
         self._family = family
@@ -67,11 +71,15 @@ class SafetensorsReader:
             )
 
     def tensor(self, name: str) -> Tensor:
+        """Return a tensor exactly as the files store it."""
         return self._files[name].get_tensor(name)
 
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        """Return a plain tensor. Refuse files that lack it, or that have it in another shape than `shape`."""
         embedding, head = tied_names(self._family)
-        found = name if name in self.homes else {embedding: head}.get(name, name)  # A tied model may store either.
+        found = name
+        if name == embedding and embedding not in self.homes:  # A tied model may store either.
+            found = head
         if found == head and head not in self.homes and self._is_tied:
             found = embedding
         require(found in self.homes, f"{self._place} has no tensor {name}. Its config.json doesn't fit its weights.")
@@ -98,10 +106,12 @@ def _known_names(family: Family, shape: Shape) -> set[str]:
 
 
 def parts_of(family: Family, name: str, shape: tuple[int, ...]) -> list[str]:
+    """Name the plain tensors within one stored tensor."""
     return list(family.views(name, torch.empty(shape, device="meta")))
 
 
 def tied_names(family: Family) -> tuple[str, str]:
+    """Return the names of the embedding's weight and of the output layer's."""
     return f"{family.names['embedding']}.weight", f"{family.names['output']}.weight"
 
 
@@ -111,7 +121,7 @@ def check_weights(folder: str, spec: "ModelSpec", where: str, *, download: bool)
 
 
 def has_its_own_head(model: str, family: Family, *, download: bool = True) -> bool:
-    """Whether the files hold an embedding and a head that differ. Without readable weights there is no telling."""
+    """Tell whether the files hold an embedding and an output layer that differ. False if they can't be read."""
     try:
         stored = SafetensorsReader(model, family, download=download)
     except InputError:

@@ -31,6 +31,7 @@ _NUMBERS = (
 
 
 def _is_current(stored: Stored, path: Path) -> bool:
+    """Tell whether a file has the current format. Refuse one from a newer release."""
     version = stored.get("format_version", 1)
     require(
         version in range(1, FORMAT_VERSION + 1),
@@ -111,6 +112,7 @@ def ignored_settings(first_format: int) -> Stored:
 
 
 def _plain_settings(stored: Stored, given: Mapping[str, Any], defaults: Stored) -> Stored:
+    """Rebuild a format-1 run's top-level settings from its run.json, its config and that release's defaults."""
     settings = {}
     for key, default in defaults.items():
         value = stored.get(key, given.get(key, default))
@@ -124,6 +126,8 @@ def _plain_settings(stored: Stored, given: Mapping[str, Any], defaults: Stored) 
 
 
 def _objective_settings(stored: Stored, given: Mapping[str, Any], defaults: Stored, max_staleness: int) -> Stored:
+    """Rebuild a format-1 run's losses, advantages, rewards and optional sections, each with all of its options."""
+
     def as_written(key: str) -> Stored:
         return {name.removeprefix(f"{key}."): value for name, value in given.items() if name.startswith(f"{key}.")}
 

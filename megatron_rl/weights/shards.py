@@ -107,14 +107,14 @@ class _Rows:
     value_offset: float = 0.0
 
 
-def shards_of(model: Model, architecture: ModelSpec) -> Iterator[Shard]:
+def shards_of(model: Model, spec: ModelSpec) -> Iterator[Shard]:
     """By the twin's plain tensors; without a twin, by Megatron's own keys."""
     for weight, entry in checkpoint.described(model):
-        pieces = [piece for part in checkpoint.parts(entry) for piece in _pieces(part, weight, architecture)]
+        pieces = [piece for part in checkpoint.parts(entry) for piece in _pieces(part, weight, spec)]
         yield Shard(weight, pieces, is_main_replica(entry.replica_id))
 
 
-def _pieces(part: ShardedTensor, weight: Tensor, architecture: ModelSpec) -> Iterator[TensorSlice]:
+def _pieces(part: ShardedTensor, weight: Tensor, spec: ModelSpec) -> Iterator[TensorSlice]:
     stacked = part.prepend_axis_num
     key = _unstacked(part.key, part.global_offset[:stacked])
     whole = list(part.global_shape[stacked:])
@@ -122,8 +122,8 @@ def _pieces(part: ShardedTensor, weight: Tensor, architecture: ModelSpec) -> Ite
     first, count = part.global_offset[stacked + axis], part.local_shape[axis]
     offset = (part.data.storage_offset() - weight.storage_offset()) // weight.stride(axis)
     if key in ("embedding.word_embeddings.weight", "output_layer.weight") or part.allow_shape_mismatch:
-        whole[0] = architecture.shape.vocab_size
-    runs = _runs(key, whole[0], architecture)
+        whole[0] = spec.shape.vocab_size
+    runs = _runs(key, whole[0], spec)
     if axis:
         yield TensorSlice(runs[0].name, tuple(whole), axis, first, count, offset)
         return
@@ -146,10 +146,10 @@ def _unstacked(key: str, indices: tuple[int, ...]) -> str:
     return key + "".join(rest[len(indices) :])
 
 
-def _runs(key: str, rows: int, architecture: ModelSpec) -> list[_Rows]:
-    if architecture.twin is None or key.startswith(ADAPTER):
+def _runs(key: str, rows: int, spec: ModelSpec) -> list[_Rows]:
+    if spec.twin is None or key.startswith(ADAPTER):
         return [_Rows(key.removeprefix(ADAPTER), rows)]
-    names, shape = architecture.twin.family.names, architecture.shape
+    names, shape = spec.twin.family.names, spec.shape
     prefix, inner = "", key
     if in_layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", key):
         prefix, inner = names["layer"].format(in_layer[1]) + ".", in_layer[2]
@@ -167,7 +167,7 @@ def _runs(key: str, rows: int, architecture: ModelSpec) -> list[_Rows]:
         return [_Rows(f"{prefix}{owner}.{names[role]}.{kind}", rows // len(roles)) for role in roles]
     require(
         _ROLES.get(module) in names,
-        f"hf_model: the model has {key}, for which {architecture.kind} has no tensor. Leave hf_model out, and name a "
+        f"hf_model: the model has {key}, for which {spec.kind} has no tensor. Leave hf_model out, and name a "
         "Megatron checkpoint in `load`.",
     )
     value_offset = float(

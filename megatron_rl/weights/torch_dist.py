@@ -50,6 +50,8 @@ _METADATA_CLASSES = {
 
 
 class _MetadataUnpickler(pickle.Unpickler):
+    """Unpickles only the classes that a checkpoint's metadata is known to use."""
+
     def find_class(self, module: str, name: str) -> Any:
         if name not in _METADATA_CLASSES.get(module, ()):
             raise pickle.UnpicklingError(f"it names {f'{module}.{name}'!r}, and loading that could run code")
@@ -57,6 +59,8 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 class _Writer(dcp.FileSystemWriter):
+    """Writes as torch does, but reports a disk's error as itself."""
+
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
         try:
             return super().write_data(plan, planner)
@@ -114,6 +118,7 @@ def save(directory: Path, entries: dict[str, Any]) -> None:
 
 
 def _write_header(directory: Path) -> None:
+    """Write the two small files by which Megatron recognises a checkpoint."""
     common = io.BytesIO()  # Given a path, torch.save would not say why a write failed.
     torch.save(_COMMON_STATE, common)
     (directory / "common.pt").write_bytes(common.getvalue())

@@ -81,8 +81,12 @@ def three_steps(model, samples, out, **options):
         engine.optim_step()
     engine.export(out / "adapter", adapter=True)
     engine.export(out / "merged")
-    trained = [shard for shard in engine._shards if shard.weight.requires_grad]
-    assert not any(hasattr(shard.weight, "main_grad") for shard in engine._shards if not shard.weight.requires_grad)
+    trained = [shard for shard in engine._learner.exporter.shards if shard.weight.requires_grad]
+    assert not any(
+        hasattr(shard.weight, "main_grad")
+        for shard in engine._learner.exporter.shards
+        if not shard.weight.requires_grad
+    )
     held = [(piece, shard.values(piece).cpu()) for shard in trained for piece in shard.pieces]
     reference = [one["reference_logprobs"] for one in engine.complete(samples, "kl")]
     return held, engine.forward(samples), reference, engine.sample([[1, 2]], max_new_tokens=4)[0]

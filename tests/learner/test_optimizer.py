@@ -25,7 +25,9 @@ def three_steps(model, samples, **options):
         norms.append(engine.optim_step()["grad_norm"])
     engine.forward(samples)
     return norms, [
-        (piece, piece.of_shard(shard.weight).detach().cpu()) for shard in engine._shards for piece in shard.pieces
+        (piece, piece.of_shard(shard.weight).detach().cpu())
+        for shard in engine._learner.exporter.shards
+        for piece in shard.pieces
     ]
 
 

@@ -10,11 +10,11 @@ from support.fake_hub import NAME, fake_hub
 
 from megatron_rl.base import hub
 from megatron_rl.base.errors import InputError, MissingHereError
-from megatron_rl.learner.builder import check_weights
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.spec import find_model_spec, read_model_spec
 from megatron_rl.training.job import Job
 from megatron_rl.weights.hf_assets import HFAssets
+from megatron_rl.weights.hf_reader import check_weights
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ from support.commands import Command, train
 from support.ranks import new_engine, on_ranks
 
 from megatron_rl.base.errors import InputError, MissingHereError, SetupWarning
-from megatron_rl.learner.builder import check_weights
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.spec import find_model_spec, read_model_spec
-from megatron_rl.weights.hf_assets import HFAssets, copy_description
+from megatron_rl.weights.hf_assets import HFAssets, copy_assets
+from megatron_rl.weights.hf_reader import check_weights
 
 YARN = oracle.DEEPSEEKS_YARN
 QUERY = "model.layers.0.self_attn.q_proj"
@@ -168,7 +168,7 @@ def test_only_a_loaders_files_and_the_license_are_passed_on(changed, tmp_path):
     description = HFAssets(arguments, find_model_spec(arguments))
     moved = (tmp_path / "source").rename(tmp_path / "moved")
     description.write_in(tmp_path / "checkpoint")
-    copy_description(moved, tmp_path / "export", description.architecture)
+    copy_assets(moved, tmp_path / "export", description.spec)
     for out in (tmp_path / "checkpoint", tmp_path / "export"):
         assert {path.name for path in out.iterdir()} == {"config.json", "generation_config.json", *needed}
         assert {name: (out / name).read_text() for name in needed} == needed

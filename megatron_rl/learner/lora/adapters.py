@@ -1,8 +1,8 @@
 """Adapters on Megatron's linear layers.
 
-In a column-parallel layer A is replicated and B is sharded; in a row-parallel one it is the other way round. Only
-the rank's few numbers a token cross between ranks. Megatron fuses q, k and v, and gate and up, so one layer may have
-several adapters.
+In a column-parallel layer A is replicated and B is sharded; in a row-parallel one it is the other way round. Only A's
+output, which has `rank` numbers for each token, crosses between TP ranks. Megatron fuses q, k and v, and gate and up,
+so one layer may have several adapters.
 """
 
 import itertools
@@ -31,7 +31,7 @@ from megatron_rl.weights.shards import ADAPTER, Shard, TensorSlice, shards_of
 
 
 class Adapter(torch.nn.Module):
-    """This rank's part of one module's A and B."""
+    """This rank's part of the two factors, A and B, that adapt one of transformers' modules."""
 
     def __init__(
         self, name: str, base: Tensor, pieces: list[TensorSlice], plan: LoraPlan, config: TransformerConfig
@@ -47,13 +47,13 @@ class Adapter(torch.nn.Module):
         self._is_output = name == "lm_head"
         self._pieces = sorted(pieces, key=lambda piece: piece.start)  # in the order of B's rows
         rows = len(base) if self._is_output or pieces[0].axis else sum(piece.length for piece in pieces)
-        self.axis = None  # along which the base is sharded
+        self.axis = None  # The axis along which TP splits the base weight, if it does.
         if self._group.size() > 1 and (self._is_output or (rows, base.shape[1]) != plan.modules[name]):
             self.axis = 0 if self._is_output else pieces[0].axis
         self.lora_A = torch.nn.Parameter(base.new_zeros(plan.rank, base.shape[1]))
         self.lora_B = torch.nn.Parameter(base.new_zeros(rows, plan.rank))
         self.reference: tuple[Tensor, Tensor] | None = None  # A and B as training began, if they were not fresh
-        self.columns = None  # of the base's output, for each of B's rows, unless they are all of them in order
+        self.columns = None  # For each row of B, its column in the layer's output. None if B covers them all.
         if rows != len(base):
             spans = [torch.arange(p.offset, p.offset + p.length) for p in self._pieces]
             self.columns = ranks.to_device(torch.cat(spans))
@@ -76,12 +76,13 @@ class Adapter(torch.nn.Module):
         return F.linear(inner, second)
 
     def update_of(self, piece: TensorSlice) -> Tensor:
-        """What merging adds to a piece of the base."""
+        """Compute what merging this adapter adds to a piece of the base weight."""
         before = sum(other.length for other in self._pieces if other.start < piece.start)
         rows = slice(None) if piece.axis else slice(before, before + piece.length)
         return self.scale * self.lora_B.detach()[rows].float() @ self.lora_A.detach().float()
 
     def entries(self) -> Entries:
+        """Describe this rank's A and B for a checkpoint, under their names in PEFT's files."""
         replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
         if self.is_expert:
             replica = parallel_state.get_expert_data_parallel_rank()
@@ -101,7 +102,7 @@ class Adapter(torch.nn.Module):
         return entries
 
     def _has_scattered_rows(self) -> bool:
-        """Tell whether B's rows lie apart in the whole, as in Gated DeltaNet, which shards q, k and v one by one."""
+        """Tell whether this rank's rows of B lie apart in the whole B, as where TP splits a fused tensor by parts."""
         return any(a.start + a.length != b.start for a, b in itertools.pairwise(self._pieces))
 
     def _in_blocks(self, key: str, rows: Tensor, replica_id: tuple[int, ...], _: object) -> list[ShardedTensor]:
@@ -115,7 +116,7 @@ class Adapter(torch.nn.Module):
         ]
 
 
-# By the base's sharded axis, and whether the sequence is sharded.
+# The collective between A and B, by the base's sharded axis and by whether the sequence is sharded.
 _BETWEEN_FACTORS = {
     (0, False): tensor_parallel.copy_to_tensor_model_parallel_region,
     (0, True): tensor_parallel.gather_from_sequence_parallel_region,
@@ -125,29 +126,35 @@ _BETWEEN_FACTORS = {
 
 
 class Adapters(torch.nn.ModuleList):
-    """All of one chunk's. They stand beside its layers, whose own state stays as it was."""
+    """One set of adapters for one chunk. They sit beside its layers, so the layers' own state stays as it was."""
 
-    as_reference = False  # Then each adapter acts as it did when training began.
+    is_active = False  # Several sets may be hooked to one base, and only the chunk's `adapters` acts.
+    as_reference = False  # Makes each adapter act as it did when training began.
 
     def sharded_state_dict(self, *_: object, **__: object) -> Entries:
         return {key: entry for adapter in self for key, entry in cast(Adapter, adapter).entries().items()}
 
     def add_to_output(
         self,
-        held: dict[str, list[Adapter]],
+        by_weight: dict[str, list[Adapter]],
         layer: MegatronModule,
         arguments: tuple,
         output: tuple[Tensor, Tensor | None],
     ) -> tuple[Tensor, Tensor | None] | None:
-        """`held` has the adapters of each of the layer's weights. Grouped experts have one weight each."""
+        """Add the adapters' updates to a layer's output, as its forward hook.
+
+        `by_weight` has the adapters of each of the layer's weights. Grouped experts have one weight each.
+        """
+        if not self.is_active:
+            return None
         if self.as_reference and cast(Adapter, self[0]).reference is None:
             return None
-        states = _normalised(layer, arguments[0])
-        if "weight" in held:
-            return self._with_updates(output[0], states, held["weight"]), output[1]
+        states = _input_of_product(layer, arguments[0])
+        if "weight" in by_weight:
+            return self._with_updates(output[0], states, by_weight["weight"]), output[1]
         sizes = [int(size) for size in arguments[1]]
         parts = enumerate(zip(output[0].split(sizes), states.split(sizes), strict=True))
-        updated = [self._with_updates(*part, held.get(f"weight{number}", [])) for number, part in parts]
+        updated = [self._with_updates(*part, by_weight.get(f"weight{number}", [])) for number, part in parts]
         return torch.cat(updated), output[1]
 
     def _with_updates(self, output: Tensor, states: Tensor, adapters: list[Adapter]) -> Tensor:
@@ -159,8 +166,8 @@ class Adapters(torch.nn.ModuleList):
         return output
 
 
-def _normalised(layer: MegatronModule, states: Tensor) -> Tensor:
-    """Transformer Engine's layer may hold the norm before it, and doesn't show its result."""
+def _input_of_product(layer: MegatronModule, states: Tensor) -> Tensor:
+    """Return what the layer multiplies by its weight. Transformer Engine may fuse a norm before that."""
     weight = getattr(layer, "layer_norm_weight", None)
     if weight is None:
         return states
@@ -168,34 +175,58 @@ def _normalised(layer: MegatronModule, states: Tensor) -> Tensor:
     return F.rms_norm(states.float(), weight.shape, weight, layer.eps).to(states.dtype)
 
 
-def adapt(model: Model, architecture: ModelSpec, plan: LoraPlan, seed: int) -> None:
-    """Freeze a model whose weights are set, and give it its adapters."""
-    shards = {shard.weight: shard for shard in shards_of(model, architecture)}
+def adapt(model: Model, spec: ModelSpec, plan: LoraPlan, seed: int) -> list[Adapters]:
+    """Freeze a model whose weights are set, and add adapters. Every rank must call this.
+
+    The result has one `Adapters` for each chunk. They are active, in place of any that the modules had before.
+    """
     for core in model.unwrapped_chunks():
-        core.requires_grad_(False)
-        adapters = Adapters()
-        for path, layer in list(core.named_modules()):
-            held: dict[str, list[Adapter]] = {}
-            for key, weight in layer.named_parameters(recurse=False):
-                pieces = shards[weight].pieces
-                names = ["lm_head"] if path == "output_layer" else [p.name.removesuffix(".weight") for p in pieces]
-                for name in filter(plan.modules.__contains__, dict.fromkeys(names)):
-                    own = [piece for piece in pieces if piece.name == f"{name}.weight"]
-                    adapter = Adapter(name, weight, own, plan, model.config)
-                    adapters.append(adapter)
-                    held.setdefault(key, []).append(adapter)
-            if held:
-                layer.register_forward_hook(partial(adapters.add_to_output, held), prepend=True)
-        core.adapters = adapters
-        if core.pre_process:
+        if hasattr(core, "adapters"):
+            core.adapters.is_active = False
+            del core.adapters
+        elif core.pre_process:
             # Recomputation and the pipeline both skip backward where an input needs no gradient.
             core.embedding.register_forward_hook(_needing_gradient)
-    load_weights([shard for shard in shards_of(model, architecture) if shard.weight.requires_grad], plan.reader(seed))
+        core.requires_grad_(False)
+    base = {shard.weight: shard for shard in shards_of(model, spec)}
+    by_chunk = [_hook_adapters(core, base, plan) for core in model.unwrapped_chunks()]
+    activate(model, by_chunk)
+    load_weights([shard for shard in shards_of(model, spec) if shard.weight.requires_grad], plan.reader(seed))
     if plan.file is not None:
         tensors = load_tensors(plan.file)
         with ranks.all_ranks_raise():
-            _check_base_copies(list(shards.values()), tensors)
+            _check_base_copies(list(base.values()), tensors)
         set_reference(model, is_adapted=True)
+    return by_chunk
+
+
+def activate(model: Model, by_chunk: list[Adapters]) -> None:
+    """Make these adapters the only ones that act, and the only ones among the modules' parameters."""
+    for chunk, adapters in zip(model.chunks, by_chunk, strict=True):
+        core = unwrap(chunk)
+        if hasattr(core, "adapters"):
+            core.adapters.is_active = False
+        core.adapters = adapters
+        adapters.is_active = True
+
+
+def _hook_adapters(core: MegatronModule, base: dict[Tensor, Shard], plan: LoraPlan) -> Adapters:
+    """Make the adapters that the plan has for one chunk, and hook each to its layer's output."""
+    adapters = Adapters()
+    for path, layer in core.named_modules():
+        by_weight: dict[str, list[Adapter]] = {}
+        for key, weight in layer.named_parameters(recurse=False):
+            pieces = base[weight].pieces
+            names = ["lm_head"] if path == "output_layer" else [p.name.removesuffix(".weight") for p in pieces]
+            for name in dict.fromkeys(names):
+                if name in plan.modules:
+                    own = [piece for piece in pieces if piece.name == f"{name}.weight"]
+                    adapter = Adapter(name, weight, own, plan, core.config)
+                    adapters.append(adapter)
+                    by_weight.setdefault(key, []).append(adapter)
+        if by_weight:
+            layer.register_forward_hook(partial(adapters.add_to_output, by_weight), prepend=True)
+    return adapters
 
 
 def _check_base_copies(shards: list[Shard], tensors: dict[str, Tensor]) -> None:
@@ -224,11 +255,12 @@ def set_reference(model: Model, *, is_adapted: bool) -> None:
 
 
 def _needing_gradient(embedding: MegatronModule, arguments: object, output: Tensor) -> Tensor:
+    """Make the frozen embedding's output require a gradient, as its forward hook."""
     return output.detach().requires_grad_().clone() if torch.is_grad_enabled() else output
 
 
 class StartingPolicy(Model):
-    """The policy with its adapters as they began. It is the reference, and needs no second copy of the base."""
+    """Runs the policy with its adapters as they began, and so gives a reference with no second copy of the base."""
 
     def __init__(self, policy: Model) -> None:
         super().__init__(policy.chunks, fused=policy.fused)

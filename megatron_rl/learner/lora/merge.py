@@ -1,4 +1,4 @@
-"""The base weights with the adapters added in, and what rounding that sum loses."""
+"""Merge adapters into the base weights for an export, and say what rounding the sum loses."""
 
 import json
 import math
@@ -33,9 +33,9 @@ def warn_of_rounding(shards: list[Shard]) -> None:
                 update = shard.updates[piece.name](piece)
                 kept = shard.values(piece).float() - piece.of_shard(shard.weight).float()
                 squares += torch.stack([(kept - update).square().sum(), update.square().sum()])
-    error, update_size = (
-        math.sqrt(sum(column)) for column in zip(*ranks.all_gather_object(squares.tolist()), strict=True)
-    )
+    by_rank = ranks.all_gather_object(squares.tolist())
+    error = math.sqrt(sum(error_square for error_square, _ in by_rank))
+    update_size = math.sqrt(sum(update_square for _, update_square in by_rank))
     if error > _NEGLIGIBLE_ERROR * update_size and ranks.is_first():
         warn(
             f"export: rounding the merged weights to half precision loses {error / update_size:.0%} of the adapters' "

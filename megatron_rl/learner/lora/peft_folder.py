@@ -1,4 +1,4 @@
-"""Reads a folder that PEFT has saved. Whatever is not known to be plain LoRA is refused by name."""
+"""Read a folder that PEFT has saved. Whatever is not known to be plain LoRA is refused by name."""
 
 import json
 import math
@@ -40,7 +40,7 @@ _MERGE = "Merge it with PEFT's merge_and_unload, and name the result in hf_model
 
 @dataclass(frozen=True)
 class PeftFolder:
-    """An adapter that fits the model."""
+    """A PEFT folder whose adapter has been checked against the model."""
 
     file: Path
     rank: int

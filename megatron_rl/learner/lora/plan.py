@@ -1,4 +1,4 @@
-"""Which modules get an adapter, and how PEFT's files name them."""
+"""Choose the modules that get an adapter, and name them as PEFT's files do."""
 
 import json
 import math
@@ -52,20 +52,22 @@ class LoraOptions:
 
 @dataclass(frozen=True)
 class LoraPlan:
-    """The shape [out, in] of each adapted module, by its name in transformers."""
+    """The rank, scale and modules of one set of adapters."""
 
-    modules: dict[str, tuple[int, ...]]
+    modules: dict[str, tuple[int, ...]]  # the shape [out, in] of each adapted module, by its name in transformers
     targets: list[str]  # as PEFT's config names them
     rank: int
     scale: float
     file: Path | None = None  # of the adapter to start from
-    has_vision_model: bool = False  # in the class that the base's folder names
+    has_vision_model: bool = False  # whether the class that the base's folder names has one
 
     @property
     def parameters(self) -> int:
+        """The number of trained parameters, over all ranks."""
         return self.rank * sum(map(sum, self.modules.values()))
 
     def summary(self) -> dict[str, object]:
+        """Return the settings that a checkpoint records, and that a resumed run must match."""
         return {"rank": self.rank, "scale": self.scale, "targets": self.targets}
 
     def reader(self, seed: int) -> WeightReader:
@@ -82,6 +84,7 @@ class LoraPlan:
         return name
 
     def write_config(self, directory: Path, base_model: str | None) -> None:
+        """Write PEFT's adapter_config.json into a folder."""
         config: dict[str, object] = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -106,35 +109,39 @@ class _FreshAdapters:
         return (2 * torch.rand(shape, generator=generator_for(self.seed, name)) - 1) / math.sqrt(shape[1])
 
 
-def plan_lora(options: LoraOptions | None, a: Arguments, architecture: ModelSpec) -> tuple[LoraPlan | None, ModelSpec]:
-    """The architecture comes back untied if the output layer is adapted, since it then parts from the embedding."""
+def plan_lora(options: LoraOptions | None, a: Arguments, spec: ModelSpec) -> tuple[LoraPlan | None, ModelSpec]:
+    """Plan the adapters that the options ask for, and return the spec of the model to build under them.
+
+    If a tied output layer is adapted, that spec is untied, since the layer then differs from the embedding.
+    """
     if options is None:
-        return None, architecture
-    twin = architecture.require_hf_config("lora")
+        return None, spec
+    twin = spec.require_hf_config("lora")
     require(
-        architecture.shape.num_query_groups % a.tensor_model_parallel_size == 0,
+        spec.shape.num_query_groups % a.tensor_model_parallel_size == 0,
         "lora: every TP rank needs a query group of its own. Lower tensor_model_parallel_size.",
     )
     head = twin.family.names["output"]
     linears = _linear_modules(twin)
     if options.adapter:
-        size = (architecture.shape.vocab_size, architecture.shape.hidden_size)
+        size = (spec.shape.vocab_size, spec.shape.hidden_size)
         folder = read_folder(options.adapter, linears, {twin.family.names["embedding"]: size, head: size})
         file, rank, scale, chosen = folder.file, folder.rank, folder.scale, folder.modules
     else:
         file, rank, scale = None, options.rank, (options.alpha or 2 * options.rank) / options.rank
         chosen = _matching(options.targets, linears) if options.targets else linears.keys() - {head}
-    require(chosen, f"lora: {architecture.kind} has no linear layer that an adapter fits. Train all of its weights.")
+    require(chosen, f"lora: {spec.kind} has no linear layer that an adapter fits. Train all of its weights.")
     ends = sorted({name.rpartition(".")[2] for name in chosen})
     targets = ends if _matching(ends, linears) == chosen else sorted(chosen)
     if head in chosen and twin.config.tie_word_embeddings:
         twin.config.tie_word_embeddings = False
-        architecture = ModelSpec(twin.family.shape(twin.config), twin)
+        spec = ModelSpec(twin.family.shape(twin.config), twin)
     modules = {name: linears[name] for name in sorted(chosen)}
-    return LoraPlan(modules, targets, rank, scale, file, twin.has_vision_model), architecture
+    return LoraPlan(modules, targets, rank, scale, file, twin.has_vision_model), spec
 
 
 def _linear_modules(twin: Twin) -> dict[str, tuple[int, ...]]:
+    """Find the shape [out, in] of each linear layer that can take an adapter, by its name in transformers."""
     family = twin.family
     held = blank_model(twin, torch.float32, torch.device("meta")).state_dict()
     # PEFT has no name for a part of a tensor that the files hold fused.
@@ -147,6 +154,7 @@ def _linear_modules(twin: Twin) -> dict[str, tuple[int, ...]]:
 
 
 def _matching(targets: list[str], linears: Mapping[str, object]) -> set[str]:
+    """Select the linear layers whose names end in one of the targets. Refuse a target that matches none."""
     chosen: set[str] = set()
     for target in targets:
         found = {

@@ -1,4 +1,4 @@
-"""Adapters in a checkpoint and in a PEFT folder."""
+"""Store adapters in a checkpoint or in a PEFT folder."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,7 @@ from megatron_rl.weights.shards import Shard
 
 @dataclass
 class AdapterWeights(Stateful):
-    """It stands in place of the policy's weights. The base stays where the run found it."""
+    """The adapters, which a checkpoint holds in place of the policy's weights. It only records where the base is."""
 
     model: Model
     plan: LoraPlan
@@ -74,7 +74,7 @@ class AdapterWeights(Stateful):
 
 @dataclass
 class ReferenceAdapters(Stateful):
-    """The adapters that training began from, if they were not fresh. A checkpoint decides which reference holds."""
+    """The adapters that training began from, if they came from a folder. On a resume, the checkpoint's are used."""
 
     model: Model
     is_adapted: bool
