@@ -242,7 +242,7 @@ def _patch_groups():
 
 
 def _patch_fused_functions():
-    from megatron_rl.attention import kernels
+    from megatron_rl.attention import kernels as attention_kernels
     from megatron_rl.head import triton_kernels
 
     rms_norm = F.rms_norm
@@ -254,7 +254,7 @@ def _patch_fused_functions():
 
     F.rms_norm = fused_rms_norm
     triton_kernels._launch = kernels.as_kernel("triton", triton_kernels._launch)
-    kernels.causal_lower_right = lambda q, k: torch.ones(q, k, dtype=torch.bool, device=CUDA).tril(k - q)
+    attention_kernels.causal_lower_right = lambda q, k: torch.ones(q, k, dtype=torch.bool, device=CUDA).tril(k - q)
 
 
 def skip_the_interpreter():
