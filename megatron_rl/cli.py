@@ -13,7 +13,8 @@ from megatron_rl import __version__
 from megatron_rl.base.errors import InputError
 
 if TYPE_CHECKING:
-    from megatron_rl.training.job import Job
+    from megatron_rl.config.schema import Config, RLConfig
+    from megatron_rl.training.prepare import PreparedRun
 
 _WITH_CONFIG = {
     "train": "train, or resume the run in the config's `save` folder",
@@ -43,6 +44,7 @@ def _gibibytes(text: str) -> float:
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parse a command line. `overrides` gets the key=value words, and then any `--` with Megatron's flags."""
     parser = argparse.ArgumentParser(prog="megatron-rl", description="RL and distillation for Megatron.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -81,9 +83,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, by default this process's, and return its exit code."""
     arguments = _parse(argv)
     try:
-        return _run(arguments)
+        return _run_command(arguments)
     except (InputError, OSError) as error:
         from megatron_rl.base.errors import printable
 
@@ -93,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _run_command(arguments: argparse.Namespace) -> int:
     if arguments.command == "export":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The whole model may fit no single GPU.
     if arguments.command == "verify":
@@ -112,58 +115,67 @@ def _run(arguments: argparse.Namespace) -> int:
     from megatron_rl.commands import check, evaluate, export, score, show, train
     from megatron_rl.commands.verify import compare
     from megatron_rl.models import parallelism
-    from megatron_rl.training.setup import match_nccl_to_servers
 
     transformers.utils.logging.disable_progress_bar()
     if arguments.command == "export":
         options = (arguments.run_dir, arguments.out_dir, arguments.adapter, arguments.float32)
         return launch.run(export.export, options, 1, 10, threads)
-    job = _load_job(arguments)
+    run = _prepare(arguments)
+    config = run.config
     if arguments.command == "show":
-        with job.errors_name_their_file():
-            show.show(job, arguments.rows, arguments.json)
+        with run.loaded.origins.errors_name_their_file():
+            show.show(config, run.data, arguments.rows, arguments.json)
         return 0
-    match_nccl_to_servers(job)
-    if _broadcasts_to_other_hosts(job):
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, "")  # The libraries then choose an interface, where we would choose loopback.
-    if job.config.tensor_model_parallel_size > 1:
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron overlaps TP's collectives only then.
-    size = launch.world_size(arguments.nproc, parallelism.fewest_ranks(job.config))
-    limits = (size, job.config.distributed_timeout_minutes, threads)
-    with job.errors_name_their_file():
-        parallelism.data_parallel_size(job.config, size)
+    _set_collectives_environment(config)
+    size = launch.world_size(arguments.nproc, parallelism.fewest_ranks(config))
+    limits = (size, config.distributed_timeout_minutes, threads)
+    with run.loaded.origins.errors_name_their_file():
+        parallelism.data_parallel_size(config, size)
         if arguments.command == "check":
-            return check.check(job, size, arguments.gpu_memory)
+            return check.check(run, size, arguments.gpu_memory)
         if arguments.command == "verify":
-            return launch.run(compare.verify_command, (job,), *limits)
+            return launch.run(compare.verify_command, (run,), *limits)
         if arguments.command == "eval":
-            checkpoint = evaluate.check_evaluation(job, arguments.checkpoint)
-            return launch.run(evaluate.evaluate, (job, checkpoint, arguments.json), *limits)
+            checkpoint = evaluate.check_evaluation(config, run.plan, run.data, arguments.checkpoint)
+            return launch.run(evaluate.evaluate, (run, checkpoint, arguments.json), *limits)
         if arguments.command == "score":
-            score.check_score(job, arguments.out)
-            return launch.run(score.score, (job, arguments.out), *limits)
-    return train.train(job, *limits)
+            score.check_score(config, run.plan, arguments.out)
+            return launch.run(score.score, (run, arguments.out), *limits)
+    return train.train(run, *limits)
 
 
-def _load_job(arguments: argparse.Namespace) -> "Job":
+def _prepare(arguments: argparse.Namespace) -> "PreparedRun":
     """Load the config. A command that concerns a run which has begun gets the settings that the run began with."""
     from megatron_rl.config.load import save_folder
-    from megatron_rl.training.job import Job
-    from megatron_rl.training.resume import job_of_run
+    from megatron_rl.training.prepare import prepare_run
+    from megatron_rl.training.resume import prepare_to_resume
     from megatron_rl.training.run_folder import step_of
 
     name, overrides = arguments.config, arguments.overrides
     if arguments.command in ("train", "check", "show"):
-        return job_of_run(save_folder(name, overrides), name, overrides, reads_weights=arguments.command == "train")
+        return prepare_to_resume(
+            save_folder(name, overrides), name, overrides, reads_weights=arguments.command == "train"
+        )
     if arguments.command == "eval" and arguments.checkpoint:
         folder = arguments.checkpoint.expanduser().resolve()
-        return job_of_run(folder if step_of(folder) is None else folder.parent, name, overrides)
-    return Job(name, overrides)
+        return prepare_to_resume(folder if step_of(folder) is None else folder.parent, name, overrides)
+    return prepare_run(name, overrides)
 
 
-def _broadcasts_to_other_hosts(job: "Job") -> bool:
-    options = job.rl.sampler_options[1]
+def _set_collectives_environment(config: "Config") -> None:
+    """Set the variables that NCCL, gloo and CUDA read only once, before any rank starts."""
+    from megatron_rl.training.setup import match_nccl_to_servers
+
+    match_nccl_to_servers(config.rl)
+    if _broadcasts_to_other_hosts(config.rl):
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "")  # The libraries then choose an interface, where we would choose loopback.
+    if config.tensor_model_parallel_size > 1:
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron overlaps TP's collectives only then.
+
+
+def _broadcasts_to_other_hosts(rl: "RLConfig") -> bool:
+    options = rl.sampler_options[1]
     if getattr(options, "weights", None) != "broadcast":
         return False
     return any(urlsplit(url).hostname not in ("localhost", "127.0.0.1") for url in options.urls)

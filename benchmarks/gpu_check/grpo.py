@@ -9,9 +9,9 @@ from benchmarks.gpu_check.runner import row
 from benchmarks.gpu_check.shapes import QWEN3_1_7B, SMALL
 from megatron_rl.distributed import ranks
 from megatron_rl.training import loop
-from megatron_rl.training.job import Job
 from megatron_rl.training.memory.estimate import GIB, estimate
 from megatron_rl.training.memory.workload import workload_of
+from megatron_rl.training.prepare import prepare_run
 from megatron_rl.training.saving import Saver
 
 # Random weights earn it half of the time, so that every group has a gradient.
@@ -29,11 +29,11 @@ def rows(folder, small):
     config = {"global_batch_size": 8 * prompts, "train_iters": steps, "lr": 1e-6, "save": str(folder / "run"), "rl": rl}
     (folder / "run.json").write_text(json.dumps(model | config))
 
-    job = Job(str(folder / "run.json"))
-    work = workload_of(job, 1, on_gpu=True)
+    prepared = prepare_run(str(folder / "run.json"))
+    work = workload_of(prepared, 1, on_gpu=True)
     ranks.join_world()
     with mock.patch.object(Saver, "save"):  # Writing 24 GB could take most of this part's time.
-        loop.train(job)
+        loop.train(prepared)
 
     lines = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
     warm = lines[1:]  # The first step compiles kernels.

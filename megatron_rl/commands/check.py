@@ -9,92 +9,113 @@ import torch
 from megatron_rl.base.errors import MissingHereError, brief
 from megatron_rl.commands.prefix_savings import expected_saving
 from megatron_rl.config.files import SHIPPED
+from megatron_rl.config.load import LoadedConfig
+from megatron_rl.config.schema import Config
 from megatron_rl.data.datasets import Dataset
+from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.models import parallelism
 from megatron_rl.models.extra_arguments import SPEED
 from megatron_rl.models.size import total_parameters
 from megatron_rl.text.tokenizer import declared_stop_ids
-from megatron_rl.training.job import Job
+from megatron_rl.training.data import RunData
 from megatron_rl.training.memory.estimate import GIB
 from megatron_rl.training.memory.report import memory_lines, verdict
 from megatron_rl.training.memory.workload import workload_of
+from megatron_rl.training.prepare import PreparedRun, check_machine
 from megatron_rl.training.reporting.terminal import say
 from megatron_rl.training.run_folder import RunFolder
+from megatron_rl.training.setup import choose_sampler
 
 
-def plan(job: Job, world: int) -> dict[str, str]:
-    c, rl = job.config, job.rl
-    pp, dp = c.pipeline_model_parallel_size, parallelism.data_parallel_size(c, world)
-    virtual, budget = parallelism.virtual_stages(c, job.architecture.shape), rl.max_tokens_per_micro_batch
-    has_pairs = rl.samples is not None and rl.objective.total().couples
-    micro_batches = math.ceil(
-        c.global_batch_size
-        * (2 if has_pairs else 1)
-        / dp
-        / (max(1, budget // job.seq_length) if budget else c.micro_batch_size)
-    )
-    micro_batches = math.ceil(micro_batches / pp) * pp if virtual else micro_batches
+def plan_lines(run: PreparedRun, world: int) -> dict[str, str]:
+    """Describe a run on `world` ranks, as texts by their headings. No data is read."""
+    config, plan, seq_length = run.config, run.plan, run.data.seq_length
+    start = config.load or config.hf_model or "random weights"
+    dtype = str(config.dtype).removeprefix("torch.")
     lines = {
-        "model": f"{job.architecture.kind}, {total_parameters(job.architecture.shape):,} parameters, "
-        f"{str(c.dtype).removeprefix('torch.')}, from {c.load or c.hf_model or 'random weights'}",
-        "objective": f"{' + '.join(rl.objective.losses)}, {rl.aggregation}",
-        "ranks": f"{world} = TP {c.tensor_model_parallel_size} x PP {pp} x CP {c.context_parallel_size} x DP {dp}"
-        + (f", with EP {c.expert_model_parallel_size}" if c.expert_model_parallel_size > 1 else ""),
-        "steps": f"{c.train_iters} of {c.global_batch_size} {'pairs' if has_pairs else 'samples'}, "
-        f"in up to {micro_batches} micro-batches a rank",
-        "pipeline bubble": f"{(pp - 1) / ((virtual or 1) * micro_batches + pp - 1):.0%} of a step's training pass",
+        "model": f"{plan.spec.kind}, {total_parameters(plan.spec.shape):,} parameters, {dtype}, from {start}",
+        "objective": f"{' + '.join(config.rl.objective.losses)}, {config.rl.aggregation}",
     }
-    if rl.prompts is not None:
-        lines["rollouts"] = (
-            f"{c.prompts_per_rollout} prompts x {rl.group_size} samples for {c.updates_per_rollout} update(s)"
-        )
-        lines["rollouts"] += f", sampler {job.sampler[0]}"
-        if weights := getattr(job.sampler[1], "weights", None):
-            lines["rollouts"] += f", weights by {weights}"
-        if rl.max_staleness:
-            lines["rollouts"] += f", up to {rl.max_staleness} ahead of training"
-    lines |= _settings(job) | _companions(job)
-    if speed := [name for name in job.loaded.unused if name in SPEED]:
+    lines |= _layout_lines(config, plan, world, seq_length)
+    if config.rl.prompts is not None:
+        lines["rollouts"] = _describe_rollouts(config, plan)
+    lines |= _settings_lines(config, plan, seq_length)
+    lines |= _other_models_lines(config, plan)
+    if speed := [name for name in run.loaded.unused if name in SPEED]:
         lines["speed flags"] = f"{', '.join(speed)}: these apply only where Transformer Engine is in use"
-    if unused := [name for name in job.loaded.unused if name not in SPEED]:
+    if unused := [name for name in run.loaded.unused if name not in SPEED]:
         lines["unused arguments"] = ", ".join(unused)
     return lines
 
 
-def _settings(job: Job) -> dict[str, str]:
+def _layout_lines(config: Config, plan: ModelPlan, world: int, seq_length: int) -> dict[str, str]:
+    """Describe the parallel sizes, and how a step's batch is divided over them."""
+    tp, pp, cp = config.tensor_model_parallel_size, config.pipeline_model_parallel_size, config.context_parallel_size
+    dp, ep = parallelism.data_parallel_size(config, world), config.expert_model_parallel_size
+    has_pairs = config.rl.samples is not None and config.rl.objective.total().couples
+    samples = config.global_batch_size * (2 if has_pairs else 1)
+    budget = config.rl.max_tokens_per_micro_batch
+    micro_batch_size = max(1, budget // seq_length) if budget else config.micro_batch_size
+    micro_batches = math.ceil(samples / dp / micro_batch_size)
+    virtual = parallelism.virtual_stages(config, plan.spec.shape)
+    if virtual:
+        micro_batches = math.ceil(micro_batches / pp) * pp
+    bubble = (pp - 1) / ((virtual or 1) * micro_batches + pp - 1)
+    return {
+        "ranks": f"{world} = TP {tp} x PP {pp} x CP {cp} x DP {dp}" + (f", with EP {ep}" if ep > 1 else ""),
+        "steps": f"{config.train_iters} of {config.global_batch_size} {'pairs' if has_pairs else 'samples'}, "
+        f"in up to {micro_batches} micro-batches a rank",
+        "pipeline bubble": f"{bubble:.0%} of a step's training pass",
+    }
+
+
+def _describe_rollouts(config: Config, plan: ModelPlan) -> str:
+    rl = config.rl
+    sampler, options = choose_sampler(config, plan)
+    text = f"{config.prompts_per_rollout} prompts x {rl.group_size} samples for {config.updates_per_rollout} update(s)"
+    text += f", sampler {sampler}"
+    if weights := getattr(options, "weights", None):
+        text += f", weights by {weights}"
+    if rl.max_staleness:
+        text += f", up to {rl.max_staleness} ahead of training"
+    return text
+
+
+def _settings_lines(config: Config, plan: ModelPlan, seq_length: int) -> dict[str, str]:
     """Describe the settings that a config most easily inherits without meaning to."""
-    c, rl = job.config, job.rl
-    rate = f"{c.lr:g}, "
-    if c.warmup_iters:
-        rate += f"warm-up over {c.warmup_iters:g} steps, then "
-    rate += c.lr_decay_style
-    if c.lr_decay_style != "constant":
-        rate += f" decay to {c.min_lr:g} at step {c.decay_iters}"
-    if c.train_iters and c.warmup_iters >= c.train_iters:
+    rl = config.rl
+    rate = f"{config.lr:g}, "
+    if config.warmup_iters:
+        rate += f"warm-up over {config.warmup_iters:g} steps, then "
+    rate += config.lr_decay_style
+    if config.lr_decay_style != "constant":
+        rate += f" decay to {config.min_lr:g} at step {config.decay_iters}"
+    if config.train_iters and config.warmup_iters >= config.train_iters:
         rate += "\nthe run ends within its warm-up. To reach lr, add: lr_warmup_iters=0 lr_warmup_fraction=null"
     lines = {
         "system prompt": brief(rl.system_prompt, 200) if rl.system_prompt else "none",
-        "lengths": f"up to {job.seq_length} tokens a sample",
+        "lengths": f"up to {seq_length} tokens a sample",
         "learning rate": rate,
     }
     if rl.prompts is not None or rl.eval_prompts is not None:
         lines["lengths"] += f", of which up to {rl.max_new_tokens} are new"
         lines["rewards"] = " + ".join(reward.name for reward in rl.reward_functions) or "none"
     if rl.eval_prompts is not None and rl.prompts is None:
-        lines["evaluation"] = f"sampler {job.sampler[0]}"
+        lines["evaluation"] = f"sampler {choose_sampler(config, plan)[0]}"
     return lines
 
 
-def _companions(job: Job) -> dict[str, str]:
-    rl, shape = job.rl, job.architecture.shape
+def _other_models_lines(config: Config, plan: ModelPlan) -> dict[str, str]:
+    """Describe the adapters, the teachers, the critic and router replay, where the run has them."""
+    rl, shape = config.rl, plan.spec.shape
     lines = {}
-    if job.lora:
-        lora = job.lora
+    if plan.lora:
+        lora = plan.lora
         lines["adapters"] = f"{lora.parameters:,} parameters of rank {lora.rank}, on {len(lora.modules):,} layers"
-    if job.teacher_architectures:
+    if plan.teachers:
         lines["teachers"] = "\n".join(
-            f"{name or 'for every sample'}: {teacher.kind}, {total_parameters(teacher.shape):,} parameters"
-            for name, teacher in job.teacher_architectures.items()
+            f"{name or 'for every sample'}: {teacher.spec.kind}, {total_parameters(teacher.spec.shape):,} parameters"
+            for name, teacher in plan.teachers.items()
         )
     if rl.critic:
         base = "a model of its own" if rl.critic.kind == "model" else "the policy"
@@ -105,68 +126,76 @@ def _companions(job: Job) -> dict[str, str]:
     return lines
 
 
-def data_lines(job: Job) -> dict[str, str]:
-    lines = {key.replace("_", " "): _summary(key, data) for key, data in job.data.items()}
-    if job.rl.samples is not None and job.rl.shuffles:
+def data_lines(config: Config, plan: ModelPlan, data: RunData) -> dict[str, str]:
+    """Read and describe every dataset. If the ranks already run, every rank must call this."""
+    datasets = data.read_all()
+    lines = {key.replace("_", " "): _describe_dataset(key, dataset) for key, dataset in datasets.items()}
+    if config.rl.samples is not None and config.rl.shuffles:
         lines["order"] = "the samples are shuffled each epoch, with each group together"
-    warnings = [
-        f"{count:,} of the {key.replace('_', ' ')}, first {where}: {note.value}."
-        for key, data in job.data.items()
-        for note, (count, where) in sorted(data.index.findings.notes.items(), key=lambda item: item[0].name)
-    ]
-    if job.data.keys() & {"prompts", "eval_prompts"}:
-        declared = declared_stop_ids(job.config, job.architecture.end_ids, job.encoder.tokenizer)
-        if added := [token for token in job.encoder.template.stop_ids if token not in declared]:
-            ending = job.encoder.tokenizer.decode(added)
+    warnings = []
+    for key, dataset in datasets.items():
+        notes = dataset.index.stats.notes
+        for note in sorted(notes, key=lambda note: note.name):
+            count, where = notes[note]
+            warnings.append(f"{count:,} of the {key.replace('_', ' ')}, first {where}: {note.value}.")
+    if datasets.keys() & {"prompts", "eval_prompts"}:
+        declared = declared_stop_ids(config, plan.spec.end_ids, data.encoder.tokenizer)
+        if added := [token for token in data.encoder.template.stop_ids if token not in declared]:
+            ending = data.encoder.tokenizer.decode(added)
             warnings.append(f"sampling also stops at the chat template's {ending}, which the model's folder omits.")
     return lines | ({"warnings": "\n".join(warnings)} if warnings else {})
 
 
-def _summary(key: str, data: Dataset[Any]) -> str:
-    sets = data.index.files.sets
+def _describe_dataset(key: str, dataset: Dataset[Any]) -> str:
+    sets = dataset.index.files.sets
     total = sum(one.source.weight for one in sets)
     lines = []
     for one in sets:
-        line = f"{len(data.sets[one.name]):,} from {one.source}"
+        line = f"{len(dataset.sets[one.name]):,} from {one.source}"
         if len(one.tables) > 1:
             line += f" ({len(one.tables):,} files)"
         if len(sets) > 1 and not key.startswith("eval"):
             line += f", {one.source.weight / total:.1%} of the draws"
         lines.append(line if one.name is None else f"{one.name}: {line}")
-    return "\n".join(lines) + (f"; {data.skipped:,} more skipped as too long for seq_length" if data.skipped else "")
+    return "\n".join(lines) + (
+        f"; {dataset.skipped:,} more skipped as too long for seq_length" if dataset.skipped else ""
+    )
 
 
-def show(lines: dict[str, str]) -> str:
+def format_lines(lines: dict[str, str]) -> str:
+    """Lay out headings and their texts in two columns."""
     return "\n".join(f"{name:>17}  " + text.replace("\n", "\n" + " " * 19) for name, text in lines.items())
 
 
-def check(job: Job, world: int, gpu_memory: float | None = None) -> int:
+def check(run: PreparedRun, world: int, gpu_memory: float | None = None) -> int:
     """Print the plan, and whether it fits GPUs of `gpu_memory` GiB, by default this machine's. Return the exit code.
 
     A plan may be made far from the cluster, so what only the cluster has is noted, not refused.
     """
-    lines, notes = plan(job, world), []
+    config, plan, data = run.config, run.plan, run.data
+    lines = plan_lines(run, world)
+    notes = []
     try:
-        job.check_machine()
+        check_machine(config, plan, download=False)
     except MissingHereError as error:
         notes.append(str(error))
     try:
-        _find_data(job)
+        _require_data(run.loaded, data)
     except MissingHereError as error:
         notes.append(str(error))
         has_data = False
     else:
         has_data = True
-        lines |= data_lines(job)
-        lines["shared prefixes"] = expected_saving(job)
-        step = RunFolder(job).check()
-        lines["run folder"] = job.config.save + (f", resuming from step {step}" if step else "")
+        lines |= data_lines(config, plan, data)
+        lines["shared prefixes"] = expected_saving(config, plan.spec.shape, data)
+        step = RunFolder(run).check()
+        lines["run folder"] = config.save + (f", resuming from step {step}" if step else "")
     if gpu_memory is None and torch.cuda.is_available():
         gpu_memory = torch.cuda.get_device_properties(0).total_memory / GIB
-    work = workload_of(job, world, on_gpu=gpu_memory is not None, has_data=has_data)
-    if work.config.dtype != job.config.dtype:
+    work = workload_of(run, world, on_gpu=gpu_memory is not None, has_data=has_data)
+    if work.config.dtype != config.dtype:
         lines["model"] += "; bfloat16 on the GPUs"
-    say(show(lines | memory_lines(work)) + "".join(f"\nNot checked here: {note}" for note in notes))
+    say(format_lines(lines | memory_lines(work)) + "".join(f"\nNot checked here: {note}" for note in notes))
     if gpu_memory is None:
         return 0
     fits, text = verdict(work, gpu_memory * GIB)
@@ -174,11 +203,12 @@ def check(job: Job, world: int, gpu_memory: float | None = None) -> int:
     return 0 if fits else 2
 
 
-def _find_data(job: Job) -> None:
-    """A shipped config's data file is one that the user has yet to supply."""
-    key = job.rl.training_key
-    source, origin = str(getattr(job.rl, key)), job.loaded.origins.of(f"rl.{key}") or ""
+def _require_data(loaded: LoadedConfig, data: RunData) -> None:
+    """Raise `MissingHereError` without the tokenizer, or if the user has yet to supply a shipped config's data file."""
+    rl = loaded.config.rl
+    key = rl.training_key
+    source, origin = str(getattr(rl, key)), loaded.origins.of(f"rl.{key}") or ""
     if Path(origin).resolve().is_relative_to(SHIPPED) and ":" not in source and not Path(source).exists():
         raise MissingHereError(f"rl.{key}: {source} is not there yet.")
-    if job.rl.prompts is not None:
-        _ = job.encoder  # Prompts can't be read without the tokenizer.
+    if rl.prompts is not None:
+        _ = data.encoder  # Prompts can't be read without the tokenizer.

@@ -4,24 +4,27 @@ import json
 from pathlib import Path
 
 from megatron_rl.base.errors import require
+from megatron_rl.config.schema import Config
 from megatron_rl.distributed import ranks
 from megatron_rl.engine import Engine
+from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.training import evaluation
-from megatron_rl.training.job import Job
+from megatron_rl.training.data import RunData
+from megatron_rl.training.prepare import PreparedRun, check_machine
 from megatron_rl.training.reporting.terminal import evaluation_lines, say
 from megatron_rl.training.run_folder import check_whole, step_of
-from megatron_rl.training.setup import evaluation_source
+from megatron_rl.training.setup import evaluation_rollout_manager
 from megatron_rl.weights.checkpoint import MANIFEST, find_checkpoint
 
 
-def check_evaluation(job: Job, checkpoint: Path | None) -> Path | None:
-    """The checkpoint's own folder, found before any rank starts."""
-    keys = job.rl.sources.keys() & {"eval_prompts", "eval_samples"}
+def check_evaluation(config: Config, plan: ModelPlan, data: RunData, checkpoint: Path | None) -> Path | None:
+    """Check the held-out data before any rank starts, and return the checkpoint's own folder, if one is given."""
+    keys = config.rl.sources.keys() & {"eval_prompts", "eval_samples"}
     require(keys, "rl.eval_prompts: there is nothing to evaluate. Set it, or rl.eval_samples.")
-    job.check_machine()
-    if not ranks.launched():  # A launcher's ranks share this work.
+    check_machine(config, plan)
+    if not ranks.launched():  # A launcher's ranks divide this work among them.
         for key in sorted(keys):
-            job.dataset(key)
+            _ = data[key]
     if checkpoint is None:
         return None
     found = find_checkpoint(checkpoint, "--checkpoint")
@@ -33,14 +36,18 @@ def check_evaluation(job: Job, checkpoint: Path | None) -> Path | None:
     return found
 
 
-def evaluate(job: Job, checkpoint: Path | None, as_json: bool) -> None:
-    """It writes nothing in the run's folder, so it may run beside the training."""
-    engine = Engine(**job.config.engine_options)
-    ranks.set_host_timeout(job.rl.wait_timeout_minutes)
+def evaluate(run: PreparedRun, checkpoint: Path | None, as_json: bool) -> None:
+    """Evaluate and print the metrics. Every rank must call this.
+
+    Nothing is written in the run's folder, so this may run beside the training.
+    """
+    config = run.config
+    engine = Engine(**config.engine_options)
+    ranks.set_host_timeout(config.rl.wait_timeout_minutes)
     if checkpoint is not None:
         engine.load_state(checkpoint)
     step = (checkpoint and step_of(checkpoint)) or 0
     replica = ranks.Replica.of(engine.data_parallel_rank)
-    with evaluation_source(job, replica) as source:
-        metrics = evaluation.evaluate(job, engine, source, replica, step).metrics
+    with evaluation_rollout_manager(config, run.plan, run.data, replica) as manager:
+        metrics = evaluation.evaluate(config, run.data, engine, manager, replica, step).metrics
     say(json.dumps({"step": step} | metrics) if as_json else "\n".join(evaluation_lines(metrics)))

@@ -10,58 +10,62 @@ from rich.console import Console
 from rich.text import Text
 
 from megatron_rl.base.errors import printable
-from megatron_rl.data.formats import Format, Prompt, Read
+from megatron_rl.config.schema import Config
+from megatron_rl.data.formats import Format, ParsedRow, Prompt
 from megatron_rl.data.index import Files
 from megatron_rl.data.preferences import unpaired
 from megatron_rl.data.sources import open_sets
 from megatron_rl.data.tables import Row
 from megatron_rl.text.tokenizer import Tokenizer, find_tokenizer
-from megatron_rl.training.job import Job
+from megatron_rl.training.data import RunData
 from megatron_rl.types.samples import Sample
 
 
-def show(job: Job, count: int, as_json: bool) -> None:
-    """The first rows of the training data that fit. Named sets take equal parts."""
-    key = job.rl.training_key
-    files, rows_as = Files(open_sets(job.rl.sources[key], job.rl.column_names)), job.format_of(key)
+def show(config: Config, data: RunData, count: int, as_json: bool) -> None:
+    """Print the first `count` rows of the training data that fit `seq_length`. Named sets take turns."""
+    key = config.rl.training_key
+    files, row_format = Files(open_sets(config.rl.sources[key], config.rl.column_names)), data.format_of(key)
     console = Console(soft_wrap=True, highlight=False)
     sets = [
-        _fitting(files.between(start, stop), rows_as, job.seq_length, Console(stderr=True, soft_wrap=True))
+        _fitting_rows(files.between(start, stop), row_format, data.seq_length, Console(stderr=True, soft_wrap=True))
         for start, stop in zip(files.set_starts, files.set_starts[1:], strict=False)
     ]
-    tokenizer = None if as_json else find_tokenizer(job.config)
-    for row, read in _sides(islice(filter(None, chain.from_iterable(zip_longest(*sets))), count)):
-        tokens, mask = _tokens_and_mask(read.item)
+    tokenizer = None if as_json else find_tokenizer(config)
+    in_turn = filter(None, chain.from_iterable(zip_longest(*sets)))
+    for row, parsed in _sides(islice(in_turn, count)):
+        tokens, mask = _tokens_and_mask(parsed.item)
         if as_json:
             print(json.dumps({"tokens": tokens} if mask is None else {"tokens": tokens, "loss_mask": mask}))
             continue
         loss = f", {sum(map(bool, mask))} with a loss, shown ⟦like this⟧" if mask else ""
         console.print(Text(printable(f"{row.where}: {len(tokens)} tokens{loss}"), "bold"))
-        console.print(_text(tokens, mask or [0] * len(tokens), tokenizer))
-        if isinstance(read.item, Prompt) and read.item.answer is not None:
-            console.print(Text(f"answer: {read.item.answer!r}", "dim"))
-        for note in sorted(note.value for note in read.notes):
+        console.print(_highlighted(tokens, mask or [0] * len(tokens), tokenizer))
+        if isinstance(parsed.item, Prompt) and parsed.item.answer is not None:
+            console.print(Text(f"answer: {parsed.item.answer!r}", "dim"))
+        for note in sorted(note.value for note in parsed.notes):
             console.print(Text(f"note: {note}.", "yellow"))
         console.print()
 
 
-def _fitting(
-    rows: Iterator[tuple[int, Row]], rows_as: Format[Any], limit: int, errors: Console
-) -> Iterator[tuple[Row, Read[Any]]]:
+def _fitting_rows(
+    rows: Iterator[tuple[int, Row]], row_format: Format[Any], limit: int, errors: Console
+) -> Iterator[tuple[Row, ParsedRow[Any]]]:
+    """Yield the rows of at most `limit` tokens, and report each of the others on `errors`."""
     for _, row in rows:
-        (read,) = rows_as.read([row])
-        if read.item is not None and read.length <= limit:
-            yield row, read
+        (parsed,) = row_format.read([row])
+        if parsed.item is not None and parsed.length <= limit:
+            yield row, parsed
         else:
             errors.print(Text(printable(f"{row.where}: not shown, since it is too long for seq_length, {limit}.")))
 
 
-def _sides(found: Iterator[tuple[Row, Read[Any]]]) -> Iterator[tuple[Row, Read[Any]]]:
-    """A preference is shown as its chosen sample, and then its rejected one."""
-    for row, read in found:
-        sides = unpaired(read.item) if isinstance(read.item, Sample) else [read.item]
-        for side, name in zip(sides, (", chosen", ", rejected") if len(sides) == 2 else ("",), strict=True):
-            yield replace(row, where=row.where + name), replace(read, item=side)
+def _sides(found: Iterator[tuple[Row, ParsedRow[Any]]]) -> Iterator[tuple[Row, ParsedRow[Any]]]:
+    """Yield each row, but a preference twice: as its chosen sample, and then as its rejected one."""
+    for row, parsed in found:
+        sides = unpaired(parsed.item) if isinstance(parsed.item, Sample) else [parsed.item]
+        names = [", chosen", ", rejected"] if len(sides) == 2 else [""]
+        for side, name in zip(sides, names, strict=True):
+            yield replace(row, where=row.where + name), replace(parsed, item=side)
 
 
 def _tokens_and_mask(item: Prompt | Sample | None) -> tuple[list[int], list[float] | None]:
@@ -72,7 +76,8 @@ def _tokens_and_mask(item: Prompt | Sample | None) -> tuple[list[int], list[floa
     return item["tokens"].tolist(), mask
 
 
-def _text(tokens: list[int], mask: list[float], tokenizer: Tokenizer | None) -> Text:
+def _highlighted(tokens: list[int], mask: list[float], tokenizer: Tokenizer | None) -> Text:
+    """Decode the tokens, and mark the special ones and the stretches that have a loss."""
     text, shown, stop = Text(), 0, 0
     for weight, run in groupby(mask):
         stop += len(list(run))

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from megatron_rl.data.datasets import Dataset
-from megatron_rl.data.readers import Row
 from megatron_rl.distributed import ranks
 from megatron_rl.training import pending as pending_files
 from megatron_rl.types.samples import Sample, as_sample
@@ -26,39 +25,41 @@ class Update:
     samples: list[Sample]
     metrics: dict[str, float]
     on_policy: bool = False
-    completions: Sequence[Row] = ()  # to be saved, if a rollout was drawn for this step
+    completions: Sequence[dict[str, Any]] = ()  # to be saved; only a rollout's first update has them
     failures: Sequence[str] = ()
 
 
 @dataclass
 class DataState:
-    """A position in the data, and what was taken from it but not yet trained. Randomness follows from these."""
+    """A position in the data, and what was taken but is not yet trained. All seeds derive from the position."""
 
     shuffles: bool
     position: int = 0
-    started: list[int] = field(default_factory=list)  # the positions of rollouts under way, which a resume draws again
+    started: list[int] = field(default_factory=list)  # the positions of rollouts under way, which a resume restarts
     pending: list[Update] = field(default_factory=list)  # the unused rest of a rollout
 
     def copy(self) -> "DataState":
         return replace(self, started=list(self.started), pending=list(self.pending))
 
     def advance(self, count: int) -> int:
-        """The position of the next rows."""
+        """Move past the next `count` rows, and return the position of the first."""
+        start = self.position
         self.position += count
-        return self.position - count
+        return start
 
     def rows(self, dataset: Dataset[T], position: int, count: int, seed: int) -> list[int]:
+        """Return the dataset's indices of the `count` rows from `position` on, shuffled if the run shuffles."""
         return dataset.mixture.indices(position, count, seed if self.shuffles else None)
 
-    def hold(self, updates: list[Update]) -> None:
-        """Take a new rollout's updates, once it is known that a checkpoint could store them. Every rank must call."""
+    def set_pending(self, updates: list[Update]) -> None:
+        """Queue new updates, and refuse them if a checkpoint could not store them. Every rank must call this."""
         self.pending = updates
         if len(updates) > 1:  # A rollout's only update is trained before any checkpoint.
             with ranks.all_ranks_raise():
                 pending_files.check(sample for batch in self._batches().values() for sample in batch)
 
     def write_pending(self, scratch: Path, replica: ranks.Replica) -> None:
-        """Write this replica's pending samples, if this is its first rank."""
+        """Write this replica's pending samples into `scratch`, if this is the replica's first rank."""
         if replica.member == 0 and self.pending:
             scratch.mkdir(exist_ok=True)
             pending_files.write(scratch, replica.number, list(self._batches().values()))
@@ -81,7 +82,7 @@ class DataState:
         (directory / FILE).write_text(json.dumps(state))
 
     def load(self, directory: Path, replica: ranks.Replica) -> None:
-        """Go on from a checkpoint. Groups are divided over the replicas anew, since the layout may have changed."""
+        """Restore the state from a checkpoint. Groups are divided over the replicas anew, as the layout may differ."""
 
         def is_ours(fields: Mapping[str, Any]) -> bool:
             return fields["group"] % replica.count == replica.number
@@ -99,10 +100,10 @@ class DataState:
         self.pending = [Update(batches[one["batch"]], one["metrics"]) for one in state["pending"]]
 
     def _batches(self) -> dict[int, list[Sample]]:
-        """Give each pending batch once, though every epoch has an update for it."""
+        """Return each pending batch once, by its `id`, though every epoch has an update for it."""
         return {id(update.samples): update.samples for update in self.pending}
 
 
-def read_state(directory: Path) -> Row:
+def read_state(directory: Path) -> dict[str, Any]:
     """Read a checkpoint's data.json, in today's format."""
     return migrations.data_state(json.loads((directory / FILE).read_text()), directory / FILE)

@@ -4,73 +4,85 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from megatron_rl.data.readers import Row
+from megatron_rl.config.schema import Config
+from megatron_rl.data.datasets import Dataset
+from megatron_rl.data.formats import Prompt
 from megatron_rl.distributed import ranks
 from megatron_rl.engine import Engine
+from megatron_rl.learner.teachers import frozen_teachers
 from megatron_rl.objectives.objective import Objective
 from megatron_rl.rollout.episodes import EpisodeStats, episode_metrics
 from megatron_rl.rollout.manager import RolloutManager
-from megatron_rl.training.job import Job
+from megatron_rl.training.data import RunData
 from megatron_rl.training.rollout_queue import EVALUATION_SEEDS
-from megatron_rl.training.stages import dp_shard_of, pooled, with_teacher
+from megatron_rl.training.stages import dp_shard_of, gather_within_replica, with_teacher
+from megatron_rl.types.samples import Sample
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Its metrics, and every completion that it drew."""
+    """The metrics of one evaluation, and every completion that was sampled for it."""
 
     metrics: dict[str, float]
-    completions: list[Row]
+    completions: list[dict[str, Any]]
 
 
-def evaluate(job: Job, engine: Engine, source: RolloutManager | None, replica: ranks.Replica, step: int) -> Evaluation:
-    """Of all sets together, and of each that has a name."""
+def evaluate(
+    config: Config, data: RunData, engine: Engine, manager: RolloutManager | None, replica: ranks.Replica, step: int
+) -> Evaluation:
+    """Evaluate all held-out sets together, and each named set alone. Every rank must call this."""
     metrics: dict[str, float] = {}
-    completions: list[Row] = []
-    if job.rl.eval_prompts is not None:
-        assert source is not None
-        metrics, completions = _of_prompts(job, engine, source, step)
-    if job.rl.eval_samples is not None:
-        metrics |= _of_samples(job, engine, replica)
-    if overlong := sum(job.dataset(key).skipped for key in job.rl.sources if key.startswith("eval_")):
+    completions: list[dict[str, Any]] = []
+    if config.rl.eval_prompts is not None:
+        assert manager is not None
+        metrics, completions = _evaluate_prompts(config, data["eval_prompts"], engine, manager, step)
+    if config.rl.eval_samples is not None:
+        metrics |= _evaluate_samples(config.rl.objective, data["eval_samples"], engine, replica)
+    if overlong := sum(data[key].skipped for key in config.rl.sources if key.startswith("eval_")):
         metrics["overlong_rows"] = overlong  # The other metrics leave them out, so they must not go unsaid.
     return Evaluation({f"eval/{name}": value for name, value in metrics.items()}, completions)
 
 
 def pass_at_k(drawn: int, passed: int, k: int) -> float:
-    """The chance that k of the samples, taken without replacement, hold one that passed. It is unbiased."""
+    """Estimate without bias the chance that k samples, taken without replacement, hold one that passed."""
     return 1 - math.comb(drawn - passed, k) / math.comb(drawn, k)
 
 
-def _of_prompts(job: Job, engine: Engine, source: RolloutManager, step: int) -> tuple[dict[str, float], list[Row]]:
-    dataset, options = job.dataset("eval_prompts"), job.rl.eval
+def _evaluate_prompts(
+    config: Config, dataset: Dataset[Prompt], engine: Engine, manager: RolloutManager, step: int
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Sample and reward the held-out prompts, and return (metrics, completions)."""
+    options = config.rl.eval
     size = options.samples_per_prompt
-    seed, distribution = (job.config.seed, EVALUATION_SEEDS), options.distribution(job.rl.temperature)
-    source.use_weights(engine, version=step)
+    seed = (config.seed, EVALUATION_SEEDS)
+    distribution = options.distribution(config.rl.temperature)
+    manager.use_weights(engine, version=step)
     with ranks.all_ranks_raise():
-        started = source.start(dataset.take, range(len(dataset)), size, seed, distribution)
-    drawn = source.finish(started, with_texts=len(dataset) * size)
-    metrics = _scores(drawn.outcomes, options.pass_threshold)
+        started = manager.start(dataset.take, range(len(dataset)), size, seed, distribution)
+    rollout = manager.finish(started, with_texts=len(dataset) * size)
+    metrics = _reward_metrics(rollout.stats, options.pass_threshold)
     for name, rows in dataset.sets.items():
         if name is not None and rows:
-            scores = _scores(drawn.outcomes[rows.start : rows.stop], options.pass_threshold)
+            scores = _reward_metrics(rollout.stats[rows.start : rows.stop], options.pass_threshold)
             metrics |= {f"{name}/{key}": value for key, value in scores.items() if "/source/" not in key}
-    if job.teacher_architectures:
-        episodes = [episode for group in drawn.episodes.values() for episode in group]
-        own = [with_teacher(job, one, episode) for episode in episodes for one in (*episode.earlier, episode.sample)]
-        own = [one for one in own if not job.rl.teachers or one["teacher"] in job.rl.teachers]
-        samples = pooled(own, source.replica)
+    if frozen_teachers(config.rl.teacher, config.rl.teachers):
+        episodes = [episode for group in rollout.groups.values() for episode in group]
+        own = [with_teacher(config.rl, one, episode) for episode in episodes for one in episode.samples]
+        own = [one for one in own if not config.rl.teachers or one["teacher"] in config.rl.teachers]
+        samples = gather_within_replica(own, manager.replica)
         exact = Objective({"distill": {"support": "full", "alpha": 1}})
         metrics["kl_to_teacher"] = engine.evaluate(samples, exact, local=True)["loss"]
-    return metrics, [outcome.as_row(number) for number, group in enumerate(drawn.outcomes) for outcome in group]
+    return metrics, [stats.as_row(number) for number, group in enumerate(rollout.stats) for stats in group]
 
 
-def _scores(groups: Sequence[Sequence[EpisodeStats]], threshold: float) -> dict[str, float]:
-    """A standard error is over prompts, since the samples of one prompt are not independent."""
+def _reward_metrics(groups: Sequence[Sequence[EpisodeStats]], threshold: float) -> dict[str, float]:
+    """Compute mean@n and pass@k. Standard errors are over prompts, as a prompt's samples are not independent."""
     size = len(groups[0])
-    metrics = episode_metrics([outcome for group in groups for outcome in group])
-    scored = [own for group in groups if (own := [one for one in group if not one.unscored])]
+    metrics = episode_metrics([stats for group in groups for stats in group])
+    scored = [[one for one in group if not one.unscored] for group in groups]
+    scored = [group for group in scored if group]
     if not scored:
         return metrics
     passed = [sum(one.failure is None and one.task_reward >= threshold for one in group) for group in scored]
@@ -84,18 +96,20 @@ def _scores(groups: Sequence[Sequence[EpisodeStats]], threshold: float) -> dict[
     return metrics
 
 
-def _of_samples(job: Job, engine: Engine, replica: ranks.Replica) -> dict[str, float]:
-    dataset = job.dataset("eval_samples")
+def _evaluate_samples(
+    objective: Objective, dataset: Dataset[Sample], engine: Engine, replica: ranks.Replica
+) -> dict[str, float]:
+    """Compute the objective's metrics on the held-out samples."""
 
-    def of_rows(rows: range) -> dict[str, float]:
+    def evaluate_rows(rows: range) -> dict[str, float]:
         with ranks.all_ranks_raise():
-            samples = dataset.take(dp_shard_of(job, "eval_samples", rows, replica))
-        return engine.evaluate(samples, job.rl.objective, local=True)
+            samples = dataset.take(dp_shard_of(dataset, rows, replica))
+        return engine.evaluate(samples, objective, local=True)
 
-    whole = of_rows(range(len(dataset)))
+    whole = evaluate_rows(range(len(dataset)))
     metrics = dict(whole)
     for name, rows in dataset.sets.items():
         if name is not None and rows:
-            found = whole if len(rows) == len(dataset) else of_rows(rows)
+            found = whole if len(rows) == len(dataset) else evaluate_rows(rows)
             metrics |= {f"{name}/{key}": value for key, value in found.items()}
     return metrics

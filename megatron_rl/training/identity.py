@@ -12,10 +12,12 @@ from typing import Any
 from megatron_rl.base.errors import brief
 from megatron_rl.base.registry import named, short_name
 from megatron_rl.config.load import shipped_recipe
+from megatron_rl.config.schema import Config
 from megatron_rl.config.unread import unread_keys
-from megatron_rl.data.readers import Row
+from megatron_rl.data.datasets import Dataset
+from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.training import stored_keys as keys
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import PreparedRun
 from megatron_rl.weights.checkpoint import newest_in
 from megatron_rl.weights.migrations import FORMAT_VERSION
 
@@ -23,18 +25,19 @@ _CORRECTION = "rl.rollout_correction"
 _DECIDE_THE_CORRECTION = ("rl.max_staleness", "rl.sampler", "bf16", "fp16")
 
 
-def as_stored(values: Mapping[str, object]) -> Row:
-    """Give the values as they come back from a JSON file."""
+def as_stored(values: Mapping[str, object]) -> dict[str, Any]:
+    """Return the values as they would come back from a JSON file."""
     return json.loads(json.dumps(values, default=str))
 
 
-def record_of(job: Job, first_format: int = FORMAT_VERSION) -> Row:
+def record_of(run: PreparedRun, first_format: int = FORMAT_VERSION) -> dict[str, Any]:
     """Build the contents of run.json. docs/checkpoints.md describes its keys."""
-    settings = settings_of(job)
-    restored = {".".join(map(short_name, path)) for path in job.kept.defaults} if job.kept else set()
-    chosen = given_settings(job.loaded.values).keys() - restored
-    name, recipe = shipped_recipe(job.name, job.overrides)
-    recipe = by_dotted_key(job.kept.recipe if job.kept else recipe)
+    config, plan = run.config, run.plan
+    settings = settings_of(config, plan)
+    restored = {".".join(map(short_name, path)) for path in run.kept.defaults} if run.kept else set()
+    chosen = given_settings(run.loaded.values).keys() - restored
+    name, recipe = shipped_recipe(run.name, run.overrides)
+    recipe = by_dotted_key(run.kept.recipe if run.kept else recipe)
     return as_stored(
         {
             "format_version": FORMAT_VERSION,
@@ -42,16 +45,16 @@ def record_of(job: Job, first_format: int = FORMAT_VERSION) -> Row:
             "settings": settings,
             "defaults": [key for key in settings if key not in chosen],
             "recipes": {name: {key: recipe[key] for key in keys.FROM_RECIPE if key in recipe}} if name else {},
-            "frozen_base": _frozen_base_of(job),
-            "architecture": _architecture_of(job),
-            "data": _data_of(job),
+            "frozen_base": _frozen_base_of(config, plan),
+            "architecture": _architecture_of(plan),
+            "data": _data_of(run.data[config.rl.training_key]),
         }
     )
 
 
-def settings_of(job: Job) -> Row:
-    """Give the value in effect of each recorded config key, by its dotted name."""
-    config, rl, shape = job.config, job.rl, job.architecture.shape
+def settings_of(config: Config, plan: ModelPlan) -> dict[str, Any]:
+    """Return the value in effect of each recorded config key, by its dotted name."""
+    rl, shape = config.rl, plan.spec.shape
     plain = [key for key in (*keys.FIXED, *keys.SCHEDULE, *keys.ADJUSTABLE) if key != "rl.critic.lr"]
     settings = {key: attrgetter(key)(config) for key in plain}
     for key in ("hf_model", "load"):
@@ -66,7 +69,7 @@ def settings_of(job: Job) -> Row:
     if config.hf_model or shape.is_gated or shape["squared_relu"]:
         del settings["bias_gelu_fusion"]  # It has no say in this model's activation.
 
-    lora = job.lora
+    lora = plan.lora
     sections = {
         "rl.teacher": rl.teacher,
         "rl.critic": rl.critic,
@@ -89,8 +92,8 @@ def settings_of(job: Job) -> Row:
     return as_stored(settings)
 
 
-def given_settings(values: Mapping[str, Any]) -> Row:
-    """Give what a config's files and overrides have set, under the names that `settings_of` uses."""
+def given_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a config's files and overrides have set, under the names that `settings_of` uses."""
     given = by_dotted_key(values)
     for key in ("bf16", _CORRECTION):
         if given.get(key) is None:  # Here null asks for the default.
@@ -106,21 +109,26 @@ def given_settings(values: Mapping[str, Any]) -> Row:
     return given
 
 
-def by_dotted_key(values: Mapping[str, Any]) -> Row:
+def by_dotted_key(values: Mapping[str, Any]) -> dict[str, Any]:
     """Lift the keys under `rl` to the top level, as "rl.temperature"."""
     top = {key: value for key, value in values.items() if key != "rl"}
     return top | {f"rl.{key}": value for key, value in values.get("rl", {}).items()}
 
 
-def changed_settings(job: Job, stored: Row) -> dict[str, tuple[object, object]]:
-    """Give the stored and the present value of each setting that differs, and that this run reads."""
-    then, now, given = stored["settings"], settings_of(job), given_settings(job.loaded.values)
-    ignored = set(unread_keys(job.config))
+def changed_settings(
+    config: Config, plan: ModelPlan, given: dict[str, Any], stored: dict[str, Any]
+) -> dict[str, tuple[object, object]]:
+    """Return (stored value, present value) of each setting that differs and that this run reads.
+
+    `given` is the result of `given_settings` for the present config.
+    """
+    then, now = stored["settings"], settings_of(config, plan)
+    ignored = set(unread_keys(config))
     # A default correction follows the user's changes to what it corrects for.
     is_default = _CORRECTION in stored["defaults"] and _CORRECTION not in given
     if is_default and any(then[key] != now[key] for key in _DECIDE_THE_CORRECTION):
         ignored.add(_CORRECTION)
-    if not any(term.corrected for term in job.rl.objective.total().terms):
+    if not any(term.corrected for term in config.rl.objective.total().terms):
         ignored.add(_CORRECTION)
     changed = {}
     for key in now | then:
@@ -136,20 +144,21 @@ def changed_settings(job: Job, stored: Row) -> dict[str, tuple[object, object]]:
     return changed
 
 
-def difference(job: Job, stored: Row) -> str | None:
-    """Say how the stored run differs from this config's, or give None if it is the same run."""
-    return next(_differences(job, stored), None)
+def difference(run: PreparedRun, stored: dict[str, Any]) -> str | None:
+    """Say how the stored run differs from this one, or return None if it is the same run."""
+    return next(_differences(run, stored), None)
 
 
-def _differences(job: Job, stored: Row) -> Iterator[str]:
-    changed = changed_settings(job, stored)
-    base_then, base_now = stored["frozen_base"], _frozen_base_of(job)
+def _differences(run: PreparedRun, stored: dict[str, Any]) -> Iterator[str]:
+    config, plan = run.config, run.plan
+    changed = changed_settings(config, plan, given_settings(run.loaded.values), stored)
+    base_then, base_now = stored["frozen_base"], _frozen_base_of(config, plan)
     if base_then and base_now:
         changed.pop("load", None)
         if base_then != base_now:
             yield f"its adapters were trained on {base_then}, and load now gives {base_now}. Set load to the former."
     for key, (then, now) in changed.items():
-        if key in keys.ADJUSTABLE or (key in keys.SCHEDULE and job.config.override_opt_param_scheduler):
+        if key in keys.ADJUSTABLE or (key in keys.SCHEDULE and config.override_opt_param_scheduler):
             continue
         remedy = ""
         if key in (*keys.FIXED, *keys.SCHEDULE) and key not in keys.NEVER_RESTORED:
@@ -157,19 +166,20 @@ def _differences(job: Job, stored: Row) -> Iterator[str]:
         if key in keys.SCHEDULE:
             remedy += " To go on with the new value, set override_opt_param_scheduler."
         yield f"its {key} was {brief(then, 200)}, and is now {brief(now, 200)}.{remedy}"
-    for key, now in _architecture_of(job).items():
+    for key, now in _architecture_of(plan).items():
         then = stored["architecture"][key]
         # Unless positions are learned, this is only a limit on seq_length, which the user may have to raise.
-        is_only_a_limit = key == "max_position_embeddings" and job.architecture.shape.most_positions is None
+        is_only_a_limit = key == "max_position_embeddings" and plan.spec.shape.most_positions is None
         if then != now and not is_only_a_limit:
             yield f"its architecture's {key} was {brief(then, 200)}, and is now {brief(now, 200)}."
-    then, now = stored["data"], _data_of(job)
+    then, now = stored["data"], _data_of(run.data[config.rl.training_key])
     if then["digest"] != now["digest"]:
-        yield _changed_data(f"rl.{job.rl.training_key}", then["sets"], now["sets"])
-    yield from _changed_rows(job, stored, now)
+        yield _changed_data(f"rl.{config.rl.training_key}", then["sets"], now["sets"])
+    yield from _changed_rows(config, run.data.seq_length, stored, now)
 
 
-def _changed_data(key: str, then: list[Row], now: list[Row]) -> str:
+def _changed_data(key: str, then: list[dict[str, Any]], now: list[dict[str, Any]]) -> str:
+    """Say which change in the sets under a data key has changed their digest."""
     names_then, names_now = ([one["name"] for one in sets] for sets in (then, now))
     if len(then) != len(now) or (names_then != names_now and set(names_then) == set(names_now)):
         return f"its {key} had the sets {brief(names_then, 200)}, and now has {brief(names_now, 200)}."
@@ -183,8 +193,8 @@ def _changed_data(key: str, then: list[Row], now: list[Row]) -> str:
     return f"the files of its {key} are not those that it began with."
 
 
-def _changed_rows(job: Job, stored: Row, now: Row) -> Iterator[str]:
-    """The position in the data counts among the rows that fit, so those must stay the same."""
+def _changed_rows(config: Config, seq_length: int, stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    """Say whether other rows are now skipped as too long. The position in the data counts only the kept rows."""
     then, length = stored["data"], stored["settings"]["seq_length"]
     remedy = f"To go on with that run, set seq_length to {json.dumps(length)}"
     if then["skipped"] is not None:
@@ -193,26 +203,26 @@ def _changed_rows(job: Job, stored: Row, now: Row) -> Iterator[str]:
                 f"it skipped {then['skipped']} rows as too long, and this config skips {now['skipped']}, or other "
                 f"ones. Going on would repeat some rows and miss others. {remedy}."
             )
-    elif length != job.config.seq_length and (now["skipped"] or length is None or length < job.seq_length):
+    elif length != config.seq_length and (now["skipped"] or length is None or length < seq_length):
         yield (
             "it has not recorded which rows it skipped as too long, and another seq_length may skip others. "
             f"{remedy}; from then on, any length that keeps the same rows is allowed."
         )
 
 
-def _frozen_base_of(job: Job) -> str | None:
+def _frozen_base_of(config: Config, plan: ModelPlan) -> str | None:
     """Name the checkpoint under a LoRA run's adapters. The folder in `load` may gain newer ones while the run lasts."""
-    if job.lora is None or job.config.load is None:
+    if plan.lora is None or config.load is None:
         return None
-    return str(newest_in(Path(job.config.load).expanduser()).resolve())
+    return str(newest_in(Path(config.load).expanduser()).resolve())
 
 
-def _architecture_of(job: Job) -> Row:
-    return as_stored({key: getattr(job.architecture.shape, key) for key in keys.ARCHITECTURE})
+def _architecture_of(plan: ModelPlan) -> dict[str, Any]:
+    return as_stored({key: getattr(plan.spec.shape, key) for key in keys.ARCHITECTURE})
 
 
-def _data_of(job: Job) -> Row:
-    dataset = job.data[job.rl.training_key]
+def _data_of(dataset: Dataset[Any]) -> dict[str, Any]:
+    """Describe the training data for run.json: its files' digests, and which rows were kept."""
     sets = [
         {
             "name": one.name,
@@ -222,17 +232,18 @@ def _data_of(job: Job) -> Row:
         }
         for one in dataset.index.files.sets
     ]
-    kept = hashlib.sha256(dataset.index.findings.kept.tobytes()).hexdigest() if dataset.skipped else None
+    kept = hashlib.sha256(dataset.index.stats.kept.tobytes()).hexdigest() if dataset.skipped else None
     return {"digest": dataset.digest, "sets": sets, "skipped": dataset.skipped, "kept": kept}
 
 
-def _options_of(term: Any) -> Row:
-    """Give a loss's or an advantage's options under their config keys."""
+def _options_of(term: Any) -> dict[str, Any]:
+    """Return a loss's or an advantage's options under their config keys."""
     return {field.name: getattr(term, field.name) for field in fields(term) if field.init} if is_dataclass(term) else {}
 
 
-def _flattened(key: str, options_by_name: Mapping[str, Mapping[str, object]]) -> Row:
-    flat: Row = {key: sorted(options_by_name)}
+def _flattened(key: str, options_by_name: Mapping[str, Mapping[str, object]]) -> dict[str, Any]:
+    """List the names under `key`, and each of their options under "key.name.option"."""
+    flat: dict[str, Any] = {key: sorted(options_by_name)}
     for name, options in options_by_name.items():
         flat |= {f"{key}.{name}.{option}": value for option, value in options.items()}
     return flat

@@ -1,62 +1,71 @@
-"""The training loop."""
+"""The training loop. `Trainer.take_step` is the algorithm, and `train` is all that happens around the steps."""
 
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 from megatron_rl.base.timer import PhaseTimer, naming_phase
+from megatron_rl.config.schema import Config
 from megatron_rl.distributed import ranks
 from megatron_rl.distributed.launch import StopRequest
 from megatron_rl.engine import Engine
 from megatron_rl.training import stages
+from megatron_rl.training.data import RunData
 from megatron_rl.training.data_state import DataState, Update
 from megatron_rl.training.evaluation import evaluate
-from megatron_rl.training.job import Job
-from megatron_rl.training.memory.out_of_memory import UPDATE, explaining_out_of_memory
-from megatron_rl.training.reporting.costs import Profiler, step_costs
+from megatron_rl.training.memory.out_of_memory import OPTIMIZER_PHASE, explaining_out_of_memory
+from megatron_rl.training.prepare import PreparedRun
+from megatron_rl.training.reporting.costs import step_costs
 from megatron_rl.training.reporting.diagnosis import GAP, check_sampler_gap, sampler_gap
+from megatron_rl.training.reporting.profiler import Profiler
 from megatron_rl.training.reporting.report import Report
 from megatron_rl.training.reporting.terminal import say
 from megatron_rl.training.rollout_queue import RolloutQueue
 from megatron_rl.training.run_folder import RunFolder
-from megatron_rl.training.saving import Saver, SaveTimer
-from megatron_rl.training.setup import rollout_source
+from megatron_rl.training.saving import Saver, Timetable
+from megatron_rl.training.setup import build_rollout_manager
 
 
 @dataclass(frozen=True)
 class Trainer:
-    """What a step works with."""
+    """Takes training steps. An offline run has no `queue`."""
 
-    job: Job
+    config: Config
+    data: RunData
     engine: Engine
     replica: ranks.Replica
-    progress: DataState
-    supply: RolloutQueue | None  # of an online run
-    clock: PhaseTimer
+    data_state: DataState
+    queue: RolloutQueue | None
+    timer: PhaseTimer
 
     def take_step(self, step: int) -> tuple[Update, dict[str, float]]:
-        """The algorithm."""
-        job, engine, progress = self.job, self.engine, self.progress
-        if self.supply is None:
-            with self.clock.phase("sampling"):
-                progress.pending = [stages.read(job, progress, self.replica)]
-        elif not progress.pending:
-            self.supply.source.use_weights(engine, version=step - 1)
-            with self.clock.phase("scoring"):  # The source takes out the time of sampling and of rewards.
-                rollout = stages.draw(job, self.supply, step)
-                rollout = stages.complete(job, engine, rollout, self.replica)
-                progress.hold(stages.cut(job, rollout, self.replica))
-        update = progress.pending.pop(0)
-        with self.clock.phase("training"):
+        """Train on the next global batch, and return it with the step's metrics. Every rank must call this."""
+        if not self.data_state.pending:
+            self._fill_pending(step)
+        update = self.data_state.pending.pop(0)
+        with self.timer.phase("training"):
             metrics = self._forward_backward(update)
             if update.on_policy:
-                ranks.on_first_rank(lambda: check_sampler_gap(metrics | update.metrics, job.rl))
-            with naming_phase(UPDATE):
-                metrics |= engine.optim_step()
+                ranks.on_first_rank(lambda: check_sampler_gap(metrics | update.metrics, self.config.rl))
+            with naming_phase(OPTIMIZER_PHASE):
+                metrics |= self.engine.optim_step()
         return update, metrics | update.metrics
+
+    def _fill_pending(self, step: int) -> None:
+        """Read one global batch from the data, or make one or more from a new rollout."""
+        config, replica = self.config, self.replica
+        if self.queue is None:
+            with self.timer.phase("sampling"):
+                self.data_state.set_pending([stages.read(config, self.data["samples"], self.data_state, replica)])
+            return
+        self.queue.manager.use_weights(self.engine, version=step - 1)
+        with self.timer.phase("scoring"):  # Sampling and rewards are timed as phases of their own within it.
+            batch = stages.generate(config, self.data, self.queue, step)
+            batch = stages.score(config, self.engine, batch, replica)
+            self.data_state.set_pending(stages.split_into_updates(config, batch, replica))
 
     def _forward_backward(self, update: Update) -> dict[str, float]:
         """Compute the gradient. After a rollout, the metrics hold the sampler's gap under any loss."""
-        rl = self.job.rl
+        rl = self.config.rl
         lacks_gap = update.on_policy and "advantages" not in rl.inputs.needs  # Policy gradients report it themselves.
         metrics = self.engine.forward_backward(
             update.samples, rl.objective, on_policy=update.on_policy, local=True, return_logprobs=lacks_gap
@@ -66,71 +75,63 @@ class Trainer:
         return metrics
 
 
-def train(job: Job) -> None:
-    """Steps, with all that goes around them: resuming, reporting, evaluating, saving and stopping."""
-    config = job.config
-    stop = StopRequest()
-    folder = RunFolder(job)
-    clock = PhaseTimer()
-    progress = DataState(job.rl.shuffles)
-    ranks.set_host_timeout(job.rl.wait_timeout_minutes)
-    with explaining_out_of_memory(job), naming_phase("loading"):
+def train(run: PreparedRun) -> None:
+    """Start or resume a run, and report, evaluate and save between its steps. Every rank must call this."""
+    config, plan, data = run.config, run.plan, run.data
+    stop_request = StopRequest()
+    folder = RunFolder(run)
+    timer = PhaseTimer()
+    data_state = DataState(config.rl.shuffles)
+    ranks.set_host_timeout(config.rl.wait_timeout_minutes)
+    with explaining_out_of_memory(run), naming_phase("loading"):
         engine = Engine(**config.engine_options)
         replica = ranks.Replica.of(engine.data_parallel_rank)
-        source = rollout_source(job, replica, clock, folder.path / "sampler_weights")
+        manager = build_rollout_manager(config, plan, data, replica, timer, folder.path / "sampler_weights")
+        data.read_all()  # on every rank, before the first reads it alone
         start = ranks.on_first_rank(folder.claim)
         if start:
             engine.load_state(folder.checkpoint(start))
-            progress.load(folder.checkpoint(start), replica)
+            data_state.load(folder.checkpoint(start), replica)
             say(f"Resuming from step {start}.")
     ranks.on_first_rank(lambda: folder.begin(start))
-    supply = RolloutQueue(job, source, progress) if source and job.rl.prompts is not None else None
-    trainer = Trainer(job, engine, replica, progress, supply, clock)
-    last = config.train_iters or 0
-    evaluates = bool(job.data.keys() & {"eval_prompts", "eval_samples"})
-
-    def is_evaluated(step: int) -> bool:
-        return evaluates and (step in (0, last) or _is_due(step, config.eval_interval))
-
+    queue = None
+    if manager and config.rl.prompts is not None:
+        queue = RolloutQueue(config, data["prompts"], manager, data_state)
+    trainer = Trainer(config, data, engine, replica, data_state, queue, timer)
     saver = Saver(engine, folder, replica)
+    last = config.train_iters or 0
+
     with (
-        Report(job, folder, start) as report,
+        closing(manager) if manager else nullcontext(),
+        Report(config, run.loaded, folder, start) as report,
         Profiler(config, folder.path) as profiler,
-        explaining_out_of_memory(job, saver),
+        explaining_out_of_memory(run, saver),
     ):
-        timer = SaveTimer(job.rl.autosave_minutes, config.exit_duration_in_mins, job.started)
+        timetable = Timetable(config, stop_request, run.started)
 
         def run_evaluation(step: int) -> None:
-            with saver.saving_on_failure(), timer.evaluating(), naming_phase("evaluation"):
-                report.evaluation(step, evaluate(job, engine, source, replica, step))
+            with saver.saving_on_failure(), timetable.timer.evaluating(), naming_phase("evaluation"):
+                report.evaluation(step, evaluate(config, data, engine, manager, replica, step))
 
         # A run that stopped at this step may not have evaluated it.
-        if is_evaluated(start) and not report.has_evaluated(start):
+        if timetable.evaluates(start) and not report.has_evaluated(start):
             run_evaluation(start)
         for step in range(start + 1, last + 1):
             with saver.saving_on_failure():
                 profiler.before(step)
-                clock.reset()
+                timer.reset()
                 update, metrics = trainer.take_step(step)
-                saver.note(step, progress)
-                report.step(step, metrics | step_costs(job, update, metrics, clock, replica), update)
-            stopping = stop.on_any_rank()
-            # The first rank's clock decides for all.
-            is_overdue, is_out_of_time = ranks.on_first_rank(partial(timer.after_step, is_evaluated(step)))
-            stopping = stopping or is_out_of_time or (step < last and _is_due(step, config.exit_interval))
-            is_kept = stopping or step == last or _is_due(step, config.save_interval)
-            evaluating = is_evaluated(step) and not stopping
-            if evaluating and not is_overdue:
+                saver.note_finished(step, data_state)
+                metrics |= step_costs(plan.spec, config.dtype, update, metrics, timer, replica)
+                report.step(step, metrics, update)
+            due = timetable.after(step)
+            if due.evaluate_before_saving:
                 run_evaluation(step)
-            if is_kept or is_overdue:
-                saver.save(is_autosave=not is_kept and not _is_due(step, config.save_retain_interval))
-                timer.saved()
-            if evaluating and is_overdue:  # An evaluation may take long, and must not put a due checkpoint off.
+            if due.save:
+                saver.save(is_autosave=due.is_autosave)
+                timetable.timer.saved()
+            if due.evaluate_after_saving:
                 run_evaluation(step)
-            if stopping:
+            if due.stop:
                 break
     say(f"Saved step {step} in {folder.path}." + (" Run the same command to go on." if step < last else ""))
-
-
-def _is_due(step: int, interval: int | None) -> bool:
-    return bool(interval and step % interval == 0)

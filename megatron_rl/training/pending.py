@@ -1,4 +1,4 @@
-"""The files in which a checkpoint holds the samples that were drawn but not yet trained."""
+"""The files in which a checkpoint holds the samples that were generated but not yet trained."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -37,6 +37,7 @@ def check(samples: Iterable[Sample]) -> None:
 
 
 def write(directory: Path, number: int, batches: Sequence[Sequence[Sample]]) -> None:
+    """Write the batches of replica `number` as a file of tensors and a JSON index."""
     tensors: dict[str, Tensor] = {}
     entries: list[dict[str, Any]] = []
 
@@ -63,7 +64,7 @@ def write(directory: Path, number: int, batches: Sequence[Sequence[Sample]]) -> 
 
 
 def read(directory: Path, number: int, is_wanted: Callable[[Mapping[str, Any]], bool]) -> list[tuple[int, Sample]]:
-    """Read those of one file's samples whose plain fields `is_wanted`, each with the number of its batch."""
+    """Read the samples of replica `number` whose plain fields pass `is_wanted`, as (batch number, sample)."""
     tensors_file, index_file = paths(directory, number)
     found = []
     with safe_open(tensors_file, "pt") as tensors:
@@ -100,6 +101,7 @@ def _encode(value: Any, store: Callable[[Tensor], str]) -> Any:
 
 
 def _decode(stored: Any, fetch: Callable[[str], Tensor]) -> Any:
+    """Undo `_encode`. `fetch` returns the tensor that is stored under a key."""
     if isinstance(stored, list):
         return [_decode(item, fetch) for item in stored]
     if not isinstance(stored, dict):

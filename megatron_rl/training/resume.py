@@ -5,52 +5,55 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from megatron_rl.base.errors import printable, require
 from megatron_rl.base.registry import named, short_name
-from megatron_rl.config.load import Kept, load_config, shipped_recipe
+from megatron_rl.config.load import ResumedSettings, load_config, shipped_recipe
 from megatron_rl.config.megatron_arguments import Layer
-from megatron_rl.data.readers import Row
 from megatron_rl.distributed import ranks
 from megatron_rl.training import stored_keys as keys
 from megatron_rl.training.identity import by_dotted_key, changed_settings, given_settings, settings_of
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import PreparedRun, prepare_run
 from megatron_rl.training.run_folder import RECORD, read_record
 from megatron_rl.weights import migrations
 
 
-def job_of_run(folder: Path, name: str, overrides: Sequence[str], *, reads_weights: bool = True) -> Job:
-    """Load a config as the run in `folder` began with it. What the user has set still counts as they set it."""
+def prepare_to_resume(folder: Path, name: str, overrides: Sequence[str], *, reads_weights: bool = True) -> PreparedRun:
+    """Prepare a config with the defaults that the run in `folder` began with. The user's own values still win."""
     record = read_record(folder)
     if record is None:
-        return Job(name, overrides, reads_weights=reads_weights)
+        return prepare_run(name, overrides, reads_weights=reads_weights)
     file = folder / RECORD
     recipe_name, today = shipped_recipe(name, overrides)
     recipe = _recipe_as_it_was(today, record["recipes"].get(recipe_name), file)
     ignored = migrations.ignored_settings(record["first_format"])
-    kept = Kept(str(file), recipe, {(key,): value for key, value in ignored.items()}, is_lenient=bool(ignored))
+    kept = ResumedSettings(
+        str(file), recipe, {(key,): value for key, value in ignored.items()}, is_lenient=bool(ignored)
+    )
     while True:  # One default may follow from another, as the rollout correction does from the precision.
         restored = _restored_values(name, overrides, kept, today)
-        job = Job(name, overrides, reads_weights=reads_weights, kept=kept)
-        defaults = _changed_defaults(job, record, file)
+        run = prepare_run(name, overrides, reads_weights=reads_weights, kept=kept)
+        defaults = _changed_defaults(run, record, file)
         if not defaults:
             break
         kept = replace(kept, defaults={**kept.defaults, **defaults})
     for key, value in ignored.items():
-        if value is None or key not in settings_of(job):  # These say nothing about this run.
+        if value is None or key not in settings_of(run.config, run.plan):  # These say nothing about this run.
             del restored[key]
     if restored and ranks.is_first():
         settings = ", ".join(f"{key}={json.dumps(value)}" for key, value in restored.items())
         note = f"{folder} keeps the settings that it began with, though a default or a recipe has changed: {settings}."
         print(printable(note), file=sys.stderr)
-    if "bf16" in record["defaults"] and "bf16" not in given_settings(job.loaded.values):
+    if "bf16" in record["defaults"] and "bf16" not in given_settings(run.loaded.values):
         # This default follows the machine, and `check` plans for another one.
-        kept = replace(kept, defaults={**kept.defaults, ("bf16",): job.config.bf16})
-        job = Job(name, overrides, reads_weights=reads_weights, kept=kept)
-    return job
+        kept = replace(kept, defaults={**kept.defaults, ("bf16",): run.config.bf16})
+        run = prepare_run(name, overrides, reads_weights=reads_weights, kept=kept)
+    return run
 
 
-def _recipe_as_it_was(today: Layer, stored: Row | None, file: Path) -> Layer:
+def _recipe_as_it_was(today: Layer, stored: dict[str, Any] | None, file: Path) -> Layer:
+    """Put the values that a run recorded of its shipped recipe in place of today's."""
     if stored is None:
         return today
     values = {key: value for key, value in by_dotted_key(today).items() if key not in keys.FROM_RECIPE}
@@ -63,10 +66,11 @@ def _recipe_as_it_was(today: Layer, stored: Row | None, file: Path) -> Layer:
     return recipe
 
 
-def _changed_defaults(job: Job, record: Row, file: Path) -> dict[tuple[str, ...], object]:
+def _changed_defaults(run: PreparedRun, record: dict[str, Any], file: Path) -> dict[tuple[str, ...], object]:
     """Find the settings that were left to their default then and now, and give their old values by path."""
-    given = given_settings(job.loaded.values)
-    changed, present = changed_settings(job, record), settings_of(job)
+    given = given_settings(run.loaded.values)
+    changed = changed_settings(run.config, run.plan, given, record)
+    present = settings_of(run.config, run.plan)
     defaults = {}
     for key, (then, _) in changed.items():
         path = key.split(".")
@@ -76,7 +80,7 @@ def _changed_defaults(job: Job, record: Row, file: Path) -> dict[tuple[str, ...]
         if key not in present or (key != section and section in changed):  # Its section or its choice comes first.
             continue
         if key != section and section in keys.CHOICES:
-            written = {short_name(name): name for name, _ in named(getattr(job.rl, path[1]))}
+            written = {short_name(name): name for name, _ in named(getattr(run.config.rl, path[1]))}
             path[2] = written[path[2]]
         _refuse_code(key, then, file)
         defaults[tuple(path)] = then
@@ -84,6 +88,7 @@ def _changed_defaults(job: Job, record: Row, file: Path) -> dict[tuple[str, ...]
 
 
 def _refuse_code(key: str, value: object, file: Path) -> None:
+    """Refuse a recorded loss, advantage or reward that names code to import, as `file.py:name` does."""
     if key in keys.CHOICES:
         for name, _ in named(value):
             require(
@@ -91,7 +96,7 @@ def _refuse_code(key: str, value: object, file: Path) -> None:
             )
 
 
-def _restored_values(name: str, overrides: Sequence[str], kept: Kept, today: Layer) -> Row:
+def _restored_values(name: str, overrides: Sequence[str], kept: ResumedSettings, today: Layer) -> dict[str, Any]:
     """List the values that come from the run's folder, and refuse a model from there whose code would be trusted."""
     loaded = load_config(name, overrides, kept)
     then, now, in_effect = by_dotted_key(kept.recipe), by_dotted_key(today), by_dotted_key(loaded.values)

@@ -1,4 +1,4 @@
-"""RUN_DIR: whose run it is, its checkpoints, and its logs."""
+"""The folder that `save` names: which run it holds, its checkpoints, and its logs."""
 
 import errno
 import fcntl
@@ -10,16 +10,15 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from safetensors import safe_open
 
 from megatron_rl.base.errors import InputError, brief, require
 from megatron_rl.base.files import staged
-from megatron_rl.data.readers import Row
 from megatron_rl.training import data_state, pending, stored_keys
 from megatron_rl.training.identity import as_stored, difference, given_settings, record_of
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import PreparedRun
 from megatron_rl.weights import migrations, torch_dist
 from megatron_rl.weights.checkpoint import MANIFEST, TRACKER
 
@@ -30,29 +29,31 @@ AUTOSAVE = "autosave"  # an empty file that marks a checkpoint which was saved b
 
 
 def step_of(checkpoint: Path) -> int | None:
+    """Return the step in a name such as iter_0000100, or None for any other name."""
     return int(checkpoint.name[5:]) if re.fullmatch(r"iter_\d+", checkpoint.name) else None
 
 
 def checkpoints(folder: Path) -> dict[int, Path]:
-    """By step, oldest first. A checkpoint gets its name only once it is whole."""
-    return dict(sorted((step, path) for path in folder.glob("iter_*") if (step := step_of(path)) is not None))
+    """Return a run's checkpoints by step, oldest first. A checkpoint gets its name only once it is whole."""
+    found = [(step_of(path), path) for path in folder.glob("iter_*")]
+    return dict(sorted((step, path) for step, path in found if step is not None))
 
 
 def check_whole(checkpoint: Path) -> None:
     """Refuse a checkpoint that was damaged after it was written, as by a copy that was cut short."""
-    if found := _damage(checkpoint):
+    if found := _find_damage(checkpoint):
         whole = _newest_whole(checkpoint.parent)
         then = f"go on from {whole}, the newest whole checkpoint" if whole else "start again: no checkpoint is whole"
         raise InputError(f"{found}. Restore it, or remove the damaged checkpoints to {then}.")
 
 
 def _newest_whole(folder: Path) -> Path | None:
-    return next((path for path in reversed(checkpoints(folder).values()) if not _damage(path)), None)
+    return next((path for path in reversed(checkpoints(folder).values()) if not _find_damage(path)), None)
 
 
-def _damage(checkpoint: Path) -> str | None:
-    """The first file that is missing or cut. Of the shards, only the sizes are read."""
-    path = checkpoint
+def _find_damage(checkpoint: Path) -> str | None:
+    """Describe a checkpoint's first missing or truncated file, if any. Of the shards, only the sizes are read."""
+    path = checkpoint  # It always names the file that is being read, for the message.
     try:
         for path in (checkpoint / MANIFEST, checkpoint / "metadata.json"):
             json.loads(path.read_text())
@@ -66,11 +67,13 @@ def _damage(checkpoint: Path) -> str | None:
             if path.stat().st_size < size:
                 return f"{path} is damaged (it has {path.stat().st_size} of {size} bytes)"
         path = checkpoint / data_state.FILE
-        is_a_runs = (checkpoint.parent / _CONFIG).exists()  # `Engine.save_state` alone writes no such file.
-        for number in range(data_state.read_state(checkpoint)["pending_files"] if is_a_runs else 0):
+        has_data_state = (checkpoint.parent / _CONFIG).exists()  # `Engine.save_state` alone writes no such file.
+        for number in range(data_state.read_state(checkpoint)["pending_files"] if has_data_state else 0):
             tensors, index = pending.paths(checkpoint, number)
-            safe_open(path := tensors, "pt")
-            json.loads((path := index).read_text())
+            path = tensors
+            safe_open(path, "pt")
+            path = index
+            json.loads(path.read_text())
     except FileNotFoundError:
         return f"{path} is missing"
     except InputError as error:
@@ -80,8 +83,8 @@ def _damage(checkpoint: Path) -> str | None:
     return None
 
 
-def read_lines(path: Path) -> list[Row]:
-    """A last line that a kill cut short is left out."""
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """Read a file of JSON lines, without a last line that a kill cut short. A missing file has none."""
     lines = path.read_text().split("\n")[:-1] if path.is_file() else []
     try:
         return [json.loads(line) for line in lines if line.strip()]
@@ -93,7 +96,7 @@ def _holds_a_line(path: Path) -> bool:
     return path.is_file() and path.read_text().endswith("\n")
 
 
-def read_record(folder: Path) -> Row | None:
+def read_record(folder: Path) -> dict[str, Any] | None:
     """Read run.json in today's format, or give None if no run in this folder has taken a step."""
     path = folder / RECORD
     if not _holds_a_line(path) or not (checkpoints(folder) or read_lines(folder / METRICS)):
@@ -108,16 +111,16 @@ def read_record(folder: Path) -> Row | None:
 
 
 class RunFolder:
-    """Only rank 0 writes."""
+    """A run's folder, which only the first rank writes to."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self.path = Path(job.config.save).expanduser()
+    def __init__(self, run: PreparedRun) -> None:
+        self._run = run
+        self.path = Path(run.config.save).expanduser()
         self.scratch = self.path / ".iter_pending"  # for files on their way into a checkpoint
         self._lock: IO[str] | None = None
 
     def check(self) -> int:
-        """The step to resume from, or 0. It changes nothing, and refuses a folder that holds anything else."""
+        """Return the step to resume from, or 0, and refuse a folder that holds anything else. Nothing is written."""
         remedy = "Set `save` to a new folder, or remove this one."
         require(not self.path.is_file(), f"save: {self.path} is a file. {remedy}")
         step = max(checkpoints(self.path), default=0)
@@ -135,12 +138,12 @@ class RunFolder:
         if step:
             check_whole(self.checkpoint(step))
         if record := read_record(self.path):
-            found = difference(self._job, record)
+            found = difference(self._run, record)
             require(found is None, f"save: {self.path} holds another run: {found} For a new run, set another `save`.")
         return step
 
     def claim(self) -> int:
-        """`check`, under a lock that lasts as long as this process."""
+        """Lock the folder for as long as this process lives, and return the step to resume from, or 0."""
         self.check()
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock = (self.path / ".lock").open("a")
@@ -152,11 +155,11 @@ class RunFolder:
         return self.check()
 
     def begin(self, step: int) -> None:
-        """Forget what was logged after the checkpoint, since those steps are about to be taken again."""
+        """Record the run, and drop what was logged after `step`, since those steps are about to be taken again."""
         earlier = read_record(self.path)
         first_format = earlier["first_format"] if earlier else migrations.FORMAT_VERSION
-        self._replace(RECORD, [record_of(self._job, first_format)])
-        self._replace(_CONFIG, [as_stored(self._job.loaded.values)])
+        self._replace(RECORD, [record_of(self._run, first_format)])
+        self._replace(_CONFIG, [as_stored(self._run.loaded.values)])
         for name in (METRICS, EVALUATIONS):
             if (self.path / name).exists():
                 self._replace(name, [line for line in read_lines(self.path / name) if step and line["step"] <= step])
@@ -166,12 +169,13 @@ class RunFolder:
             self.saved(step)
 
     def checkpoint(self, step: int) -> Path:
+        """Return the path of a step's checkpoint, whether or not it exists."""
         return self.path / f"iter_{step:07}"
 
     def saved(self, step: int) -> None:
-        """Older checkpoints go only now that the new one is whole."""
+        """Mark a whole checkpoint as the newest, and only then remove the older ones that are not to be kept."""
         self._replace(TRACKER, [step])
-        config = self._job.config
+        config = self._run.config
         keep = config.rl.keep_checkpoints or (1 if config.save_retain_interval else None)
         found = checkpoints(self.path)
         autosaves = {old for old, path in found.items() if (path / AUTOSAVE).exists()}
@@ -182,23 +186,24 @@ class RunFolder:
             others = [old for old in found if old not in autosaves]
             stale |= {old for old in others[:-keep] if not interval or old % interval}
         for old in sorted(stale):
-            shutil.rmtree(found[old].rename(found[old].with_name(f".{found[old].name}.old")))
+            hidden = found[old].with_name(f".{found[old].name}.old")  # A kill must not leave half a checkpoint.
+            shutil.rmtree(found[old].rename(hidden))
 
     def log(self, name: str, metrics: dict[str, float]) -> None:
+        """Append one line of metrics to a log, and sync it to the disk. A value that is not finite becomes null."""
+        line = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
         with self.writing(self.path / name), (self.path / name).open("a") as file:
-            file.write(
-                json.dumps({key: value if math.isfinite(value) else None for key, value in metrics.items()}) + "\n"
-            )
+            file.write(json.dumps(line) + "\n")
             file.flush()
             os.fsync(file.fileno())
 
-    def keep_completions(self, name: str, completions: Sequence[Row]) -> None:
+    def keep_completions(self, name: str, completions: Sequence[dict[str, Any]]) -> None:
         if completions:
             self._replace(f"completions/{name}.jsonl", completions)
 
     @contextmanager
     def writing(self, path: Path) -> Iterator[None]:
-        """Say what a failed write means for the run."""
+        """Turn a failed write of `path` into an error that names the checkpoint from which the run can go on."""
         try:
             yield
         except (OSError, InputError) as error:
@@ -208,6 +213,7 @@ class RunFolder:
             raise InputError(f"cannot write {path}: {error}{advice} {then}") from None
 
     def _replace(self, name: str, lines: Iterable[object]) -> None:
+        """Write a file of JSON lines, whole or not at all."""
         with self.writing(self.path / name), staged(self.path / name) as path:
             path.write_text(
                 "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines), encoding="utf-8"

@@ -1,14 +1,17 @@
-"""Saving a run's checkpoints: how, and when the clock calls for one."""
+"""Save a run's checkpoints, and decide after each step whether to save, to evaluate and to stop."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from megatron_rl.base.errors import InputError
 from megatron_rl.base.timer import naming_phase
+from megatron_rl.config.schema import Config
 from megatron_rl.distributed import ranks
+from megatron_rl.distributed.launch import StopRequest
 from megatron_rl.engine import Engine
 from megatron_rl.training.data_state import DataState
 from megatron_rl.training.run_folder import AUTOSAVE, RunFolder
@@ -25,25 +28,27 @@ class Saver:
 
     @property
     def unsaved_step(self) -> int | None:
+        """The last finished step, or None if a checkpoint holds it."""
         return None if self._unsaved is None else self._unsaved[0]
 
-    def note(self, step: int, progress: DataState) -> None:
-        """Remember a finished step, with the position in the data that the next step will move."""
-        self._unsaved = step, progress.copy()
+    def note_finished(self, step: int, data_state: DataState) -> None:
+        """Remember a finished step, with a copy of the data state, which the next step will change."""
+        self._unsaved = step, data_state.copy()
 
     def save(self, *, is_autosave: bool = False) -> None:
-        """Write the noted step's checkpoint. An autosave is marked, so that it is removed once there are newer ones."""
+        """Save the last finished step. An autosave is marked, so that it is removed once there are newer ones."""
         assert self._unsaved is not None
-        (step, progress), folder, replica = self._unsaved, self._folder, self._replica
+        step, data_state = self._unsaved
+        folder, replica = self._folder, self._replica
 
         def add_files(checkpoint: Path) -> None:
-            progress.write(checkpoint, scratch=folder.scratch, replica=replica)
+            data_state.write(checkpoint, scratch=folder.scratch, replica=replica)
             if is_autosave:
                 (checkpoint / AUTOSAVE).touch()
 
         with folder.writing(folder.checkpoint(step)), naming_phase("saving"):
             with ranks.all_ranks_raise():
-                progress.write_pending(folder.scratch, replica)
+                data_state.write_pending(folder.scratch, replica)
             self._engine.save_state(folder.checkpoint(step), extra=add_files)
             ranks.on_first_rank(partial(folder.saved, step))
         self._unsaved = None
@@ -74,7 +79,7 @@ class SaveTimer:
         self._evaluation_seconds = 0.0
 
     def after_step(self, will_evaluate: bool) -> tuple[bool, bool]:
-        """Return whether to save now, and whether to exit."""
+        """Return (whether an autosave is due, whether the run's time is up)."""
         now = time.monotonic()
         # The next chance to save comes only after this step's evaluation and another step.
         wait = now - self._step_began + (self._evaluation_seconds if will_evaluate else 0)
@@ -83,6 +88,7 @@ class SaveTimer:
         return is_due, self._exit_at is not None and now >= self._exit_at
 
     def saved(self) -> None:
+        """Restart the wait for the next autosave."""
         self._saved_at = self._step_began = time.monotonic()
 
     @contextmanager
@@ -92,3 +98,50 @@ class SaveTimer:
         yield
         self._step_began = time.monotonic()
         self._evaluation_seconds = self._step_began - began
+
+
+@dataclass(frozen=True, kw_only=True)
+class Due:
+    """What must happen after a step, in this order."""
+
+    evaluate_before_saving: bool
+    save: bool
+    is_autosave: bool
+    evaluate_after_saving: bool
+    stop: bool
+
+
+class Timetable:
+    """Decides from the config's intervals, the clock and stop signals what is due after each step."""
+
+    def __init__(self, config: Config, stop_request: StopRequest, started: float) -> None:
+        self.timer = SaveTimer(config.rl.autosave_minutes, config.exit_duration_in_mins, started)
+        self._config = config
+        self._stop_request = stop_request
+        self._last = config.train_iters or 0
+        self._has_held_out_data = config.rl.eval_prompts is not None or config.rl.eval_samples is not None
+
+    def evaluates(self, step: int) -> bool:
+        """Say whether the weights after this step are to be evaluated."""
+        return self._has_held_out_data and (step in (0, self._last) or _is_multiple(step, self._config.eval_interval))
+
+    def after(self, step: int) -> Due:
+        """Return what is due after this step, the same on all ranks. Every rank must call this."""
+        config = self._config
+        is_signalled = self._stop_request.on_any_rank()
+        # The first rank's clock decides for all.
+        is_overdue, is_out_of_time = ranks.on_first_rank(partial(self.timer.after_step, self.evaluates(step)))
+        stop = is_signalled or is_out_of_time or (step < self._last and _is_multiple(step, config.exit_interval))
+        is_regular_save = stop or step == self._last or _is_multiple(step, config.save_interval)
+        evaluate = self.evaluates(step) and not stop
+        return Due(
+            evaluate_before_saving=evaluate and not is_overdue,
+            save=is_regular_save or is_overdue,
+            is_autosave=not is_regular_save and not _is_multiple(step, config.save_retain_interval),
+            evaluate_after_saving=evaluate and is_overdue,  # It may take long, and must not put a due checkpoint off.
+            stop=stop,
+        )
+
+
+def _is_multiple(step: int, interval: int | None) -> bool:
+    return bool(interval and step % interval == 0)

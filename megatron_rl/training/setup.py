@@ -1,103 +1,144 @@
-"""A config's sampler, its rollout or episode function and its rewards, put together."""
+"""Build a run's `RolloutManager` from its config: the sampler, the rollout or episode function, and the rewards."""
 
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from megatron_rl.base.errors import InputError, require
 from megatron_rl.base.timer import PhaseTimer
+from megatron_rl.config.schema import Config, RLConfig
 from megatron_rl.distributed import ranks
+from megatron_rl.learner.plan import ModelPlan
+from megatron_rl.models.abilities import abilities_of_shape, abilities_of_spec
 from megatron_rl.rewards.scorer import RewardScorer
 from megatron_rl.rollout.manager import RolloutManager
 from megatron_rl.rollout.runner import EpisodeRunner
-from megatron_rl.samplers.embedded import EmbeddedSampler
-from megatron_rl.samplers.interface import Sampler
-from megatron_rl.samplers.remote import SERVERS, ServerSampler
-from megatron_rl.samplers.sharded import ShardedSampler
+from megatron_rl.samplers.registry import SamplerContext, build_sampler
+from megatron_rl.samplers.remote import SERVERS
 from megatron_rl.text.tokenizer import stop_ids
-from megatron_rl.training.job import Job
+from megatron_rl.training.data import RunData
 
 
-def match_nccl_to_servers(job: Job) -> None:
+def choose_sampler(config: Config, plan: ModelPlan) -> tuple[str, Any]:
+    """Return the sampler's name and options. The default is `sharded`, wherever that can decode the model."""
+    name, options = config.rl.sampler_options
+    if name == "sharded":
+        if reason := abilities_of_shape(plan.spec.shape).prefix_tree_unsupported_reason:
+            if config.rl.sampler:
+                raise InputError(f"rl.sampler: sharded can't decode with {reason}. Use embedded, or a server.")
+            name = "embedded"
+        elif reason := abilities_of_spec(config, plan.spec).prefix_tree_unsupported_reason:
+            raise InputError(
+                f"spec: the sharded sampler can't decode with {reason}. Set rl.sampler to one that computes the same "
+                "attention, or train on rl.samples."
+            )
+    if name != "sharded":
+        plan.spec.require_hf_config("rl.sampler")
+    if name in SERVERS:
+        servers_have_base = plan.lora and config.hf_model and not config.load
+        require(
+            options.weights != "adapter" or servers_have_base,
+            f"rl.sampler.{name}.weights: an adapter needs rl.lora on hf_model's own weights. Set it to disk.",
+        )
+        options = replace(options, weights=options.weights or ("adapter" if servers_have_base else "disk"))
+    return name, options
+
+
+def match_nccl_to_servers(rl: RLConfig) -> None:
     """Turn off NCCL's cuMem allocator for a broadcast to SGLang, as SGLang does. Call it before the ranks start.
 
     The two ends of a group must agree on this, and NCCL reads it once in a process.
     """
-    name, options = job.rl.sampler_options
+    name, options = rl.sampler_options
     if name == "sglang" and options.weights == "broadcast":
         os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
 
 
-def rollout_source(job: Job, replica: ranks.Replica, clock: PhaseTimer, weights_dir: Path) -> RolloutManager | None:
-    """Build a training run's source, or None if it has no prompts. `weights_dir` is the default for servers."""
-    return _source(job, replica, clock, _given_weights_dir(job) or weights_dir)
+def build_rollout_manager(
+    config: Config, plan: ModelPlan, data: RunData, replica: ranks.Replica, timer: PhaseTimer, weights_dir: Path
+) -> RolloutManager | None:
+    """Build a training run's manager, or None if it has no prompts. Every rank must call this.
+
+    Servers get their weights through `weights_dir`, unless the config names another folder.
+    """
+    return _build_manager(config, plan, data, replica, timer, _given_weights_dir(config.rl) or weights_dir)
 
 
 @contextmanager
-def evaluation_source(job: Job, replica: ranks.Replica) -> Iterator[RolloutManager | None]:
-    """Build a source that can work beside a training run of the same config. Every rank must enter this.
+def evaluation_rollout_manager(
+    config: Config, plan: ModelPlan, data: RunData, replica: ranks.Replica
+) -> Iterator[RolloutManager | None]:
+    """Build a manager that can work beside a training run of the same config. Every rank must enter this.
 
-    Its servers' weights go through a folder of its own, which is removed at the end.
+    Servers get their weights through a new folder, which is removed at the end.
     """
-    run = Path(job.config.save).expanduser().resolve()
+    run = Path(config.save).expanduser().resolve()
     name = ranks.on_first_rank(lambda: f".{run.name}-eval-weights-{uuid.uuid4().hex[:8]}")
-    folder = (_given_weights_dir(job) or run.parent) / name
+    folder = (_given_weights_dir(config.rl) or run.parent) / name
+    manager = _build_manager(config, plan, data, replica, PhaseTimer(), folder)
     try:
-        yield _source(job, replica, PhaseTimer(), folder)
+        yield manager
     finally:
+        if manager:
+            manager.close()
         if ranks.is_first():
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _given_weights_dir(job: Job) -> Path | None:
-    name, options = job.rl.sampler_options
+def _given_weights_dir(rl: RLConfig) -> Path | None:
+    """Return the folder that the config names for the servers' weights, if any."""
+    name, options = rl.sampler_options
     return Path(options.weights_dir).expanduser() if name in SERVERS and options.weights_dir else None
 
 
-def _source(job: Job, replica: ranks.Replica, clock: PhaseTimer, weights_dir: Path) -> RolloutManager | None:
-    rl = job.rl
+def _build_manager(
+    config: Config, plan: ModelPlan, data: RunData, replica: ranks.Replica, timer: PhaseTimer, weights_dir: Path
+) -> RolloutManager | None:
+    rl = config.rl
     if rl.prompts is None and rl.eval_prompts is None:
         return None
-    player = EpisodeRunner(
-        sampler=_sampler(job, replica, weights_dir),
-        encoder=job.encoder,
-        stop_ids=stop_ids(job.config, job.architecture.end_ids, job.encoder.tokenizer),
+    name, options = choose_sampler(config, plan)
+    context = SamplerContext(
+        spec=plan.spec,
+        dtype=config.dtype,
+        vocab_size=plan.vocab_size,
+        seq_length=data.seq_length,
+        tokenizer=data.encoder.tokenizer,
+        replica=replica,
+        weights_dir=weights_dir,
+        max_staleness=rl.max_staleness,
+    )
+    runner = EpisodeRunner(
+        sampler=build_sampler(name, options, context),
+        encoder=data.encoder,
+        stop_ids=stop_ids(config, plan.spec.end_ids, data.encoder.tokenizer),
         stop=rl.stop_strings,
         max_new_tokens=rl.max_new_tokens,
-        seq_length=job.seq_length,
-        vocab_size=job.vocab_size,
+        seq_length=data.seq_length,
+        vocab_size=plan.vocab_size,
         concurrency=rl.max_concurrent_episodes,
         timeout_seconds=rl.episode_timeout_seconds,
         return_routes=rl.router_replay,
     )
-    judge = RewardScorer(
+    scorer = RewardScorer(
         rl.reward_functions,
         rl.reward_timeout_seconds,
         workers=rl.reward_workers,
         concurrency=rl.max_concurrent_episodes,
     )
     return RolloutManager(
-        player=player,
-        judge=judge,
+        runner=runner,
+        scorer=scorer,
         replica=replica,
-        clock=clock,
-        rollout=rl.rollout_function,
-        episode=rl.episode_function,
+        timer=timer,
+        rollout_function=rl.rollout_function,
+        episode_function=rl.episode_function,
         runs_ahead=rl.max_staleness > 0,
         on_reward_error=rl.on_reward_error,
         on_episode_error=rl.on_episode_error,
-    )
-
-
-def _sampler(job: Job, replica: ranks.Replica, weights_dir: Path) -> Sampler:
-    kind, options = job.sampler
-    tokenizer = job.encoder.tokenizer
-    if kind == "sharded":
-        return ShardedSampler(options.batch_size, replica)
-    if kind == "embedded":
-        return EmbeddedSampler(job.architecture, job.config.dtype, job.vocab_size, options.batch_size, tokenizer)
-    return ServerSampler(
-        SERVERS[kind], options, weights_dir, job.seq_length, tokenizer, max_staleness=job.rl.max_staleness
     )

@@ -1,22 +1,27 @@
-"""The stages that turn prompts into updates: draw, complete, cut. A rank holds only its replica's samples."""
+"""The stages that turn data into updates. A rank holds only its replica's samples.
+
+An online run calls `generate`, `score` and `split_into_updates`. An offline run calls `read`.
+"""
 
 import itertools
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from megatron_rl.base.errors import require
+from megatron_rl.config.schema import Config, RLConfig
+from megatron_rl.data.datasets import Dataset
 from megatron_rl.data.index import NO_GROUP
-from megatron_rl.data.readers import Row
 from megatron_rl.distributed import ranks
 from megatron_rl.engine import Engine
 from megatron_rl.objectives.advantages import Advantage, compute_advantages, is_by_group
 from megatron_rl.rollout.episodes import Episode, EpisodeStats, episode_metrics, reward_by_source
+from megatron_rl.training.data import RunData
 from megatron_rl.training.data_state import DataState, Update
-from megatron_rl.training.job import Job
 from megatron_rl.training.rollout_queue import RolloutQueue
 from megatron_rl.types.batch import TokenBatch
 from megatron_rl.types.samples import FIELDS, ROUTES, Sample
@@ -25,21 +30,20 @@ Group = Sequence[EpisodeStats]
 
 
 @dataclass(frozen=True)
-class Rollout:
-    """All that was drawn for some updates. A sample's `group` and `episode` count among those that are trained."""
+class RolloutBatch:
+    """A rollout as training samples. A sample's `group` and `episode` count among the trained ones alone."""
 
-    groups: list[list[EpisodeStats]]  # as they were drawn
-    trained: list[int]  # which of them, in order
+    groups: list[list[EpisodeStats]]  # in the order of their generation
+    trained: list[int]  # the numbers of the groups that are trained, in order
     samples: list[Sample]
     metrics: dict[str, float]
 
 
-def read(job: Job, progress: DataState, replica: ranks.Replica) -> Update:
-    """An offline run's next samples."""
-    dataset, size = job.data["samples"], job.config.global_batch_size
-    indices = dp_shard_of(
-        job, "samples", progress.rows(dataset, progress.advance(size), size, job.config.seed), replica
-    )
+def read(config: Config, dataset: Dataset[Sample], data_state: DataState, replica: ranks.Replica) -> Update:
+    """Read an offline run's next global batch. Every rank must call this."""
+    size = config.global_batch_size
+    rows = data_state.rows(dataset, data_state.advance(size), size, config.seed)
+    indices = dp_shard_of(dataset, rows, replica)
     with ranks.all_ranks_raise():
         samples = dataset.take(indices)
     own = [(dataset.source(i), float(s["reward"])) for i, s in zip(indices, samples, strict=True) if "reward" in s]
@@ -50,9 +54,9 @@ def read(job: Job, progress: DataState, replica: ranks.Replica) -> Update:
     return Update(samples, {"reward/mean": statistics.fmean(rewards)} | reward_by_source(sources, rewards))
 
 
-def dp_shard_of(job: Job, key: str, indices: Sequence[int], replica: ranks.Replica) -> list[int]:
-    """This replica's stretch of ready samples. Neighbours of one group stay together, since they share a prompt."""
-    groups = job.dataset(key).index.findings.groups
+def dp_shard_of(dataset: Dataset[Sample], indices: Sequence[int], replica: ranks.Replica) -> list[int]:
+    """Return this replica's part of `indices`. Neighbours of one group stay together, as they share a prompt."""
+    groups = dataset.index.stats.groups
 
     def unit_of(place: int) -> int:
         group = groups[indices[place]] if len(groups) else NO_GROUP
@@ -66,8 +70,11 @@ def dp_shard_of(job: Job, key: str, indices: Sequence[int], replica: ranks.Repli
     return ours
 
 
-def pooled(samples: list[Sample], replica: ranks.Replica) -> list[Sample]:
-    """Those of all of a replica's ranks. They travel as arrays, which pickle many times as fast as tensors."""
+def gather_within_replica(samples: list[Sample], replica: ranks.Replica) -> list[Sample]:
+    """Collect the samples of all of a replica's ranks. Every rank of the replica must call this.
+
+    The tensors travel as arrays, which pickle many times as fast.
+    """
     if replica.members == 1:
         return samples
     packed = []
@@ -81,56 +88,46 @@ def pooled(samples: list[Sample], replica: ranks.Replica) -> list[Sample]:
     ]
 
 
-def draw(job: Job, supply: RolloutQueue, step: int) -> Rollout:
-    """Sample and reward a group for each prompt, and draw again for the groups that teach nothing."""
-    rl, wanted = job.rl, job.config.prompts_per_rollout
-    drawn = supply.oldest(step)
-    groups, episodes = list(drawn.outcomes), dict(drawn.episodes)
+def generate(config: Config, data: RunData, queue: RolloutQueue, step: int) -> RolloutBatch:
+    """Sample and reward a group for each prompt, and refill uninformative groups. Every rank must call this."""
+    rl, wanted, replica = config.rl, config.prompts_per_rollout, queue.manager.replica
+    rollout = queue.pop(step)
+    groups, episodes = list(rollout.stats), dict(rollout.groups)
     for _ in range(rl.refill_tries):
         missing = wanted - sum(map(_is_informative, groups))
         if missing > 0:
-            more = supply.more(missing, after=len(groups))
-            episodes |= {len(groups) + number: group for number, group in more.episodes.items()}
-            groups += more.outcomes
+            more = queue.refill(missing, after=len(groups))
+            episodes |= {len(groups) + number: group for number, group in more.groups.items()}
+            groups += more.stats
     trained = list(range(len(groups)))
     if rl.refill_tries:
         trained = sorted(trained, key=lambda number: not _is_informative(groups[number]))[:wanted]
 
-    def own_samples() -> list[Sample]:
-        places = [(place, number) for place, number in enumerate(trained) if number in episodes]
-        return [one for place, number in places for one in _samples_of(job, episodes[number], groups[number], place)]
-
-    replica = supply.source.replica
+    own: list[Sample] = []
     with ranks.all_ranks_raise():
-        own = own_samples()
-    samples = pooled(own, replica)
+        for place, number in enumerate(trained):
+            if number in episodes:
+                own += _samples_of(rl, data, episodes[number], groups[number], place)
+    samples = gather_within_replica(own, replica)
     samples.sort(key=lambda sample: sample["episode"])
 
-    # Over all that was drawn: refilling would otherwise hide the groups that are all right or all wrong.
-    outcomes = [outcome for group in groups for outcome in group]
-    metrics = episode_metrics(outcomes)
-    metrics["rollout/groups_drawn"] = len(groups)
-    metrics["rollout/informative_fraction"] = statistics.fmean(map(_is_informative, groups))
-    oldest = min(outcome.version for number in trained for outcome in groups[number])
-    metrics["rollout/staleness_max"] = math.ceil((step - 1 - oldest) / job.config.updates_per_rollout)
-    assert metrics["rollout/staleness_max"] <= rl.max_staleness
+    metrics = _rollout_metrics(config, groups, trained, step)
     if rl.self_distillation:
-        counts = (sum(float(s["distill_mask"]) for s in samples), sum(s.get("teacher_overlong", 0) for s in samples))
-        taught, overlong = map(sum, zip(*replica.all_gather_across_dp(counts), strict=True))
-        metrics["distill/taught_fraction"] = taught / (wanted * rl.group_size)
-        metrics["distill/overlong_teacher_prompts"] = overlong
-    return Rollout(groups, trained, samples, metrics)
+        metrics |= _self_distillation_metrics(samples, wanted * rl.group_size, replica)
+    return RolloutBatch(groups, trained, samples, metrics)
 
 
-def complete(job: Job, engine: Engine, rollout: Rollout, replica: ranks.Replica) -> Rollout:
-    """Add what must be known before the weights move: other models' log-probs, advantages and the old log-probs."""
-    rl, config = job.rl, job.config
-    given = set().union(
-        *replica.all_gather_across_dp({"advantages" in sample for sample in rollout.samples if sample.live.any()})
-    )
+def score(config: Config, engine: Engine, batch: RolloutBatch, replica: ranks.Replica) -> RolloutBatch:
+    """Add what must be known before the weights move: other models' log-probs, advantages and the old log-probs.
+
+    Every rank must call this.
+    """
+    rl = config.rl
+    own = {"advantages" in sample for sample in batch.samples if sample.live.any()}
+    given = set().union(*replica.all_gather_across_dp(own))  # It is empty if no sample has a loss token.
     require(len(given) < 2, "rl.rollout: it gives only some samples `advantages`. Give them to all.")
-    samples = engine.complete(rollout.samples, rl.objective, on_policy=True, local=True)
-    metrics = rollout.metrics
+    samples = engine.complete(batch.samples, rl.objective, on_policy=True, local=True)
+    metrics = batch.metrics
     if "advantages" in rl.inputs.needs and True not in given:
         samples, estimated = _with_advantages(samples, rl.objective.advantage, has_loss=bool(given))
         metrics = metrics | estimated
@@ -141,84 +138,111 @@ def complete(job: Job, engine: Engine, rollout: Rollout, replica: ranks.Replica)
         later = TokenBatch(samples[start:])
         later.fill("old_logprobs", engine.forward(later.samples, local=True))
         samples[start:] = later.samples
-    return replace(rollout, samples=samples, metrics=metrics)
+    return replace(batch, samples=samples, metrics=metrics)
 
 
-def cut(job: Job, rollout: Rollout, replica: ranks.Replica) -> list[Update]:
-    """One update for each global batch of each epoch."""
-    size = job.config.global_batch_size
-    batches: list[list[Sample]] = [[] for _ in range(len(rollout.trained) * job.rl.group_size // size)]
-    for sample in rollout.samples:
+def split_into_updates(config: Config, batch: RolloutBatch, replica: ranks.Replica) -> list[Update]:
+    """Make one update for each global batch of each epoch. Every rank must call this."""
+    size = config.global_batch_size
+    batches: list[list[Sample]] = [[] for _ in range(len(batch.trained) * config.rl.group_size // size)]
+    for sample in batch.samples:
         batches[sample["episode"] // size].append(sample)
-    first, *later = batches * job.rl.epochs_per_rollout
-    failures = [outcome.failure for group in rollout.groups for outcome in group if outcome.failure]
+    first, *later = batches * config.rl.epochs_per_rollout
+    failures = [stats.failure for group in batch.groups for stats in group if stats.failure]
     return [
-        Update(first, rollout.metrics, True, _completions(job, rollout, replica), failures),
-        *(Update(samples, rollout.metrics) for samples in later),
+        Update(first, batch.metrics, True, _completions(config.rl.group_size, batch, replica), failures),
+        *(Update(samples, batch.metrics) for samples in later),
     ]
 
 
-def _samples_of(job: Job, episodes: Sequence[Episode], group: Group, place: int) -> list[Sample]:
-    judged = [episode.sample for episode in episodes]
-    if job.rl.self_distillation:
+def _rollout_metrics(config: Config, groups: Sequence[Group], trained: list[int], step: int) -> dict[str, float]:
+    """Summarize every group, trained or not, since refilling would hide the groups that are all right or all wrong."""
+    metrics = episode_metrics([stats for group in groups for stats in group])
+    metrics["rollout/groups_drawn"] = len(groups)
+    metrics["rollout/informative_fraction"] = statistics.fmean(map(_is_informative, groups))
+    oldest = min(stats.policy_version for number in trained for stats in groups[number])
+    metrics["rollout/staleness_max"] = math.ceil((step - 1 - oldest) / config.updates_per_rollout)
+    assert metrics["rollout/staleness_max"] <= config.rl.max_staleness
+    return metrics
+
+
+def _self_distillation_metrics(samples: list[Sample], episodes: int, replica: ranks.Replica) -> dict[str, float]:
+    """Count the episodes that the teacher taught, and its overlong prompts. Every rank must call this."""
+    taught = sum(float(sample["distill_mask"]) for sample in samples)
+    overlong = sum(sample.get("teacher_overlong", 0) for sample in samples)
+    all_taught, all_overlong = zip(*replica.all_gather_across_dp((taught, overlong)), strict=True)
+    return {
+        "distill/taught_fraction": sum(all_taught) / episodes,
+        "distill/overlong_teacher_prompts": sum(all_overlong),
+    }
+
+
+def _samples_of(rl: RLConfig, data: RunData, episodes: Sequence[Episode], group: Group, place: int) -> list[Sample]:
+    """Turn one group's episodes into samples. `place` is the group's number among the trained ones."""
+    rewarded = [episode.samples[-1] for episode in episodes]
+    has_several = any(len(episode.samples) > 1 for episode in episodes)
+    if rl.self_distillation:
         require(
-            not any(episode.earlier for episode in episodes),
+            not has_several,
             "rl.self_distillation: an episode gave several samples, but the teacher's prompt can stand only for the "
             "row's own. Return one sample, or remove rl.self_distillation.",
         )
-        judged = job.rl.self_distillation.teach(episodes, job.encoder, job.seq_length)
+        rewarded = rl.self_distillation.teach(episodes, data.encoder, data.seq_length)
     require(
-        not (job.rl.objective.total().couples and any(episode.earlier for episode in episodes)),
+        not (rl.objective.total().couples and has_several),
         "rl.losses: dpo compares one sample of each episode, but an episode gave several. Return one.",
     )
     samples = []
-    failed = _without_lone_survivor([outcome.skipped for outcome in group])
+    failed = _without_lone_survivor([stats.skipped for stats in group])
     for member, skipped in enumerate(_outside_baseline(group)):
         # As in TRL, an unscored sample stays in the loss with no advantage, unless its reward would be read as 0.
-        is_trained = not failed[member] and not (skipped and _reads_raw_rewards(job))
-        for sample in (*episodes[member].earlier, judged[member]):
+        is_trained = not failed[member] and not (skipped and _reads_raw_rewards(rl))
+        for sample in (*episodes[member].samples[:-1], rewarded[member]):
             mask = sample["loss_mask"] * is_trained
-            sample = with_teacher(job, sample, episodes[member])
+            sample = with_teacher(rl, sample, episodes[member])
             samples.append(
                 sample.updated(group=place, episode=place * len(group) + member, skipped=skipped, loss_mask=mask)
             )
     return samples
 
 
-def _reads_raw_rewards(job: Job) -> bool:
+def _reads_raw_rewards(rl: RLConfig) -> bool:
     """Say whether anything but a group's baseline reads a sample's reward, as DPO and a critic do."""
-    inputs = job.rl.inputs
+    inputs = rl.inputs
     is_through_time = inputs.estimator is not None and not is_by_group(inputs.estimator)
     is_estimated = is_through_time and "reward" in inputs.estimator_needs
-    return is_estimated or "reward" in inputs.needs or bool(job.rl.objective.total().couples)
+    return is_estimated or "reward" in inputs.needs or bool(rl.objective.total().couples)
 
 
-def with_teacher(job: Job, sample: Sample, episode: Episode) -> Sample:
-    """Of several teachers its row's, unless the user's function named another."""
-    return (
-        sample.updated(teacher=sample.get("teacher") or episode.response.prompt.teacher) if job.rl.teachers else sample
-    )
+def with_teacher(rl: RLConfig, sample: Sample, episode: Episode) -> Sample:
+    """Mark a sample with the teacher that its prompt names, unless the user's function named another."""
+    if not rl.teachers:
+        return sample
+    return sample.updated(teacher=sample.get("teacher") or episode.prompt.teacher)
 
 
 def _outside_baseline(group: Group) -> list[bool]:
     """Mark the episodes of a group that failed and are skipped, or that no reward scored."""
-    return _without_lone_survivor([outcome.skipped or outcome.unscored for outcome in group])
+    return _without_lone_survivor([stats.skipped or stats.unscored for stats in group])
 
 
 def _without_lone_survivor(left_out: list[bool]) -> list[bool]:
     """Leave out the whole group if only one episode would remain, since that has no baseline."""
-    return [True] * len(left_out) if any(left_out) and left_out.count(False) < 2 else left_out
+    if any(left_out) and left_out.count(False) < 2:
+        return [True] * len(left_out)
+    return left_out
 
 
 def _is_informative(group: Group) -> bool:
-    counted = [outcome for outcome, is_out in zip(group, _outside_baseline(group), strict=True) if not is_out]
-    return len({outcome.task_reward for outcome in counted}) > 1
+    """Say whether a group's rewards differ, so that some of its advantages are not 0."""
+    counted = [stats for stats, is_out in zip(group, _outside_baseline(group), strict=True) if not is_out]
+    return len({stats.task_reward for stats in counted}) > 1
 
 
 def _with_advantages(
     samples: list[Sample], advantage: Advantage, *, has_loss: bool
 ) -> tuple[list[Sample], dict[str, float]]:
-    """Skipped samples stay out of their group's baseline, and an episode counts once, however many samples it has."""
+    """Add advantages. Skipped samples stay out of the baseline, and an episode with several samples counts once."""
     keys = [sample["episode"] for sample in samples] if is_by_group(advantage) else range(len(samples))
     counted = {key: sample for key, sample in zip(keys, samples, strict=True) if has_loss and not sample["skipped"]}
     estimated, metrics = compute_advantages(counted.values(), advantage, local=True)
@@ -227,15 +251,17 @@ def _with_advantages(
     return [sample.updated(**found.get(key, zeros)) for key, sample in zip(keys, samples, strict=True)], metrics
 
 
-def _completions(job: Job, rollout: Rollout, replica: ranks.Replica) -> list[Row]:
-    """The outcomes that brought their texts. One that is not trained has no advantage."""
-    size = job.rl.group_size
-    shown = {place for place, number in enumerate(rollout.trained) if rollout.groups[number][0].texts}
+def _completions(size: int, batch: RolloutBatch, replica: ranks.Replica) -> list[dict[str, Any]]:
+    """Make the rows to save, for groups of `size`. An untrained one has no advantage. Every rank must call this."""
+    shown = {place for place, number in enumerate(batch.trained) if batch.groups[number][0].texts}
     own = {}
-    for sample in rollout.samples:
+    for sample in batch.samples:
         if sample["group"] in shown and "advantages" in sample and sample.live.any():
-            place = rollout.trained[sample["group"]] * size + sample["episode"] % size
+            place = batch.trained[sample["group"]] * size + sample["episode"] % size
             own[place] = float(sample.per_token("advantages")[sample.live].mean())
     advantages = {place: value for found in replica.all_gather_across_dp(own) for place, value in found.items()}
-    outcomes = enumerate(outcome for group in rollout.groups for outcome in group)
-    return [one.as_row(place // size) | {"advantage": advantages.get(place)} for place, one in outcomes if one.texts]
+    rows = []
+    for place, stats in enumerate(itertools.chain.from_iterable(batch.groups)):
+        if stats.texts:
+            rows.append(stats.as_row(place // size) | {"advantage": advantages.get(place)})
+    return rows

@@ -2,7 +2,7 @@
 
 RECORD = ("first_format", "settings", "defaults", "recipes", "frozen_base", "architecture", "data")
 
-# These are config keys, under `settings`. With another value of one of them, it is another run.
+# These are config keys, under `settings`. A config that changes one of them is refused as another run.
 FIXED = (
     "hf_model", "load", "spec", "seed", "optimizer", "global_batch_size", "bias_gelu_fusion", "null_tokenizer_eod_id",
     "rl.model_provider", "rl.rollout", "rl.episode", "rl.temperature", "rl.aggregation", "rl.loss_scale_factor",
@@ -10,7 +10,7 @@ FIXED = (
     "rl.stop", "rl.prompt_column", "rl.answer_column", "rl.completion_column", "rl.messages_column", "rl.system_prompt",
     "rl.chat_template", "rl.chat_template_kwargs", "rl.shuffle", "rl.router_replay", "rl.teachers",
 )  # fmt: skip
-# The same holds for these, unless override_opt_param_scheduler is set.
+# A change of one of these is refused too, unless override_opt_param_scheduler is set.
 SCHEDULE = (
     "lr", "min_lr", "lr_decay_style", "lr_decay_iters", "lr_warmup_iters", "lr_warmup_fraction", "lr_warmup_init",
     "lr_wsd_decay_style", "lr_wsd_decay_iters", "weight_decay", "clip_grad", "adam_beta1", "adam_beta2", "adam_eps",
@@ -33,7 +33,7 @@ SECTIONS = {
         "rollout_rs_threshold", "bypass_mode",
     ),
 }  # fmt: skip
-# Each is stored as a list of names, and then by their options, such as "rl.losses.kl.weight". Those may be a user's.
+# Each is stored as a list of names, and then by their options, such as "rl.losses.kl.weight". A name may be a user's.
 CHOICES = ("rl.losses", "rl.advantage", "rl.rewards")
 ARCHITECTURE = (
     "num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "group_query_attention", "num_query_groups",

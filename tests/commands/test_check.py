@@ -11,9 +11,9 @@ from megatron_rl import InputError
 from megatron_rl.commands import check
 from megatron_rl.config.files import shipped_names
 from megatron_rl.models.size import total_parameters
-from megatron_rl.training.job import Job
 from megatron_rl.training.memory.estimate import GIB, estimate
 from megatron_rl.training.memory.workload import workload_of
+from megatron_rl.training.prepare import prepare_run
 
 SIZES = {"tiny": (4, 0.0), "llama3_1_8b": (16, 8030), "qwen3_8b": (16, 8191), "qwen3_30b_a3b": (32, 30532)}
 
@@ -21,21 +21,21 @@ SIZES = {"tiny": (4, 0.0), "llama3_1_8b": (16, 8030), "qwen3_8b": (16, 8191), "q
 @pytest.mark.parametrize("name", shipped_names())
 def test_check_passes_every_shipped_config(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    job, (world, millions) = Job(name), SIZES.get(name, (1, 134.5))
-    assert check.check(job, world, gpu_memory=80) == 0
+    prepared, (world, millions) = prepare_run(name), SIZES.get(name, (1, 134.5))
+    assert check.check(prepared, world, gpu_memory=80) == 0
     assert f"ranks  {world} = " in capsys.readouterr().out
-    assert total_parameters(job.architecture.shape) / 1e6 == pytest.approx(millions, abs=1)
+    assert total_parameters(prepared.plan.spec.shape) / 1e6 == pytest.approx(millions, abs=1)
     assert not any(tmp_path.iterdir())
 
 
 def test_a_plan_for_1024_gpus():
-    job = Job("qwen3_30b_a3b", ["global_batch_size=2048", "num_layers_per_virtual_pipeline_stage=8"])
-    plan = check.plan(job, 1024)
+    prepared = prepare_run("qwen3_30b_a3b", ["global_batch_size=2048", "num_layers_per_virtual_pipeline_stage=8"])
+    plan = check.plan_lines(prepared, 1024)
     assert plan["ranks"] == "1024 = TP 2 x PP 2 x CP 1 x DP 256, with EP 8"
     assert "8 micro-batches" in plan["steps"]
     assert plan["pipeline bubble"].startswith("4%")
     with pytest.raises(InputError, match="a multiple of 16 ranks"):
-        check.plan(job, 1000)
+        check.plan_lines(prepared, 1000)
 
 
 def held_bytes(model, options):
@@ -57,7 +57,9 @@ def held_bytes(model, options):
 )
 def test_the_memory_estimate_is_what_an_engine_holds(models, name, options):
     overrides = [f"hf_model={models[name]}", "seq_length=64", *(f"{key}={value}" for key, value in options.items())]
-    work = workload_of(Job("base", [*overrides, "make_vocab_size_divisible_by=1"]), 2, on_gpu=False, has_data=False)
+    work = workload_of(
+        prepare_run("base", [*overrides, "make_vocab_size_divisible_by=1"]), 2, on_gpu=False, has_data=False
+    )
     estimated = estimate(work, work.worst).held
     held = on_ranks(2, held_bytes, models[name], options)[0]
     assert {part: estimated[part] for part in held} == pytest.approx(held, rel=0.02)
@@ -72,15 +74,15 @@ def test_the_memory_estimate_is_what_an_engine_holds(models, name, options):
     ],
 )
 def test_a_run_that_does_not_fit_gets_overrides_with_which_it_does(name, world, gib, overrides, capsys):
-    assert check.check(Job(name, overrides), world, gib) == 2
+    assert check.check(prepare_run(name, overrides), world, gib) == 2
     lines = capsys.readouterr().out.partition("the gradient stays the same.\n")[2].splitlines()
     assert 1 <= len(lines) <= 3
     for line in lines:
-        assert check.check(Job(name, [*overrides, *line.split()]), world, gib) == 0
+        assert check.check(prepare_run(name, [*overrides, *line.split()]), world, gib) == 0
 
 
 def test_where_nothing_fits_it_says_so(capsys):
-    assert check.check(Job("qwen3_8b"), 4, 8) == 2
+    assert check.check(prepare_run("qwen3_8b"), 4, 8) == 2
     assert "No layout of these ranks fits" in capsys.readouterr().out
 
 
@@ -90,7 +92,7 @@ def test_the_peak_is_the_fullest_phase_on_the_datas_own_lengths(tmp_path):
     path.write_text("".join(json.dumps({"prompt": "7 " * 512, "answer": "1"}) + "\n" for _ in range(4)))
     overrides = ["pipeline_model_parallel_size=1", "tokenizer_type=NullTokenizer", "tokenizer_model=null"]
     overrides += ["seq_length=32768", "rl.max_new_tokens=4096", "rl.sampler=sharded", "rl.rewards=last_number"]
-    work = workload_of(Job("qwen3_8b", [*overrides, f"rl.prompts={path}"]), 8, on_gpu=True)
+    work = workload_of(prepare_run("qwen3_8b", [*overrides, f"rl.prompts={path}"]), 8, on_gpu=True)
     found = estimate(work, work.worst)
     assert work.worst.longest == 512 + 4096
     cache = 36 * 1024 * 2 * (64 * 4096 + 16 * 512)  # layers x channels x bytes x positions

@@ -6,7 +6,7 @@ from support.commands import ONE_RANK, Command, write
 from support.ranks import on_ranks, use_layout
 
 from megatron_rl.commands.verify.compare import compare
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 
 
 @pytest.mark.parametrize(
@@ -29,9 +29,9 @@ def test_verify_passes(tmp_path, config, options):
 
 
 def _compare_experts(dtype):
-    job = Job("qwen3_30b_a3b", [*ONE_RANK, "context_parallel_size=1", "expert_model_parallel_size=2"])
-    use_layout(job.config.engine_options)
-    return compare(job, dtype)
+    prepared = prepare_run("qwen3_30b_a3b", [*ONE_RANK, "context_parallel_size=1", "expert_model_parallel_size=2"])
+    use_layout(prepared.config.engine_options)
+    return compare(prepared.config, prepared.plan, dtype)
 
 
 @pytest.mark.parametrize(("dtype", "documented"), [(torch.bfloat16, 1e-1), (torch.float16, 2e-2)])

@@ -7,7 +7,7 @@ from support.commands import ONE_RANK, write
 from support.ranks import on_ranks, use_layout
 
 from megatron_rl.commands.verify.compare import compare
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 
 PROVIDER = """
     from megatron.core.models.gpt import GPTModel
@@ -21,10 +21,10 @@ PROVIDER = """
 
 
 def errors_of(provider):
-    job = Job("tiny", [*ONE_RANK, "tensor_model_parallel_size=2", f"rl.model_provider={provider}"])
+    prepared = prepare_run("tiny", [*ONE_RANK, "tensor_model_parallel_size=2", f"rl.model_provider={provider}"])
     use_layout({})
-    errors, tolerance = compare(job, torch.float32)
-    use_layout(job.config.engine_options)
+    errors, tolerance = compare(prepared.config, prepared.plan, torch.float32)
+    use_layout(prepared.config.engine_options)
     return {name: error for name, error in errors.items() if not error <= tolerance}
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megatron_rl import Loss, Objective
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 
 SERVER = "rl.sampler={sglang: {urls: ['http://127.0.0.1:1']}}"
 
@@ -25,7 +25,7 @@ def slope(objective, **fields):
     [("dppo", -1.5), ("dppo_binary_tv", -1.5), ("dppo_binary_kl", -1.5), ("ppo", -1.5), ("[ppo, dppo]", -3.0)],
 )
 def test_stale_samples_are_corrected_once(losses, wanted):
-    objective = Job("tiny", [f"rl.losses={losses}", "rl.max_staleness=1", SERVER]).rl.objective
+    objective = prepare_run("tiny", [f"rl.losses={losses}", "rl.max_staleness=1", SERVER]).config.rl.objective
     assert slope(objective) == pytest.approx(wanted)
 
 
@@ -58,5 +58,5 @@ def test_a_ratio_against_the_sampler_gets_only_the_samples_own_weights(loss):
     ],
 )
 def test_servers_in_half_precision_get_importance_weights(overrides, is_weighted):
-    correction = Job("tiny", overrides).rl.objective.correction
+    correction = prepare_run("tiny", overrides).config.rl.objective.correction
     assert (correction and correction.rollout_is) == ("token" if is_weighted else None)

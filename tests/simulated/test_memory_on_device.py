@@ -8,9 +8,10 @@ from support.device import on_device
 from support.device.commands import run_command
 from support.parity import RECOMPUTED
 
-from megatron_rl.training.job import Job
-from megatron_rl.training.memory.estimate import CUBLAS_WORKSPACE, estimate
+from megatron_rl.training.memory.estimate import estimate
+from megatron_rl.training.memory.weights import CUBLAS_WORKSPACE
 from megatron_rl.training.memory.workload import workload_of
+from megatron_rl.training.prepare import prepare_run
 
 VOCAB = 1024
 SHAPE = {"vocab_size": VOCAB, "hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
@@ -69,7 +70,7 @@ def measured_and_estimated(folder, size):
     reset = LEDGER.reset_peak
     LEDGER.reset_peak = lambda: (peaks.append(LEDGER.peak_bytes), reset())
     assert run_command(folder, "train", "run.json")[0] == 0
-    work = workload_of(Job("run.json"), size, on_gpu=True)
+    work = workload_of(prepare_run("run.json"), size, on_gpu=True)
     return max(*peaks, LEDGER.peak_bytes), estimate(work, work.expected), estimate(work, work.worst)
 
 

@@ -7,7 +7,7 @@ import pytest
 from support.commands import ONE_RANK, TWO_STAGES, Command, snapshot, train, write
 
 from megatron_rl import InputError
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 from megatron_rl.training.run_folder import RunFolder
 
 OPTIONS = [*ONE_RANK, "global_batch_size=16", "rl.prompts_per_rollout=3", "save_interval=1"]
@@ -47,7 +47,7 @@ def whole(tmp_path_factory):
 @pytest.mark.parametrize("name", ["run.json", *(f"iter_0000002/{name}" for name in NEWEST)])
 def test_a_damaged_file_is_named_with_the_newest_whole_checkpoint(tmp_path, whole, name, how):
     run = shutil.copytree(whole, tmp_path / "run")
-    folder = RunFolder(Job("tiny", [*OPTIONS, f"save={run}"]))
+    folder = RunFolder(prepare_run("tiny", [*OPTIONS, f"save={run}"]))
     assert folder.check() == 2
     os.truncate(run / name, (run / name).stat().st_size // 2) if how == "cut" else (run / name).unlink()
     before = snapshot(run)

@@ -336,15 +336,15 @@ def test_the_reasoning_gym_example_rewards_the_right_answer(folder, monkeypatch)
 
     from megatron_rl.rewards.inputs import RewardInput
     from megatron_rl.rewards.scorer import RewardScorer
-    from megatron_rl.training.job import Job
+    from megatron_rl.training.prepare import prepare_run
 
     (folder / "gym.jsonl").write_text(
         "".join(json.dumps(row) + "\n" for row in reasoning_gym_task.rows("chain_sum", 4))
     )
     monkeypatch.chdir(folder)
-    job = Job("grpo", ["rl.prompts=gym.jsonl", f"rl.rewards={EXAMPLES}/reasoning_gym_task.py:verified"])
-    prompt = job.data["prompts"][0]
+    prepared = prepare_run("grpo", ["rl.prompts=gym.jsonl", f"rl.rewards={EXAMPLES}/reasoning_gym_task.py:verified"])
+    prompt = prepared.data["prompts"][0]
     answer = json.loads(prompt.columns["entry"])["answer"]
     responses = [RewardInput(prompt, f"So <answer>{text}</answer>", [1]) for text in (answer, "none")]
-    RewardScorer(job.rl.reward_functions, 60).score(responses, 0)
+    RewardScorer(prepared.config.rl.reward_functions, 60).score(responses, 0)
     assert [response.rewards for response in responses] == [{"verified": 1}, {"verified": 0}]

@@ -11,8 +11,8 @@ from megatron_rl import InputError
 from megatron_rl.config.schema import Config, RLConfig
 from megatron_rl.training import stored_keys
 from megatron_rl.training.identity import difference, record_of
-from megatron_rl.training.job import Job
-from megatron_rl.training.resume import job_of_run
+from megatron_rl.training.prepare import prepare_run
+from megatron_rl.training.resume import prepare_to_resume
 from megatron_rl.training.run_folder import RunFolder, read_record
 
 TAUGHT = ["rl.losses=[ppo, distill]", "rl.teacher.kind=ema"]
@@ -26,7 +26,7 @@ def in_a_new_folder(tmp_path, monkeypatch):
 
 def begin(config, *overrides, settings=None, recipe=None):
     """Record a run as the command does, and then make it one whose release had other defaults or another recipe."""
-    folder = RunFolder(Job(config, [*overrides, "save=run"]))
+    folder = RunFolder(prepare_run(config, [*overrides, "save=run"]))
     folder.path.mkdir()
     folder.begin(0)
     folder.log("metrics.jsonl", {"step": 1})
@@ -41,36 +41,36 @@ def begin(config, *overrides, settings=None, recipe=None):
 
 def resumed(run, config, *overrides):
     """The job that the same command gets, and what would be said against it."""
-    job = job_of_run(run, config, [*overrides, "save=run"])
-    return job, difference(job, read_record(run))
+    prepared = prepare_to_resume(run, config, [*overrides, "save=run"])
+    return prepared, difference(prepared, read_record(run))
 
 
 @pytest.mark.parametrize(
     ("key", "then", "read"),
     [
-        ("adam_beta2", 0.5, lambda job: job.config.adam_beta2),
-        ("bf16", True, lambda job: job.config.bf16),
-        ("rl.on_reward_error", "zero", lambda job: job.rl.on_reward_error),
-        ("rl.teacher.tau", 0.5, lambda job: job.rl.teacher.tau),
-        ("rl.losses.ppo.dual_clip", 3.0, lambda job: job.rl.objective.losses["ppo"].dual_clip),
-        ("rl.advantage", ["rloo"], lambda job: job.rl.advantage),
+        ("adam_beta2", 0.5, lambda prepared: prepared.config.adam_beta2),
+        ("bf16", True, lambda prepared: prepared.config.bf16),
+        ("rl.on_reward_error", "zero", lambda prepared: prepared.config.rl.on_reward_error),
+        ("rl.teacher.tau", 0.5, lambda prepared: prepared.config.rl.teacher.tau),
+        ("rl.losses.ppo.dual_clip", 3.0, lambda prepared: prepared.config.rl.objective.losses["ppo"].dual_clip),
+        ("rl.advantage", ["rloo"], lambda prepared: prepared.config.rl.advantage),
     ],
 )
 def test_a_changed_default_is_kept_named_and_passed_to_spawned_ranks(key, then, read, capsys):
     run = begin("tiny", *TAUGHT, settings={key: then})
-    job, refusal = resumed(run, "tiny", *TAUGHT)
+    prepared, refusal = resumed(run, "tiny", *TAUGHT)
     assert refusal is None
-    assert read(job) == read(pickle.loads(pickle.dumps(job))) == then
+    assert read(prepared) == read(pickle.loads(pickle.dumps(prepared))) == then
     assert f"{key}={json.dumps(then)}" in capsys.readouterr().err
-    assert key in record_of(job)["defaults"]
+    assert key in record_of(prepared)["defaults"]
 
 
 def test_a_changed_recipe_is_kept_and_the_users_keys_still_win(tmp_path):
     (tmp_path / "mine.yaml").write_text("extends: tiny\ntrain_iters: 7\n")
     run = begin("mine.yaml", "lr=0.5", recipe={"lr": 0.5, "train_iters": 9, "seq_length": 12})
-    job, refusal = resumed(run, "mine.yaml")
+    prepared, refusal = resumed(run, "mine.yaml")
     assert refusal is None
-    assert (job.config.lr, job.config.train_iters, job.config.seq_length) == (0.5, 7, 12)
+    assert (prepared.config.lr, prepared.config.train_iters, prepared.config.seq_length) == (0.5, 7, 12)
 
 
 def test_an_unchanged_run_resumes_without_a_word(capsys):
@@ -95,16 +95,16 @@ def test_what_the_user_changes_or_removes_makes_another_run(then, now, refusal):
 
 
 def test_the_default_correction_follows_a_staleness_that_the_user_raises():
-    job, refusal = resumed(begin("tiny"), "tiny", "rl.max_staleness=1")
-    assert refusal is None and job.rl.objective.correction.rollout_is == "token"
+    prepared, refusal = resumed(begin("tiny"), "tiny", "rl.max_staleness=1")
+    assert refusal is None and prepared.config.rl.objective.correction.rollout_is == "token"
 
 
 def test_a_runs_folder_cannot_name_code_or_servers(tmp_path):
     (tmp_path / "theirs.py").write_text("open('imported', 'w')\ndef play(prompts, sample, tokenizer): ...")
     recipe = {"rl.imports": ["theirs.py"], "rl.rollout": "theirs.py:play", "rl.sampler": "vllm"}
     run = begin("tiny", settings={"rl.rollout": "theirs.py:play"}, recipe=recipe)
-    job, refusal = resumed(run, "tiny")
-    assert refusal.startswith("its rl.rollout was") and job.rl.sampler is None
+    prepared, refusal = resumed(run, "tiny")
+    assert refusal.startswith("its rl.rollout was") and prepared.config.rl.sampler is None
     record = (run / "run.json").read_text()
     (run / "run.json").write_text(record.replace('"tokenizer_model": null', '"tokenizer_model": "theirs"'))
     with pytest.raises(InputError, match="its tokenizer_model would choose the code"):
@@ -184,11 +184,11 @@ def test_a_format_1_run_is_told_from_another(name, override, refusal, tmp_path, 
 def test_a_format_1_run_keeps_ignoring_what_its_release_ignored(tmp_path, monkeypatch):
     run = older_run("gelu-samples", tmp_path, monkeypatch)
     flags = ["--", "--lr-warmup-samples", "4", "--null-tokenizer-eod-id", "3"]
-    job = job_of_run(run, "run.yaml", ["save=run", "rl.epochs_per_rollout=3", *flags])
-    assert difference(job, read_record(run)) is None
-    assert (job.config.lr_warmup_iters, job.config.null_tokenizer_eod_id) == (0, None)
-    assert job.config.bias_gelu_fusion is False
-    assert job.loaded.config.bf16 is False  # Left at null, it would become bf16 on a GPU.
+    prepared = prepare_to_resume(run, "run.yaml", ["save=run", "rl.epochs_per_rollout=3", *flags])
+    assert difference(prepared, read_record(run)) is None
+    assert (prepared.config.lr_warmup_iters, prepared.config.null_tokenizer_eod_id) == (0, None)
+    assert prepared.config.bias_gelu_fusion is False
+    assert prepared.loaded.config.bf16 is False  # Left at null, it would become bf16 on a GPU.
 
 
 def test_a_format_1_run_on_servers_in_bf16_gains_no_importance_weights(tmp_path, monkeypatch):
@@ -196,9 +196,9 @@ def test_a_format_1_run_on_servers_in_bf16_gains_no_importance_weights(tmp_path,
     config = json.loads((run / "config.json").read_text())
     config["bf16"], config["rl"]["sampler"] = True, {"sglang": {"urls": ["http://127.0.0.1:1"]}}
     (run / "config.json").write_text(json.dumps(config) + "\n")
-    assert Job("run.yaml", ["bf16=true", SERVERS]).rl.objective.correction is not None
-    job, refusal = resumed(run, "run.yaml", "bf16=true", SERVERS)
-    assert refusal is None and job.rl.objective.correction is None
+    assert prepare_run("run.yaml", ["bf16=true", SERVERS]).config.rl.objective.correction is not None
+    prepared, refusal = resumed(run, "run.yaml", "bf16=true", SERVERS)
+    assert refusal is None and prepared.config.rl.objective.correction is None
 
 
 @pytest.mark.parametrize(
@@ -214,13 +214,13 @@ def test_a_newer_or_damaged_record_is_refused(text, message):
 
 def test_every_option_of_a_recorded_section_is_listed():
     """A new option must be added to `stored_keys`, and to the migration with the value that older runs had."""
-    job = Job("tiny", [*TAUGHT, "rl.self_distillation=true", "rl.rollout_correction=true"])
+    prepared = prepare_run("tiny", [*TAUGHT, "rl.self_distillation=true", "rl.rollout_correction=true"])
     for key, section in {
-        "rl.teacher": job.rl.teacher,
-        "rl.self_distillation": job.rl.self_distillation,
-        "rl.rollout_correction": job.rl.objective.correction,
+        "rl.teacher": prepared.config.rl.teacher,
+        "rl.self_distillation": prepared.config.rl.self_distillation,
+        "rl.rollout_correction": prepared.config.rl.objective.correction,
     }.items():
         assert {field.name for field in fields(section)} == set(stored_keys.SECTIONS[key])
-    assert {field.name for field in fields(job.architecture.shape)} == set(stored_keys.ARCHITECTURE)
+    assert {field.name for field in fields(prepared.plan.spec.shape)} == set(stored_keys.ARCHITECTURE)
     known = {field.name for field in fields(Config)} | {f"rl.{field.name}" for field in fields(RLConfig)}
     assert set(stored_keys.FROM_RECIPE) <= known

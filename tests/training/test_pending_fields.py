@@ -47,7 +47,7 @@ def updates_with(fields, count=2):
 
 def test_fields_come_back_with_their_types(tmp_path):
     before, after, replica = DataState(False), DataState(False), ranks.Replica()
-    before.hold(updates_with(FIELDS))
+    before.set_pending(updates_with(FIELDS))
     before.write_pending(tmp_path / "scratch", replica)
     before.write(tmp_path, tmp_path / "scratch", replica)
     after.load(tmp_path, replica)
@@ -58,9 +58,9 @@ def test_fields_come_back_with_their_types(tmp_path):
 
 @pytest.mark.parametrize("value", [datetime.date(2020, 1, 1), {"deep": [{1}]}, np.array([None])])
 def test_a_field_that_cannot_be_stored_is_refused_where_a_checkpoint_could_hold_it(value):
-    DataState(False).hold(updates_with({"odd": value}, count=1))
+    DataState(False).set_pending(updates_with({"odd": value}, count=1))
     with pytest.raises(InputError, match="prompts.jsonl, line 1: its field 'odd' holds a value of type"):
-        DataState(False).hold(updates_with({"odd": value}))
+        DataState(False).set_pending(updates_with({"odd": value}))
 
 
 def test_a_loss_reads_the_same_array_after_a_resume(tmp_path):

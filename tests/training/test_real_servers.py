@@ -111,11 +111,10 @@ def update_in_flight(model, url, weights, folder):
 
     server.client.call = unending
     request = SamplingRequest(tokens=[1], max_new_tokens=900, stop_ids=(), seed=0)
-    answer = event_loop.submit(sampler.ask([request]))
+    answer = event_loop.submit(sampler.generate([request]))
     event_loop.run(asyncio.sleep(0.3))
     sampler.update_weights(engine)
-    with sampler.serving():
-        sampler.attend(answer)
+    sampler.run_until(answer)
     (drawn,) = answer.result()
     sample = {"tokens": [1, *drawn.tokens]}
     return torch.tensor(drawn.logprobs), earlier.forward([sample])[0][1:], engine.forward([sample])[0][1:]
@@ -207,11 +206,11 @@ def test_a_server_stops_at_a_string_and_guards_its_weights(with_experts):
     with mock.patch.dict(os.environ, ENVIRONMENT):
         whole = event_loop.run(client.generate(request, None))
         cut = event_loop.run(client.generate(replace(request, stop=(tokenizer.decode(whole.tokens[:2]),)), None))
-        facts = event_loop.run(client.facts())
+        info = event_loop.run(client.info())
     assert len(whole.tokens) > 2 and (cut.tokens, cut.finish_reason) == (whole.tokens[:2], "stop")
     assert cut.labels == whole.labels and cut.logprobs == pytest.approx(whole.logprobs[:2], abs=1e-5)
     assert (cut.routed_experts == whole.routed_experts[:4]).all()
-    assert facts.has_tokenizer and facts.broadcast_problem is None
+    assert info.has_tokenizer and info.broadcast_problem is None
     path = {"sglang": "/update_weights_from_disk", "vllm": "/collective_rpc"}[server.kind]
     assert httpx.post(server.url + path, json={}, trust_env=False).status_code in (401, 403)
 

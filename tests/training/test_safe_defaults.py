@@ -15,7 +15,7 @@ from megatron_rl import InputError
 from megatron_rl.config.load import load_config
 from megatron_rl.config.schema import RLConfig
 from megatron_rl.training import saving
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 from megatron_rl.training.reporting.dashboards import open_dashboards
 from megatron_rl.training.reporting.diagnosis import Diagnosis
 from megatron_rl.training.run_folder import checkpoints
@@ -108,9 +108,9 @@ def test_a_run_whose_updates_are_all_skipped_stops(options, allowed):
         diagnosis.after({"skipped": 1}, on_policy=True)
 
 
-def log_steps(job, run, steps, completions=()):
+def log_steps(prepared, run, steps, completions=()):
     with contextlib.ExitStack() as stack:
-        (dashboard,) = open_dashboards(job, run, steps[0] - 1, stack)
+        (dashboard,) = open_dashboards(prepared.loaded, run, steps[0] - 1, stack)
         for step in steps:
             dashboard.write(step, {"loss": 0.5}, "completions/step", completions)
 
@@ -125,10 +125,10 @@ def test_a_resume_hides_nothing_of_another_runs_curves(tmp_path, given):
     with SummaryWriter(board) as writer:
         for step in range(1, 11):
             writer.add_scalar("lm loss", 1.0, step)
-    job = Job("tiny", given.format(board).split())
-    log_steps(job, tmp_path / "other" / "run", [1, 2, 3, 4, 5])
+    prepared = prepare_run("tiny", given.format(board).split())
+    log_steps(prepared, tmp_path / "other" / "run", [1, 2, 3, 4, 5])
     for steps in ([1, 2], [3], [4]):
-        log_steps(job, tmp_path / "run", steps)
+        log_steps(prepared, tmp_path / "run", steps)
     assert steps_shown(board, "lm loss") == list(range(1, 11))
     assert sorted(len(steps_shown(folder, "loss")) for folder in board.glob("run-*")) == [4, 5]
 

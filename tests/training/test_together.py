@@ -9,7 +9,7 @@ from support.commands import ONE_RANK, Command, train
 from support.ranks import on_ranks, use_layout
 
 from megatron_rl.commands.verify.compare import compare
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 
 FEATURES = ("lora", "critic", "head", "teachers", "replay", "dpo")
 
@@ -34,9 +34,9 @@ def config_with(folder, models, features, **top):
 
 
 def worst_error(config, *overrides):
-    job = Job(config, overrides)
-    use_layout(job.config.engine_options)
-    errors, _ = compare(job, torch.float32)
+    prepared = prepare_run(config, overrides)
+    use_layout(prepared.config.engine_options)
+    errors, _ = compare(prepared.config, prepared.plan, torch.float32)
     return max(errors.values()), set(errors)
 
 

@@ -73,7 +73,7 @@ def test_a_failing_reward_follows_its_policy(tmp_path):
 
 
 ODD_ROLLOUTS = """
-    from megatron_rl.rollout.episodes import single_turn
+    from megatron_rl.rollout.runner import single_turn
 
     def only_the_first_wins_and_is_trained(prompts, sample, tokenizer):
         rows = single_turn(prompts, sample, tokenizer)

@@ -10,18 +10,26 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from megatron_rl.commands.verify.models import InTransformers, OnOneRank, Reference, arguments_of, small_shape
+from megatron_rl.commands.verify.models import (
+    MegatronReference,
+    Reference,
+    TransformersReference,
+    arguments_of,
+    small_shape,
+)
 from megatron_rl.commands.verify.reference import Unsharded
+from megatron_rl.config.schema import Config
 from megatron_rl.distributed import ranks
 from megatron_rl.engine import Engine
-from megatron_rl.learner.lora.plan import LoraOptions, LoraPlan, plan_lora
+from megatron_rl.learner.lora.plan import LoraOptions, LoraPlan
+from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.models import parallelism
 from megatron_rl.models.arguments import ArchitectureArguments, Arguments
 from megatron_rl.models.extra_arguments import SPEED
 from megatron_rl.models.families import FAMILIES
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.spec import ModelSpec, Twin
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import PreparedRun, prepare_run
 from megatron_rl.training.reporting.terminal import say
 
 _REPLACED = {option.name for option in dataclasses.fields(ArchitectureArguments)} | {
@@ -34,15 +42,17 @@ _TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
 def verify(config: str | Path, *overrides: str) -> dict[str, float]:
-    """Each parameter's relative gradient error. Raises AssertionError on a mismatch. Call it on every rank."""
-    errors, tolerance = _judge(Job(str(config), overrides))
+    """Return each parameter's relative gradient error, or raise AssertionError. Every rank must call this."""
+    run = prepare_run(str(config), overrides)
+    errors, tolerance = compare(run.config, run.plan, _dtype_to_test(run.config))
     if wrong := [name for name, error in errors.items() if not error <= tolerance]:
         raise AssertionError(f"{len(wrong)} of {len(errors)} differ by more than {tolerance:g}, first {wrong[0]}.")
     return errors
 
 
-def verify_command(job: Job) -> int:
-    errors, tolerance = _judge(job)
+def verify_command(run: PreparedRun) -> int:
+    """Print each parameter's relative gradient error, and return the exit code. Every rank must call this."""
+    errors, tolerance = compare(run.config, run.plan, _dtype_to_test(run.config))
     for name, error in errors.items():
         say(f"{error:9.1e}  {'ok' if error <= tolerance else 'MISMATCH':8}  {name}")
     wrong = sum(not error <= tolerance for error in errors.values())
@@ -50,39 +60,36 @@ def verify_command(job: Job) -> int:
     return int(wrong > 0)
 
 
-def _judge(job: Job) -> tuple[dict[str, float], float]:
-    # Transformer Engine's fused attention needs half precision. Otherwise float32 gives the sharper test.
-    return compare(job, job.config.dtype if parallelism.uses_transformer_engine(job.config) else torch.float32)
+def _dtype_to_test(config: Config) -> torch.dtype:
+    """Choose float32, for the sharper test, unless Transformer Engine's fused attention needs half precision."""
+    return config.dtype if parallelism.uses_transformer_engine(config) else torch.float32
 
 
-def compare(job: Job, dtype: torch.dtype) -> tuple[dict[str, float], float]:
-    """The errors of the loss and of each gradient, and the most that `dtype` explains."""
-    c = job.config
-    ranks.join_world(c.distributed_timeout_minutes)
-    layers = max(
-        2, c.pipeline_model_parallel_size * (2 if parallelism.virtual_stages(c, job.architecture.shape) else 1)
-    )
-    shape = small_shape(c, job.architecture.shape, layers=layers, dtype=dtype)
-    count = 2 * parallelism.data_parallel_size(c, dist.get_world_size()) + (
-        6 if job.rl.objective.total().couples else 5
-    )
+def compare(config: Config, plan: ModelPlan, dtype: torch.dtype) -> tuple[dict[str, float], float]:
+    """Return the relative errors of the loss and of each gradient, and the tolerance. Every rank must call this."""
+    ranks.join_world(config.distributed_timeout_minutes)
+    chunks = 2 if parallelism.virtual_stages(config, plan.spec.shape) else 1
+    layers = max(2, config.pipeline_model_parallel_size * chunks)
+    shape = small_shape(config, plan.spec.shape, layers=layers, dtype=dtype)
+    uneven_rest = 6 if config.rl.objective.total().couples else 5  # Pairs need an even number.
+    count = 2 * parallelism.data_parallel_size(config, dist.get_world_size()) + uneven_rest
     with tempfile.TemporaryDirectory() as folder:  # Each rank writes its own, equal, copy.
-        models, described = _small_models(job, shape, Path(folder), dtype)
+        models, keywords = _small_models(config, plan, shape, Path(folder), dtype)
         batch = models.uneven_batch(count)
         samples = models.samples(batch)
         wanted_loss, wanted = models.loss_and_gradients(batch)
-        if isinstance(models.policy, OnOneRank):
+        if isinstance(models.policy, MegatronReference):
             models.policy.close()
-        options = _engine_options(job, dtype)
-        options.update(described)
+        options = _engine_options(config, plan, dtype)
+        options.update(keywords)
         engine = Engine(**options)
-    whole = models.policy.weights if isinstance(models.policy, OnOneRank) else {}
+    whole = models.policy.weights if isinstance(models.policy, MegatronReference) else {}
     if whole:
         engine.set_weights(whole)
-    if job.rl.critic:
-        own = whole if job.rl.critic.kind == "model" else {}
+    if config.rl.critic:
+        own = whole if config.rl.critic.kind == "model" else {}
         engine.set_weights({f"critic.{name}": one for name, one in (own | {"value_head": models.value_head}).items()})
-    loss, found = engine.forward_backward(samples, job.rl.objective)["loss"], engine.gradients()
+    loss, found = engine.forward_backward(samples, config.rl.objective)["loss"], engine.gradients()
     errors = {"loss": abs(loss - wanted_loss) / max(abs(wanted_loss), 1.0)}
     floor = max(float(gradient.norm()) for gradient in wanted.values()) / 100 or 1.0
     for name in found | wanted:
@@ -93,65 +100,69 @@ def compare(job: Job, dtype: torch.dtype) -> tuple[dict[str, float], float]:
     return errors, _TOLERANCE[dtype]
 
 
-def _small_models(job: Job, shape: Shape, folder: Path, dtype: torch.dtype) -> tuple[Unsharded, dict[str, object]]:
-    """Also the Engine's keywords for the same models."""
-    c, rl, twin = job.config, job.rl, job.architecture.twin
+def _small_models(
+    config: Config, plan: ModelPlan, shape: Shape, folder: Path, dtype: torch.dtype
+) -> tuple[Unsharded, dict[str, object]]:
+    """Build the small reference models, and the Engine's keywords that describe the same models."""
+    rl, twin = config.rl, plan.spec.twin
     policy: Reference
     critic: Reference
-    described: dict[str, object]
-    if twin and not (c.has_own_spec or rl.model_provider):
-        critic = policy = InTransformers(twin, shape, folder / "policy", dtype=dtype, seed=0)
-        described = {"hf_model": folder / "policy"}
-        if job.lora:
-            policy.adapt(_small_adapters(job.lora, c, policy), folder / "adapter", dtype)
-            described["lora"] = {"adapter": str(folder / "adapter")}
+    keywords: dict[str, object]
+    if twin and not (config.has_own_spec or rl.model_provider):
+        critic = policy = TransformersReference(twin, shape, folder / "policy", dtype=dtype, seed=0)
+        keywords = {"hf_model": folder / "policy"}
+        if plan.lora:
+            policy.adapt(_small_adapters(plan.lora, config, policy), folder / "adapter", dtype)
+            keywords["lora"] = {"adapter": str(folder / "adapter")}
         if rl.critic and rl.critic.kind == "model":  # It starts as the base, without adapters.
-            critic = InTransformers(twin, shape, folder / "critic", dtype=dtype, seed=0)
+            critic = TransformersReference(twin, shape, folder / "critic", dtype=dtype, seed=0)
     else:
-        critic = policy = OnOneRank(c, shape, c.engine_options.get("model_provider"), dtype=dtype)
-        described = arguments_of(shape)
+        critic = policy = MegatronReference(config, shape, plan.provider, dtype=dtype)
+        keywords = arguments_of(shape)
 
     teachers, folders = {}, {}
-    architectures = job.teacher_architectures or ({None: job.architecture} if rl.teacher else {})
-    for seed, (name, architecture) in enumerate(architectures.items(), 1):
+    specs = {name: teacher.spec for name, teacher in plan.teachers.items()}
+    if rl.teacher and not specs:  # It is a copy of the policy.
+        specs = {None: plan.spec}
+    for seed, (name, spec) in enumerate(specs.items(), 1):
         folders[name] = {"hf_model": str(folder / f"teacher-{seed}")}
-        teachers[name] = _small_teacher(c, architecture, folder / f"teacher-{seed}", shape.num_layers, dtype, seed)
-    described |= {"teachers": folders} if rl.teachers else {"teacher": folders.get(None)}
-    return Unsharded(job, policy, teachers, critic if rl.critic else None), described
+        teachers[name] = _small_teacher(config, spec, folder / f"teacher-{seed}", shape.num_layers, dtype, seed)
+    keywords |= {"teachers": folders} if rl.teachers else {"teacher": folders.get(None)}
+    return Unsharded(config, policy, teachers, critic if rl.critic else None), keywords
 
 
-def _small_adapters(plan: LoraPlan, a: Arguments, student: InTransformers) -> LoraPlan:
-    """On the same kinds of module."""
-    options = LoraOptions(rank=4, targets=sorted({name.rpartition(".")[2] for name in plan.modules}))
-    small, _ = plan_lora(options, a, ModelSpec(student.shape, student.twin))
+def _small_adapters(lora: LoraPlan, a: Arguments, student: TransformersReference) -> LoraPlan:
+    """Plan adapters for the small model, on the kinds of module that the real one adapts."""
+    options = LoraOptions(rank=4, targets=sorted({name.rpartition(".")[2] for name in lora.modules}))
+    small = ModelPlan.from_spec(a, ModelSpec(student.shape, student.twin), lora=options).lora
     assert small is not None
     return small
 
 
 def _small_teacher(
-    a: Arguments, architecture: ModelSpec, folder: Path, layers: int, dtype: torch.dtype, seed: int
+    a: Arguments, spec: ModelSpec, folder: Path, layers: int, dtype: torch.dtype, seed: int
 ) -> Reference:
-    """A frozen one, whatever the kind. For a student with no twin, a moving teacher becomes a Llama."""
-    if architecture.twin is None:
+    """Build a small frozen teacher, whatever the real one's kind. With no Hugging Face type, it is a Llama."""
+    if spec.twin is None:
         family = FAMILIES["llama"]
         twin = Twin(family, transformers.LlamaConfig())
-        architecture = ModelSpec(family.shape(twin.config), twin)
-    shape = small_shape(a, architecture.shape, layers=layers, dtype=dtype)
-    return InTransformers(architecture.require_hf_config("verify"), shape, folder, dtype=dtype, seed=seed)
+        spec = ModelSpec(family.shape(twin.config), twin)
+    shape = small_shape(a, spec.shape, layers=layers, dtype=dtype)
+    return TransformersReference(spec.require_hf_config("verify"), shape, folder, dtype=dtype, seed=seed)
 
 
-def _engine_options(job: Job, dtype: torch.dtype) -> dict[str, Any]:
-    c = job.config
-    return {name: value for name, value in c.engine_options.items() if name not in _REPLACED} | {
+def _engine_options(config: Config, plan: ModelPlan, dtype: torch.dtype) -> dict[str, Any]:
+    """Return the config's keywords for the Engine, without its models, and with its limits scaled down."""
+    return {name: value for name, value in config.engine_options.items() if name not in _REPLACED} | {
         "bf16": dtype == torch.bfloat16,
         "fp16": dtype == torch.float16,
         "loss_scale": 256 if dtype == torch.float16 else None,
-        "num_layers_per_virtual_pipeline_stage": parallelism.virtual_stages(c, job.architecture.shape) and 1,
-        "recompute_num_layers": c.recompute_num_layers and 1,
+        "num_layers_per_virtual_pipeline_stage": parallelism.virtual_stages(config, plan.spec.shape) and 1,
+        "recompute_num_layers": config.recompute_num_layers and 1,
         "make_vocab_size_divisible_by": 8,
         # fp8's rounding would pass for a mismatch.
         "transformer_config": {
-            key: value for key, value in c.transformer_config.items() if key in SPEED and key != "fp8"
+            key: value for key, value in config.transformer_config.items() if key in SPEED and key != "fp8"
         },
-        "max_tokens_per_micro_batch": job.rl.max_tokens_per_micro_batch and 64,
+        "max_tokens_per_micro_batch": config.rl.max_tokens_per_micro_batch and 64,
     }

@@ -1,4 +1,4 @@
-"""The small, unsharded models that `verify` takes for the truth: transformers', or with no twin Megatron's own."""
+"""The small, unsharded models that `verify` takes for the truth: transformers' if it has one, or else Megatron's."""
 
 from abc import ABC, abstractmethod
 from dataclasses import fields, replace
@@ -10,12 +10,11 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_rl.distributed import ranks
-from megatron_rl.learner.builder import Builder
 from megatron_rl.learner.lora.peft_folder import PREFIX, WEIGHTS
 from megatron_rl.learner.lora.plan import LoraPlan
-from megatron_rl.models import parallelism
+from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.models.arguments import ArchitectureArguments, Arguments
-from megatron_rl.models.build import Provider, initialize
+from megatron_rl.models.build import Provider
 from megatron_rl.models.extra_arguments import PATTERNS, Block
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.spec import ModelSpec, Twin, twin_in
@@ -26,7 +25,7 @@ VOCAB = 251  # A prime, so that every TP size pads it.
 
 
 def small_shape(a: Arguments, shape: Shape, *, layers: int, dtype: torch.dtype) -> Shape:
-    """The same features, as narrow as the layout allows."""
+    """Shrink a shape to be as narrow as the layout allows, and keep all of its features."""
     tp = a.tensor_model_parallel_size
     per_group = min(2, shape.num_attention_heads // shape.num_query_groups)
     groups = tp * (2 if per_group == 1 else 1)
@@ -40,7 +39,8 @@ def small_shape(a: Arguments, shape: Shape, *, layers: int, dtype: torch.dtype) 
     further: Block = {name: sizes.get(name, value) for name, value in shape.block.items()}
     for name in PATTERNS.keys() & further.keys():  # One layer like the first, and the rest of the other kind.
         first = further[name][0]
-        further[name] = [first] + [1 - first if 1 - first in further[name] else first] * (layers - 1)
+        other = 1 - first if 1 - first in further[name] else first
+        further[name] = [first] + [other] * (layers - 1)
     if shape["multi_latent_attention"]:
         further |= {"kv_lora_rank": 8 * tp, "qk_head_dim": 16, "qk_pos_emb_head_dim": max(16, tp), "v_head_dim": 16}
     if any(shape.linear_layers):
@@ -69,17 +69,18 @@ def small_shape(a: Arguments, shape: Shape, *, layers: int, dtype: torch.dtype) 
 
 
 class Reference(ABC):
-    """It computes in float32, with weights that `dtype` can hold. None of them is 0 or 1."""
+    """A small model that computes in float32, with random weights that the tested dtype can hold exactly."""
 
     shape: Shape
     module: torch.nn.Module
     output_layer: torch.nn.Module
 
     def states(self, tokens_BT: Tensor) -> Tensor:
-        """The final hidden states, lined up as the logits are."""
+        """Return the final hidden states, lined up as the logits are."""
         return self._states(tokens_BT).roll(1, 1)
 
     def _states(self, tokens_BT: Tensor) -> Tensor:
+        """Run the model, and return the output layer's input."""
         found = []
         with self.output_layer.register_forward_pre_hook(lambda _, arguments: found.append(arguments[0])):
             self.logits(tokens_BT)
@@ -87,28 +88,29 @@ class Reference(ABC):
 
     @abstractmethod
     def logits(self, tokens_BT: Tensor) -> Tensor:
-        """Entry i predicts token i. Entry 0 has no loss."""
+        """Return logits in which entry i predicts token i. Entry 0 has no loss."""
 
     @abstractmethod
-    def router_logits(self, tokens_S: Tensor) -> list[Tensor]: ...
+    def router_logits(self, tokens_S: Tensor) -> list[Tensor]:
+        """Return each MoE layer's router logits for one sequence."""
 
     @abstractmethod
     def gradients(self, loss: Tensor) -> dict[str, Tensor]:
-        """By the names of `Engine.gradients`."""
+        """Return the gradients of `loss`, by the names of `Engine.gradients`."""
 
     @torch.no_grad()
     def _randomise(self, tensors: dict[str, Tensor], dtype: torch.dtype, seed: int) -> None:
+        """Draw every weight anew. None is exactly 0 or 1, which could hide a mistake."""
         generator = torch.Generator().manual_seed(seed)
         for name, tensor in tensors.items():
             is_scale = ("norm" in name or "ln_" in name) and not name.endswith("bias")
             mean = float(is_scale and not self.shape["layernorm_zero_centered_gamma"])
-            tensor.copy_(
-                (mean + torch.randn(tensor.shape, generator=generator) * self.shape.hidden_size**-0.5).to(dtype)
-            )
+            noise = torch.randn(tensor.shape, generator=generator) * self.shape.hidden_size**-0.5
+            tensor.copy_((mean + noise).to(dtype))
 
 
-class InTransformers(Reference):
-    """It writes itself to `folder`, for the Engine to read."""
+class TransformersReference(Reference):
+    """A transformers model, which writes its weights to `folder` for the Engine to read."""
 
     def __init__(self, twin: Twin, shape: Shape, folder: Path, *, dtype: torch.dtype, seed: int) -> None:
         rope = {name: value for name, value in vars(twin.config).items() if name == "rope_parameters"}
@@ -159,18 +161,19 @@ class InTransformers(Reference):
         return gradients
 
 
-class OnOneRank(Reference):
-    """Every rank builds the whole of it. It is of use until `close`, which frees Megatron's groups for the layout."""
+class MegatronReference(Reference):
+    """Megatron's model with no parallelism. Every rank must build it, and gets the whole of it."""
 
     def __init__(self, a: Arguments, shape: Shape, provider: Provider | None, *, dtype: torch.dtype) -> None:
         self.shape = shape
         alone = Arguments(spec=a.spec, transformer_impl=a.transformer_impl if a.has_own_spec else "local")
         parallel_state.destroy_model_parallel()
-        initialize(alone, ModelSpec(shape), packing=False)
-        model = Builder(alone, ModelSpec(shape), parallelism.padded_vocab_size(alone, VOCAB), provider).blank()
+        plan = ModelPlan.from_spec(alone, ModelSpec(shape), provider=provider)
+        plan.initialize()
+        model = plan.build_blank()
         self.module = model.chunks[0]
         self.output_layer = next(iter(model.unwrapped_chunks())).output_layer
-        self._shards = list(shards_of(model, ModelSpec(shape)))
+        self._shards = list(shards_of(model, plan.spec))
         self._randomise({shard.pieces[0].name: shard.weight for shard in self._shards}, dtype, 0)
         self.weights = self._whole([shard.weight for shard in self._shards])
 
@@ -178,6 +181,7 @@ class OnOneRank(Reference):
         return self._states(tokens_BT).transpose(0, 1).roll(1, 1).cpu()
 
     def close(self) -> None:
+        """Free Megatron's process groups for the tested layout. The model can't be run after this."""
         parallel_state.destroy_model_parallel()
 
     def logits(self, tokens_BT: Tensor) -> Tensor:
@@ -205,6 +209,7 @@ class OnOneRank(Reference):
         return {name: gradient for name, gradient in wholes.items() if name in trained}
 
     def _whole(self, tensors: list[Tensor]) -> dict[str, Tensor]:
+        """Name and shape one tensor for each shard as `Engine.gradients` does."""
         wholes: dict[str, Tensor] = {}
         for shard, tensor in zip(self._shards, tensors, strict=True):
             for piece in shard.pieces:
@@ -214,6 +219,6 @@ class OnOneRank(Reference):
 
 
 def arguments_of(shape: Shape) -> dict[str, object]:
-    """The Engine's keywords that describe this shape."""
+    """Return the Engine's keywords that describe this shape."""
     named = {option.name: getattr(shape, option.name) for option in fields(ArchitectureArguments)}
     return named | shape.block | {"group_query_attention": True}

@@ -11,31 +11,31 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 
 from megatron_rl.commands.verify.models import VOCAB, Reference
+from megatron_rl.config.schema import Config
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.moe import balancing_scores
-from megatron_rl.training.job import Job
 from megatron_rl.types.samples import ROUTES
 
 
 @dataclass(frozen=True)
 class Unsharded:
-    """A job's models, small and whole."""
+    """Computes a config's loss and gradients with small, unsharded models."""
 
-    job: Job
+    config: Config
     policy: Reference
     teachers: dict[str | None, Reference]  # They take the samples in turn.
     critic: Reference | None  # The value head lies on it. It may be the policy.
 
     @property
     def value_head(self) -> Tensor:
-        """Not 0, as a real one starts, since no gradient would then pass it."""
+        """A random value head, with its bias last. A real one starts at 0, but no gradient would pass through that."""
         size = self.policy.shape.hidden_size
         return torch.randn(size + 1, generator=torch.Generator().manual_seed(3)) / size**0.5
 
     @torch.no_grad()
     def uneven_batch(self, count: int) -> dict[str, Tensor]:
-        """Padded [B, T] fields, with very uneven `lengths` and one sample that is fully masked."""
-        rl, generator = self.job.rl, torch.Generator().manual_seed(0)
+        """Make padded [B, T] fields, with very uneven `lengths` and one sample that is fully masked."""
+        rl, generator = self.config.rl, torch.Generator().manual_seed(0)
         lengths = torch.randint(2, 48, (count,), generator=generator)
         tokens = torch.randint(VOCAB, (count, int(lengths.max())), generator=generator)
         tokens[2:, :16] = tokens[2, :16]  # Enough of a shared prefix to be worth sharing.
@@ -48,10 +48,9 @@ class Unsharded:
         for name in sorted({"advantages", "sampling_logprobs", *rl.inputs.needs}):
             if "logprobs" in name:
                 # Log-ratios lie well inside or outside any usual clip, where rounding can't flip them.
-                steps = torch.tensor([-0.7, -0.03, 0.02, 0.04, 0.6])[
-                    torch.randint(5, tokens.shape, generator=generator)
-                ]
-                batch[name] = (logprobs + steps).clamp(max=-1e-3)
+                log_ratios = torch.tensor([-0.7, -0.03, 0.02, 0.04, 0.6])
+                chosen = torch.randint(len(log_ratios), tokens.shape, generator=generator)
+                batch[name] = (logprobs + log_ratios[chosen]).clamp(max=-1e-3)
             else:
                 batch[name] = torch.randn(tokens.shape, generator=generator)
         if "teacher_topk_ids" in batch and (teaching := rl.objective.total().teaching):
@@ -63,7 +62,7 @@ class Unsharded:
 
     @torch.no_grad()
     def samples(self, batch: dict[str, Tensor]) -> list[dict[str, object]]:
-        """The same batch, as the Engine takes it."""
+        """Turn a padded batch into the samples that the Engine takes."""
         samples = []
         names = list(self.teachers) or [None]
         for row, length in enumerate(batch["lengths"]):
@@ -73,43 +72,45 @@ class Unsharded:
             sample["teacher"] = names[row % len(names)]
             if "reward" in batch:
                 sample |= {"reward": batch["reward"][row], "group": 0}
-            if self.job.rl.router_replay:
-                with _Detour(self.policy.shape) as detour:
+            if self.config.rl.router_replay:
+                with _SkipBestExpert(self.policy.shape) as routing:
                     self.policy.logits(batch["tokens"][row, None])
-                sample[ROUTES] = detour.routes()[:length]
+                sample[ROUTES] = routing.routes()[:length]
             samples.append(sample)
         return samples
 
     def loss_and_gradients(self, batch: dict[str, Tensor]) -> tuple[float, dict[str, Tensor]]:
-        fields = self._fields(batch)
+        """Return the objective's loss on a batch, and its gradients by the names of `Engine.gradients`."""
+        fields = self._objective_inputs(batch)
         head = self.value_head.requires_grad_()
-        is_shared = self.job.rl.critic is not None and self.job.rl.critic.kind == "head"
+        head_is_on_policy = self.config.rl.critic is not None and self.config.rl.critic.kind == "head"
         if self.critic is not None:
-            with self._routing() if is_shared else nullcontext():
+            with self._routing() if head_is_on_policy else nullcontext():
                 values = self.critic.states(batch["tokens"]) @ head[:-1] + head[-1]
             fields["values"] = values.detach().requires_grad_()
-        total = loss = self.job.rl.objective(**fields)[0]
-        if self.job.config.aux_loss_coeff and self.policy.shape.num_experts:
+        total = loss = self.config.rl.objective(**fields)[0]
+        if self.config.aux_loss_coeff and self.policy.shape.num_experts:
             imbalances = [
-                self._imbalance(ids[: n - 1]) for ids, n in zip(batch["tokens"], batch["lengths"], strict=True)
+                self._balancing_loss(ids[: n - 1]) for ids, n in zip(batch["tokens"], batch["lengths"], strict=True)
             ]
-            total = loss + self.job.config.aux_loss_coeff * torch.stack(imbalances).mean()
+            total = loss + self.config.aux_loss_coeff * torch.stack(imbalances).mean()
         if self.critic is None:
             return loss.item(), self.policy.gradients(total)
 
         through_values = (values * torch.autograd.grad(total, fields["values"], retain_graph=True)[0]).sum()
         gradients = {"critic.value_head": torch.autograd.grad(through_values, head, retain_graph=True)[0]}
-        if is_shared:
+        if head_is_on_policy:
             return loss.item(), gradients | self.policy.gradients(total + through_values)
         gradients |= {f"critic.{name}": tensor for name, tensor in self.critic.gradients(through_values).items()}
         return loss.item(), gradients | self.policy.gradients(total)
 
-    def _fields(self, batch: dict[str, Tensor]) -> dict[str, Any]:
-        tokens, temperature = batch["tokens"], self.job.rl.temperature
+    def _objective_inputs(self, batch: dict[str, Tensor]) -> dict[str, Any]:
+        """Run the policy and the teachers on a batch, and return the keywords that the objective takes."""
+        tokens, temperature = batch["tokens"], self.config.rl.temperature
         fields: dict[str, Any] = {name: values for name, values in batch.items() if name not in ("lengths", "tokens")}
         with self._routing():
             logits = self.policy.logits(tokens)
-        if not self.job.rl.objective.total().teaching:
+        if not self.config.rl.objective.total().teaching:
             everything = (logits / temperature).log_softmax(-1)
             fields["logprobs"] = everything.gather(2, tokens[..., None])[..., 0]
             return fields | {"entropy": -(everything.exp() * everything).sum(-1)}
@@ -119,10 +120,11 @@ class Unsharded:
         return fields | {"logits": logits, "targets": tokens, "temperature": temperature}
 
     def _routing(self) -> AbstractContextManager[object]:
-        return _Detour(self.policy.shape) if self.job.rl.router_replay else nullcontext()
+        """Return a context in which the routers choose the experts that the samples' routes name."""
+        return _SkipBestExpert(self.policy.shape) if self.config.rl.router_replay else nullcontext()
 
-    def _imbalance(self, tokens_S: Tensor) -> Tensor:
-        """One sample's balancing loss, summed over the layers."""
+    def _balancing_loss(self, tokens_S: Tensor) -> Tensor:
+        """Compute one sample's load-balancing loss, summed over the layers."""
         shape, total = self.policy.shape, torch.zeros(())
         with self._routing():
             routers = self.policy.router_logits(tokens_S)
@@ -134,8 +136,8 @@ class Unsharded:
         return total
 
 
-class _Detour(TorchFunctionMode):
-    """Within it, any router passes over its best expert. So the Engine agrees only if it replays those routes."""
+class _SkipBestExpert(TorchFunctionMode):
+    """Makes every router pass over its best expert, so that the Engine agrees only if it replays the routes."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -154,7 +156,7 @@ class _Detour(TorchFunctionMode):
         return torch.return_types.topk((scores_SE.gather(1, chosen_SK), chosen_SK))
 
     def routes(self) -> Tensor:
-        """[positions, layers, experts of a token] of one sequence."""
+        """Return the chosen experts of one sequence, as [positions, layers, experts of a token]."""
         chosen = iter(self._chosen)
         layers = [
             next(chosen) if is_moe else torch.full_like(self._chosen[0], -1) for is_moe in self._shape.expert_layers

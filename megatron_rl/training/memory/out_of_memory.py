@@ -12,19 +12,20 @@ import torch.distributed as dist
 
 from megatron_rl.base import compat
 from megatron_rl.base.errors import InputError
-from megatron_rl.training.job import Job
+from megatron_rl.config.schema import Config
 from megatron_rl.training.memory.estimate import estimate, with_reserve
 from megatron_rl.training.memory.report import advice
 from megatron_rl.training.memory.workload import workload_of
+from megatron_rl.training.prepare import PreparedRun
 from megatron_rl.training.saving import Saver
 
-UPDATE = "the optimizer's step"  # a phase that may leave some weights changed
+OPTIMIZER_PHASE = "the optimizer's step"  # a phase that may leave some weights changed
 WAIT_FOR_OTHERS = timedelta(seconds=30)
-_LOWER_BY = 0.85  # If the estimate said that it would fit, remedies must take this much of it at most.
+_LOWER_BY = 0.85  # If the run should have fitted, a remedy may need at most this fraction of the estimate.
 
 
 @contextmanager
-def explaining_out_of_memory(job: Job, saver: Saver | None = None) -> Iterator[None]:
+def explaining_out_of_memory(run: PreparedRun, saver: Saver | None = None) -> Iterator[None]:
     """Turn CUDA's error into an `InputError` with the phase and the remedies, after saving the last finished step."""
     try:
         yield
@@ -36,18 +37,22 @@ def explaining_out_of_memory(job: Job, saver: Saver | None = None) -> Iterator[N
         gc.collect()
         torch.cuda.empty_cache()
         if saver is not None and (step := saver.unsaved_step) is not None:
-            if phase not in (UPDATE, "saving") and _all_ranks_stopped_alike(job) and _saves(saver):
+            if (
+                phase not in (OPTIMIZER_PHASE, "saving")
+                and _all_ranks_stopped_alike(run.config)
+                and _try_to_save(saver)
+            ):
                 lines.append(f"Step {step} is saved.")
             else:
                 lines.append(f"Step {step} could not be saved, so the run will go on from its last checkpoint.")
-        work = workload_of(job, dist.get_world_size(), on_gpu=True)
+        work = workload_of(run, dist.get_world_size(), on_gpu=True)
         size = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
         needed = with_reserve(estimate(work, work.worst).peak)
         lines.append(advice(work, size if needed > size else _LOWER_BY * needed))
         raise InputError("\n".join(lines)) from None
 
 
-def _all_ranks_stopped_alike(job: Job) -> bool:
+def _all_ranks_stopped_alike(config: Config) -> bool:
     """Say whether every rank ran out of memory after the same collectives. Only then can they save together.
 
     They meet in the store, since any group may hold a rank that is still waiting in a collective.
@@ -55,7 +60,7 @@ def _all_ranks_stopped_alike(job: Job) -> bool:
     size = dist.get_world_size()
     if size == 1:
         return True
-    if job.config.pipeline_model_parallel_size > 1:  # A message between stages may be under way, uncounted.
+    if config.pipeline_model_parallel_size > 1:  # A message between stages may be under way, uncounted.
         return False
     store = compat.world_store()
     keys = [f"out of memory/{rank}" for rank in range(size)]
@@ -72,7 +77,7 @@ def _all_ranks_stopped_alike(job: Job) -> bool:
     return True
 
 
-def _saves(saver: Saver) -> bool:
+def _try_to_save(saver: Saver) -> bool:
     try:
         saver.save()
     except (InputError, RuntimeError):  # The first cause matters more, and a checkpoint is whole or absent.

@@ -26,6 +26,7 @@ _STAGE_SPLITS = (
 
 
 def fits(work: Workload, gpu_bytes: float) -> bool:
+    """Say whether the run's worst case, with the reserve, fits GPUs of this size."""
     return with_reserve(estimate(work, work.worst).peak) <= gpu_bytes
 
 
@@ -34,9 +35,9 @@ def remedies(work: Workload, gpu_bytes: float, count: int = 3) -> list[str]:
     savings = [_merged(choice) for choice in itertools.product(*_savings(work))]
     candidates = []
     for sizes in _layouts(work):
-        if fits(_changed(work, sizes | savings[-1]), gpu_bytes):  # The last saves the most.
+        if fits(_with_overrides(work, sizes | savings[-1]), gpu_bytes):  # The last saves the most.
             candidates += [sizes | saving for saving in savings]
-    changed = [(overrides, _changed(work, overrides)) for overrides in candidates if overrides]
+    changed = [(overrides, _with_overrides(work, overrides)) for overrides in candidates if overrides]
     changed.sort(key=lambda pair: (_slowness(pair[1]), len(pair[0])))
     found: list[Overrides] = []
     for overrides, other in changed:
@@ -63,10 +64,11 @@ def _layouts(work: Workload) -> Iterator[Overrides]:
         if "pipeline_model_parallel_size" in overrides:
             cleared = {key: getattr(type(config), key) for key in _STAGE_SPLITS if getattr(config, key)}
             overrides |= cleared
-        if sizes[0] > 1 and not config.sequence_parallel:
+        tp, pp, cp, _ = sizes
+        if tp > 1 and not config.sequence_parallel:
             overrides["sequence_parallel"] = True
-        if sizes[0] * sizes[1] * sizes[2] < work.world and config.optimizer == "adam":
-            overrides |= {} if config.use_distributed_optimizer else {"use_distributed_optimizer": True}
+        if tp * pp * cp < work.world and config.optimizer == "adam" and not config.use_distributed_optimizer:
+            overrides["use_distributed_optimizer"] = True
         try:
             other = replace(config, **overrides)
             parallelism.data_parallel_size(other, work.world)
@@ -95,6 +97,7 @@ def _savings(work: Workload) -> Iterator[list[Overrides]]:
 
 
 def _halves(size: int, least: int) -> list[int]:
+    """Return half of `size`, a quarter, and so on down to `least`."""
     sizes = []
     while size > least:
         size = max(least, size // 2)
@@ -106,7 +109,7 @@ def _merged(choice: tuple[Overrides, ...]) -> Overrides:
     return {key: value for overrides in choice for key, value in overrides.items()}
 
 
-def _changed(work: Workload, overrides: Overrides) -> Workload:
+def _with_overrides(work: Workload, overrides: Overrides) -> Workload:
     arguments = {key: value for key, value in overrides.items() if not key.startswith("rl.")}
     return replace(
         work,
@@ -135,4 +138,5 @@ def _slowness(work: Workload) -> float:
 
 
 def _as_typed(value: object) -> str:
+    """Spell a value as an override on the command line would."""
     return "null" if value is None else str(value).lower()

@@ -1,20 +1,22 @@
 """The estimate in words: the plan's lines, whether the run fits, and what to do if it doesn't."""
 
-from megatron_rl.training.memory.estimate import GIB, Parts, estimate, with_reserve
+from megatron_rl.training.memory.estimate import GIB, estimate, with_reserve
 from megatron_rl.training.memory.remedies import remedies
+from megatron_rl.training.memory.stage import Parts
 from megatron_rl.training.memory.workload import Workload
 
 
 def memory_lines(work: Workload) -> dict[str, str]:
+    """Describe a rank's expected and worst memory, as an entry of the printed plan."""
     expected, worst = estimate(work, work.expected), estimate(work, work.worst)
     lines = [
         f"{expected.peak / GIB:.1f} GiB of tensors expected, and {worst.peak / GIB:.1f} at worst, "
         f"with samples of {work.worst.longest:,} tokens",
         f"always: {_listed(worst.held)}",
     ]
-    for name in ("sampling", "training", worst.fullest_phase):
-        if name in worst.phases and (line := f"in {name}, at worst: {_listed(worst.phases[name])}") not in lines:
-            lines.append(line)
+    for name in dict.fromkeys(("sampling", "training", worst.fullest_phase)):
+        if name in worst.phases:
+            lines.append(f"in {name}, at worst: {_listed(worst.phases[name])}")
     return {"memory a rank": "\n".join(lines)}
 
 
@@ -28,6 +30,7 @@ def verdict(work: Workload, gpu_bytes: float) -> tuple[bool, str]:
 
 
 def advice(work: Workload, gpu_bytes: float) -> str:
+    """List overrides with which the run would fit GPUs of this size, or say that there are none."""
     found = remedies(work, gpu_bytes)
     if not found:
         return "No layout of these ranks fits. Add ranks, set rl.lora, or lower seq_length or rl.max_new_tokens."

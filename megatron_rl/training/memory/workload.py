@@ -10,7 +10,9 @@ from megatron_rl.models import parallelism
 from megatron_rl.models.abilities import abilities_of_shape
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.size import total_parameters
-from megatron_rl.training.job import Job
+from megatron_rl.training.data import RunData
+from megatron_rl.training.prepare import PreparedRun
+from megatron_rl.training.setup import choose_sampler
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,10 @@ class Workload:
     worst: Lengths
 
     @property
+    def has_adapters(self) -> bool:
+        return self.trained_fraction < 1
+
+    @property
     def data_parallel_size(self) -> int:
         return parallelism.data_parallel_size(self.config, self.world)
 
@@ -57,25 +63,19 @@ class Workload:
         return min(config.global_batch_size, groups * config.rl.group_size)
 
 
-def workload_of(job: Job, world: int, *, on_gpu: bool, has_data: bool = True) -> Workload:
-    """Without the data, every sample is taken to be `seq_length` long."""
-    config, rl, shape = job.config, job.rl, job.architecture.shape
-    if on_gpu and job.loaded.config.bf16 is None and not config.fp16 and not config.bf16:
+def workload_of(run: PreparedRun, world: int, *, on_gpu: bool, has_data: bool = True) -> Workload:
+    """Describe a run on `world` ranks. Without `has_data`, every sample is taken to be `seq_length` long."""
+    config, rl, plan, shape = run.config, run.config.rl, run.plan, run.plan.spec.shape
+    if on_gpu and run.loaded.config.bf16 is None and not config.fp16 and not config.bf16:
         config = replace(config, bf16=True)  # The plan is for GPUs that this machine lacks.
-    samples = rl.prompts is not None or rl.eval_prompts is not None
-    sampler, options = job.sampler if samples else (None, None)
-    new_tokens = rl.max_new_tokens if samples else 0
-    worst = Lengths(longest=job.seq_length, mean=job.seq_length, longest_prompt=job.seq_length - new_tokens)
-    expected = worst
+    has_prompts = rl.prompts is not None or rl.eval_prompts is not None
+    sampler, options = choose_sampler(run.config, plan) if has_prompts else (None, None)
+    new_tokens = rl.max_new_tokens if has_prompts else 0
     if has_data:
-        lengths = np.asarray(job.data[rl.training_key].index.findings.lengths)
-        rows = config.global_batch_size if rl.prompts is None else config.prompts_per_rollout
-        usual = int(np.quantile(lengths, 0.5 ** (1 / rows), method="higher"))  # the median of a step's longest
-        expected = Lengths(longest=usual, mean=float(lengths.mean()), longest_prompt=usual - new_tokens)
-        longest = max(int(np.max(data.index.findings.lengths)) for data in job.data.values())
-        if not (rl.episode or rl.rollout or rl.self_distillation):  # Those may add any number of tokens.
-            worst = Lengths(longest=longest, mean=longest, longest_prompt=longest - new_tokens)
-    held_out = len(job.data["eval_prompts"]) if has_data and rl.eval_prompts is not None else 0
+        expected, worst = _lengths_in(run.data, config, new_tokens)
+    else:
+        expected = worst = _all_of_length(run.data.seq_length, new_tokens)
+    held_out = len(run.data["eval_prompts"]) if has_data and rl.eval_prompts is not None else 0
     return Workload(
         config=config,
         world=world,
@@ -83,8 +83,8 @@ def workload_of(job: Job, world: int, *, on_gpu: bool, has_data: bool = True) ->
         sampler=sampler,
         sampler_batch=getattr(options, "batch_size", 0),
         shape=shape,
-        teachers=tuple(teacher.shape for teacher in job.teacher_architectures.values()),
-        trained_fraction=job.lora.parameters / total_parameters(shape) if job.lora else 1.0,
+        teachers=tuple(teacher.spec.shape for teacher in plan.teachers.values()),
+        trained_fraction=plan.lora.parameters / total_parameters(shape) if plan.lora else 1.0,
         packing=rl.packing and not abilities_of_shape(shape).packing_unsupported_reason,
         on_gpu=on_gpu,
         # Where it can't be told, the plain layers are assumed, which take more.
@@ -94,3 +94,21 @@ def workload_of(job: Job, world: int, *, on_gpu: bool, has_data: bool = True) ->
         expected=expected,
         worst=replace(worst, is_worst=True),
     )
+
+
+def _lengths_in(data: RunData, config: Config, new_tokens: int) -> tuple[Lengths, Lengths]:
+    """Return the lengths of (a usual step, the worst step) on this data."""
+    rl = config.rl
+    lengths_by_key = {key: np.asarray(dataset.index.stats.lengths) for key, dataset in data.read_all().items()}
+    lengths = lengths_by_key[rl.training_key]
+    rows = config.global_batch_size if rl.prompts is None else config.prompts_per_rollout
+    usual = int(np.quantile(lengths, 0.5 ** (1 / rows), method="higher"))  # the median of a step's longest
+    expected = Lengths(longest=usual, mean=float(lengths.mean()), longest_prompt=usual - new_tokens)
+    longest = max(int(found.max()) for found in lengths_by_key.values())
+    if rl.episode or rl.rollout or rl.self_distillation:  # These may add any number of tokens.
+        longest = data.seq_length
+    return expected, _all_of_length(longest, new_tokens)
+
+
+def _all_of_length(length: int, new_tokens: int) -> Lengths:
+    return Lengths(longest=length, mean=length, longest_prompt=length - new_tokens)

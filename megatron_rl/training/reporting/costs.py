@@ -1,20 +1,17 @@
-"""What a step cost in time, memory and arithmetic, and Megatron's profiling flags."""
+"""What a step cost in time, memory and arithmetic."""
 
-import contextlib
 import resource
 import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from megatron_rl.base.timer import PhaseTimer
-from megatron_rl.config.schema import Config
 from megatron_rl.distributed import ranks
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.size import layer_parameters
+from megatron_rl.models.spec import ModelSpec
 from megatron_rl.training.data_state import Update
-from megatron_rl.training.job import Job
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first match with the device's name counts.
 _PEAK_TFLOPS = {
@@ -24,28 +21,34 @@ _PEAK_TFLOPS = {
 
 
 def step_costs(
-    job: Job, update: Update, metrics: dict[str, float], clock: PhaseTimer, replica: ranks.Replica
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    update: Update,
+    metrics: dict[str, float],
+    timer: PhaseTimer,
+    replica: ranks.Replica,
 ) -> dict[str, float]:
-    """Collective. The times are this rank's, and the memory is the fullest rank's."""
-    costs = clock.metrics()
+    """Measure this rank's times, the fullest rank's memory, and the throughput. Every rank must call this."""
+    costs = timer.metrics()
     lengths = [] if replica.member else [sample.length for sample in update.samples]
     own = sum(lengths), sum(length**2 for length in lengths), _peak_bytes()
     tokens, squares, peaks = zip(*ranks.all_gather_object(own), strict=True)
     costs["tokens_per_second"] = sum(tokens) / costs["step_seconds"]
     costs["memory/peak_gib"] = max(peaks) / 2**30
-    name = torch.cuda.get_device_name() if torch.cuda.is_available() and job.config.dtype.itemsize == 2 else ""
+    name = torch.cuda.get_device_name() if torch.cuda.is_available() and dtype.itemsize == 2 else ""
     if peak := peak_flops(name):
-        flops = metrics["tokens/computed"] * flops_per_token(job.architecture.shape, sum(squares) / max(1, sum(tokens)))
+        flops = metrics["tokens/computed"] * flops_per_token(spec.shape, sum(squares) / max(1, sum(tokens)))
         costs["mfu"] = flops / (costs["time/training"] * peak * dist.get_world_size())
     return costs
 
 
 def peak_flops(device_name: str) -> float | None:
+    """Return a GPU's peak 16-bit FLOP/s, or None for an unknown GPU."""
     return next((tflops * 1e12 for name, tflops in _PEAK_TFLOPS.items() if name in device_name), None)
 
 
 def flops_per_token(shape: Shape, length: float) -> float:
-    """Forward and backward, in a sequence of this length: 6 for each weight that it meets, and attention."""
+    """Count a token's forward and backward FLOPs in a sequence of this length: 6 a weight, plus attention's."""
     products = shape.hidden_size * shape.vocab_size
     channels = 2 * shape.kv_channels
     if shape["multi_latent_attention"]:
@@ -60,36 +63,9 @@ def flops_per_token(shape: Shape, length: float) -> float:
 
 
 def _peak_bytes() -> int:
-    """On a GPU, of tensors since the last call. On a CPU, of the whole process since it started."""
+    """Return the peak memory: on a GPU, of tensors since the last call; on a CPU, of the process since it began."""
     if not torch.cuda.is_available():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak = torch.cuda.max_memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     return peak
-
-
-class Profiler(contextlib.ExitStack):
-    """Records the steps after `profile_step_start`, through `profile_step_end`, as Megatron's own loop does."""
-
-    def __init__(self, config: Config, run: Path) -> None:
-        super().__init__()
-        self._config = config
-        self._path = run / "profile" / f"rank-{dist.get_rank()}.json.gz"
-        self._is_due = config.profile and dist.get_rank() in (config.profile_ranks or [dist.get_rank()])
-
-    def before(self, step: int) -> None:
-        if step > self._config.profile_step_end:
-            self.close()
-        elif self._is_due and step > self._config.profile_step_start:
-            self._is_due = False
-            self._begin()
-
-    def _begin(self) -> None:
-        if torch.cuda.is_available() and not self._config.use_pytorch_profiler:
-            self.enter_context(torch.cuda.profiler.profile())  # for `nsys profile --capture-range=cudaProfilerApi`
-            self.enter_context(torch.autograd.profiler.emit_nvtx())
-            return
-        self._path.parent.mkdir(exist_ok=True)
-        self.enter_context(
-            torch.profiler.profile(on_trace_ready=lambda done: done.export_chrome_trace(str(self._path)))
-        )

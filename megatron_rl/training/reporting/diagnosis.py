@@ -17,7 +17,7 @@ Metrics = Mapping[str, float]
 
 WINDOW = 5  # steps, so that one odd batch raises no alarm
 _FEW_TOKENS = 4  # An answer this short is cut off on purpose.
-_MOST_SKIPPED = 10  # steps in a row without a finite gradient
+_MAX_SKIPPED = 10  # steps in a row without a finite gradient
 GAP = "policy_drift_abs_p_mean"
 
 
@@ -51,32 +51,33 @@ class Diagnosis:
     def __init__(self, config: Config, earlier: Sequence[Metrics]) -> None:
         self._rl = config.rl
         self._skipped = 0
-        self._most_skipped = _MOST_SKIPPED
+        self._max_skipped = _MAX_SKIPPED
         if config.fp16 and not config.loss_scale:  # The loss scale is found by halving it at each overflow.
             halvings = max(0, math.ceil(math.log2(config.initial_loss_scale / config.min_loss_scale)))
-            self._most_skipped += config.hysteresis + halvings
+            self._max_skipped += config.hysteresis + halvings
         self._first = list(earlier[:WINDOW])
         self._recent = deque(earlier[-WINDOW:], WINDOW)
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def after(self, metrics: Metrics, *, on_policy: bool) -> list[str]:
-        """What is new after this step. `on_policy` says that it was its rollout's first update."""
+        """Return the new warnings after a step. `on_policy` says that the step was its rollout's first update."""
         self._skipped = self._skipped + 1 if metrics.get("skipped") else 0
-        if self._skipped >= self._most_skipped:
+        if self._skipped >= self._max_skipped:
             raise InputError(
                 f"the gradient was not finite in {self._skipped} steps in a row, so nothing is learnt. Check the "
                 "samples and any loss of your own for infinities, lower lr, or use bf16 in place of fp16."
             )
         self._first = [*self._first, metrics][:WINDOW]
         self._recent.append(metrics)
-        found = dict(self._of_gap(metrics)) if on_policy else {}
+        found = dict(self._gap_warnings(metrics)) if on_policy else {}
         if len(self._recent) == WINDOW:
-            found |= dict(self._of_window())
-        new = [f"{name}: {text}" for name, text in found.items() if name not in self._said]
-        self._said.update(found)
+            found |= dict(self._window_warnings())
+        new = [f"{name}: {text}" for name, text in found.items() if name not in self._warned]
+        self._warned.update(found)
         return new
 
-    def _of_gap(self, metrics: Metrics) -> Iterator[tuple[str, str]]:
+    def _gap_warnings(self, metrics: Metrics) -> Iterator[tuple[str, str]]:
+        """Yield (title, advice) if stale samples have drifted far from the policy."""
         gap = metrics.get(GAP, 0)
         if gap > 0.2 and metrics.get("rollout/staleness_max"):
             yield (
@@ -85,7 +86,8 @@ class Diagnosis:
                 "leaves little to learn from. Lower rl.max_staleness or lr.",
             )
 
-    def _of_window(self) -> Iterator[tuple[str, str]]:
+    def _window_warnings(self) -> Iterator[tuple[str, str]]:
+        """Yield (title, advice) for each bad sign that has lasted for the last `WINDOW` steps."""
         rl, recent = self._rl, self._recent
         truncated = _mean(recent, "rollout/truncated_fraction")
         if truncated is not None and truncated >= 0.9 and rl.max_new_tokens > _FEW_TOKENS:
@@ -125,10 +127,12 @@ class Diagnosis:
             )
 
     def _has_learnt(self) -> bool:
+        """Say whether the mean reward has risen by more than its first standard deviation."""
         gain = (_mean(self._recent, "reward/mean") or 0) - (_mean(self._first, "reward/mean") or 0)
         return gain > (_mean(self._first, "reward/std") or 0)
 
 
 def _mean(lines: Sequence[Metrics], name: str) -> float | None:
+    """Average one metric over the steps that have it, or return None if none does."""
     values = [line[name] for line in lines if line.get(name) is not None]
     return statistics.fmean(values) if values else None

@@ -1,8 +1,9 @@
-"""progress.png."""
+"""Draw a run's curves as progress.png."""
 
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -10,7 +11,6 @@ from matplotlib.ticker import MaxNLocator
 
 from megatron_rl.base.files import staged
 from megatron_rl.base.timer import PHASES
-from megatron_rl.data.readers import Row
 
 _PANELS = {
     "reward/mean": "reward",
@@ -21,8 +21,8 @@ _PANELS = {
 }
 
 
-def plot(path: Path, steps: Sequence[Row], evaluations: Sequence[Row]) -> None:
-    """A panel for each of those that the run has, and one for its time."""
+def plot(path: Path, steps: Sequence[dict[str, Any]], evaluations: Sequence[dict[str, Any]]) -> None:
+    """Draw a panel for each main metric that the run has logged, and one for the time of each phase."""
     names = [name for name in _PANELS if any(name in line for line in steps)]
     columns = 3 if len(names) > 3 else 2
     rows = math.ceil((len(names) + 1) / columns)
@@ -30,8 +30,8 @@ def plot(path: Path, steps: Sequence[Row], evaluations: Sequence[Row]) -> None:
     grid = figure.add_gridspec(rows, columns, left=0.06, right=0.98, top=0.93, bottom=0.09, hspace=0.42, wspace=0.24)
     panels = [figure.add_subplot(grid[number]) for number in range(len(names) + 1)]
     for axes, name in zip(panels, names, strict=False):
-        _curves(axes, name, steps, evaluations)
-    _times(panels[-1], [line for line in steps if "time/training" in line])
+        _draw_curves(axes, name, steps, evaluations)
+    _draw_times(panels[-1], [line for line in steps if "time/training" in line])
     for axes in panels:
         axes.set_xlabel("step")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
@@ -41,11 +41,13 @@ def plot(path: Path, steps: Sequence[Row], evaluations: Sequence[Row]) -> None:
         figure.savefig(partial, dpi=100, format="png")
 
 
-def _curves(axes: Axes, name: str, steps: Sequence[Row], evaluations: Sequence[Row]) -> None:
+def _draw_curves(axes: Axes, name: str, steps: Sequence[dict[str, Any]], evaluations: Sequence[dict[str, Any]]) -> None:
+    """Draw one metric's training curve, and its held-out curve for each set."""
     axes.set_title(_PANELS[name])
     curves = {"training": (steps, name)}
     keys = dict.fromkeys(key for line in evaluations for key in line if key.endswith(f"/{name}"))
-    for key in [key for key in keys if key != f"eval/{name}"] or keys:
+    of_named_sets = [key for key in keys if key != f"eval/{name}"]
+    for key in of_named_sets or keys:
         label = "held-out " + key.removeprefix("eval/").removesuffix(name).strip("/")
         curves[label.strip()] = (evaluations, key)
     for label, (lines, key) in curves.items():
@@ -57,7 +59,7 @@ def _curves(axes: Axes, name: str, steps: Sequence[Row], evaluations: Sequence[R
             text.set_parse_math(False)  # A set's name may hold dollar signs.
 
 
-def _times(axes: Axes, steps: Sequence[Row]) -> None:
+def _draw_times(axes: Axes, steps: Sequence[dict[str, Any]]) -> None:
     axes.set_title("seconds a step")
     if steps:
         seconds = [[line[f"time/{phase}"] for line in steps] for phase in PHASES]

@@ -3,15 +3,16 @@
 import contextlib
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from megatron_rl.data.readers import Row
+from megatron_rl.config.load import LoadedConfig
+from megatron_rl.config.schema import Config
 from megatron_rl.distributed import ranks
 from megatron_rl.training.data_state import Update
 from megatron_rl.training.evaluation import Evaluation
-from megatron_rl.training.job import Job
 from megatron_rl.training.reporting.dashboards import open_dashboards
 from megatron_rl.training.reporting.diagnosis import Diagnosis
 from megatron_rl.training.reporting.terminal import evaluation_lines, say, step_line
@@ -21,29 +22,34 @@ _PLOT_SECONDS = 30
 
 
 class Report(contextlib.ExitStack):
-    """Every rank calls it, so that all learn of a failed write. On a terminal, a bar stays below the lines."""
+    """Prints and logs on the first rank. Every rank must call its methods, so that all learn of a failed write.
 
-    def __init__(self, job: Job, folder: RunFolder, start: int) -> None:
+    On a terminal, a progress bar stays below the lines.
+    """
+
+    def __init__(self, config: Config, loaded: LoadedConfig, folder: RunFolder, start: int) -> None:
         super().__init__()
-        self._job = job
+        self._config = config
         self._folder = folder
         self._plotted = time.monotonic()
         if not ranks.is_first():
             return
-        self._dashboards = open_dashboards(job, folder.path, start, self)
-        self._diagnosis = Diagnosis(job.config, read_lines(folder.path / METRICS))
+        self._dashboards = open_dashboards(loaded, folder.path, start, self)
+        self._diagnosis = Diagnosis(config, read_lines(folder.path / METRICS))
         self._console = Console(soft_wrap=True)
         columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
         self._bar = Progress(*columns, console=self._console, transient=True, speed_estimate_period=3600)
-        self._task = self._bar.add_task("", total=job.config.train_iters, completed=start)
+        self._task = self._bar.add_task("", total=config.train_iters, completed=start)
         self.callback(self._plot)
         if self._console.is_terminal:
             self.enter_context(self._bar)
 
     def step(self, step: int, metrics: dict[str, float], update: Update) -> None:
+        """Log and print a finished step, with any warnings. Every rank must call this."""
         ranks.on_first_rank(lambda: self._step(step, metrics, update))
 
     def evaluation(self, step: int, evaluation: Evaluation) -> None:
+        """Log and print an evaluation. Every rank must call this."""
         ranks.on_first_rank(lambda: self._record(EVALUATIONS, "eval", step, evaluation.metrics, evaluation.completions))
         for line in evaluation_lines(evaluation.metrics):
             say(f"step {step}  {line}")
@@ -57,9 +63,9 @@ class Report(contextlib.ExitStack):
         self._record(METRICS, "step", step, metrics, update.completions)
         self._bar.update(self._task, completed=step)
         # A policy gradient's loss says little, and is near 0 whatever happens.
-        with_loss = "reward/mean" not in metrics or "advantages" not in self._job.rl.inputs.needs
+        with_loss = "reward/mean" not in metrics or "advantages" not in self._config.rl.inputs.needs
         width = self._console.width if self._console.is_terminal else None
-        say(step_line(step, self._job.config.train_iters or 0, metrics, with_loss=with_loss, width=width))
+        say(step_line(step, self._config.train_iters or 0, metrics, with_loss=with_loss, width=width))
         if metrics["skipped"]:
             say(f"step {step}: the gradient was not finite, so every rank skipped the update.")
         if update.failures:
@@ -69,16 +75,18 @@ class Report(contextlib.ExitStack):
         if time.monotonic() - self._plotted > _PLOT_SECONDS:
             self._plot()
 
-    def _record(self, file: str, kind: str, step: int, metrics: dict[str, float], completions: Sequence[Row]) -> None:
+    def _record(
+        self, file: str, kind: str, step: int, metrics: dict[str, float], completions: Sequence[dict[str, Any]]
+    ) -> None:
+        """Write metrics and completions to the run's folder and to the dashboards."""
         self._folder.log(file, {"step": step} | metrics)
         self._folder.keep_completions(f"{kind}_{step:07}", completions)
         for dashboard in self._dashboards:
-            dashboard.write(step, metrics, f"completions/{kind}", completions[: self._job.rl.save_completions])
+            dashboard.write(step, metrics, f"completions/{kind}", completions[: self._config.rl.save_completions])
 
     def _plot(self) -> None:
-        from megatron_rl.training.reporting.plot import (
-            plot,  # matplotlib is slow to import, and only this rank needs it.
-        )
+        # matplotlib is slow to import, and only the first rank needs it.
+        from megatron_rl.training.reporting.plot import plot
 
         path = self._folder.path
         if steps := read_lines(path / METRICS):

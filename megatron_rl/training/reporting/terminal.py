@@ -31,16 +31,15 @@ def say(message: str) -> None:
 
 
 def step_line(step: int, last: int, metrics: Metrics, *, with_loss: bool, width: int | None) -> str:
-    """What doesn't fit in `width` is left off the end."""
+    """Format a step's metrics as one line. What doesn't fit in `width` is left off the end."""
     parts = [f"step {step:{len(str(last))}}/{last}"]
-    parts += [
-        form.format(metrics[name])
-        for name, form in _COLUMNS.items()
-        if name in metrics and (with_loss or name != "loss")
-    ]
-    shares = {phase: metrics[f"time/{phase}"] / metrics["step_seconds"] for phase in PHASES}
-    largest = sorted((phase for phase in shares if shares[phase] >= 0.05), key=shares.__getitem__, reverse=True)
-    parts += [f"{shares[phase]:3.0%} {phase}" for phase in largest]
+    for name, form in _COLUMNS.items():
+        if name in metrics and (with_loss or name != "loss"):
+            parts.append(form.format(metrics[name]))
+    fractions = {phase: metrics[f"time/{phase}"] / metrics["step_seconds"] for phase in PHASES}
+    for phase in sorted(PHASES, key=lambda phase: -fractions[phase]):
+        if fractions[phase] >= 0.05:
+            parts.append(f"{fractions[phase]:3.0%} {phase}")
     parts.append(f"{metrics['tokens_per_second']:,.0f} tokens/s")
     if "mfu" in metrics:
         parts.append(f"MFU {metrics['mfu']:.0%}")
@@ -50,14 +49,17 @@ def step_line(step: int, last: int, metrics: Metrics, *, with_loss: bool, width:
 
 
 def evaluation_lines(metrics: Metrics) -> list[str]:
-    """One for each set of prompts, and one for the rest."""
+    """Format an evaluation as one line for each set of prompts, and one for the other metrics."""
     means = [name for name in metrics if re.search(r"/mean@\d+$", name)]
+    if len(means) == 2:  # The mean of a lone named set repeats the mean of all sets.
+        means = means[1:]
     lines = []
-    for mean in means[1:] if len(means) == 2 else means:  # A lone named set is all of them.
+    for mean in means:
         prefix, _, size = mean.rpartition("mean@")
         line = f"held-out {prefix.removeprefix('eval/').replace('/', ' ')}reward {_with_error(metrics, mean)}"
-        for k in dict.fromkeys(("1", size)) if size != "1" else ():
-            line += f"  pass@{k} {_with_error(metrics, f'{prefix}pass@{k}')}"
+        if size != "1":
+            for k in ("1", size):
+                line += f"  pass@{k} {_with_error(metrics, f'{prefix}pass@{k}')}"
         lines.append(line)
     rest = "  ".join(form.format(metrics[name]) for name, form in _HELD_OUT.items() if name in metrics)
     return [*lines, rest] if rest else lines
