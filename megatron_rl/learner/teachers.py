@@ -12,7 +12,7 @@ from megatron_rl.base.options import fraction
 from megatron_rl.learner.state import Reference
 from megatron_rl.models import parallelism
 from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.spec import ModelSpec, read_model_spec
+from megatron_rl.models.spec import ModelSpec
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.teacher import Teachers
 from megatron_rl.text.tokenizer import find_tokenizer, tokenizer_of
@@ -63,14 +63,6 @@ def frozen_teachers(
     if teacher and teacher.hf_model:
         return {None: teacher.hf_model}
     return {str(name): options.hf_model for name, options in (teachers or {}).items()}
-
-
-def fit_teachers(
-    a: Arguments, student: ModelSpec, folders: Mapping[str | None, str], *, reads_weights: bool = True
-) -> tuple[dict[str | None, ModelSpec], int]:
-    specs = {n: read_model_spec(f, teacher_key(n), reads_weights=reads_weights) for n, f in folders.items()}
-    sizes = [check_teacher_fits(a, student, FrozenTeacher(f, specs[n]), teacher_key(n)) for n, f in folders.items()]
-    return specs, min(sizes, default=student.shape.vocab_size)
 
 
 def teacher_key(name: str | None) -> str:

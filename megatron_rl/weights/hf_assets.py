@@ -173,6 +173,3 @@ def _loadable_tokenizer(arguments: Arguments) -> Tokenizer | None:
         return find_tokenizer(arguments)
     except InputError:
         return None
-
-
-copy_description = copy_assets

@@ -10,7 +10,7 @@ from support.ranks import layout, new_engine, on_ranks
 from support.trees import samples_of
 
 from megatron_rl import InputError, Objective
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 
 LAYOUTS = {
     "tp2-cp2": layout(tp=2, cp=2, sequence_parallel=True, calculate_per_token_loss=True),
@@ -128,4 +128,4 @@ def test_tiny_learns_without_groups_and_resumes_under_another_layout(tmp_path, k
 )
 def test_half_a_setup_is_refused(overrides, message):
     with pytest.raises(InputError, match=message):
-        Job("tiny", overrides)
+        prepare_run("tiny", overrides)

@@ -16,7 +16,7 @@ from support.te import close_te_worlds, on_te_ranks
 from support.trees import samples_of
 
 from megatron_rl import InputError
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 
 SP = {"sequence_parallel": True}
 LATENT = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj", "shared_experts.up_proj")
@@ -143,9 +143,9 @@ def test_a_folder_that_would_be_misread_is_refused(models, tmp_path, change, mes
     config = json.loads((folder / "adapter_config.json").read_text()) | change
     (folder / "adapter_config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not ...}))
     with pytest.raises(InputError, match=message):
-        Job("base", [f"hf_model={models['qwen2']}", "seq_length=64", f"rl.lora.adapter={folder}"])
+        prepare_run("base", [f"hf_model={models['qwen2']}", "seq_length=64", f"rl.lora.adapter={folder}"])
 
 
 def test_an_unknown_target_is_named():
     with pytest.raises(InputError, match="rl.lora.targets: .* Did you mean 'q_proj'"):
-        Job("tiny", ["rl.lora.targets=[qproj]"])
+        prepare_run("tiny", ["rl.lora.targets=[qproj]"])

@@ -6,7 +6,7 @@ import pytest
 from support.commands import ONE_RANK, Command, train
 
 from megatron_rl import InputError
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 
 
 def test_teachers_are_matched_by_their_tokenizers(models, tmp_path):
@@ -14,18 +14,18 @@ def test_teachers_are_matched_by_their_tokenizers(models, tmp_path):
 
     from megatron_rl.text.tokenizer import _null_tokenizer
 
-    def job(teacher_ids):
+    def prepared(teacher_ids):
         for name, size in (("wide", 37), ("narrow_teacher", teacher_ids)):
             _null_tokenizer(size).save_pretrained(shutil.copytree(models[name], tmp_path / f"{name}{teacher_ids}"))
         folders = [
             f"hf_model={tmp_path}/wide{teacher_ids}",
             f"rl.teacher.hf_model={tmp_path}/narrow_teacher{teacher_ids}",
         ]
-        return Job("distill", folders)
+        return prepare_run("distill", folders)
 
-    assert job(37).vocab_size == 37
+    assert prepared(37).plan.vocab_size == 37
     with pytest.raises(InputError, match="rl.teacher.hf_model: .* another tokenizer"):
-        job(36)
+        prepared(36)
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from megatron_rl.base import hub
 from megatron_rl.base.errors import InputError, MissingHereError
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.spec import find_model_spec, read_model_spec
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import check_machine, prepare_run
 from megatron_rl.weights.hf_assets import HFAssets
 from megatron_rl.weights.hf_reader import check_weights
 
@@ -52,7 +52,10 @@ def test_weights_are_downloaded_only_when_asked_for(server, is_sharded):
 
 def test_a_plan_downloads_the_weights_of_neither_the_model_nor_its_teacher(server):
     options = [f"hf_model={NAME}", f"rl.teacher.hf_model={NAME}", "rl.losses=distill", "rl.samples=rows.jsonl"]
-    Job("base", [*options, "rl.prompts=null", "rl.rewards=null", "seq_length=16"], reads_weights=False).check_machine()
+    prepared = prepare_run(
+        "base", [*options, "rl.prompts=null", "rl.rewards=null", "seq_length=16"], reads_weights=False
+    )
+    check_machine(prepared.config, prepared.plan, download=False)
     assert server.downloads == ["config.json"]
 
 
