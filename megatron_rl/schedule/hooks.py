@@ -1,4 +1,4 @@
-"""The way in for someone who has a Megatron loop already."""
+"""The public entry point for a user who already has a Megatron training loop."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -76,9 +76,10 @@ class Hooks:
         num_microbatches: int | None = None,
         local: bool = False,
     ) -> Step:
-        """Prepare one pass over the global batch. A `teacher` model's own forward pass runs here and now.
+        """Prepare one pass over the global batch. Every rank must call it.
 
-        `on_policy` says that these weights drew the samples, so the old log-probs are this pass's own.
+        A `teacher` model's forward pass runs within this call. `on_policy` says that the present weights drew the
+        samples, so that the old log-probs are this pass's own.
         """
         peers = data_parallel_group_of(local=local)
         with ranks.all_ranks_raise(), peers.all_ranks_raise():
@@ -108,7 +109,7 @@ class Hooks:
         )
 
     def logprobs(self, samples: Iterable[object], *, local: bool = False) -> list[Tensor]:
-        """Each sample's log-probs, in order: one a token, and 0 where there is no loss.
+        """Compute each sample's log-probs, one a token, with 0 where there is no loss. Every rank must call it.
 
         A Tinker datum gets one for each of its `target_tokens`.
         """

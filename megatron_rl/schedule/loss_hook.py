@@ -1,4 +1,4 @@
-"""The model's output on one micro-batch -> this rank's part of the global loss."""
+"""Turns the model's output on one micro-batch into this rank's part of the global loss."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,13 +22,13 @@ from megatron_rl.objectives.weighted_sum import Weighed, WeightedSum
 from megatron_rl.schedule.output_layer import Hidden, hidden_source, logits_source
 from megatron_rl.schedule.scores import ScoreTable
 from megatron_rl.schedule.step import MicroBatchOutput
-from megatron_rl.schedule.teacher import TeacherStates, taken
+from megatron_rl.schedule.teacher import TeacherStates, take_teacher_sources
 from megatron_rl.schedule.values import ValueHead
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossHook:
-    """Called on each visit of a training or an evaluation pass. It adds the metrics to `tally`."""
+    """Computes the loss of each micro-batch of a training or evaluation pass, and adds its metrics to `tally`."""
 
     total: WeightedSum
     inputs: Inputs
@@ -38,10 +38,11 @@ class LossHook:
     teachers: Sequence[TeacherStates]
     one_pass: bool
     value_head: ValueHead | None = None
-    logprobs: ScoreTable | None = None  # if they are to be kept
+    logprobs: ScoreTable | None = None  # receives the tokens' log-probs, if the caller wants them
 
-    def __call__(self, visit: MicroBatchOutput) -> Tensor:
-        micro_batch = visit.micro_batch
+    def __call__(self, forwarded: MicroBatchOutput) -> Tensor:
+        """Return this rank's part of the loss on one micro-batch. All TP and CP ranks must call it."""
+        micro_batch = forwarded.micro_batch
         fields = {name: to_device(values[micro_batch.loss_index_N]) for name, values in self.weighed.fields.items()}
         weights = {
             name: to_device(values[micro_batch.loss_index_N]) for name, values in self.weighed.token_weights.items()
@@ -49,6 +50,7 @@ class LossHook:
         slot_N = to_device(micro_batch.slot_N)
 
         def loss_of(chunk: slice, outputs: dict[str, Tensor], *, whole: bool) -> Tensor:
+            """Evaluate the losses on a chunk of the loss tokens. Sums over a sequence need the `whole` micro-batch."""
             if self.logprobs is not None:
                 self.logprobs.put(micro_batch.loss_index_N[chunk], outputs["logprobs"].detach()[:, None])
             known = self.inputs.with_outputs({name: values[chunk] for name, values in fields.items()}, outputs)
@@ -60,41 +62,46 @@ class LossHook:
         def chunk_loss(chunk: slice, scores: Scores) -> Tensor:
             return loss_of(chunk, outputs_of(scores), whole=False)
 
-        source = source_of(visit)
+        source = source_of(forwarded)
         outputs = {}
         if source is None:
             require(
                 not (self.request and self.request.top1), "distill needs a model that returns logits, not log-probs."
             )
-            outputs = named_outputs(visit)
+            outputs = named_outputs(forwarded)
         elif self.request is not None:
-            head = Head(source, taken(self.teachers, visit.number, micro_batch), ids_to_score(fields), self.request)
+            teacher_sources = take_teacher_sources(self.teachers, forwarded.number, micro_batch)
+            head = Head(source, teacher_sources, ids_to_score(fields), self.request)
             # One pass differentiates by the head's scores alone, so values would get no gradient from it.
             by_chunk = not self.total.sequence_level and self.value_head is None
             if self.one_pass and source.weight is not None and by_chunk:
                 if torch.is_grad_enabled():
-                    return one_pass(head, chunk_loss, visit.scaling.upstream())
-                return torch.stack([chunk_loss(c, head.score(c, head.logits(c))) for c in head.chunks]).sum()
+                    return one_pass(head, chunk_loss, forwarded.scaling.upstream())
+                losses = [chunk_loss(chunk, head.score(chunk, head.logits(chunk))) for chunk in head.chunks]
+                return torch.stack(losses).sum()
             outputs = outputs_of(two_pass(head))
         if source is not None and self.value_head is not None:
-            outputs["values"] = self.value_head(source, visit.scaling.upstream())
+            outputs["values"] = self.value_head(source, forwarded.scaling.upstream())
         # Backward must reach the model on every rank, even if this one's loss doesn't depend on it.
         anchor = outputs["logprobs" if "logprobs" in outputs else "values"]
         return loss_of(slice(None), outputs, whole=True) + anchor[:0].sum()
 
 
-def source_of(visit: MicroBatchOutput) -> Source | None:
-    """None if the model gave log-probs itself."""
-    if isinstance(visit.output, Hidden):
-        return hidden_source(visit.output, visit.micro_batch, visit.chunk)
-    if isinstance(visit.output, Tensor) and visit.output.ndim == 3:
-        return logits_source(visit.output, visit.micro_batch)
+def source_of(forwarded: MicroBatchOutput) -> Source | None:
+    """Return the head's input for a model's output, or None if the model gave log-probs itself.
+
+    All TP ranks must call it.
+    """
+    if isinstance(forwarded.output, Hidden):
+        return hidden_source(forwarded.output, forwarded.micro_batch, forwarded.chunk)
+    if isinstance(forwarded.output, Tensor) and forwarded.output.ndim == 3:
+        return logits_source(forwarded.output, forwarded.micro_batch)
     return None
 
 
-def named_outputs(visit: MicroBatchOutput) -> dict[str, Tensor]:
-    """What a model that gives log-probs itself has given, at the loss tokens."""
-    output, batch = visit.output, visit.micro_batch
+def named_outputs(forwarded: MicroBatchOutput) -> dict[str, Tensor]:
+    """Pick the values at the loss tokens from each output of a model that gives log-probs itself."""
+    output, batch = forwarded.output, forwarded.micro_batch
     assert not isinstance(output, Hidden)
     outputs = {"logprobs": output} if isinstance(output, Tensor) else output
     for name, values in outputs.items():
@@ -107,7 +114,7 @@ def named_outputs(visit: MicroBatchOutput) -> dict[str, Tensor]:
 
 
 class _SumOverCP(torch.autograd.Function):
-    """Each CP rank's own loss uses the sum, so its gradient is summed too."""
+    """An all-reduce over CP. Each CP rank's own loss uses the sum, so the gradient is summed too."""
 
     @staticmethod
     def forward(ctx: Any, sums_B: Tensor) -> Tensor:

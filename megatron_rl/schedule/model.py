@@ -1,4 +1,4 @@
-"""This rank's part of one model."""
+"""This rank's part of one model, as the schedule and the decoder run it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,10 +15,10 @@ Output = Hidden | Tensor | Mapping[str, Tensor]  # A tensor is logits, log-probs
 
 
 class Model:
-    """Chunks as the schedule takes them, one for each virtual stage, wrapped in DDP or not.
+    """A model's chunks on this rank, one for each virtual pipeline stage, wrapped in DDP or not.
 
-    With `overlap_param_gather`, an update leaves the weights stale until a forward pass gathers them. Read them
-    through `cores` or `parameters`, which wait for that, and so are collective.
+    With `overlap_param_gather`, an update leaves the weights stale until a forward pass gathers them. Read them through
+    `unwrapped_chunks` or `parameters`, which wait for that gather, so that every rank must call them.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class Model:
     ) -> None:
         self.chunks: list[MegatronModule] = list(chunks) if isinstance(chunks, list | tuple) else [chunks]
         self.config = get_model_config(self.chunks[0])
-        self.balances_experts = False  # Then every token counts, whether it has another loss or not.
+        self.balances_experts = False  # With a balancing loss every token counts, even one with no other loss.
         self.replays_routes = False
         self.forward = forward
         self.fused = fused
@@ -42,23 +42,26 @@ class Model:
         return unwrap(self.chunks[-1]).post_process
 
     def setting(self, name: str) -> int | None:
-        """One of `GPTModel`'s own arguments, which a user's model may lack."""
+        """Return one of `GPTModel`'s own arguments, or None if a user's model lacks it."""
         return getattr(unwrap(self.chunks[0]), name, None)
 
     def unwrapped_chunks(self) -> list[MegatronModule]:
-        """The chunks without their wrappers."""
+        """Return the chunks without their wrappers, with current weights. Every rank must call it."""
         self.wait_for_gather()
         return [unwrap(chunk) for chunk in self.chunks]
 
     def parameters(self) -> list[Tensor]:
-        return [parameter for core in self.unwrapped_chunks() for parameter in core.parameters()]
+        """Return all of this rank's parameters, with current values. Every rank must call it."""
+        return [parameter for chunk in self.unwrapped_chunks() for parameter in chunk.parameters()]
 
     def frozen(self) -> "Model":
+        """Put the model in evaluation mode, turn its gradients off, and return it."""
         for chunk in self.chunks:
             chunk.eval().requires_grad_(False)
         return self
 
     def run(self, chunk: MegatronModule, micro_batch: MicroBatch) -> Output:
+        """Run one chunk's forward pass on a micro-batch, without any multi-token prediction layers."""
         self._ran_since_backward = True
         with _without_mtp(unwrap(chunk)) as unused:
             if self.forward is not None:
@@ -82,7 +85,7 @@ class Model:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """For calls outside the schedule. Dropout and recomputation are off."""
+        """Turn dropout and recomputation off, for calls outside the schedule. Every rank must enter it."""
         was_training = self.chunks[0].training
         self.wait_for_gather()
         self._ran_since_backward = True
@@ -94,15 +97,18 @@ class Model:
             yield
 
     def after_backward(self) -> None:
+        """Note that a training pass has ended, and so has gathered the weights."""
         self._stale = False
         self._ran_since_backward = False
 
     def after_update(self) -> None:
+        """Note that the optimizer has stepped, which may leave the weights stale. Every rank must call it."""
         self._stale = self.chunks[0].ddp_config.overlap_param_gather
         if self._ran_since_backward:  # That pass used up the one overlapped gather that Megatron allows a step.
             self.wait_for_gather()
 
     def wait_for_gather(self) -> None:
+        """All-gather the weights if an update has left them stale. Every rank must call it."""
         if self._stale:
             for chunk in self.chunks:
                 chunk.start_param_sync(force_sync=True)
@@ -110,19 +116,22 @@ class Model:
 
 
 @contextmanager
-def _without_mtp(core: MegatronModule) -> Iterator[list[Tensor]]:
-    """Megatron would add its multi-token prediction loss, on every token. Yields the weights that then lie unused."""
-    config = core.config
+def _without_mtp(chunk: MegatronModule) -> Iterator[list[Tensor]]:
+    """Switch a chunk's multi-token prediction off, and yield the weights that then lie unused.
+
+    Megatron would otherwise add that loss, on every token.
+    """
+    config = chunk.config
     layers = getattr(config, "mtp_num_layers", None)
-    if layers is None or not hasattr(core, "mtp_process"):
+    if layers is None or not hasattr(chunk, "mtp_process"):
         yield []
         return
-    holds_layers = core.mtp_process
-    unused = list(core.mtp.parameters()) if holds_layers else []
-    if holds_layers and not core.pre_process:
-        unused += core.embedding.parameters()
-    core.mtp_process, config.mtp_num_layers = False, None
+    holds_layers = chunk.mtp_process
+    unused = list(chunk.mtp.parameters()) if holds_layers else []
+    if holds_layers and not chunk.pre_process:
+        unused += chunk.embedding.parameters()
+    chunk.mtp_process, config.mtp_num_layers = False, None
     try:
         yield unused
     finally:
-        core.mtp_process, config.mtp_num_layers = holds_layers, layers
+        chunk.mtp_process, config.mtp_num_layers = holds_layers, layers

@@ -1,6 +1,6 @@
 """Runs a model on a micro-batch, and stops before its output layer where the fused head can stand in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -18,12 +18,12 @@ from megatron_rl.distributed.ranks import to_device
 from megatron_rl.head.source import Source
 from megatron_rl.schedule.batching.packing import MicroBatch
 
-_PROBE = (1.0, 64.0)
+_PROBE = (1.0, 64.0)  # stand-in logits, far enough apart to tell a scale from a soft cap
 
 
 @dataclass
 class Hidden:
-    """What the output layer would have been given."""
+    """The final hidden states and the output layer that would have turned them into logits, times `scale`."""
 
     states_SBH: Tensor
     weight: Tensor
@@ -32,35 +32,38 @@ class Hidden:
 
 
 def wrappers(model: MegatronModule) -> Iterator[MegatronModule]:
-    """DDP, the half-precision wrapper and the model itself."""
+    """Yield a model and everything that it wraps: DDP, the half-precision wrapper, and last the model itself."""
     yield model
     if hasattr(model, "module"):
         yield from wrappers(model.module)
 
 
 def unwrap(model: MegatronModule) -> MegatronModule:
+    """Return the model inside any DDP and half-precision wrappers."""
     return list(wrappers(model))[-1]
 
 
 def run_chunk(
-    model: MegatronModule, input_ids: Tensor, position_ids: Tensor, row: PackedSeqParams | None, *, fused: bool
+    model: MegatronModule, input_ids: Tensor, position_ids: Tensor, params: PackedSeqParams | None, *, fused: bool
 ) -> Tensor | Hidden:
-    with explicit_positions(unwrap(model), row):
-        return _run(model, {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": None}, row, fused)
+    """Run a chunk's forward pass. With `fused`, return `Hidden` in place of logits wherever the model allows that."""
+    arguments = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": None}
+    with explicit_positions(unwrap(model), params):
+        return _run(model, arguments, params, fused)
 
 
 def _run(
-    model: MegatronModule, arguments: dict[str, object], row: PackedSeqParams | None, fused: bool
+    model: MegatronModule, arguments: Mapping[str, object], params: PackedSeqParams | None, fused: bool
 ) -> Tensor | Hidden:
-    options: dict[str, object] = {} if row is None else {"packed_seq_params": row}
+    options: dict[str, object] = {} if params is None else {"packed_seq_params": params}
     if any(isinstance(module, Float16Module) for module in wrappers(model)):
         options["fp32_output"] = False  # The head converts a chunk at a time.
-    core = unwrap(model)
-    if not getattr(core, "parallel_output", True):
+    unwrapped = unwrap(model)
+    if not getattr(unwrapped, "parallel_output", True):
         options["runtime_gather_output"] = False
-    if not (fused and _can_fuse(core)):
+    if not (fused and _can_fuse(unwrapped)):
         return model(**arguments, **options)
-    with _intercept(core.output_layer) as seen:
+    with _intercept(unwrapped.output_layer) as seen:
         probe = model(**arguments, **options)
     scales = [float(after) / before for after, before in zip(probe.flatten(), _PROBE, strict=False)]
     require(
@@ -71,24 +74,24 @@ def _run(
     return seen[0]
 
 
-def _can_fuse(core: MegatronModule) -> bool:
-    """Only an output layer that is Megatron's own, untouched, is known to be one product."""
-    layer = getattr(core, "output_layer", None)
+def _can_fuse(unwrapped: MegatronModule) -> bool:
+    """Say whether the output layer is Megatron's own and untouched, and so known to be one matrix product."""
+    layer = getattr(unwrapped, "output_layer", None)
     return (
         getattr(type(layer), "forward", None) is tensor_parallel.ColumnParallelLinear.forward
         and "forward" not in vars(layer)
         and not vars(layer)["_forward_hooks"]
         and getattr(layer, "bias", None) is None
-        and not core.config.defer_embedding_wgrad_compute
+        and not unwrapped.config.defer_embedding_wgrad_compute
     )
 
 
 @contextmanager
 def _intercept(layer: tensor_parallel.ColumnParallelLinear) -> Iterator[list[Hidden]]:
-    """The layer is still called, so tied weights arrive as usual and `overlap_param_gather`'s pre-hook runs.
+    """Make the output layer record its inputs, and return a probe in place of logits.
 
-    It returns a probe in place of logits. What the model does to the probe shows any scaling of logits, and since it
-    is on the host, reading it waits for nothing.
+    The layer is still called, so tied weights arrive as usual and `overlap_param_gather`'s pre-hook runs. What the
+    model does to the probe shows any scaling of logits. The probe is on the host, so reading it waits for nothing.
     """
     seen: list[Hidden] = []
 
@@ -104,7 +107,10 @@ def _intercept(layer: tensor_parallel.ColumnParallelLinear) -> Iterator[list[Hid
 
 
 def hidden_source(hidden: Hidden, batch: MicroBatch, chunk: MegatronModule) -> Source:
-    """Backward sums the hidden states' gradient over TP here: the head's only collective in that direction."""
+    """Make the head's input from final hidden states. All TP ranks must call it.
+
+    Backward sums the states' gradient over TP here, which is the head's only collective in that direction.
+    """
     layer, weight = hidden.layer, hidden.weight
     if layer.sequence_parallel:
         states_SBH = tensor_parallel.gather_from_sequence_parallel_region(hidden.states_SBH, group=layer.tp_group)
@@ -115,39 +121,48 @@ def hidden_source(hidden: Hidden, batch: MicroBatch, chunk: MegatronModule) -> S
         main_grad = None
     if main_grad is not None:
         states_SBH = with_zero_gradients(states_SBH, chunk, [weight])
-    values, rows_N = _distinct(states_SBH.flatten(0, 1), batch.column_N * states_SBH.shape[1] + batch.row_N, batch)
+    values, rows_N = _with_own_rows(states_SBH.flatten(0, 1), batch.column_N * states_SBH.shape[1] + batch.row_N, batch)
     return Source(values, weight, rows_N, hidden.scale, main_grad, getattr(layer, "output_dtype", None))
 
 
 def logits_source(logits_BSW: Tensor, batch: MicroBatch) -> Source:
+    """Make the head's input from the vocabulary-sharded logits that a model returned."""
     require(
         logits_BSW.shape[:2] == batch.input_ids.shape,
         f"The model returned logits of shape {tuple(logits_BSW.shape)} for input ids of shape "
         f"{tuple(batch.input_ids.shape)}. Return [rows, positions, this rank's vocabulary].",
     )
-    values, rows_N = _distinct(logits_BSW.flatten(0, 1), batch.row_N * logits_BSW.shape[1] + batch.column_N, batch)
+    values, rows_N = _with_own_rows(logits_BSW.flatten(0, 1), batch.row_N * logits_BSW.shape[1] + batch.column_N, batch)
     return Source(values, None, rows_N)
 
 
-def _distinct(values: Tensor, rows_N: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor]:
-    """The head writes each loss token's gradient to its row. So where samples share a position, each gets a copy."""
+def _with_own_rows(values: Tensor, rows_N: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+    """Return values and indices in which each loss token has a row of its own, to which the head writes its gradient.
+
+    Where samples share a position, each gets a copy.
+    """
     if not batch.repeats_positions:
         return values, to_device(rows_N)
     return select_rows(values, to_device(rows_N)), torch.arange(len(rows_N), device=values.device)
 
 
 def with_zero_gradients(states: Tensor, chunk: MegatronModule, weights: Sequence[Tensor]) -> Tensor:
-    """With `overlap_grad_reduce`, DDP reduces a bucket once autograd has brought a gradient for each weight in it."""
+    """Return `states`, tied to `weights` so that backward gives each of those weights a gradient of zero.
+
+    With `overlap_grad_reduce`, DDP reduces a bucket only once autograd has brought a gradient for each weight in it.
+    """
     if not getattr(getattr(chunk, "ddp_config", None), "overlap_grad_reduce", False):
         return states
     return _ZeroGradients.apply(states, *weights)
 
 
 class _ZeroGradients(torch.autograd.Function):
+    """The identity on the states, whose backward also returns zeros for the weights."""
+
     @staticmethod
     def forward(ctx: Any, states: Tensor, *weights: Tensor) -> Tensor:
         ctx.weights = weights
-        return states.detach()  # No view, which a pipeline stage would refuse to free.
+        return states.detach()  # A pipeline stage would refuse to free a view.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""The experts that a sampler chose, from a sample's `routed_experts` to the positions of a micro-batch.
+"""Carries the experts that a sampler chose from a sample's `routed_experts` to the positions of a micro-batch.
 
 Axis suffixes: L all layers of the model, dense ones too; K the experts of one token. With -1, the router chooses.
 """
@@ -20,7 +20,10 @@ _CHANGED, _REPLAYED = "router/changed", "router/replayed"
 
 
 def with_checked_routes(sample: Sample, config: TransformerConfig) -> Sample:
-    """Entry i is for the input token i. The last token is no input, so it needs none."""
+    """Validate a sample's `routed_experts`, and return the sample with them as a sorted tensor [T, L, K].
+
+    Entry i is for the input token i. The last token is no input, so it needs no entry.
+    """
     if ROUTES not in sample:
         return sample
     wanted = (sample.length - 1, config.num_layers, config.moe_router_topk)
@@ -39,8 +42,11 @@ def with_checked_routes(sample: Sample, config: TransformerConfig) -> Sample:
     routes_TLK = routes_TLK[: sample.length - 1].int().sort().values
     routed_TLK = routes_TLK[:, _moe_layers(config)]
     is_free_TL = (routed_TLK == -1).all(2)
-    is_valid_TL = (routed_TLK[..., 0] >= 0) & (routed_TLK[..., -1] < config.num_moe_experts) & routed_TLK.diff().all(2)
-    for token, _ in (~(is_free_TL | is_valid_TL)).nonzero()[:1].tolist():
+    is_in_range_TL = (routed_TLK[..., 0] >= 0) & (routed_TLK[..., -1] < config.num_moe_experts)
+    is_valid_TL = is_in_range_TL & routed_TLK.diff().all(2)  # Sorted experts differ if all neighbours do.
+    invalid = (~(is_free_TL | is_valid_TL)).nonzero()
+    if len(invalid):
+        token = int(invalid[0, 0])
         raise InputError(
             f"{sample.where}: {ROUTES}[{token}] must name {wanted[2]} different experts below "
             f"{config.num_moe_experts} in each MoE layer, or only -1."
@@ -49,6 +55,7 @@ def with_checked_routes(sample: Sample, config: TransformerConfig) -> Sample:
 
 
 def _moe_layers(config: TransformerConfig) -> list[int]:
+    """Return the numbers, from 0, of the layers that have experts."""
     pattern = config.moe_layer_freq
     if isinstance(pattern, int):
         return list(range(0, config.num_layers, pattern))
@@ -56,28 +63,34 @@ def _moe_layers(config: TransformerConfig) -> list[int]:
 
 
 def routed_inputs(sample: Sample, length: int) -> np.ndarray:
-    """A number for each input that tells both its id and its routes: two samples share a token only if both agree."""
+    """Hash each input token's id with its experts, so that two samples share a token only if both agree."""
     ids_T = sample["tokens"][:length].numpy()
     if ROUTES not in sample:
         return ids_T
     routes_TJ = sample[ROUTES][:length].flatten(1).numpy()
-    return ids_T + routes_TJ @ np.random.default_rng(0).integers(2**63, size=routes_TJ.shape[1])  # It wraps around.
+    multipliers_J = np.random.default_rng(0).integers(2**63, size=routes_TJ.shape[1])
+    return ids_T + routes_TJ @ multipliers_J  # The overflow is meant.
 
 
 @dataclass(kw_only=True)
 class Routes:
-    """Of one packed micro-batch on this CP rank. It comes with each layer's arguments, so a recomputed one finds it."""
+    """The experts to replay at this CP rank's positions of one packed micro-batch.
+
+    They travel with each layer's arguments, so that a recomputed layer finds them too.
+    """
 
     experts_SLK: Tensor
     holders_S: Tensor  # how many samples have their token at each position
     tally: Tally
-    reported: set[int] = field(default_factory=set)  # layers; recomputation visits them twice
+    reported: set[int] = field(default_factory=set)  # the layers in the tally, since recomputation runs one twice
 
     def report(self, changed: Tensor, replayed: Tensor) -> None:
+        """Tally how many tokens a layer replayed, and for how many of those its router would have chosen otherwise."""
         self.tally.add({_CHANGED: Metric(changed, "sum"), _REPLAYED: Metric(replayed, "sum")})
 
 
 def routes_of(micro_batch: MicroBatch, config: TransformerConfig, tally: Tally) -> Routes:
+    """Lay the samples' `routed_experts` out at the positions of a micro-batch, on the device."""
     width = micro_batch.input_ids.shape[1]
     experts_SLK = torch.full((width, config.num_layers, config.moe_router_topk), -1, dtype=torch.int16)
     for slot, sample in enumerate(micro_batch.samples):
@@ -89,7 +102,7 @@ def routes_of(micro_batch: MicroBatch, config: TransformerConfig, tally: Tally) 
 
 
 def with_changed_fraction(metrics: dict[str, float]) -> dict[str, float]:
-    """The two counts are sums until now, since they come from every pipeline stage."""
+    """Replace the routers' two counts by their ratio, once the counts of all pipeline stages have been summed."""
     if _REPLAYED in metrics:
         metrics["router/changed_fraction"] = metrics.pop(_CHANGED) / (metrics.pop(_REPLAYED) or 1.0)
     return metrics

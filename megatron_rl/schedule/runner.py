@@ -1,4 +1,4 @@
-"""Every pass over a global batch: training, and the scores of the policy, the reference, teachers and the critic."""
+"""Runs every pass over a global batch: training, and scoring by the policy, the reference, teachers and the critic."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
@@ -22,13 +22,13 @@ from megatron_rl.objectives.metrics import Tally
 from megatron_rl.objectives.objective import Objective
 from megatron_rl.objectives.weighted_sum import Weighed, WeightedSum
 from megatron_rl.schedule.batching.packing import MicroBatches
-from megatron_rl.schedule.batching.planner import MicroBatchPlan, PassOptions, Planner, joined
+from megatron_rl.schedule.batching.planner import MicroBatchPlan, PassOptions, Planner, concatenate_plans
 from megatron_rl.schedule.loss_hook import LossHook, named_outputs, source_of
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.routed_experts import routed_inputs, with_checked_routes
 from megatron_rl.schedule.scores import ScoreTable
 from megatron_rl.schedule.step import MicroBatchOutput, Step
-from megatron_rl.schedule.teacher import Teachers, TeacherStates, taken, teacher_numbers
+from megatron_rl.schedule.teacher import Teachers, TeacherStates, take_teacher_sources, teacher_numbers
 from megatron_rl.schedule.values import ValueModel
 from megatron_rl.types.batch import TokenBatch
 from megatron_rl.types.samples import ROUTES, check_ids
@@ -37,17 +37,20 @@ from megatron_rl.types.tinker import as_samples, is_datum, lined_up
 
 @dataclass(frozen=True)
 class Runner:
-    """A policy and its companions. Every rank calls each method together."""
+    """Runs the passes of a policy and of the models that its objective needs. Every rank must call each method."""
 
     policy: Model
     options: PassOptions
     teachers: Teachers = field(default_factory=dict)
     critic: ValueModel | None = None
     reference: Callable[[], Model] | None = None  # called only once something needs it
-    scores_old: bool = False  # whether the policy's present weights may be taken for the old ones
+    scores_old: bool = False  # whether the policy's present weights may be take_teacher_sources for the old ones
 
     def read(self, data: Iterable[object], *, local: bool = False) -> TokenBatch:
-        """Validate the samples, and make sure that every rank has the same; with `local`, those of one DP rank."""
+        """Validate the samples and make a batch of them. Every rank must call it, with the same samples.
+
+        With `local`, only the ranks of one DP rank have the same samples.
+        """
         ensure_host_groups()
         peers = data_parallel_group_of(local=local)
         with check_same_on_all_ranks(peers) as columns:
@@ -61,20 +64,23 @@ class Runner:
             if self.policy.replays_routes:
                 samples = [with_checked_routes(sample, self.policy.config) for sample in samples]
             batch = TokenBatch(samples, peers)
-            columns |= self._what_models_read(batch)
+            columns |= self._model_inputs(batch)
         if self.policy.forward is not None:
             batch.borrow_template()
         return batch
 
     def complete(self, batch: TokenBatch, objective: Objective, *, on_policy: bool = False) -> Inputs:
-        """Fill in the log-probs that the objective needs and the samples lack, once the rest is known to be there."""
-        at_hand: dict[Role, object] = {
+        """Fill in the log-probs and values that the objective needs and the samples lack. Every rank must call it.
+
+        All other fields are checked first, so that bad input costs no forward pass.
+        """
+        available: dict[Role, object] = {
             "policy": self.scores_old,
             "reference": self.reference,
             "teacher": self.teachers,
             "critic": self.critic,
         }
-        models = [role for role, model in at_hand.items() if model]
+        models = [role for role, model in available.items() if model]
         with check_same_on_all_ranks(batch.peers) as columns:
             inputs = objective.inputs(models, batch.given(), on_policy=on_policy)
             for sample in batch.samples:
@@ -99,7 +105,7 @@ class Runner:
         num_microbatches: int | None = None,
         keeps_logprobs: bool = False,
     ) -> Step:
-        """Run every pass that comes before the policy's own, and prepare that one."""
+        """Run every pass that comes before the policy's own, and prepare that one. Every rank must call it."""
         total = objective.total()
         self._check_step(given, total, forward_only=forward_only)
         inputs = self.complete(given, objective, on_policy=on_policy)
@@ -127,13 +133,13 @@ class Runner:
             of_policy, of_critic = total.apart()
             with nullcontext() if forward_only else self.critic.accumulating():
                 critic_hook = replace(hook, total=of_critic, request=None, logprobs=None)
-                Step(
-                    self.critic.model, self._cut(self.critic.model, batch), critic_hook, forward_only=forward_only
-                ).run()
+                micro_batches = self._micro_batches(self.critic.model, batch)
+                Step(self.critic.model, micro_batches, critic_hook, forward_only=forward_only).run()
             hook = replace(hook, total=of_policy, value_head=None)
         return self._policy_step(batch, hook, num_microbatches, forward_only=forward_only)
 
     def _check_step(self, batch: TokenBatch, total: WeightedSum, *, forward_only: bool) -> None:
+        """Refuse a step that lacks a critic, or the experts to replay. Every rank must call it."""
         require(
             self.critic or self.policy.forward or not total.reads_values,
             "losses.value: it needs a critic. Give the Engine one; with the hooks, return `values` from `forward`.",
@@ -144,6 +150,7 @@ class Runner:
                 raise InputError(f"{lacking[0]}: no '{ROUTES}', which router_replay needs. Copy its completion's.")
 
     def _policy_step(self, batch: TokenBatch, hook: LossHook, count: int | None, *, forward_only: bool) -> Step:
+        """Prepare the policy's pass. With `skip_zero_advantages`, samples with no gradient run here, forward only."""
         lengths = batch.lengths(whole=self.policy.balances_experts)
         planner = Planner(self.policy, self.options, batch, lengths)
         counts = {"tokens/given": 0.0, "tokens/computed": 0.0}
@@ -151,20 +158,20 @@ class Runner:
 
         def prepare(indices: Sequence[int], count: int | None, *, forward_only: bool) -> Step:
             if hook.inputs.live_teacher:
-                dealt, teachers = self._teach(planner, batch, indices, count)
+                plan, teachers = self._run_teachers(planner, batch, indices, count)
             else:
-                dealt, teachers = planner.deal(indices, count), []
-            cut = planner.cut(dealt)
-            counts["tokens/given"] += cut.given
-            counts["tokens/computed"] += cut.computed
+                plan, teachers = planner.assign(indices, count), []
+            micro_batches = planner.lay_out(plan)
+            counts["tokens/given"] += micro_batches.given
+            counts["tokens/computed"] += micro_batches.computed
             return Step(
                 self.policy,
-                cut,
+                micro_batches,
                 replace(hook, teachers=teachers),
                 forward_only=forward_only,
                 tally=hook.tally,
                 metrics=hook.weighed.metrics | counts,
-                logprobs=None if table is None else lambda: batch.spread(table.shared()[0][:, 0]),
+                logprobs=None if table is None else lambda: batch.spread(table.all_reduce()[0][:, 0]),
             )
 
         may_skip = self.options.skip_zero_advantages and not forward_only and not self.policy.balances_experts
@@ -173,11 +180,14 @@ class Runner:
             return prepare(range(len(batch)), count, forward_only=forward_only)
         idle = [index for index, length in enumerate(lengths) if length and index not in moving]
         if batch.peers.any(idle):
-            prepare(idle, None, forward_only=True).run()  # They still count in the metrics.
+            prepare(idle, None, forward_only=True).run()  # These samples still count in the metrics.
         return prepare(sorted(moving), count, forward_only=False)
 
     def logprobs(self, data: Iterable[object], *, local: bool = False) -> list[Tensor]:
-        """The policy's, for each sample one a token; for a Tinker datum one for each of its `target_tokens`."""
+        """Compute the policy's log-probs for each sample, one a token. Every rank must call it.
+
+        A Tinker datum gets one for each of its `target_tokens`.
+        """
         items = list(data)
         batch = self.read(items, local=local)
         if any(map(is_datum, items)):  # A custom loss may read any of them, whatever the datum's weights.
@@ -186,24 +196,27 @@ class Runner:
         return lined_up(items, batch.spread(self._scores_of("policy", batch)))
 
     def score(self, model: Model, batch: TokenBatch, *, top_k: int = 0) -> tuple[Tensor, Tensor]:
-        """The log-probs [N, 1 + top_k] of each target and then of the best ids, and those ids."""
+        """Return a model's log-probs [N, 1 + top_k] of each target and of its best ids, and those ids [N, top_k].
+
+        Every rank must call it.
+        """
         table = ScoreTable(len(batch.sequence_N), top_k, batch.peers)
         request = replace(self._request(), top_k=top_k)
 
-        def record(visit: MicroBatchOutput) -> None:
-            index_N = visit.micro_batch.loss_index_N
-            source = source_of(visit)
+        def record(forwarded: MicroBatchOutput) -> None:
+            index_N = forwarded.micro_batch.loss_index_N
+            source = source_of(forwarded)
             if source is None:
-                table.put(index_N, named_outputs(visit)["logprobs"][:, None])
+                table.put(index_N, named_outputs(forwarded)["logprobs"][:, None])
             else:
                 scores = two_pass(Head(source, [], to_device(batch.column("targets")[index_N, None]), request))
                 table.put(index_N, scores["logprobs"], scores["ids"])
 
-        Step(model, self._cut(model, batch), record).run()
-        return table.shared()
+        Step(model, self._micro_batches(model, batch), record).run()
+        return table.all_reduce()
 
     def _scores_of(self, role: Supplier, batch: TokenBatch) -> Tensor:
-        """For each loss token its log-prob, or the critic's value."""
+        """Return each loss token's log-prob under the model with this role, or its value under the critic."""
         if role == "teacher":
             return self._teacher_logprobs(batch)
         if role == "critic" and self.critic:
@@ -212,58 +225,62 @@ class Runner:
         return self.score(model, batch)[0][:, 0]
 
     def _values(self, critic: ValueModel, batch: TokenBatch) -> Tensor:
+        """Return the critic's value at each loss token."""
         table = ScoreTable(len(batch.sequence_N), 0, batch.peers)
 
-        def record(visit: MicroBatchOutput) -> None:
-            source = source_of(visit)
+        def record(forwarded: MicroBatchOutput) -> None:
+            source = source_of(forwarded)
             assert source is not None
-            table.put(visit.micro_batch.loss_index_N, critic.head(source, visit.scaling.upstream())[:, None])
+            table.put(forwarded.micro_batch.loss_index_N, critic.head(source, forwarded.scaling.upstream())[:, None])
 
         model = critic.model or self.policy
-        Step(model, self._cut(model, batch), record).run()
-        return table.shared()[0][:, 0]
+        Step(model, self._micro_batches(model, batch), record).run()
+        return table.all_reduce()[0][:, 0]
 
     def _teacher_logprobs(self, batch: TokenBatch) -> Tensor:
-        """From hidden states, since a teacher may be a mixture of several models' logits."""
+        """Return the teacher's log-probs, from hidden states, since it may be a mixture of several models' logits."""
         planner = self._planner(self.policy, batch)
-        dealt, teachers = self._teach(planner, batch, range(len(batch)))
-        cut = planner.cut(dealt)
+        plan, teachers = self._run_teachers(planner, batch, range(len(batch)))
+        micro_batches = planner.lay_out(plan)
         table = ScoreTable(len(batch.sequence_N), 0, batch.peers)
         if self.policy.is_last_stage:
-            for number in range(len(cut)):
-                micro_batch = cut.micro_batch(number)
-                sources = taken(teachers, number, micro_batch)
+            for number in range(len(micro_batches)):
+                micro_batch = micro_batches.micro_batch(number)
+                sources = take_teacher_sources(teachers, number, micro_batch)
                 targets_N1 = to_device(batch.column("targets")[micro_batch.loss_index_N, None])
                 scores = two_pass(Head(sources[0], sources if len(sources) > 1 else [], targets_N1, self._request()))
                 table.put(micro_batch.loss_index_N, scores.get("teacher_logprobs", scores["logprobs"]))
-        return table.shared()[0][:, 0]
+        return table.all_reduce()[0][:, 0]
 
-    def _teach(
+    def _run_teachers(
         self, planner: Planner, batch: TokenBatch, indices: Sequence[int], count: int | None = None
     ) -> tuple[MicroBatchPlan, list[TeacherStates]]:
-        """Deal the samples so that each micro-batch has one teacher, and run each teacher on its own micro-batches."""
+        """Assign the samples so that each micro-batch has one teacher, and run each teacher on its micro-batches."""
         numbers = teacher_numbers(batch, self.teachers)
-        present = sorted(set().union(*batch.peers.gather({numbers[index] for index in indices}))) or [0]
+        numbers_by_rank = batch.peers.gather({numbers[index] for index in indices})
+        present = sorted(set().union(*numbers_by_rank)) or [0]
         teachers = [list(self.teachers.values())[number] for number in present]
-        # A teacher reads the student's micro-batches, so those may share only if it can too.
+        # A teacher reads the student's micro-batches, so they may share prefixes only if the teacher can too.
         may_share = not any(
             prefix_tree_unsupported_setting(model.config) for teacher in teachers for _, model in teacher
         )
-        parts = [planner.deal([i for i in indices if numbers[i] == n], count, may_share=may_share) for n in present]
-        dealt = joined(parts)
+        parts = [planner.assign([i for i in indices if numbers[i] == n], count, may_share=may_share) for n in present]
+        plan = concatenate_plans(parts)
 
-        read = batch.as_teacher_reads()
-        taught = []
+        teacher_batch = batch.as_teacher_reads()
+        states = []
         first = 0
         for teacher, part in zip(teachers, parts, strict=True):
+            teacher_plan = replace(part, shares_prefixes=plan.shares_prefixes)
             for weight, model in teacher:
-                cut = self._planner(model, read).cut(replace(part, shares=dealt.shares))
-                taught.append(TeacherStates(weight, batch.sequence_N, cut.own, first))
-                Step(model, cut, taught[-1], replays=False).run()
+                micro_batches = self._planner(model, teacher_batch).lay_out(teacher_plan)
+                states.append(TeacherStates(weight, batch.sequence_N, micro_batches.own, first))
+                Step(model, micro_batches, states[-1], replays=False).run()
             first += part.count
-        return dealt, taught
+        return plan, states
 
     def _request(self) -> Request:
+        """Return what the head needs to compute plain log-probs under these options."""
         return Request(
             group=parallel_state.get_tensor_model_parallel_group(),
             vocab_size=self.options.vocab_size,
@@ -274,11 +291,13 @@ class Runner:
     def _planner(self, model: Model, batch: TokenBatch) -> Planner:
         return Planner(model, self.options, batch, batch.lengths())
 
-    def _cut(self, model: Model, batch: TokenBatch) -> MicroBatches:
+    def _micro_batches(self, model: Model, batch: TokenBatch) -> MicroBatches:
+        """Divide all samples of a batch into micro-batches for one model."""
         planner = self._planner(model, batch)
-        return planner.cut(planner.deal(range(len(batch))))
+        return planner.lay_out(planner.assign(range(len(batch))))
 
-    def _what_models_read(self, batch: TokenBatch) -> dict[str, Tensor]:
+    def _model_inputs(self, batch: TokenBatch) -> dict[str, Tensor]:
+        """Return everything that a forward pass reads from a batch, for the ranks to compare."""
         read = {
             "tokens": torch.cat([batch.starts_B, batch.tokens_T]),
             "loss_mask": batch.loss_index_T >= 0,
@@ -292,7 +311,7 @@ class Runner:
 
 
 def _weigh(batch: TokenBatch, objective: Objective, inputs: Inputs) -> Weighed:
-    """Advantages, the rollout correction and the denominators."""
+    """Compute the advantages, the rollout correction and the denominators. Every rank must call it."""
     metrics: dict[str, float] = {}
     if inputs.estimator is not None and batch.peers.any(batch.samples):
         estimated, metrics = estimate_advantages(batch.samples, inputs.estimator, batch.peers)

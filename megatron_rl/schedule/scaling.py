@@ -1,4 +1,4 @@
-"""The one home of the scale factors.
+"""The scale factors between the global loss and what Megatron's schedule differentiates. All of them are here.
 
 L is this rank's part of the global loss: its masked sum over the global denominator. The wanted gradient is that of
 the plain sum of L over micro-batches, CP ranks and DP ranks. So the hook multiplies L by the inverse of all that
@@ -22,25 +22,29 @@ HookResult = tuple[Tensor, dict[str, Tensor]] | tuple[Tensor, Tensor, dict[str, 
 
 @dataclass(frozen=True, kw_only=True)
 class Scaling:
-    """The factors of one call of the schedule."""
+    """The scale factors of one call of the schedule."""
 
     config: TransformerConfig
     num_microbatches: int
     dp_size: int
     cp_size: int
-    routed_tokens: int  # the sum of n. It counts padding, as Megatron's own MoE losses do, which share this divisor.
+    routed_tokens: int  # the sum of n. It counts padding, since Megatron's MoE losses are divided by it too.
 
     @property
     def hook_factor(self) -> int:
+        """The number by which the hook multiplies the loss, to cancel what Megatron does afterwards."""
         return self.routed_tokens if self.config.calculate_per_token_loss else self.num_microbatches * self.dp_size
 
     def upstream(self) -> Tensor:
-        """The gradient that reaches L, the fp16 loss scale included."""
+        """Return the gradient that backward will bring to this rank's part of the loss, with any fp16 loss scale."""
         by_schedule = 1 if self.config.calculate_per_token_loss else self.cp_size / self.num_microbatches
         factor = torch.full((1,), self.hook_factor * by_schedule, dtype=torch.float32, device=ranks.device())
-        return (factor if self.config.grad_scale_func is None else self.config.grad_scale_func(factor)).reshape(())
+        if self.config.grad_scale_func is not None:
+            factor = self.config.grad_scale_func(factor)
+        return factor.reshape(())
 
     def hook_result(self, loss: Tensor, tokens: int) -> HookResult:
+        """Scale the loss of a micro-batch of `tokens` positions, and return it as Megatron's `loss_func` must."""
         # megatron.training reports the sum of the first numbers over the sum of the second: the global loss.
         fraction = torch.full_like(loss, 1 / (self.num_microbatches * self.dp_size * self.cp_size))
         report = {"loss": torch.stack([loss.detach(), fraction])}

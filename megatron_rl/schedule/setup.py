@@ -1,8 +1,8 @@
-"""Settings of a user's own model under which a step would fail obscurely, or give a wrong gradient."""
+"""Refuses the settings of a user's own model under which a step would fail obscurely, or give a wrong gradient."""
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.transformer import TransformerLayer
+from megatron.core.transformer import TransformerConfig, TransformerLayer
 
 from megatron_rl.attention.support import check_attention_gradients, is_plain_attention, prefix_tree_unsupported_setting
 from megatron_rl.base import compat
@@ -14,49 +14,54 @@ from megatron_rl.types.samples import BEHAVIOUR
 
 
 def refuse_unsupported(model: Model) -> None:
+    """Refuse the Megatron settings with which a pass through the hooks can't run."""
     config = model.config
     two_interleaved = config.pipeline_model_parallel_size == 2 and config.virtual_pipeline_model_parallel_size
     batches_messages = config.batch_p2p_comm or config.variable_seq_lengths
+    if two_interleaved and batches_messages and compat.crosses_batched_messages():
+        raise InputError(
+            "With two interleaved stages, this megatron-core mixes up batched messages to the previous and the next "
+            "stage. Set batch_p2p_comm=False and variable_seq_lengths=False in the model's config."
+        )
+    if config.tp_comm_overlap:
+        raise InputError(
+            "tp_comm_overlap: its buffers have one shape for good, and micro-batches follow the samples' lengths. Turn "
+            "it off."
+        )
+    if getattr(config, "cuda_graph_impl", "none") != "none":
+        raise InputError(
+            "cuda_graph_impl: a CUDA graph has one shape for good, and micro-batches follow the samples' lengths. Set "
+            "it to none."
+        )
+    if config.overlap_moe_expert_parallel_comm:
+        raise InputError(
+            "overlap_moe_expert_parallel_comm: its schedule runs the output layer and the loss itself, so the hooks "
+            "can't. Turn it off."
+        )
     gathers_late = getattr(getattr(model.chunks[0], "ddp_config", None), "overlap_param_gather", False)
-    graphs = getattr(config, "cuda_graph_impl", "none") != "none"
-    rules = {
-        "With two interleaved stages, this megatron-core mixes up batched messages to the previous and the next "
-        "stage. Set batch_p2p_comm=False and variable_seq_lengths=False in the model's config.": (
-            two_interleaved and batches_messages and compat.crosses_batched_messages()
-        ),
-        "tp_comm_overlap: its buffers have one shape for good, and micro-batches follow the samples' lengths. Turn "
-        "it off.": config.tp_comm_overlap,
-        "cuda_graph_impl: a CUDA graph has one shape for good, and micro-batches follow the samples' lengths. Set it "
-        "to none.": graphs,
-        "overlap_moe_expert_parallel_comm: its schedule runs the output layer and the loss itself, so the hooks "
-        "can't. Turn it off.": config.overlap_moe_expert_parallel_comm,
-        "overlap_param_gather: the MTP layers are not run, so their weights' gather would never end. Turn it off, or "
-        "build the model without mtp_num_layers.": gathers_late and config.mtp_num_layers,
-    }
-    for message, broken in rules.items():
-        require(not broken, message)
+    if gathers_late and config.mtp_num_layers:
+        raise InputError(
+            "overlap_param_gather: the MTP layers are not run, so their weights' gather would never end. Turn it off, "
+            "or build the model without mtp_num_layers."
+        )
 
 
 def check_sharing(model: Model) -> None:
-    """A shared row replaces the attention of each layer, and shows its router a shared token once."""
+    """Refuse a model whose results would change with shared prefixes.
+
+    A prefix tree replaces each layer's attention, and shows the routers a shared token only once.
+    """
     config = model.config
     obstacle = prefix_tree_unsupported_setting(config)
     require(
         obstacle is None,
         f"share_prefixes: shared rows have plain causal attention, and this model sets {obstacle}. Turn one off.",
     )
-    counting = {
-        "moe_aux_loss_coeff": config.moe_router_load_balancing_type != "none" and config.moe_aux_loss_coeff,
-        "moe_z_loss_coeff": config.moe_z_loss_coeff,
-        "moe_expert_capacity_factor": config.moe_expert_capacity_factor,
-        "moe_router_enable_expert_bias": config.moe_router_enable_expert_bias and config.moe_router_bias_update_rate,
-        "moe_router_load_balancing_type": config.moe_router_load_balancing_type == "sinkhorn",
-    }
-    for name, is_set in counting.items():
-        require(
-            not (config.num_moe_experts and is_set),
-            f"share_prefixes: with {name}, Megatron's router would count a shared token only once. Turn one off.",
-        )
+    counting = _setting_that_counts_tokens(config)
+    require(
+        counting is None,
+        f"share_prefixes: with {counting}, Megatron's router would count a shared token only once. Turn one off.",
+    )
     for chunk in model.chunks:
         layers = getattr(getattr(unwrap(chunk), "decoder", None), "layers", [None])
         for layer in layers:
@@ -68,8 +73,25 @@ def check_sharing(model: Model) -> None:
             )
 
 
+def _setting_that_counts_tokens(config: TransformerConfig) -> str | None:
+    """Name the setting, if any, with which Megatron's router depends on how many tokens go to each expert."""
+    if not config.num_moe_experts:
+        return None
+    if config.moe_router_load_balancing_type != "none" and config.moe_aux_loss_coeff:
+        return "moe_aux_loss_coeff"
+    if config.moe_z_loss_coeff:
+        return "moe_z_loss_coeff"
+    if config.moe_expert_capacity_factor:
+        return "moe_expert_capacity_factor"
+    if config.moe_router_enable_expert_bias and config.moe_router_bias_update_rate:
+        return "moe_router_enable_expert_bias"
+    if config.moe_router_load_balancing_type == "sinkhorn":
+        return "moe_router_load_balancing_type"
+    return None
+
+
 def _reduces_experts_wrongly(model: Model) -> bool:
-    """Judged by the mark that DDP goes by, so only the stages that hold experts can tell."""
+    """Say whether DDP would sum the experts' gradients over the wrong ranks. Only a stage with experts can tell."""
     config = model.config
     if not config.num_moe_experts or config.expert_tensor_parallel_size == config.tensor_model_parallel_size:
         return False
@@ -78,7 +100,7 @@ def _reduces_experts_wrongly(model: Model) -> bool:
 
 
 def _has_dropout(model: Model) -> bool:
-    """Tell whether a training pass is random. The config's rates act only in Megatron's own layers."""
+    """Say whether a training pass is random. The config's rates act only in Megatron's own layers."""
     config = model.config
     has_jitter = config.num_moe_experts and config.moe_input_jitter_eps
     layers_are_random = config.hidden_dropout or config.attention_dropout or has_jitter

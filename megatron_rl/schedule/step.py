@@ -20,12 +20,12 @@ from megatron_rl.schedule.output_layer import Hidden
 from megatron_rl.schedule.routed_experts import routes_of, with_changed_fraction
 from megatron_rl.schedule.scaling import HookResult, Scaling
 
-Forwarded = tuple[Tensor, Callable[[Tensor], HookResult]]  # a chunk's output, and the loss function for it
+ForwardResult = tuple[Tensor, Callable[[Tensor], HookResult]]  # a chunk's output, and the loss function for it
 
 
 @dataclass(frozen=True)
 class MicroBatchOutput:
-    """One micro-batch on the last pipeline stage."""
+    """A model's output on one micro-batch, on the last pipeline stage, with what is needed to score it."""
 
     number: int
     micro_batch: MicroBatch
@@ -34,15 +34,18 @@ class MicroBatchOutput:
     scaling: Scaling
 
 
-def forward_step(data_iterator: Iterator[Callable[[MegatronModule], Forwarded]], model: MegatronModule) -> Forwarded:
-    """Megatron's `forward_step_func`. Each item of a step's `data_iterator` brings all that it needs."""
+def forward_step(
+    data_iterator: Iterator[Callable[[MegatronModule], ForwardResult]], model: MegatronModule
+) -> ForwardResult:
+    """Run the next micro-batch, as Megatron's `forward_step_func`. A step's `data_iterator` brings all it needs."""
     return next(data_iterator)(model)
 
 
 class Step:
-    """Pass `schedule_arguments` to the function that `get_forward_backward_func()` returns; then call `metrics`.
+    """One pass of a model over a batch's micro-batches, ready for Megatron's schedule.
 
-    `finish` gets each visit, and returns its part of the loss if there is one.
+    Pass `schedule_arguments` to the function that `get_forward_backward_func()` returns, and then call `metrics`.
+    `finish` gets each micro-batch's output, and returns that micro-batch's part of the loss if there is one.
     """
 
     forward_step_func = staticmethod(forward_step)
@@ -50,7 +53,7 @@ class Step:
     def __init__(
         self,
         model: Model,
-        cut: MicroBatches,
+        micro_batches: MicroBatches,
         finish: Callable[[MicroBatchOutput], Tensor | None],
         *,
         forward_only: bool = True,
@@ -60,39 +63,49 @@ class Step:
         replays: bool = True,
     ) -> None:
         self._model = model
-        self._cut = cut
+        self._micro_batches = micro_batches
         self._finish = finish
         self._tally = tally or Tally()
         self._known_metrics = dict(metrics or {})
         self._replays = replays and model.replays_routes
-        self._visits = 0
+        self._forward_calls = 0
         self._scaling = Scaling(
             config=model.config,
-            num_microbatches=len(cut),
+            num_microbatches=len(micro_batches),
             dp_size=parallel_state.get_data_parallel_world_size(),
             cp_size=parallel_state.get_context_parallel_world_size(),
-            routed_tokens=cut.positions,
+            routed_tokens=micro_batches.positions,
         )
-        self.logprobs = logprobs  # if they were asked for: collective, once the step has run
+        self.logprobs = logprobs  # None unless asked for. Every rank must call it, once the step has run.
         self.forward_only = forward_only
-        self.num_microbatches = len(cut)
-        self.micro_batch_size, self.seq_length = cut.largest
-        iterators = [iter([partial(self._forward, number) for number in range(len(cut))]) for _ in model.chunks]
+        self.num_microbatches = len(micro_batches)
+        self.micro_batch_size, self.seq_length = micro_batches.largest
+        forwards = [partial(self._forward, number) for number in range(len(micro_batches))]
+        iterators = [iter(forwards) for _ in model.chunks]
         self.data_iterator = iterators if len(iterators) > 1 else iterators[0]
 
     @property
     def schedule_arguments(self) -> dict[str, object]:
-        names = ("forward_step_func", "data_iterator", "num_microbatches", "seq_length", "micro_batch_size")
-        return {"model": self._model.chunks, **{name: getattr(self, name) for name in (*names, "forward_only")}}
+        """The keyword arguments for Megatron's forward-backward function."""
+        return {
+            "model": self._model.chunks,
+            "forward_step_func": self.forward_step_func,
+            "data_iterator": self.data_iterator,
+            "num_microbatches": self.num_microbatches,
+            "seq_length": self.seq_length,
+            "micro_batch_size": self.micro_batch_size,
+            "forward_only": self.forward_only,
+        }
 
     def run(self) -> None:
+        """Run this step through Megatron's schedule. Every rank must call it."""
         with torch.set_grad_enabled(not self.forward_only):
             get_forward_backward_func()(**self.schedule_arguments)
 
     def metrics(self) -> dict[str, float]:
-        """The loss and every metric of the global batch, the same on every rank. All ranks must call it."""
+        """Return the loss and every metric of the global batch, the same on all ranks. Every rank must call it."""
         require(
-            self._visits == self.num_microbatches * len(self._model.chunks),
+            self._forward_calls == self.num_microbatches * len(self._model.chunks),
             "This step has not been through the schedule. Run it with all of its micro-batches, then call metrics().",
         )
         replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
@@ -103,15 +116,16 @@ class Step:
                 metrics[name] = metrics.get(name, 0.0) + value  # Only the routers' sums come from several stages.
         return with_changed_fraction(metrics) | self._known_metrics
 
-    def _forward(self, number: int, chunk: MegatronModule) -> Forwarded:
-        self._visits += 1
-        micro_batch = self._cut.micro_batch(number)
+    def _forward(self, number: int, chunk: MegatronModule) -> ForwardResult:
+        """Run one chunk on one micro-batch, and return its output with the loss function that the last stage calls."""
+        self._forward_calls += 1
+        micro_batch = self._micro_batches.micro_batch(number)
         if self._model.balances_experts and micro_batch.packed_seq_params is not None and not self.forward_only:
             micro_batch.packed_seq_params.balance = Balance(
                 column_T=micro_batch.column_T,
                 slot_T=micro_batch.slot_T,
                 slots=len(micro_batch.samples),
-                sequences=self._cut.sequences,
+                sequences=self._micro_batches.sequences,
                 upstream=self._scaling.upstream(),
                 tally=self._tally,
             )

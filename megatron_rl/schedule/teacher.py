@@ -1,4 +1,4 @@
-"""A live teacher, carried as its final hidden states and its output weight shard, never as logits."""
+"""A teacher that runs beside the student, kept as final hidden states and an output weight, never as logits."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -19,21 +19,23 @@ from megatron_rl.schedule.step import MicroBatchOutput
 from megatron_rl.types.batch import TokenBatch
 
 Teacher = Sequence[tuple[float, Model]]  # Its logits are this weighted sum of several models'.
-Teachers = Mapping[str | None, Teacher]  # by name. One that teaches every sample has none.
+Teachers = Mapping[str | None, Teacher]  # by name. A teacher of every sample has the name None.
 
 
 def teacher_named_by(sample: Mapping[str, object]) -> object:
+    """Return the name by which a sample chooses its teacher, if it has one."""
     return sample.get("teacher") or sample.get("data_source")
 
 
 def check_teacher(name: object, known: Collection[str | None]) -> None:
+    """Refuse a teacher's name that is missing or not among the `known` ones."""
     names = list(map(str, known))
     require(name, f"it names no teacher. Give it a 'teacher' or a 'data_source': one of {', '.join(names)}.")
     require(str(name) in names, f"there is no teacher {brief(name)}. {suggest(name, names)}")
 
 
 def teacher_numbers(batch: TokenBatch, teachers: Teachers) -> list[int]:
-    """Each sample's teacher. One that is not taught needs no name, and goes with the first."""
+    """Return the index of each sample's teacher. A sample that is not taught needs no name, and gets the first."""
     names = list(teachers)
     numbers = [0] * len(batch)
     if None in teachers or not teachers:
@@ -51,11 +53,11 @@ def teacher_numbers(batch: TokenBatch, teachers: Teachers) -> list[int]:
 
 
 class TeacherStates:
-    """Filled by the teacher's forward pass, which has the student's samples in the student's micro-batches.
+    """The final hidden states of a teacher's forward pass over the student's micro-batches.
 
-    Behind a prompt of its own, a loss token lies on another CP rank for the teacher than for the student. So states
-    are filed by the token's index in the batch, and shared over CP. `plan` may be a stretch of the student's, which
-    starts at the student's micro-batch `first`.
+    Behind a prompt of its own, a loss token lies on another CP rank for the teacher than for the student. So states are
+    filed by the token's index in the batch, and every CP rank gets them all. `plan` may be a stretch of the student's
+    plan, which starts at the student's micro-batch `first`.
     """
 
     def __init__(self, weight: float, sequence_N: Tensor, plan: list[list[int]], first: int) -> None:
@@ -65,17 +67,18 @@ class TeacherStates:
         self._plan = plan
         self._stored: dict[int, tuple[Tensor, Source]] = {}
 
-    def __call__(self, visit: MicroBatchOutput) -> None:
-        if not isinstance(visit.output, Hidden):
+    def __call__(self, forwarded: MicroBatchOutput) -> None:
+        """Keep the states of one micro-batch's loss tokens, on the host. All TP and CP ranks must call it."""
+        if not isinstance(forwarded.output, Hidden):
             raise InputError("A live teacher must be a GPTModel with Megatron's own output layer.")
-        source = hidden_source(visit.output, visit.micro_batch, visit.chunk)
-        indices_B = torch.tensor(sorted(self._plan[visit.number]), dtype=torch.long)
-        starts, stops = (
-            torch.searchsorted(self._sequence_N, indices_B, right=right).tolist() for right in (False, True)
-        )
+        source = hidden_source(forwarded.output, forwarded.micro_batch, forwarded.chunk)
+        indices_B = torch.tensor(sorted(self._plan[forwarded.number]), dtype=torch.long)
+        starts = torch.searchsorted(self._sequence_N, indices_B).tolist()
+        stops = torch.searchsorted(self._sequence_N, indices_B, right=True).tolist()
         index_N = torch.cat([indices_B[:0], *map(torch.arange, starts, stops)])
         states_NH = source.values.new_zeros(len(index_N), source.values.shape[1])
-        states_NH[to_device(torch.searchsorted(index_N, visit.micro_batch.loss_index_N))] = source.values[source.rows]
+        own_rows = torch.searchsorted(index_N, forwarded.micro_batch.loss_index_N)
+        states_NH[to_device(own_rows)] = source.values[source.rows]
         if len(index_N) and parallel_state.get_context_parallel_world_size() > 1:
             dist.all_reduce(states_NH, group=parallel_state.get_context_parallel_group())
         # On the host until the student gets there: a whole step's states could fill the GPU. TP ranks all have the
@@ -83,7 +86,7 @@ class TeacherStates:
         group = parallel_state.get_tensor_model_parallel_group()
         slices = F.pad(states_NH, (0, 0, 0, -len(states_NH) % group.size())).tensor_split(group.size())
         states_NH = slices[group.rank()].to("cpu", non_blocking=True, copy=True)
-        self._stored[self.numbers[visit.number]] = (index_N, replace(source, values=states_NH, main_grad=None))
+        self._stored[self.numbers[forwarded.number]] = (index_N, replace(source, values=states_NH, main_grad=None))
 
     def take(self, number: int, micro_batch: MicroBatch) -> Source:
         """Bring one micro-batch's states back to the device. All TP ranks must call it."""
@@ -101,6 +104,6 @@ class TeacherStates:
         )
 
 
-def taken(teachers: Sequence[TeacherStates], number: int, micro_batch: MicroBatch) -> list[Source]:
-    """The parts of the logits of this micro-batch's teacher."""
+def take_teacher_sources(teachers: Sequence[TeacherStates], number: int, micro_batch: MicroBatch) -> list[Source]:
+    """Return the head's input for each model in the teacher of one micro-batch. All TP ranks must call it."""
     return [states.take(number, micro_batch) for states in teachers if number in states.numbers]

@@ -73,9 +73,9 @@ def test_the_fused_call_fits_torchs_own_signature_and_has_a_backward():
 
 
 def test_a_shared_row_never_waits_for_the_device():
-    segments = PrefixTree([9, 11, 7], [0, 6, 6], 16)
+    tree = PrefixTree([9, 11, 7], [0, 6, 6], 16)
     inputs = [kernels.to_device(torch.randn(16, 2, 8)).requires_grad_() for _ in range(3)]
     with Operations() as operations:
-        segments.attend(*inputs, 1, kernels.AttentionOptions()).sum().backward()
+        tree.attend(*inputs, 1, kernels.AttentionOptions()).sum().backward()
     assert "index_select" in operations.names
     assert not {"_local_scalar_dense", "nonzero", "masked_select", "repeat_interleave"} & set(operations.names)

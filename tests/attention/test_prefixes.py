@@ -104,13 +104,13 @@ def random_tree(seed):
 
 @pytest.mark.parametrize("shape", [layout(), layout(cp=2, dp=2)], ids=["one", "cp2-dp2"])
 def test_random_trees(models, shape):
-    shares = set()
+    did_share = set()
     for seed in range(12):
         samples = samples_of(models["llama"], random_tree(seed))
         budget = random.Random(seed).choice([24, 48, 200])
         metrics, _ = check(models["llama"], samples, ALL_TERMS, shape, max_tokens_per_micro_batch=budget)[0]
-        shares.add(metrics["tokens/computed"] < metrics["tokens/given"])
-    assert shares == {True, False}
+        did_share.add(metrics["tokens/computed"] < metrics["tokens/given"])
+    assert did_share == {True, False}
 
 
 def through_hooks(settings, options):

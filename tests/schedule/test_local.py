@@ -1,4 +1,4 @@
-"""local=True, with uneven shares and an empty rank, against the oracle on the whole batch."""
+"""local=True, with uneven DP shards and an empty rank, against the oracle on the whole batch."""
 
 import math
 

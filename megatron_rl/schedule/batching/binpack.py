@@ -1,4 +1,4 @@
-"""Which samples go into which micro-batch of which data-parallel rank."""
+"""Bin packing: decides which samples go into which micro-batch of which data-parallel rank."""
 
 import heapq
 import math
@@ -20,12 +20,17 @@ def plan_micro_batches(
     count: int | None = None,
     costs: Mapping[int, float] | None = None,
 ) -> Plan:
-    """Every rank gets the same number of micro-batches, at least one. Some may be empty.
+    """Assign samples, given by index and length, to the micro-batches of `dp_size` ranks.
 
-    Ranks are balanced by `costs`, or else by length.
+    Every rank gets the same number of micro-batches, at least one, and some may be empty. That number is `count` if it
+    is given, and otherwise a multiple of `multiple_of`. Ranks are balanced by `costs`, or else by length.
     """
     order = sorted(lengths, key=lambda index: -lengths[index])
-    least = len(order) / micro_batch_size if max_tokens is None else min(len(order), sum(lengths.values()) / max_tokens)
+    if max_tokens is None:
+        least = len(order) / micro_batch_size
+    else:
+        total = sum(lengths.values())
+        least = min(len(order), total / max_tokens)  # A sample that passes the budget goes alone.
     needed = max(1, math.ceil(least / dp_size / multiple_of)) * multiple_of
     while True:
         bins = _fill(order, lengths, max(needed, count or 0) * dp_size, micro_batch_size, packing, max_tokens)
@@ -38,13 +43,18 @@ def plan_micro_batches(
     )
     # Micro-batches that run side by side are of like size, and the ranks take turns at the largest.
     bins.sort(key=lambda indices: -sum((costs or lengths)[index] for index in indices))
-    rounds = [bins[start : start + dp_size] for start in range(0, len(bins), dp_size)]
-    return [[dealt[-1 - rank if turn % 2 else rank] for turn, dealt in enumerate(rounds)] for rank in range(dp_size)]
+    plan: Plan = [[] for _ in range(dp_size)]
+    for number, indices in enumerate(bins):
+        turn, place = divmod(number, dp_size)
+        rank = dp_size - 1 - place if turn % 2 else place
+        plan[rank].append(indices)
+    return plan
 
 
 def _fill(
     order: list[int], lengths: Mapping[int, int], count: int, size: int, packing: bool, max_tokens: int | None
 ) -> list[list[int]]:
+    """Put the samples, longest first, into `count` bins. With packing, each goes to the lightest bin with room."""
     if not packing:  # Samples of like length pad least.
         return [order[start * size : (start + 1) * size] for start in range(count)]
     bins: list[list[int]] = [[] for _ in range(count)]

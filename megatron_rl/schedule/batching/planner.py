@@ -1,4 +1,4 @@
-"""From a batch to its micro-batches, under one model's layout: who gets which samples, and what they share."""
+"""Plans a batch's micro-batches under one model's layout: which rank gets which samples, and what they share."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,7 +23,7 @@ from megatron_rl.types.batch import TokenBatch
 
 @dataclass(frozen=True, kw_only=True)
 class PassOptions:
-    """How passes are cut and scored. docs/hooks.md describes each."""
+    """The options of a pass over a batch: how it is divided and how it is scored. docs/hooks.md describes each."""
 
     micro_batch_size: int = 1
     vocab_size: int | None = None
@@ -34,7 +34,7 @@ class PassOptions:
     chunk_size: int | None = None
     one_pass: bool = True
     skip_zero_advantages: bool = False
-    most_positions: int | None = None  # of a model with learned positions
+    most_positions: int | None = None  # the longest input, for a model with learned positions
 
     def __post_init__(self) -> None:
         at_least(self, 0, "micro_batch_size", "max_tokens_per_micro_batch", "temperature", "chunk_size", strictly=True)
@@ -46,25 +46,29 @@ class PassOptions:
 
 @dataclass(frozen=True)
 class MicroBatchPlan:
-    """A plan, and whether it counts on its micro-batches to share their prefixes."""
+    """The samples of each rank's micro-batches, and whether those count on sharing their prefixes."""
 
-    plan: Plan
-    shares: bool
+    by_rank: Plan
+    shares_prefixes: bool
 
     @property
     def count(self) -> int:
-        """Of each rank's micro-batches."""
-        return len(self.plan[0])
+        """The number of micro-batches on each rank."""
+        return len(self.by_rank[0])
 
 
-def joined(parts: Sequence[MicroBatchPlan]) -> MicroBatchPlan:
-    """On each rank, the micro-batches of one part after those of another."""
-    by_rank = zip(*(part.plan for part in parts), strict=True)
-    return MicroBatchPlan([list(itertools.chain(*own)) for own in by_rank], any(part.shares for part in parts))
+def concatenate_plans(parts: Sequence[MicroBatchPlan]) -> MicroBatchPlan:
+    """Join plans, so that each rank runs the micro-batches of one after those of another."""
+    by_rank = zip(*(part.by_rank for part in parts), strict=True)
+    shares_prefixes = any(part.shares_prefixes for part in parts)
+    return MicroBatchPlan([list(itertools.chain(*own)) for own in by_rank], shares_prefixes)
 
 
 class Planner:
-    """For the first `lengths` inputs of each sample. All ranks that hold the same samples work out the same."""
+    """Divides the first `lengths` inputs of a batch's samples into micro-batches for one model.
+
+    All ranks that hold the same samples work out the same plan.
+    """
 
     def __init__(self, model: Model, options: PassOptions, batch: TokenBatch, lengths: list[int]) -> None:
         self._model = model
@@ -79,54 +83,62 @@ class Planner:
             return Prefixes(list(map(routed_inputs, self._batch.samples, self._lengths)))
         return Prefixes(self._batch.inputs(self._lengths))
 
-    def deal(self, indices: Iterable[int], count: int | None = None, *, may_share: bool = True) -> MicroBatchPlan:
-        """Those of the samples that have any input, in `count` micro-batches a rank, or in as few as will do."""
+    def assign(self, indices: Iterable[int], count: int | None = None, *, may_share: bool = True) -> MicroBatchPlan:
+        """Assign the given samples to `count` micro-batches a rank, or to as few as will do.
+
+        Samples with no input are left out. Every rank must call it.
+        """
         peers = self._batch.peers
         with peers.all_ranks_raise():
-            dealt = self._deal(indices, count, may_share=may_share)
-        # Peers need one number of micro-batches, and rows of one kind in case they need one shape.
-        counts, sharing = zip(*peers.gather((dealt.count, dealt.shares)), strict=True)
-        return MicroBatchPlan([own + [[] for _ in range(max(counts) - len(own))] for own in dealt.plan], any(sharing))
+            plan = self._assign_own(indices, count, may_share=may_share)
+        # All DP ranks need one number of micro-batches, and rows of one kind in case they need one shape.
+        counts, sharing = zip(*peers.gather((plan.count, plan.shares_prefixes)), strict=True)
+        with_empty_ones = [own + [[] for _ in range(max(counts) - len(own))] for own in plan.by_rank]
+        return MicroBatchPlan(with_empty_ones, any(sharing))
 
-    def _deal(self, indices: Iterable[int], count: int | None, *, may_share: bool) -> MicroBatchPlan:
+    def _assign_own(self, indices: Iterable[int], count: int | None, *, may_share: bool) -> MicroBatchPlan:
+        """Plan for the samples that this rank holds, with shared prefixes if that is clearly faster."""
         options = self._options
         padding = self._padding(packing=options.packing)
         sizes = {index: padding.padded(self._lengths[index]) for index in indices if self._lengths[index]}
         budget = options.max_tokens_per_micro_batch
-        budget = budget and max(1, budget // padding.row_unit) * padding.row_unit
-        plain = self._plan(sizes, packing=options.packing, budget=budget, count=count)
+        if budget:
+            budget = max(1, budget // padding.row_unit) * padding.row_unit
+        plain = self._pack(sizes, packing=options.packing, budget=budget, count=count)
         if not (self._may_share and may_share):
-            return MicroBatchPlan(plain, shares=False)
+            return MicroBatchPlan(plain, shares_prefixes=False)
 
-        # With no budget, a shared micro-batch may be as large as the fullest would have been, and no larger.
-        fullest = max(_positions(padding, [sizes[index] for index in held]) for own in plain for held in own)
+        if not budget:  # A micro-batch may then be as large as the fullest would have been without sharing.
+            shapes = [padding.size([sizes[index] for index in held]) for own in plain for held in own]
+            budget = max(rows * width for rows, width in shapes)
         planner = SharingPlanner(
             self._prefixes,
-            lambda trees, costs: self._plan(trees, packing=True, budget=budget or fullest, count=count, costs=costs),
-            budget=budget or fullest,
+            lambda trees, costs: self._pack(trees, packing=True, budget=budget, count=count, costs=costs),
+            budget=budget,
             padded=padding.padded,
             keys_per_token=keys_per_token(self._model.config),
         )
         shared = planner.improve(plain)
-        return MicroBatchPlan(shared or plain, shares=shared is not None)
+        return MicroBatchPlan(shared or plain, shares_prefixes=shared is not None)
 
-    def cut(self, dealt: MicroBatchPlan) -> MicroBatches:
-        """Lay out the plan's micro-batches. Every rank must call it."""
+    def lay_out(self, plan: MicroBatchPlan) -> MicroBatches:
+        """Choose the kind of rows for a plan's micro-batches, and work out their shapes. Every rank must call it."""
         packing = self._options.packing
-        cores = [unwrap(chunk) for chunk in self._model.chunks]
-        always_segments = self._model.forward is None and prefers_prefix_tree(cores, packing=packing)
-        if not dealt.shares and not always_segments:
-            return MicroBatches(self._batch, self._lengths, dealt.plan, self._padding(packing=packing))
-        for core in cores:
-            install_attention_hooks(core)
-        prefixes = self._prefixes if dealt.shares else None
-        packs = packing and not always_segments
-        return MicroBatches(self._batch, self._lengths, dealt.plan, self._padding(packing=True), prefixes, packs=packs)
+        chunks = [unwrap(chunk) for chunk in self._model.chunks]
+        always_trees = self._model.forward is None and prefers_prefix_tree(chunks, packing=packing)
+        if not plan.shares_prefixes and not always_trees:
+            return MicroBatches(self._batch, self._lengths, plan.by_rank, self._padding(packing=packing))
+        for chunk in chunks:
+            install_attention_hooks(chunk)
+        prefixes = self._prefixes if plan.shares_prefixes else None
+        padding = self._padding(packing=True)
+        packs_unshared = packing and not always_trees
+        return MicroBatches(self._batch, self._lengths, plan.by_rank, padding, prefixes, packs_unshared=packs_unshared)
 
     def _padding(self, *, packing: bool) -> Padding:
         return Padding(self._model.config, packing=packing, longest=self._model.setting("max_sequence_length"))
 
-    def _plan(
+    def _pack(
         self,
         sizes: Mapping[int, int],
         *,
@@ -135,6 +147,7 @@ class Planner:
         count: int | None,
         costs: Mapping[int, float] | None = None,
     ) -> Plan:
+        """Run the bin packer with this model's layout and options."""
         interleaved = len(self._model.chunks) > 1
         return plan_micro_batches(
             sizes,
@@ -146,8 +159,3 @@ class Planner:
             count=count,
             costs=costs,
         )
-
-
-def _positions(padding: Padding, lengths: Sequence[int]) -> int:
-    rows, width = padding.size(lengths)
-    return rows * width
