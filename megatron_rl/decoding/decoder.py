@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Sequence
 from contextlib import ExitStack
 
 import torch
@@ -15,7 +14,6 @@ from torch import Tensor
 from megatron_rl.attention.context import ContextParams
 from megatron_rl.attention.hooks import install_attention_hooks
 from megatron_rl.decoding.expert_log import ExpertLog
-from megatron_rl.decoding.replicas import ReplicaSplit
 from megatron_rl.decoding.scheduler import DecodeBatch, PromptGroup, Scheduler
 from megatron_rl.distributed import ranks
 from megatron_rl.head.draw import draw
@@ -36,8 +34,7 @@ class Decoder:
     work, and all ranks meet each collective in the same order.
     """
 
-    def __init__(self, model: Model, vocab_size: int, batch_size: int = 0, tokenizer: Decodes | None = None) -> None:
-        self._old = (batch_size, tokenizer)
+    def __init__(self, model: Model, vocab_size: int) -> None:
         self._model = model
         self._vocab_size = vocab_size
         self._ids = itertools.count()
@@ -47,18 +44,6 @@ class Decoder:
         self._received: Tensor | None = None  # the input of this stage's next tick
         self._expert_log: ExpertLog | None = None
         self._evaluating = ExitStack()
-
-    def sample(self, requests: Sequence[SamplingRequest], *, local: bool = False) -> list[Completion]:
-        split = ReplicaSplit(requests, local=local)
-        finished: dict[int, Completion] = {}
-        try:
-            ids = [self.add(request) for request in split.own]
-            self.start(*self._old)
-            while self.has_work():
-                finished |= self.step()
-        finally:
-            self.release()
-        return split.all_gather([finished[request_id] for request_id in ids])
 
     def add(self, request: SamplingRequest) -> int:
         """Queue a request, and return the id under which `step` will give its completion."""

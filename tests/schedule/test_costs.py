@@ -10,7 +10,7 @@ from megatron_rl import Objective
 
 
 class Watch(TorchDispatchMode):
-    """Notes what touches the vocabulary's axis, and what would make a GPU's host wait."""
+    """Records the operations that touch the vocabulary's axis, and those that would make a GPU's host wait."""
 
     def __init__(self, vocab):
         super().__init__()
@@ -63,7 +63,7 @@ def test_logits_are_never_held_whole_nor_computed_without_need(losses, options, 
 
 
 def head_alone(losses, **options):
-    """The loss hook and its backward, cut off from the layers below."""
+    """Run the loss hook and its backward, detached from the layers below."""
     engine = new_engine(None, chunk_size=8, tensor_model_parallel_size=2, **SMALL, **options)
     batch = engine._runner.read([{"tokens": list(range(25)), "advantages": 1.0}])
     step = engine._runner.step(batch, Objective(losses), on_policy=True)

@@ -86,7 +86,7 @@ def test_stored_top_k(models, name):
 
 @pytest.mark.parametrize("shape", [layout(tp=2), layout(pp=2, num_layers_per_virtual_pipeline_stage=1, packing=False)])
 def test_a_teacher_that_is_padded_differently(models, shape):
-    """With no tokenizer to ask, the shared ids are the narrower model's 40."""
+    """With no tokenizer to ask, the ids in common are the narrower model's 40."""
     samples, losses = make_samples(models["wide"]), {"distill": {"support": "full", "alpha": 1}}
     results = on_ranks(
         shape[0], one_pass, models["wide"], samples, losses, teacher={"hf_model": models["narrow_teacher"]}, **shape[1]
@@ -116,7 +116,7 @@ def test_a_live_teacher_supplies_the_jsd_advantage(models, name):
 
 
 def with_two_teachers(model, samples, objectives, local, **options):
-    """Also the number of positions that each teacher has read, by its width."""
+    """Train, and also count the positions that each teacher has read, keyed by the teacher's width."""
     engine, results, read = new_engine(model, lr=0.0, **options), [], {}
 
     def count(module, arguments):

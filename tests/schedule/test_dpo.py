@@ -11,7 +11,7 @@ from support.commands import ONE_RANK, Command, train
 from support.ranks import layout, new_engine, on_ranks
 
 from megatron_rl import InputError, Objective
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 
 BETA = 0.3
 LAYOUTS = {"tp2-cp2": layout(tp=2, cp=2, sequence_parallel=True), "pp2-dp2": layout(pp=2, dp=2)}
@@ -42,7 +42,7 @@ def one_step(model, samples, local=False, **options):
 
 @pytest.mark.parametrize(("name", "local"), [("tp2-cp2", False), ("pp2-dp2", False), ("pp2-dp2", True)])
 def test_against_the_formula(models, name, local):
-    """With `local`, the two of every pair are on different ranks."""
+    """With `local`, the two samples of every pair are on different ranks."""
     model, reference = oracle.load(models["llama"]), oracle.load(models["qwen2"])
 
     def reward(prompt, reply):
@@ -108,20 +108,22 @@ def said(*turns):
 
 def rows_of(tmp_path, *rows):
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    job = Job("dpo", [f"rl.samples={tmp_path / 'rows.jsonl'}", "rl.system_prompt=null"], reads_weights=False)
-    return job, job.data["samples"].take(range(len(rows)))
+    prepared = prepare_run(
+        "dpo", [f"rl.samples={tmp_path / 'rows.jsonl'}", "rl.system_prompt=null"], reads_weights=False
+    )
+    return prepared, prepared.data["samples"].take(range(len(rows)))
 
 
 def test_the_layouts_of_preference_rows(tmp_path):
     good, bad = said("Hi", "Hello", "2 + 2?", "4"), said("Hi", "Hello", "2 + 2?", "Five")
-    job, samples = rows_of(
+    prepared, samples = rows_of(
         tmp_path,
         {"prompt": good[:3], "chosen": "4", "rejected": "Five"},
         {"prompt": good[:3], "chosen": good[3:], "rejected": bad[3:]},
         {"chosen": good, "rejected": bad},
         {"prompt": "2 + 2?", "chosen": good, "rejected": bad, "messages": good},
     )
-    tokenizer = job.encoder.tokenizer
+    tokenizer = prepared.data.encoder.tokenizer
     for sample in samples:
         for side, messages in ((sample, good), (sample["rejected"], bad)):
             assert tokenizer.apply_chat_template(messages, tokenize=False).startswith(tokenizer.decode(side["tokens"]))

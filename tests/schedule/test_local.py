@@ -25,7 +25,7 @@ OTHERS = {
 
 
 def own_part(engine, samples, empty=False):
-    """Of four ranks the second has nothing. Of two the first has one sample, or none."""
+    """Divide samples unevenly: of four ranks the second gets none, and of two the first gets one or none."""
     bounds = [0, 1, 1, 3, len(samples)] if engine.data_parallel_size == 4 else [0, int(not empty), len(samples)]
     return samples[bounds[engine.data_parallel_rank] : bounds[engine.data_parallel_rank + 1]]
 
@@ -83,7 +83,7 @@ def test_moe_with_its_balancing_loss(models):
 
 
 class ByLength(Advantage):
-    """It reads what no built-in one does."""
+    """A user's own code that reads what no built-in code does."""
 
     needs = ()
 
@@ -93,7 +93,7 @@ class ByLength(Advantage):
 
 
 def test_corrections_advantages_and_passes_that_only_some_ranks_need(models):
-    """Against one rank with the whole batch, which other tests hold to the oracle."""
+    """Compare with one rank that has the whole batch, which other tests hold to the oracle."""
     samples = without(make_samples(models["llama"]), "advantages", "old_logprobs")
     samples = [sample | {"reward": math.sin(number), "group": number % 2} for number, sample in enumerate(samples)]
     samples[0] = without(samples, "reference_logprobs")[0] | {"rollout_is_weights": 0.5}
