@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from megatron_rl.models.families.family import Shape
-from megatron_rl.models.itemsize import cached_channels
+from megatron_rl.models.size import cached_channels
 from megatron_rl.training.memory.workload import Workload
 
 # In the worst case, a rank's experts get this many times their even part of the tokens.
