@@ -1,1 +1,6 @@
-"""Files of rows, and how a row becomes a prompt or a sample."""
+"""Turns a user's files into prompts and samples.
+
+`sources` finds the files, and `tables` reads their rows. `formats` makes a prompt or a sample of a row, with the
+layouts that `columns` and `preferences` know. `index` checks every row once, and a `Dataset` then reads rows again as
+its `Mixture` draws them. This folder may use text, types, distributed and base.
+"""

@@ -1,4 +1,4 @@
-"""A row -> messages, tools and template options. No other module knows the layouts that data sets come in."""
+"""Finds the messages, tools and template options in a row, in each layout that data sets come in."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -11,7 +11,7 @@ from megatron_rl.text.conversation import Conversation
 from megatron_rl.text.messages import from_json, is_message, messages_from_text, read_messages, without_nulls
 from megatron_rl.text.notes import Note
 
-# Arguments of `apply_chat_template` that are no variables of the template.
+# Arguments of `apply_chat_template` that are not variables of the template.
 _RESERVED = frozenset({
     "messages", "conversation", "conversations", "chat_template", "add_generation_prompt", "continue_final_message",
     "tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask",
@@ -44,12 +44,13 @@ class DataOptions:
 
     @property
     def column_names(self) -> list[str]:
-        """The columns that hold a row's prompt, answer or sample, in any of the layouts that are read."""
+        """List the columns that may hold a row's prompt, answer or sample, in any layout."""
         named = [self.prompt_column, self.answer_column, self.completion_column, self.messages_column]
         return [*named, "instruction", "output", "conversations", "chosen", "rejected", "tokens", "loss_mask"]
 
 
 def as_template_options(options: object, where: str) -> dict[str, object]:
+    """Check variables for the chat template, and return them. `where` names them in errors."""
     if not isinstance(options, dict):
         raise InputError(f"{where}: expected keys and values, got {brief(options)}.")
     for name in options.keys() & _RESERVED:
@@ -63,7 +64,8 @@ def as_template_options(options: object, where: str) -> dict[str, object]:
 
 
 def prompt_of(row: Row, options: DataOptions) -> Conversation:
-    reader = _Reader(row, options)
+    """Read a row as a prompt: from the prompt's column, or else from a column of messages."""
+    reader = _RowReader(row, options)
     if reader.has(options.prompt_column) or options.prompt_column != DataOptions.prompt_column:
         return reader.conversation(reader.prompt())
     if (name := reader.messages_column()) is None:
@@ -78,7 +80,8 @@ def prompt_of(row: Row, options: DataOptions) -> Conversation:
 
 
 def sample_of(row: Row, options: DataOptions) -> Conversation:
-    reader = _Reader(row, options)
+    """Read a row as a sample: a whole conversation, or a prompt with its completion."""
+    reader = _RowReader(row, options)
     has_pair = reader.has(options.prompt_column) and reader.has(options.completion_column)
     name = reader.messages_column()
     if name == options.messages_column or (name and not has_pair):
@@ -102,8 +105,8 @@ def _wrapper_remedy(row: Row) -> str:
     return ""
 
 
-class _Reader:
-    """One row's columns, and the notes on what was made of them."""
+class _RowReader:
+    """Reads the columns of one row, and collects notes on what was made of them."""
 
     def __init__(self, row: Row, options: DataOptions) -> None:
         self._row, self._options = row, options
@@ -114,17 +117,19 @@ class _Reader:
         return self._value(name) is not None
 
     def either(self, name: str, default: str, other: str) -> str:
-        """Another layout's column stands in only for one that the config has left at its default."""
+        """Choose between a configured column and another layout's, which replaces only a missing default."""
         return other if name == default and not self.has(name) and self.has(other) else name
 
     def prompt_column(self) -> str:
         return self.either(self._options.prompt_column, DataOptions.prompt_column, "instruction")
 
     def messages_column(self) -> str | None:
+        """Name the column that holds the whole conversation, if the row has one."""
         name = self.either(self._options.messages_column, DataOptions.messages_column, "conversations")
         return name if self.has(name) else None
 
     def prompt(self) -> str | Messages:
+        """Read the prompt, with Alpaca's `input` and `history` if the prompt is an `instruction`."""
         name = self.prompt_column()
         prompt = self.text(name, "prompt_column")
         if normalize_name(name) == "input" and self._extra("instruction"):
@@ -146,7 +151,7 @@ class _Reader:
         return prompt
 
     def text(self, name: str, option: str) -> str | Messages:
-        """A column of text or of chat messages, which may be JSON text."""
+        """Read a column of text or of chat messages. `option` is the config key that names the column."""
         value = self._value(name)
         if value is None:
             raise InputError(
@@ -165,9 +170,11 @@ class _Reader:
         return messages
 
     def conversation(self, content: str | Messages) -> Conversation:
+        """Combine content with the row's system message and template options."""
         return Conversation(content, None, self._system(content), self._template_options(), self._notes)
 
     def _system(self, content: str | Messages) -> str | None:
+        """Return the row's own system prompt, or else the config's."""
         system = self._extra("system") or self._extra("system_prompt")
         if not isinstance(system, str):
             return self._options.system_prompt
@@ -178,6 +185,7 @@ class _Reader:
         return system
 
     def _template_options(self) -> dict[str, object]:
+        """Merge the config's template variables with the row's own variables and tools."""
         options = dict(self._options.chat_template_kwargs or {})
         if given := self._unpadded(self._extra("chat_template_kwargs")):
             own = as_template_options(from_json(given), "the column 'chat_template_kwargs'")
@@ -197,11 +205,11 @@ class _Reader:
         return options
 
     def _extra(self, name: str) -> object:
-        """A column that is read for its name alone, unless the config gives it another job. Blank is absent."""
-        o = self._options
-        if name not in self._names or name in map(
-            normalize_name, (o.prompt_column, o.answer_column, o.completion_column)
-        ):
+        """Read an optional column. Return None if it is blank, or if the config gives it another job."""
+        if name not in self._names:
+            return None
+        configured = (self._options.prompt_column, self._options.answer_column, self._options.completion_column)
+        if name in map(normalize_name, configured):
             return None
         value = column(self._row.cells, name)
         is_blank = (isinstance(value, str) and not value.strip()) or value != value  # pandas writes NaN.
@@ -211,4 +219,5 @@ class _Reader:
         return column(self._row.cells, name)
 
     def _unpadded(self, value: object) -> object:
+        """Remove the nulls with which Parquet pads objects."""
         return without_nulls(value) if self._row.is_padded else value

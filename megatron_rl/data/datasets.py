@@ -1,4 +1,4 @@
-"""Checked prompts or samples. Only their index is held, and rows are read again when they are drawn."""
+"""Serves checked prompts or samples. Only the index is in memory, and rows are read again when they are drawn."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Dataset(Generic[T]):
-    """The rows that fit, numbered through all sets."""
+    """The rows that fit in a sequence, numbered from 0 across all data sets."""
 
     def __init__(self, index: Index, rows_as: Format[T]) -> None:
         self.index, self._rows_as = index, rows_as
@@ -38,19 +38,21 @@ class Dataset(Generic[T]):
         return self.take([index])[0]
 
     def take(self, indices: Sequence[int]) -> list[T]:
-        """Much faster than one at a time."""
+        """Read several items together, which is much faster than one at a time."""
         rows = self.index.files.take([self._kept[index] for index in indices])
         items = []
-        for index, read in zip(indices, self._rows_as.read(rows), strict=True):
-            item = read.item
+        for index, parsed in zip(indices, self._rows_as.read(rows), strict=True):
+            item = parsed.item
             amended = {name: values[index] for name, values in self._amended.items() if not values[index].isnan()}
             items.append(item.updated(**amended) if amended and isinstance(item, Sample) else item)
         return cast(list[T], items)  # A row that fitted once has an item.
 
     def source(self, index: int) -> str | None:
-        """The name of a row's set."""
+        """Return the name of the data set that a row belongs to."""
         return list(self.sets)[bisect_right(self._starts, index) - 1]
 
     def amend(self, name: str, indices: Sequence[int], values: Tensor) -> None:
-        """Give some samples one more number."""
-        self._amended[name] = values.new_full((len(self),), torch.nan).index_put_((torch.tensor(indices),), values)
+        """Add the scalar field `name` to the samples at `indices`, whenever they are read from now on."""
+        for_all_rows = values.new_full((len(self),), torch.nan)
+        for_all_rows[torch.tensor(indices)] = values
+        self._amended[name] = for_all_rows

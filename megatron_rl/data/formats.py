@@ -1,4 +1,4 @@
-"""The two things that rows become: prompts to sample from, and samples to train on."""
+"""Turns rows into prompts to sample from, or into samples to train on."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -31,24 +31,25 @@ class Prompt:
     columns: Mapping[str, object]
     answer: object
     where: str
-    source: str | None = None  # its set's name, or else its `data_source` column
+    source: str | None = None  # the name of its data set, or else its `data_source` column
 
     @property
     def content(self) -> str | Messages:
+        """The prompt as the row gives it: text, or a list of messages."""
         return self.conversation.content
 
     @property
     def teacher(self) -> object:
-        """The name of its teacher, where there are several."""
+        """The name of this prompt's teacher, in a run that has several."""
         return column(self.columns, "teacher") or self.source
 
 
 @dataclass(frozen=True)
 class ParsedRow(Generic[T]):
-    """What became of a row. There is no item if it is too long even to tokenize."""
+    """The prompt or sample that a row became. `item` is None if the row is too long even to tokenize."""
 
     item: T | None
-    length: int  # the room that it needs in a sequence; without an item, a lower bound
+    length: int  # the tokens that it needs in a sequence; without an item, a lower bound
     notes: set[Note] = field(default_factory=set)
 
 
@@ -56,7 +57,7 @@ Read = ParsedRow
 
 
 class Format(Protocol[T]):
-    """Reads many rows at once. An `InputError` names the row at fault."""
+    """Turns many rows into items at once. An `InputError` names the row at fault."""
 
     @property
     def options(self) -> DataOptions: ...
@@ -66,6 +67,7 @@ class Format(Protocol[T]):
 
 @contextmanager
 def located(where: str) -> Iterator[None]:
+    """Put `where` before the message of an `InputError` that the block raises."""
     try:
         yield
     except InputError as error:
@@ -74,7 +76,7 @@ def located(where: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class PromptFormat:
-    """Rows as prompts, each of which needs room for `max_new_tokens` more."""
+    """Reads rows as prompts. Each prompt needs room for `max_new_tokens` more tokens."""
 
     options: DataOptions
     encoder: Encoder
@@ -96,7 +98,7 @@ class PromptFormat:
         try:
             encoded = self.encoder.tokenize(list(texts.values()))
         except InputError:
-            for index, text in texts.items():  # One by one, the error is known by its row.
+            for index, text in texts.items():  # Repeat one by one, to find the row at fault.
                 with located(rows[index].where):
                     self.encoder.tokenize([text])
             raise
@@ -110,6 +112,7 @@ class PromptFormat:
         return [found[index] for index in range(len(rows))]
 
     def _answer(self, row: Row) -> object:
+        """Find a row's reference answer, in the configured column or in verl's layout."""
         answer = column(row.cells, self.options.answer_column)
         if answer is None and self.options.answer_column == DataOptions.answer_column:
             model = from_json(column(row.cells, "reward_model"))  # verl's layout
@@ -120,9 +123,9 @@ class PromptFormat:
 
 @dataclass(frozen=True)
 class SampleFormat:
-    """Rows as samples: token ids as they are, or text. Only text loads the tokenizer.
+    """Reads rows of token ids or of text as samples. Only a row of text loads the tokenizer.
 
-    With `pairs`, a row of text is a preference: its sample is the chosen one, and holds the other as `rejected`.
+    With `pairs`, a row of text is a preference. It becomes the chosen sample, which holds the other as `rejected`.
     """
 
     options: DataOptions
@@ -137,12 +140,14 @@ class SampleFormat:
                 with located(row.where):
                     _refuse_media(row, self.options)
                     is_pair = self.pairs and column(row.cells, "tokens") is None
-                    found.append((self._pair if is_pair else self._sample)(row, is_first=not found))
+                    parse = self._pair if is_pair else self._sample
+                    found.append(parse(row, is_first=not found))
             except Overlong as overlong:
                 found.append(ParsedRow(None, overlong.tokens))
         return found
 
     def _pair(self, row: Row, is_first: bool) -> ParsedRow[Sample]:
+        """Read a preference as its chosen sample, with the length of the longer side."""
         notes: set[Note] = set()
         chosen, rejected = (self._sample(side, is_first) for side in sides_of(row, self.options, notes))
         assert chosen.item is not None
@@ -150,6 +155,7 @@ class SampleFormat:
         return ParsedRow(chosen.item.updated(rejected=rejected.item), length, notes | chosen.notes | rejected.notes)
 
     def _sample(self, row: Row, is_first: bool) -> ParsedRow[Sample]:
+        """Read one sample. The first of a batch also checks that its text survives the tokenizer."""
         fields = {
             normalize_name(name) if normalize_name(name) in FIELDS else name: value for name, value in row.cells.items()
         }
@@ -176,7 +182,10 @@ class SampleFormat:
 
 
 def tokenized(items: Iterable[object], encoder: Callable[[], Encoder], place: str) -> list[object]:
-    """What the Engine is given, with rows of text as samples, and each preference as two. The rest is untouched."""
+    """Turn the rows of text among the Engine's inputs into samples, and split each preference into two.
+
+    Other items pass through. `place` follows a sample's index in error messages.
+    """
     require(not isinstance(items, Mapping | str), "Expected a list of samples. Put a single sample in a list.")
     found: list[object] = []
     for index, item in enumerate(items):
@@ -196,11 +205,13 @@ def tokenized(items: Iterable[object], encoder: Callable[[], Encoder], place: st
 
 
 def source_of(row: Row) -> str | None:
+    """Return the name of a row's data set, or else its `data_source` column."""
     found = row.source or column(row.cells, "data_source")
     return found if isinstance(found, str) and found else None
 
 
 def _refuse_media(row: Row, options: DataOptions) -> None:
+    """Refuse a row with images, video or sound, which training on its text would silently leave out."""
     name = media_in(row.cells)
     if name is not None and normalize_name(name) not in map(normalize_name, options.column_names):
         raise InputError(
@@ -210,6 +221,7 @@ def _refuse_media(row: Row, options: DataOptions) -> None:
 
 
 def _refuse_rendered(conversation: Conversation, encoder: Encoder) -> None:
+    """Refuse a prompt to which the chat template would be applied a second time."""
     if isinstance(conversation.content, str) and encoder.is_rendered(conversation.content):
         raise InputError(
             "the prompt has been through the chat template already. Set rl.chat_template to false, or give its "

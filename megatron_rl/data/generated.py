@@ -11,6 +11,7 @@ PREFIX = "generated:"
 
 
 def _additions(held_out: bool) -> Rows:
+    """Make the sums of two numbers up to 20: either the held-out tenth of them, or the rest."""
     pairs = [(a, b) for a in range(1, 21) for b in range(1, 21) if ((3 * a + b) % 10 == 0) == held_out]
     return [
         {"prompt": f"What is {a} + {b}?", "answer": str(a + b), "completion": f"{a} + {b} = {a + b}"} for a, b in pairs
@@ -18,6 +19,7 @@ def _additions(held_out: bool) -> Rows:
 
 
 def _preferences() -> Rows:
+    """Make pairs in which the brief answer to a sum is the chosen one."""
     pairs = [(a, b) for a in range(1, 21) for b in range(1, 21)]
     return [
         {"prompt": f"What is {a} + {b}?", "chosen": f"{a + b}", "rejected": f"The answer to that is {a + b}."}
@@ -34,7 +36,7 @@ _TASKS: dict[str, Callable[[], Rows]] = {
 
 
 class _Generated(Table):
-    """A task's rows, in memory."""
+    """A table whose rows are in memory. The task's name serves as its digest."""
 
     def __init__(self, name: str, rows: Rows) -> None:
         self.path, self.digest, self._rows = Path(name), name, rows
@@ -53,6 +55,7 @@ class _Generated(Table):
 
 
 def generate(source: str) -> Table:
+    """Make the table that `generated:NAME` names."""
     name = source.removeprefix(PREFIX)
     require(name in _TASKS, f"{source}: there is no such generated task. {suggest(name, _TASKS)}")
     return _Generated(source, _TASKS[name]())

@@ -1,6 +1,6 @@
-"""Checks every row once, before training, and keeps a few bytes of each.
+"""Checks every row once, before training, and keeps a few bytes about each.
 
-Ranks that are already running take a share of the rows each. Otherwise the machine's cores do, before the ranks start.
+Ranks that are already running each check a part of the rows. Before the ranks start, the machine's cores do.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ from megatron_rl.base.errors import InputError, brief, require
 from megatron_rl.data.formats import Format, located
 from megatron_rl.data.sources import OpenSet, Sources, open_sets
 from megatron_rl.data.tables import Row, Table
-from megatron_rl.data.workers import in_shares
+from megatron_rl.data.workers import parallel_map
 from megatron_rl.distributed import ranks
 from megatron_rl.text.cells import is_blank
 from megatron_rl.text.notes import Note
@@ -31,12 +31,12 @@ NO_GROUP = -1
 
 _BATCH_ROWS = 256
 _BATCH_CHARS = 2**18
-_ROWS_PER_CORE = 2048  # Fewer aren't worth a process.
+_ROWS_PER_CORE = 2048  # Fewer rows aren't worth a process.
 _MAX_CORES = 16
 
 
 class Files:
-    """The files of all sets, as one run of numbered rows."""
+    """The files of all data sets, with their rows numbered in one sequence."""
 
     def __init__(self, sets: list[OpenSet]) -> None:
         self.sets = sets
@@ -48,7 +48,7 @@ class Files:
         return self._starts[-1]
 
     def between(self, start: int, stop: int) -> Iterator[tuple[int, Row]]:
-        """Yield rows with their numbers. Empty ones, which a spreadsheet leaves behind, are passed over."""
+        """Yield the rows from `start` up to `stop`, with their numbers. Empty rows are passed over."""
         for first, (name, table) in zip(self._starts, self._tables, strict=False):
             span = range(max(0, start - first), min(len(table), stop - first))
             if span:
@@ -63,7 +63,7 @@ class Files:
                 yield len(table), f"{table.where(0)}, below {brief(table.title.strip())}"
 
     def take(self, numbers: Sequence[int]) -> list[Row]:
-        """Each file is opened once."""
+        """Read the rows with these numbers, opening each file once."""
         found = {}
         for place, within in groupby(sorted(set(numbers)), lambda number: bisect_right(self._starts, number) - 1):
             name, table = self._tables[place]
@@ -79,21 +79,23 @@ def _row(name: str | None, table: Table, index: int, cells: Mapping[str, object]
 
 @dataclass
 class RowStats:
-    """Of the rows that fit. Only samples have `groups` and `rewards`."""
+    """What checking found out about the rows that fit. `groups` and `rewards` are filled for samples only."""
 
-    kept: "array[int]" = field(default_factory=lambda: array("q"))  # their numbers
-    # in tokens: a prompt's with `max_new_tokens`, and a preference's of its longer side
+    kept: "array[int]" = field(default_factory=lambda: array("q"))  # the numbers of the rows that fit
+    # In tokens. A prompt's length includes `max_new_tokens`, and a preference's is that of its longer side.
     lengths: "array[int]" = field(default_factory=lambda: array("i"))
-    groups: "array[int]" = field(default_factory=lambda: array("q"))  # a hash of each one's group, or NO_GROUP
-    rewards: "array[float]" = field(default_factory=lambda: array("d"))  # NaN unless its advantage is yet to come
-    notes: dict[Note, tuple[int, str]] = field(default_factory=dict)  # how many rows, and the first one
+    groups: "array[int]" = field(default_factory=lambda: array("q"))  # a hash of each row's group, or NO_GROUP
+    rewards: "array[float]" = field(default_factory=lambda: array("d"))  # NaN unless the row needs an advantage
+    notes: dict[Note, tuple[int, str]] = field(default_factory=dict)  # the number of rows, and the first's place
     overlong: int = 0  # how many rows don't fit
 
     def note(self, note: Note, count: int, where: str) -> None:
+        """Count more rows under a note. `where` is the place of the first of them."""
         before, first = self.notes.get(note, (0, where))
         self.notes[note] = before + count, first
 
     def extend(self, later: "RowStats") -> None:
+        """Append the statistics of the rows that come next."""
         self.kept += later.kept
         self.lengths += later.lengths
         self.overlong += later.overlong
@@ -105,7 +107,7 @@ class RowStats:
 
 @dataclass(frozen=True)
 class Index:
-    """All that checking the data leaves behind. It can be pickled, so that no other process repeats the work."""
+    """The checked files and their statistics. An index can be pickled, so that no other process repeats the check."""
 
     files: Files
     stats: RowStats
@@ -118,29 +120,36 @@ class Index:
 def make_index(
     sources: Sources, rows_as: Format[T], inspect: Callable[[T], float | None], *, limit: int, overlong: str
 ) -> Index:
-    """Collective, once the ranks run. `inspect` checks an item that fits, and may return a reward to keep."""
+    """Open the sources and check every row. Once the process group exists, every rank must call this.
 
-    def check(share: int, shares: int) -> RowStats:
-        start, stop = (len(files) * edge // shares for edge in (share, share + 1))
+    `inspect` checks an item of at most `limit` tokens, and may return a reward to keep. A longer row is an error,
+    unless `overlong` is "skip".
+    """
+
+    def check(part: int, parts: int, is_cancelled: Callable[[], bool] = lambda: False) -> RowStats:
+        start, stop = len(files) * part // parts, len(files) * (part + 1) // parts
         stats = RowStats()
         console = Console(stderr=True)
-        with Progress(console=console, transient=True, disable=share > 0 or not console.is_terminal) as progress:
+        with Progress(console=console, transient=True, disable=part > 0 or not console.is_terminal) as progress:
             task = progress.add_task(f"Checking {len(files):,} rows", total=stop - start)
             for rows in _batches(files.between(start, stop)):
-                for (number, row), read in zip(rows.items(), rows_as.read(list(rows.values())), strict=True):
-                    if read.item is not None and read.length <= limit:
+                if is_cancelled():
+                    break
+                for (number, row), parsed in zip(rows.items(), rows_as.read(list(rows.values())), strict=True):
+                    if parsed.item is not None and parsed.length <= limit:
                         with located(row.where):
-                            _keep(stats, number, read.item, inspect(read.item))
-                        stats.lengths.append(read.length)
-                        for note in read.notes:
+                            _keep(stats, number, parsed.item, inspect(parsed.item))
+                        stats.lengths.append(parsed.length)
+                        for note in parsed.notes:
                             stats.note(note, 1, row.where)
-                    elif overlong != "skip":
-                        raise InputError(
-                            f"{row.where}: this takes {'over ' if read.item is None else ''}{read.length} tokens, more "
-                            f"than seq_length, {limit}. Raise seq_length, or set rl.overlong to skip."
-                        )
-                    else:
+                    elif overlong == "skip":
                         stats.overlong += 1
+                    else:
+                        length = f"over {parsed.length}" if parsed.item is None else parsed.length
+                        raise InputError(
+                            f"{row.where}: this takes {length} tokens, more than seq_length, {limit}. Raise "
+                            "seq_length, or set rl.overlong to skip."
+                        )
                 progress.advance(task, len(rows))
         return stats
 
@@ -148,37 +157,45 @@ def make_index(
         files = ranks.on_first_rank(lambda: Files(open_sets(sources, rows_as.options.column_names)))
         with ranks.all_ranks_raise():
             own = check(dist.get_rank(), dist.get_world_size())
-        found, *others = ranks.all_gather_object(own)
+        stats, *others = ranks.all_gather_object(own)
     else:
         files = Files(open_sets(sources, rows_as.options.column_names))
         cores = max(1, min(len(os.sched_getaffinity(0)), _MAX_CORES, len(files) // _ROWS_PER_CORE))
         if cores > 1:
-            # The tokenizer is loaded now, and not by each process.
+            # Reading one row loads the tokenizer now, so that the forks inherit it.
             rows_as.read([row for _, row in islice(files.between(0, len(files)), 1)])
-        found, *others = in_shares(lambda share: check(share, cores), cores)
+        stats, *others = parallel_map(lambda part, is_cancelled: check(part, cores, is_cancelled), cores)
     for other in others:
-        found.extend(other)
+        stats.extend(other)
+    _require_rows_in_each_set(files, stats, limit)
+    for count, where in files.titles():
+        stats.note(Note.TITLE, count, where)
+    return Index(files, stats)
+
+
+def _require_rows_in_each_set(files: Files, stats: RowStats, limit: int) -> None:
+    """Refuse a data set of which no row was kept."""
     for one, start, stop in zip(files.sets, files.set_starts, files.set_starts[1:], strict=False):
-        if bisect_right(found.kept, start - 1) == bisect_right(found.kept, stop - 1):
+        if bisect_right(stats.kept, start - 1) == bisect_right(stats.kept, stop - 1):
             require(next(files.between(start, stop), None), f"{one.source}: every row is empty. Fill them in.")
             raise InputError(
                 f"{one.source}: every row needs more than seq_length, {limit}. Raise it, or lower rl.max_new_tokens."
             )
-    for count, where in files.titles():
-        found.note(Note.TITLE, count, where)
-    return Index(files, found)
 
 
 def _keep(stats: RowStats, number: int, item: object, reward: float | None) -> None:
+    """Record a row that fits, with its group and reward if it is a sample."""
     stats.kept.append(number)
     if isinstance(item, Mapping):
-        name = str(item.get("group")).encode()
-        stats.groups.append(int.from_bytes(hashlib.sha256(name).digest()[:7]) if "group" in item else NO_GROUP)
+        group = NO_GROUP
+        if "group" in item:
+            group = int.from_bytes(hashlib.sha256(str(item["group"]).encode()).digest()[:7])
+        stats.groups.append(group)
         stats.rewards.append(math.nan if reward is None else reward)
 
 
 def _batches(rows: Iterator[tuple[int, Row]]) -> Iterator[dict[int, Row]]:
-    """Gather rows by their numbers. A batch has few where they are long, so that memory stays bounded."""
+    """Yield batches of rows by number. A batch of long rows is smaller, so that memory stays bounded."""
     batch: dict[int, Row] = {}
     chars = 0
     for number, row in rows:

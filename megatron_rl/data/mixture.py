@@ -1,4 +1,4 @@
-"""Which row is drawn at each position of an endless stream. It has no state, so a position alone resumes it."""
+"""Decides which row is drawn at each position of an endless stream, so that a position alone resumes a run."""
 
 import heapq
 import math
@@ -11,7 +11,7 @@ from megatron_rl.data.index import NO_GROUP
 
 
 class Mixture:
-    """Sets take turns, each as often as its weight says, and each goes through its own epochs."""
+    """Interleaves data sets. Each takes turns as often as its weight says, and goes through its own epochs."""
 
     def __init__(self, sets: Sequence[range], weights: Sequence[float], groups: Sequence[int] = ()) -> None:
         """Each set is a range of indices. `groups` has an entry for each index, or none at all."""
@@ -20,23 +20,28 @@ class Mixture:
         self._groups = np.asarray(groups, dtype=np.int64)
         self._orders: dict[int, tuple[tuple[int, int], np.ndarray]] = {}
         # A turn is as many rows as a group has, so that another set doesn't cut into one.
-        self._turn = 1
+        self._rows_per_turn = 1
         if len(sets) > 1 and len(groups):
-            self._turn = math.lcm(*(int(np.gcd.reduce(np.bincount(self._units(rows)))) for rows in sets))
+            for rows in sets:
+                group_sizes = np.bincount(self._group_numbers(rows))
+                self._rows_per_turn = math.lcm(self._rows_per_turn, int(np.gcd.reduce(group_sizes)))
 
     def indices(self, start: int, count: int, seed: int | None) -> list[int]:
-        """With a seed, each epoch is shuffled anew."""
-        first, skipped = divmod(start, self._turn)
+        """List the rows at `count` positions from `start` on. With a seed, each epoch is shuffled anew."""
+        first, skipped = divmod(start, self._rows_per_turn)
         turns = self._turns(first)
         found: list[int] = []
         while len(found) < skipped + count:
             number, turn = next(turns)
-            found += [self._index(number, turn * self._turn + row, seed) for row in range(self._turn)]
+            found += [self._index(number, turn * self._rows_per_turn + row, seed) for row in range(self._rows_per_turn)]
         return found[skipped : skipped + count]
 
     def _turns(self, first: int) -> Iterator[tuple[int, int]]:
-        """From the turn `first` on: whose it is, and how many that set has had. A set's turn k comes at the time
-        (k + 1/2) / weight, which keeps every stretch of the stream close to the weights."""
+        """Yield, for each turn from `first` on, the set's number and how many turns that set has had before.
+
+        A set's turn k comes at the time (k + 1/2) / weight, which keeps every stretch of the stream close to the
+        weights.
+        """
         half = Fraction(1, 2)
         shortly_before = max(0, first - len(self._sets)) / sum(self._weights)
         had = [math.floor(shortly_before * weight + half) for weight in self._weights]
@@ -51,6 +56,7 @@ class Mixture:
             position += 1
 
     def _index(self, number: int, position: int, seed: int | None) -> int:
+        """Return the row at a position in one set's own stream."""
         rows = self._sets[number]
         epoch, offset = divmod(position, len(rows))
         if seed is None:
@@ -61,13 +67,16 @@ class Mixture:
         return rows[self._orders[number][1][offset]]
 
     def _shuffled(self, rows: range, generator: np.random.Generator) -> np.ndarray:
-        """A group's members come together, in the order of the file."""
+        """Draw an order for a set's rows. A group's members stay together, in the order of the file."""
         if not len(self._groups):
             return generator.permutation(len(rows))
-        units = self._units(rows)
-        return np.argsort(generator.permutation(units.max() + 1)[units], kind="stable")
+        group_numbers = self._group_numbers(rows)
+        place_of_group = generator.permutation(group_numbers.max() + 1)
+        return np.argsort(place_of_group[group_numbers], kind="stable")
 
-    def _units(self, rows: range) -> np.ndarray:
-        """A number for each row, which only the members of a group share."""
+    def _group_numbers(self, rows: range) -> np.ndarray:
+        """Number the groups of a set, and return each row's number. A row without a group is a group of one."""
         groups = self._groups[rows.start : rows.stop]
-        return np.unique(np.where(groups == NO_GROUP, -1 - np.arange(len(rows)), groups), return_inverse=True)[1]
+        own_labels = -1 - np.arange(len(rows))  # No group's hash is negative.
+        labels = np.where(groups == NO_GROUP, own_labels, groups)
+        return np.unique(labels, return_inverse=True)[1]

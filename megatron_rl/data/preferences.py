@@ -1,4 +1,4 @@
-"""A row of prompt, chosen and rejected, as two rows of prompt and completion; and then as two samples."""
+"""Splits a preference (prompt, chosen and rejected) into two rows, and later into two samples."""
 
 from dataclasses import replace
 
@@ -99,7 +99,7 @@ def _as_messages(row: Row, value: object, name: str, notes: set[Note]) -> object
 
 
 def unpaired(sample: Sample) -> list[Sample]:
-    """A preference as the group of two that dpo reads. Any other sample stays one."""
+    """Split a preference sample into the group of two that dpo reads. Any other sample is returned alone."""
     if not isinstance(sample.get("rejected"), Sample):
         return [sample]
     chosen = Sample({name: value for name, value in sample.items() if name != "rejected"}, sample.where)

@@ -1,4 +1,4 @@
-"""What a config gives as `prompts` or `samples` -> sets of files."""
+"""Finds and opens the files of the data sets that a config names as `prompts` or `samples`."""
 
 import glob
 import hashlib
@@ -20,10 +20,10 @@ _SPLIT = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|test|val|valid|validation|dev
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """A set of rows, as the config names it."""
+    """One data set, as the config names it."""
 
     path: list[str]  # files, folders and globs
-    weight: float = 1.0  # Its share of the rows that are drawn, whatever its size.
+    weight: float = 1.0  # how often its rows are drawn relative to the other sets', whatever its size
 
     def __post_init__(self) -> None:
         at_least(self, 0, "weight")
@@ -38,7 +38,7 @@ Sources = dict[str | None, Source]  # by name. A lone set may have none.
 
 @dataclass(frozen=True)
 class OpenSet:
-    """A set whose files have been found and scanned."""
+    """A data set whose files have been found and checked."""
 
     name: str | None
     source: Source
@@ -46,7 +46,7 @@ class OpenSet:
 
 
 def as_sources(given: object, where: str) -> Sources:
-    """Sets of weight 0, and those set to null, are left out."""
+    """Read the value of a data key. A data set with weight 0, or set to null, is left out."""
     if not isinstance(given, Mapping):
         paths = convert(list[str], given, where)
         require(paths and all(paths), f"{where}: it is empty. Name a file, a folder or a glob.")
@@ -72,7 +72,7 @@ def open_sets(sources: Sources, columns: Collection[str] = ()) -> list[OpenSet]:
 
 
 def digest(sets: Sequence[OpenSet]) -> str:
-    """Of all that decides which row is drawn when. For one file, that file's own."""
+    """Hash the files and the weights, which decide the order of rows. A lone file keeps its own digest."""
     if len(sets) == 1 and len(sets[0].tables) == 1:
         return sets[0].tables[0].digest
     total = sum(one.source.weight for one in sets)
@@ -81,6 +81,7 @@ def digest(sets: Sequence[OpenSet]) -> str:
 
 
 def _tables(source: str, columns: Collection[str]) -> list[Table]:
+    """Open the tables that a file, a folder, a glob or `generated:NAME` stands for."""
     if source.startswith(generated.PREFIX):
         return [generated.generate(source)]
     path = Path(source).expanduser()
@@ -102,6 +103,7 @@ def _tables(source: str, columns: Collection[str]) -> list[Table]:
 
 
 def _files_in(folder: Path) -> list[Path]:
+    """List the data files in a folder and its subfolders, in the order of their names."""
     names = sorted(glob.glob("**/*", root_dir=folder, recursive=True))  # Hidden files and folders are passed over.
     return [folder / name for name in names if _is_data(folder / name) and "__MACOSX" not in name]
 
@@ -111,7 +113,7 @@ def _is_data(path: Path) -> bool:
 
 
 def _refuse_mixed_splits(folder: Path, files: list[Path]) -> None:
-    """A downloaded data set holds its test split too, and training on that would go unnoticed."""
+    """Refuse a folder with both training and held-out files, since training on those would go unnoticed."""
     splits = {file: _SPLIT.findall(str(file.relative_to(folder)).lower()) for file in files}
     held_out = [file.name for file, found in splits.items() if found and not any(found)]
     require(

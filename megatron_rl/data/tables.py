@@ -1,28 +1,31 @@
-"""The rows of a JSON, CSV or Parquet file: checked when it is opened, and read from disk when they are needed."""
+"""Opens a JSON, CSV or Parquet file as a table, whose rows are checked at once and read from disk when needed."""
 
 import gzip
 import hashlib
+import json
 import os
-import shutil
 import tempfile
+import threading
 import zlib
 from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO, BinaryIO, cast
+from weakref import WeakValueDictionary
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from megatron_rl.base.errors import InputError, brief, require
-from megatron_rl.data.readers import MAX_DEPTH, TOO_DEEP, CsvRecords, JsonRecords, Records, repeated
-from megatron_rl.data.text_files import open_bytes
+from megatron_rl.data.csv_reader import CsvReader
+from megatron_rl.data.json_reader import MAX_DEPTH, PADDING, TOO_DEEP, JsonReader, index_json_lines
+from megatron_rl.data.text_files import as_text, first_repeated, open_bytes
 from megatron_rl.text.cells import column, normalize_name
 
 __all__ = ["column", "key"]
@@ -32,7 +35,8 @@ Cells = dict[str, object]
 
 MAX_ROW_GROUP_BYTES = 4 * 2**30
 
-_TEXT_FORMATS = dict.fromkeys((".jsonl", ".ndjson", ".json"), JsonRecords) | dict.fromkeys((".csv", ".tsv"), CsvRecords)
+_CSV_SUFFIXES = (".csv", ".tsv")
+_TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", *_CSV_SUFFIXES)
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth")
 _GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {
@@ -44,6 +48,7 @@ _OTHER_FORMATS = {
 _REMEDY = "Use a .jsonl, .ndjson, .json, .csv, .tsv or .parquet file. All but the last may be gzipped."
 _BLOCK_BYTES = 2**16
 _BATCH_ROWS = 256
+_TEMPORARY_FILES: WeakValueDictionary[int, IO[bytes]] = WeakValueDictionary()  # by the id of the writing thread
 
 
 @dataclass(frozen=True)
@@ -52,15 +57,17 @@ class Row:
 
     cells: Mapping[str, object]
     where: str
-    source: str | None = None  # the name of its set
-    is_padded: bool = False  # A null in a nested object may be the file format's, not the author's.
+    source: str | None = None  # the name of its data set
+    is_padded: bool = False  # True for Parquet, which fills the keys that an object lacks with nulls.
 
 
 def is_table(path: Path) -> bool:
-    return path.suffix.lower() == ".parquet" or _inner_suffix(path) in _TEXT_FORMATS
+    """Tell whether a path has the suffix of a format that can be read."""
+    return path.suffix.lower() == ".parquet" or _inner_suffix(path) in _TEXT_SUFFIXES
 
 
 def _inner_suffix(path: Path) -> str:
+    """Return a path's suffix in lower case, looking past `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -73,21 +80,23 @@ def open_table(path: str | Path, columns: Collection[str] = ()) -> "Table":
     suffix = _inner_suffix(path)
     with open_bytes(path) as file:
         head = file.read(32)
-    is_gzipped = path.suffix.lower() == ".gz" and head.startswith(_GZIP) and suffix in _TEXT_FORMATS
+    is_gzipped = path.suffix.lower() == ".gz" and head.startswith(_GZIP) and suffix in _TEXT_SUFFIXES
     require(suffix not in _PICKLE_SUFFIXES, f"{path}: pickles can run code when loaded, so none is read. {_REMEDY}")
     for magic, kind in _OTHER_FORMATS.items():
         require(is_gzipped or not head.startswith(magic), f"{path}: this is {kind}. {_REMEDY}")
-    require(suffix in _TEXT_FORMATS or suffix == ".parquet", f"{path}: unknown suffix '{suffix}'. {_REMEDY}")
+    require(suffix in _TEXT_SUFFIXES or suffix == ".parquet", f"{path}: unknown suffix '{suffix}'. {_REMEDY}")
     require(head, f"{path}: the file is empty. Add at least one row.")
-    text_table = _GzipTable if is_gzipped else _TextTable
-    table = _ParquetTable(path) if suffix == ".parquet" else text_table(path, _TEXT_FORMATS[suffix](path, columns))
-    header = " below the line of column names" if suffix in (".csv", ".tsv") else ""
+    table = _ParquetTable(path) if suffix == ".parquet" else _TextTable(path, columns, is_gzipped=is_gzipped)
+    header = " below the line of column names" if suffix in _CSV_SUFFIXES else ""
     require(len(table), f"{path}: the file has no rows. Add at least one{header}.")
     return table
 
 
 class Table(ABC):
-    """Holds no open file between reads, so it survives a fork. `digest` is the SHA-256 of the file, in hex."""
+    """The rows of one file, by index. `digest` is the SHA-256 of the file as it is stored, in hex.
+
+    A table keeps no position in a file between reads, so it survives a fork, and it can be pickled.
+    """
 
     is_padded = False
     title = ""  # what was skipped above a CSV file's header
@@ -110,18 +119,19 @@ class Table(ABC):
 
     @abstractmethod
     def take(self, indices: Sequence[int]) -> list[Cells]:
-        """Rows from anywhere, read together."""
+        """Read the rows at any indices together, in the order given."""
 
     @abstractmethod
     def between(self, start: int, stop: int) -> Iterator[Cells]:
-        """Rows in order, of which few are held at once."""
+        """Yield the rows from `start` up to `stop`, holding few of them at once."""
 
     @abstractmethod
     def where(self, index: int) -> str:
-        """The place of a row, for messages: "data/p.jsonl, line 12"."""
+        """Name the place of a row for a message, such as "data/p.jsonl, line 12"."""
 
     @contextmanager
     def _open(self) -> Iterator[BinaryIO]:
+        """Open the file, and refuse it if its content has changed since it was checked."""
         with open_bytes(self._absolute_path) as file:
             # Stale offsets would give wrong rows without any error.
             if (version := _version(file)) != self._version:
@@ -133,74 +143,95 @@ class Table(ABC):
 
 
 def _version(file: BinaryIO) -> tuple[int, int]:
+    """Return a file's size and time of change, which tell cheaply that it is unchanged."""
     status = os.fstat(file.fileno())
     return status.st_size, status.st_mtime_ns
 
 
 class _TextTable(Table):
-    def __init__(self, path: Path, records: Records) -> None:
+    """A JSON or CSV file, indexed by the byte offset of each row in a file of JSON lines.
+
+    Plain JSON lines are read in place. Any other file is converted once, into a temporary file that has no name. That
+    copy is not pickled, so a process that receives the table converts the file again when it first needs a row.
+    """
+
+    def __init__(self, path: Path, columns: Collection[str], *, is_gzipped: bool) -> None:
         super().__init__(path)
-        self._records = records
-        self._starts, self._ends, self._lines = array("q"), array("q"), array("q")
-        with self._text() as file:
-            for span in records.scan(file):
-                self._starts.append(span.start)
-                self._ends.append(span.end)
-                self._lines.append(span.line)
-        self.title = records.title
+        self._columns, self._is_gzipped = list(columns), is_gzipped
+        self._is_csv = _inner_suffix(path) in _CSV_SUFFIXES
+        self._copy: tuple[IO[bytes], int] | None = None  # the temporary file, and where this table starts in it
+        with self._open() as file:
+            index = None if is_gzipped or self._is_csv else index_json_lines(file)
+        self._is_converted = index is None
+        self._offsets, self._lines = index or self._convert()
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_copy": None}
 
     def __len__(self) -> int:
-        return len(self._starts)
+        return len(self._lines)
 
     def take(self, indices: Sequence[int]) -> list[Cells]:
-        with self._text() as file:
-            return [self._parse(file, index) for index in indices]
+        return list(self._read(indices))
 
     def between(self, start: int, stop: int) -> Iterator[Cells]:
-        with self._text() as file:
-            for index in range(start, stop):
-                yield self._parse(file, index)
+        return self._read(range(start, stop))
 
     def where(self, index: int) -> str:
         line = self._lines[index]
-        shares_line = len(self) > 1 and line in (self._lines[index - 1], self._lines[(index + 1) % len(self)])
-        return f"{self.path}, line {line}" + (f", row {index % len(self) + 1}" if shares_line else "")
+        neighbours = (self._lines[index - 1], self._lines[(index + 1) % len(self)])
+        if len(self) > 1 and line in neighbours:
+            return f"{self.path}, line {line}, row {index % len(self) + 1}"
+        return f"{self.path}, line {line}"
 
-    def _text(self) -> AbstractContextManager[BinaryIO]:
-        return self._open()
+    def _read(self, indices: Iterable[int]) -> Iterator[Cells]:
+        if self._is_converted and self._copy is None:
+            self._convert()
+        with self._open() as original:
+            file, base = self._copy or (original, 0)
+            for index in indices:
+                start, end = self._offsets[index], self._offsets[index + 1]
+                # Forked ranks have one position in the file between them, and `pread` leaves it alone.
+                line = os.pread(file.fileno(), end - start, base + start)
+                yield json.loads(line.decode().strip(PADDING))
 
-    def _parse(self, file: BinaryIO, index: int) -> Cells:
-        # By `pread`, since forked ranks share the position in an unpacked file.
-        data = os.pread(file.fileno(), self._ends[index] - self._starts[index], self._starts[index])
-        return self._records.parse(data.decode(self._records.encoding))
-
-
-class _GzipTable(_TextTable):
-    """gzip can't be read out of order, so it is unpacked into a temporary file that has no name."""
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_unpacked"}
-
-    def _text(self) -> AbstractContextManager[BinaryIO]:
-        return open(self._unpacked.fileno(), "rb", closefd=False)
-
-    @cached_property
-    def _unpacked(self) -> IO[bytes]:
-        unpacked = tempfile.TemporaryFile()  # noqa: SIM115
+    def _convert(self) -> "tuple[array[int], array[int]]":
+        """Check the rows and copy them as JSON lines. Return (byte offsets with the end last, line numbers)."""
+        offsets, lines = array("q", [0]), array("q")
         with self._open() as file:
             try:
-                shutil.copyfileobj(gzip.GzipFile(fileobj=file), unpacked)
-                unpacked.flush()
+                text = as_text(cast(BinaryIO, gzip.open(file)) if self._is_gzipped else file)  # noqa: SIM115
+                rows = CsvReader(self.path, text, self._columns) if self._is_csv else JsonReader(self.path, text)
+                temporary = _temporary_file()
+                with open(temporary.fileno(), "ab", closefd=False) as copy:
+                    base = copy.tell()
+                    for line, row in rows:
+                        offsets.append(offsets[-1] + copy.write(f"{row}\n".encode()))
+                        lines.append(line)
             except (OSError, EOFError, zlib.error) as error:
                 raise InputError(
                     f"{self.path}: can't be unpacked ({error}). Copy it again; or, if {tempfile.gettempdir()} is "
                     "full, set TMPDIR to a folder with room."
                 ) from None
-        return unpacked
+        self.title = rows.title if isinstance(rows, CsvReader) else ""
+        self._copy = temporary, base
+        return offsets, lines
+
+
+def _temporary_file() -> IO[bytes]:
+    """Return the file that this thread appends converted tables to. It goes when the last of those tables does.
+
+    A file for each table would run out of descriptors in a folder of many shards.
+    """
+    thread = threading.get_native_id()  # A fork gets a new one, so no file has two writers.
+    file = _TEMPORARY_FILES.get(thread)
+    if file is None:
+        file = _TEMPORARY_FILES[thread] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    return file
 
 
 class _ParquetTable(Table):
-    """Arrow's threads stay off: its pool doesn't outlive a fork."""
+    """A Parquet file, read by row group. Arrow's threads stay off, since its pool doesn't survive a fork."""
 
     is_padded = True
 
@@ -246,8 +277,9 @@ class _ParquetTable(Table):
             return file.read_row_group(group, use_threads=False)
 
     def _check_fields(self, fields: list[pa.Field], depth: int) -> None:
+        """Refuse a schema with a repeated name or with too many levels."""
         require(depth <= MAX_DEPTH, f"{self.path}: a column is {TOO_DEEP}")
-        name = repeated(field.name for field in fields)
+        name = first_repeated(field.name for field in fields)
         require(name is None, f"{self.path}: the column {brief(name)} appears twice. Rename or delete one.")
         for field in fields:
             if field.type.num_fields:
@@ -255,6 +287,7 @@ class _ParquetTable(Table):
 
     @contextmanager
     def _parquet(self) -> Iterator[pq.ParquetFile]:
+        """Open the file with Arrow, and turn Arrow's errors into an `InputError`."""
         with self._open() as file:
             try:
                 yield pq.ParquetFile(
@@ -271,5 +304,5 @@ class _ParquetTable(Table):
 
 @lru_cache(maxsize=1)
 def _row_group(table: _ParquetTable, group: int) -> pa.Table:
-    """One is held for all files together, however many shards there are."""
+    """Read a row group. Only the latest one is cached, however many files there are."""
     return table.read_group(group)

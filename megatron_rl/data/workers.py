@@ -1,45 +1,54 @@
-"""Work that is cut into shares, on this machine's cores."""
+"""Runs the parts of one task on this machine's cores."""
 
 import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Callable
-from multiprocessing.connection import Connection
-from typing import TypeVar
-
-from megatron_rl.base.errors import InputError
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_worker_task: Callable[[int], Any]  # set in each worker
 
-def in_shares(work: Callable[[int], T], shares: int) -> list[T]:
-    """This process takes share 0, and a fork of it each other one. The error of the earliest share is raised."""
+
+def parallel_map(work: Callable[[int, Callable[[], bool]], T], parts: int) -> list[T]:
+    """Call `work(part, is_cancelled)` for each part: part 0 in this process, and each other one in a fork.
+
+    The error of the earliest part is raised. `is_cancelled()` then becomes true, and `work` should return soon.
+    """
+    if parts == 1:
+        return [work(0, lambda: False)]
     context = multiprocessing.get_context("fork")
-    workers, pipes = [], []
-    try:
-        for share in range(1, shares):
-            receiver, sender = context.Pipe(duplex=False)
-            worker = context.Process(target=_serve, args=(work, share, receiver, sender))
-            worker.start()
-            sender.close()  # Now a worker that dies ends its pipe, and nobody waits for it.
-            workers.append(worker)
-            pipes.append(receiver)
-        results = [work(0)]
-        for pipe in pipes:
-            result = pipe.recv()
-            if isinstance(result, Exception):
-                raise result
-            results.append(result)
-        return results
-    finally:
-        for worker in workers:
-            worker.kill()
-            worker.join()
+    cancelled = context.Event()
+
+    def task(part: int) -> T:
+        return work(part, cancelled.is_set)
+
+    # A fork inherits the initializer's arguments, so the task and its tokenizer are never pickled.
+    with ProcessPoolExecutor(parts - 1, context, _start_worker, (task,)) as pool:
+        try:
+            others = pool.map(_run_part, range(1, parts))
+            return [task(0), *others]
+        finally:
+            cancelled.set()
 
 
-def _serve(work: Callable[[int], object], share: int, receiver: Connection, sender: Connection) -> None:
-    receiver.close()  # Or sending would block for good once the parent is gone.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent ends this process.
-    try:
-        sender.send(work(share))
-    except (InputError, OSError) as error:
-        sender.send(error)
+def _start_worker(task: Callable[[int], object]) -> None:
+    global _worker_task
+    _worker_task = task
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent cancels the work.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """End this worker once its parent is gone. A pool's worker would wait for more work for ever."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _run_part(part: int) -> Any:
+    return _worker_task(part)

@@ -11,12 +11,12 @@ _MISSING = object()
 
 @functools.lru_cache(maxsize=1024)  # Every row asks for the same few names.
 def normalize_name(name: str) -> str:
-    """The form in which column names are compared."""
+    """Bring a column's name into the form in which names are compared: trimmed, case-folded and in NFC."""
     return unicodedata.normalize("NFC", name.lstrip("\ufeff").strip().casefold())
 
 
 def column(row: Mapping[str, object], name: str, default: object = None) -> object:
-    """The value under `name`, else under a name with the same `key`, else along a dotted path such as "a.b"."""
+    """Return the cell under `name`, else under a name that normalizes alike, else along a dotted path like "a.b"."""
     if name in row:
         return row[name]
     wanted = normalize_name(name)

@@ -1,4 +1,4 @@
-"""A tokenizer's chat template, and its habits, which are learnt by rendering small conversations."""
+"""Wraps a tokenizer's chat template, and learns how it behaves by rendering small conversations."""
 
 import json
 import re
@@ -6,7 +6,6 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -45,7 +44,7 @@ _TOOL_USE: Messages = [_QUESTION, _CALLING, {"role": "tool", "name": "f", "tool_
 
 @dataclass(frozen=True)
 class TurnEndTokens:
-    """The tokens that end the assistant's turn. They are empty where the template has none."""
+    """The tokens that end the assistant's turn: after a reply, and after a tool call. A missing one is empty."""
 
     reply: str = ""
     call: str = ""
@@ -58,13 +57,13 @@ class TurnEndTokens:
 
 
 class ChatTemplate:
-    """Takes messages with text content and with objects as a call's arguments, whichever form the template reads."""
+    """Renders messages in the form that `read_messages` gives, adapted to the form that the template reads."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
 
     def render(self, messages: Messages, options: Mapping[str, Any]) -> str:
-        """`options` are the arguments of transformers' `apply_chat_template`."""
+        """Render messages as text. `options` are the arguments of transformers' `apply_chat_template`."""
         require(
             self.tokenizer.chat_template, "these are chat messages, but the tokenizer has no chat template. Give text."
         )
@@ -75,7 +74,7 @@ class ChatTemplate:
             raise InputError(f"the chat template refuses these messages: {cause}. Correct them.") from None
 
     def generation_blocks(self, messages: Messages, options: Mapping[str, Any]) -> list[Span]:
-        """What the template itself marks with {% generation %}, if it does."""
+        """Find the spans that the template marks with {% generation %}. Most templates mark none."""
         source = self.tokenizer.get_chat_template(tools=options.get("tools"))
         if "endgeneration" not in source:
             return []
@@ -84,7 +83,7 @@ class ChatTemplate:
 
     @cached_property
     def tags(self) -> re.Pattern[str]:
-        """Markup that is never cut in two: the tokenizer's added tokens, and whatever looks like one."""
+        """A pattern for markup that is never cut in two: the added tokens, and whatever looks like one."""
         source, special = str(self.tokenizer.chat_template), self.tokenizer.all_special_tokens
         added = [t for t in self.tokenizer.get_added_vocab() if t.strip() and (t in source or t in special)]
         longest_first = sorted(added, key=len, reverse=True)
@@ -92,6 +91,7 @@ class ChatTemplate:
 
     @cached_property
     def turn_end(self) -> TurnEndTokens:
+        """The tokens with which the template ends the assistant's turn."""
         reply = [_QUESTION, {"role": "assistant", "content": _FIRST}]
         last, between = self._tags_after(reply), self._tags_after([*reply, {"role": "user", "content": _SECOND}])
         last_call, before_result = self._tags_after([_QUESTION, _CALLING]), self._tags_after(_TOOL_USE)
@@ -99,16 +99,20 @@ class ChatTemplate:
             call = before_result[len(last_call) :]
             return TurnEndTokens(_first(between), _first(call), opens_next=bool(between))
         # What follows only the last turn, such as Phi's end of text, is not the model's.
-        shared = [tag for tag, _ in takewhile(lambda pair: pair[0] == pair[1], zip(last, between, strict=False))]
+        common = []
+        for tag, other in zip(last, between, strict=False):
+            if tag != other:
+                break
+            common.append(tag)
         always_prompts = self._probe(reply) == self._probe(reply, add_generation_prompt=True)
-        if self.tokenizer.eos_token in shared:
+        if self.tokenizer.eos_token in common:
             end = self.tokenizer.eos_token
-        elif shared and not always_prompts:
-            end = shared[-1]
+        elif common and not always_prompts:
+            end = common[-1]
         else:
             end = last[0]
         call_end = end if end in last_call or not last_call else last_call[-1]
-        return TurnEndTokens(end, call_end, end if shared else _first(between))
+        return TurnEndTokens(end, call_end, end if common else _first(between))
 
     @property
     def endings(self) -> TurnEndTokens:
@@ -116,7 +120,7 @@ class ChatTemplate:
 
     @cached_property
     def stop_ids(self) -> list[int]:
-        """Of the endings at which sampling stops, those that are one token."""
+        """The ids at which sampling stops: the ends of a reply and of a tool call, where each is one token."""
         added = self.tokenizer.get_added_vocab()
         return sorted({added[token] for token in (self.turn_end.reply, self.turn_end.call) if token in added})
 
@@ -161,11 +165,12 @@ class ChatTemplate:
 
     @cached_property
     def needs_reasoning_field(self) -> bool:
-        """It writes think tags of its own, even around content that has them."""
+        """Whether the template writes think tags of its own, even around content that has them."""
         text = self._probe([_QUESTION, {"role": "assistant", "content": f"{THINK}a{END_THINK}b"}])
         return text.rpartition(_QUESTION["content"])[2].count(END_THINK) > 1
 
     def _adapted(self, messages: Messages) -> Messages:
+        """Copy messages into the form that this template reads."""
         adapted = []
         for message in messages:
             message = dict(message)
@@ -180,6 +185,8 @@ class ChatTemplate:
 
     @cached_property
     def _needs_parts(self) -> bool:
+        """Whether the template reads content only as a list of typed parts."""
+
         def is_read(content: object) -> bool:
             return _FIRST in self._as_given([{"role": "user", "content": content}])
 
@@ -187,19 +194,22 @@ class ChatTemplate:
 
     @cached_property
     def _needs_arguments_as_text(self) -> bool:
+        """Whether the template needs a tool call's arguments as JSON text, not as an object."""
         as_object = self._as_given([_QUESTION, _CALLING])
         as_text = self._as_given([_QUESTION, _CALLING | {"tool_calls": [_with_arguments_as_text(_CALL)]}])
         is_printed_as_python = repr({"x": _FIRST}) in as_object
         return _FIRST in as_text and (_FIRST not in as_object or is_printed_as_python)
 
     def _tags_after(self, messages: Messages) -> list[str]:
-        """Those between the first probe and the second, or the end."""
+        """Render messages, and list the tags between the first probe text and the second, or the end."""
         return self.tags.findall(self._probe(messages).partition(_FIRST)[2].partition(_SECOND)[0])
 
     def _probe(self, messages: Messages, **options: bool) -> str:
+        """Adapt and render messages. Return "" if the template refuses them."""
         return self._as_given(self._adapted(messages), **options)
 
     def _as_given(self, messages: Sequence[Mapping[str, Any]], **options: bool) -> str:
+        """Render messages without adapting them. Return "" if the template refuses them."""
         try:
             return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except Exception:  # A template may refuse tools, for example.

@@ -1,4 +1,4 @@
-"""A conversation -> token ids, and a mask of what the model would itself generate."""
+"""Turns a conversation into token ids, and a mask of the tokens that the model would itself generate."""
 
 import os
 from bisect import bisect_right
@@ -22,7 +22,7 @@ _TOKENS_PER_CUT = 16  # More than cutting a text in two can add.
 
 
 class Overlong(Exception):
-    """A text is far over the limit, so it was never tokenized whole."""
+    """Raised for a text that is so far over the limit that it was never tokenized whole."""
 
     def __init__(self, tokens: int) -> None:
         self.tokens = tokens  # a lower bound
@@ -38,7 +38,10 @@ class PromptText:
 
 
 class Encoder:
-    """Text is a user's message if the tokenizer has a chat template and `chat_template` is on."""
+    """Tokenizes prompts and samples. A text far over `limit` tokens raises `Overlong`.
+
+    Plain text becomes a user's message if the tokenizer has a chat template and `chat_template` is on.
+    """
 
     def __init__(self, tokenizer: Tokenizer, chat_template: bool = True, limit: int | None = None) -> None:
         self.tokenizer = tokenizer
@@ -53,16 +56,18 @@ class Encoder:
         return LiteralText(self.template)
 
     def prompt(self, conversation: Conversation) -> list[int]:
+        """Tokenize a conversation up to where the model starts to generate."""
         return self.tokenize([self.prompt_text(conversation)])[0]
 
     def prompt_text(self, conversation: Conversation) -> PromptText:
+        """Render a conversation up to where the model starts to generate, ready for `tokenize`."""
         if isinstance(conversation.content, str) and not self.chats:
             return self._raw_prompt(conversation.content, conversation)
         marked = self._marked(conversation)
         messages, options, opening = list(marked.messages), marked.options, marked.opening
         for index, message in enumerate(messages[:-1]):
             if message["role"] == "assistant":
-                messages[index] = message | {"content": self._without_ending(message["content"], marked.notes)}
+                messages[index] = message | {"content": self._without_end_token(message["content"], marked.notes)}
         prompting = {**options, "add_generation_prompt": True}
         if opening is None:
             text = self.template.render(messages, prompting)
@@ -82,7 +87,7 @@ class Encoder:
         return PromptText(unmarked.text, literals=unmarked.literals)
 
     def tokenize(self, prompts: Sequence[PromptText]) -> list[list[int]]:
-        """Many at once, which is several times as fast."""
+        """Tokenize many rendered prompts at once, which is several times as fast as one by one."""
         found: dict[PromptText, list[int]] = {}
         for special in {prompt.add_special_tokens for prompt in prompts}:
             alike = [prompt for prompt in prompts if prompt.add_special_tokens == special]
@@ -111,7 +116,7 @@ class Encoder:
         return bool(ending) and first_tag[0] in rendered.partition(NONCE)[0] and text.rstrip().endswith(ending)
 
     def sample(self, conversation: Conversation) -> dict[str, Sequence[float]]:
-        """`tokens` and `loss_mask`, with the loss on the completion, or else on all of the assistant's turns."""
+        """Return `tokens` and `loss_mask`, with the loss on the completion, or else on all assistant turns."""
         if isinstance(conversation.content, str) and isinstance(conversation.completion, str) and not self.chats:
             return self._raw_sample(conversation, conversation.completion)
         marked = self._marked(conversation)
@@ -139,11 +144,11 @@ class Encoder:
             conversation.notes.add(Note.GARBLED)
 
     def _marked(self, conversation: Conversation) -> Conversation:
-        """Mark all that a row gives to the template. A variable such as `eos_token` is meant to be a token."""
+        """Put `LiteralText`'s markers in a conversation. A variable such as `eos_token` stays a real token."""
         literal, completion = self.literal_text, conversation.completion
         is_text_alone = isinstance(conversation.content, str) and not (completion or conversation.options)
         if is_text_alone and not literal.needs_markers(f"{conversation.system}{conversation.content}"):
-            return conversation  # Most prompts are such, and a set may have millions.
+            return conversation  # Most prompts need no markers, and a set may have millions.
         options = {name: v if name.endswith("_token") else literal.mark(v) for name, v in conversation.options.items()}
         content, system = literal.mark_content(conversation.content), literal.mark(conversation.system)
         return Conversation(
@@ -160,6 +165,7 @@ class Encoder:
         return unmarked
 
     def _raw_prompt(self, text: str, conversation: Conversation) -> PromptText:
+        """Prepare a prompt that goes through no chat template."""
         if conversation.options:
             conversation.notes.difference_update({Note.TOOLS, Note.OPTIONS})
             conversation.notes.add(Note.NO_TEMPLATE)
@@ -174,12 +180,13 @@ class Encoder:
         return PromptText(text, add_special_tokens=not has_start)
 
     def _left_open(self, tokens: list[int], prompt: PromptText) -> list[int]:
-        """Some tokenizers end every text, and a prompt is not at its end."""
+        """Drop the end token that some tokenizers add to every text, since a prompt is to be continued."""
         if prompt.add_special_tokens and tokens[-1:] == [self.tokenizer.eos_token_id]:
             return tokens if prompt.text.rstrip().endswith(self.tokenizer.eos_token) else tokens[:-1]
         return tokens
 
     def _raw_sample(self, conversation: Conversation, completion: str) -> dict[str, Sequence[float]]:
+        """Tokenize a prompt, its completion and an end token, without a chat template."""
         self._check_length(completion)
         asked, answered = self.prompt(conversation), self._encode(completion)["input_ids"]
         end = self.tokenizer.eos_token_id
@@ -192,6 +199,7 @@ class Encoder:
         return {"tokens": asked + answered, "loss_mask": [0] * len(asked) + [1] * len(answered)}
 
     def _turns(self, conversation: Conversation) -> tuple[Messages, list[Turn]]:
+        """Join the completion to the messages, and list the turns that are trained."""
         messages, notes = list(conversation.messages), conversation.notes
         first, given = 0, 0
         if (completion := conversation.completion) is not None:
@@ -206,34 +214,33 @@ class Encoder:
         for index, message in enumerate(messages):
             weight = message.get("weight", 1.0)
             if message["role"] != "assistant":
-                notes.update([Note.NOT_ASSISTANT] if message.get("weight") else [])
+                if message.get("weight"):
+                    notes.add(Note.NOT_ASSISTANT)
                 continue
-            messages[index] = message | {"content": self._without_ending(message["content"], notes)}
+            messages[index] = message | {"content": self._without_end_token(message["content"], notes)}
             if index >= first and weight != 1:
                 notes.add(Note.WEIGHTS)
             if index >= first and weight:
                 turns.append(Turn(index, weight, given if index == first else 0))
-        require(
-            turns,
-            "every turn of the assistant is marked as not trained. Train one, or remove the row."
-            if Note.WEIGHTS in notes
-            else "no message has the role 'assistant', so there is nothing to train on. Add one.",
-        )
+        if not turns and Note.WEIGHTS in notes:
+            raise InputError("every turn of the assistant is marked as not trained. Train one, or remove the row.")
+        require(turns, "no message has the role 'assistant', so there is nothing to train on. Add one.")
         return messages, turns
 
-    def _without_ending(self, content: str, notes: set[Note]) -> str:
-        for ending in self._marked_endings:
+    def _without_end_token(self, content: str, notes: set[Note]) -> str:
+        """Remove an end token that a message's own text ends with, since the template adds one."""
+        for ending in self._marked_end_tokens:
             if content.rstrip().endswith(ending):
                 notes.add(Note.MARKED_ALREADY)
                 return content.rstrip().removesuffix(ending)
         return content
 
     @cached_property
-    def _marked_endings(self) -> list[str]:
+    def _marked_end_tokens(self) -> list[str]:
         return self.literal_text.mark(self.template.turn_end.tokens)
 
     def _tokens(self, rendering: Rendering, literals: Sequence[Span], notes: set[Note]) -> tuple[list[int], list[Span]]:
-        """The text is tokenized whole, unless a token would join the template's characters with the model's."""
+        """Tokenize with offsets. The text is cut only where a token would join trained and untrained text."""
         text = rendering.text
         tokens, offsets = self._with_offsets(text, literals, 0, len(text))
         starts, ends = zip(*((a, b) for a, b in rendering.weights if a < b), strict=True)
@@ -277,6 +284,7 @@ class Encoder:
         return tokens, [span for span, (first, stop) in spans for _ in range(first, stop)]
 
     def _note_template(self, conversation: Conversation, text: str) -> None:
+        """Note tools that the template drops, and text that looks rendered already."""
         for tool in conversation.tools:
             schema = tool.get("function") or tool
             if isinstance(schema, dict) and str(schema.get("name", "")) not in text:
@@ -293,6 +301,7 @@ class Encoder:
             conversation.notes.add(Note.RENDERED)
 
     def _check_length(self, text: str) -> None:
+        """Raise `Overlong` if a text is surely over the limit. Counting in pieces bounds the memory."""
         if self._limit is None or len(text) <= _PIECE_CHARS:
             return
         count = 0
@@ -302,6 +311,7 @@ class Encoder:
                 raise Overlong(count)
 
     def _encode(self, text: str | list[str], add_special_tokens: bool = False, **options: bool) -> BatchEncoding:
+        """Call the tokenizer, and turn its errors into an `InputError`."""
         try:
             return self.tokenizer(
                 text, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False, **options
@@ -317,7 +327,10 @@ def _within(spans: Sequence[Span], start: int, end: int) -> list[Span]:
 
 
 def _mask(rendering: Rendering, offsets: list[Span]) -> list[float]:
-    """A token that starts in the prompt is the model's only if it holds more of the model's text than spaces."""
+    """Give each token the weight of its trained span.
+
+    A token that starts before the span is trained only if it holds more of the span than spaces.
+    """
     mask = [0.0] * len(offsets)
     ends = [end for _, end in offsets]
     for (start, end), weight in rendering.weights.items():

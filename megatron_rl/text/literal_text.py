@@ -62,6 +62,7 @@ class LiteralText:
         return value
 
     def needs_markers(self, text: str) -> bool:
+        """Tell whether `mark` would change a text that is not the environment's."""
         return self._starts[False].search(text) is not None
 
     def mark_content(self, content: str | Messages) -> Any:
@@ -95,7 +96,7 @@ class LiteralText:
             for index in range(bisect_right(ends, start), min(bisect_left(ends, end) + 1, len(ids)))
             if ids[index] in added
         }
-        # A tokenizer cuts its text at added tokens, so only the stretches between the true ones are done again.
+        # A tokenizer cuts its text at added tokens, so only the stretches between real ones are tokenized again.
         true_tokens = [index for index, token in enumerate(ids) if token in added and index not in spelt]
         new_ids: list[int] = []
         new_offsets: list[Span] = []

@@ -1,4 +1,4 @@
-"""Chat messages as people store them -> one form.
+"""Brings chat messages, in the layouts that people store them in, into one form.
 
 In that form `content` is text, reasoning outside it is `reasoning_content`, a tool call is OpenAI's with its arguments
 as an object, and a message that says whether it is trained has a `weight`.
@@ -26,7 +26,7 @@ _SPEAKER_KEY = re.compile(r"""(["'])(?:role|from)\1\s*:""", re.IGNORECASE)
 
 
 def from_json(value: object) -> object:
-    """A list or an object that is stored as JSON text, as in a CSV cell. Anything else stays as it is."""
+    """Parse a list or an object that is stored as JSON text, as in a CSV cell. Any other value stays as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
             return json.loads(value)
@@ -65,7 +65,7 @@ def is_reply(value: object) -> bool:
 
 
 def without_nulls(value: object) -> object:
-    """Parquet gives every object of a column the keys of all the others, as nulls."""
+    """Remove the null keys of nested objects. Parquet gives each object the keys of all the others, as nulls."""
     if isinstance(value, dict):
         return {name: without_nulls(item) for name, item in value.items() if item is not None}
     if isinstance(value, list):
@@ -74,7 +74,7 @@ def without_nulls(value: object) -> object:
 
 
 def read_messages(value: object, name: str, notes: set[Note]) -> Messages:
-    """`name` is that of the column."""
+    """Check a list of messages and bring it into the one form. `name` is the column's, for errors."""
     given = [_with_plain_keys(from_json(item)) for item in value] if isinstance(value, list | tuple) else []
     items = [m for m in given if isinstance(m, dict) and isinstance(m.get("role") or m.get("from"), str)]
     if not items or len(items) < len(given):
@@ -94,14 +94,16 @@ def _with_plain_keys(item: object) -> object:
     """Spell the keys that we read in lower case, as with the names of columns."""
     if not isinstance(item, dict) or item.keys() <= _KEYS:
         return item
-    return {
-        normalize_name(str(name)) if normalize_name(str(name)) in _KEYS else name: v
-        for name, v in item.items()
-        if v is not None
-    }
+    message = {}
+    for name, value in item.items():
+        if value is not None:
+            plain = normalize_name(str(name))
+            message[plain if plain in _KEYS else name] = value
+    return message
 
 
 def _message(item: Message, notes: set[Note]) -> Message:
+    """Bring one message, in OpenAI's or ShareGPT's layout, into the one form."""
     message = {name: value for name, value in item.items() if value is not None}
     if not message.keys() <= _KEYS and (media := media_in({n: v for n, v in message.items() if n not in _KEYS})):
         raise InputError(f"has media under '{media}', and only text is supported. Remove it.")
@@ -132,7 +134,7 @@ def _message(item: Message, notes: set[Note]) -> Message:
 
 
 def _text(content: object, role: str, thoughts: list[object]) -> str:
-    """Parts that hold reasoning go to `thoughts`."""
+    """Join a message's content into text. Parts that hold reasoning are appended to `thoughts` instead."""
     if isinstance(content, str | int | float):
         return str(content)
     parts = (
@@ -158,6 +160,7 @@ def _text(content: object, role: str, thoughts: list[object]) -> str:
 
 
 def _call(call: object, notes: set[Note]) -> Message:
+    """Bring a tool call into OpenAI's layout, with its arguments parsed."""
     call = from_json(call)
     if isinstance(call, dict) and call.get("function") is None:
         call = {"id": call.get("id"), "function": {name: call.get(name) for name in ("name", "arguments")}}
@@ -173,7 +176,7 @@ def _call(call: object, notes: set[Note]) -> Message:
 
 
 def _weight(message: Message) -> float | None:
-    """Each trainer has its own mark for a turn that is not trained."""
+    """Return a message's loss weight from whichever keys other trainers use for it, or None if it has none."""
     require(message.get("mask") is None, "has a `mask`, which trainers read in opposite ways. Use `weight`: 0 or 1.")
     weights = [_number(message, name) for name in _WEIGHTS if message.get(name) is not None]
     if message.get("masked") is not None:
@@ -182,6 +185,7 @@ def _weight(message: Message) -> float | None:
 
 
 def _number(message: Message, name: str) -> float:
+    """Read a weight that is given as a number, a boolean or text."""
     try:
         text = str(message[name]).strip().lower()
         number = float(_TRUTH.get(text, text))

@@ -1,4 +1,4 @@
-"""What the plan tells the user about their rows. It counts the rows that each note applies to."""
+"""The notes on a user's rows that a run's plan prints, each with the number of rows that it applies to."""
 
 from enum import Enum
 

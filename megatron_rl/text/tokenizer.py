@@ -1,4 +1,4 @@
-"""The tokenizer, when there is one. Training on ready samples needs none."""
+"""Loads the tokenizer, and finds the ids that end a response. Training on token ids needs no tokenizer."""
 
 import contextlib
 import functools
@@ -46,7 +46,7 @@ class TokenizerOptions(Protocol):
 
 
 def find_tokenizer(options: TokenizerOptions) -> Tokenizer | None:
-    """Load the tokenizer that the arguments name, or else the model's. Return None if there is none."""
+    """Load the tokenizer that the options name, or else the model's. Return None if there is none."""
     if options.tokenizer_type == "NullTokenizer":
         require(options.vocab_size, "vocab_size: NullTokenizer needs it. Set it.")
         return _null_tokenizer(options.vocab_size or 0, options.null_tokenizer_eod_id)
@@ -75,6 +75,7 @@ def optional_tokenizer(options: TokenizerOptions) -> Tokenizer | None:
 
 
 def load_tokenizer(options: TokenizerOptions) -> Tokenizer:
+    """Load the tokenizer for work that needs one, and refuse options that give none."""
     tokenizer = find_tokenizer(options)
     require(tokenizer, "tokenizer_model: text needs a tokenizer, and the model has none. Name a folder or hub name.")
     return tokenizer
@@ -125,6 +126,7 @@ def _tokenizer_of_file(file: Path, trust_remote_code: bool) -> Tokenizer | None:
 
 
 def _sentencepiece_tokenizer(file: Path) -> Tokenizer:
+    """Load a SentencePiece model file as a transformers tokenizer that gives the same ids."""
     try:
         import sentencepiece
 
@@ -197,13 +199,14 @@ def _null_tokenizer(size: int, end_id: int | None = None) -> Tokenizer:
 
 
 def stop_ids(options: TokenizerOptions, end_ids: list[int], tokenizer: Tokenizer | None) -> tuple[int, ...]:
-    """Every id that ends a response: the config's `end_ids`, the folder's others, and the template's."""
+    """List every id that ends a response: the declared ones, and the chat template's."""
     if tokenizer is None:
         return tuple(end_ids)
     return tuple(sorted({*declared_stop_ids(options, end_ids, tokenizer), *ChatTemplate(tokenizer).stop_ids}))
 
 
 def declared_stop_ids(options: TokenizerOptions, end_ids: list[int], tokenizer: Tokenizer) -> list[int]:
+    """List the end ids of the tokenizer, of the model's config (`end_ids`) and of generation_config.json."""
     found = as_ids(tokenizer.eos_token_id) + end_ids
     if options.hf_model and (path := hub_file(options.hf_model, "generation_config.json", "hf_model")):
         found += as_ids(json.loads(path.read_text(encoding="utf-8")).get("eos_token_id"))
@@ -211,13 +214,14 @@ def declared_stop_ids(options: TokenizerOptions, end_ids: list[int], tokenizer: 
 
 
 def as_ids(given: int | list[int] | None) -> list[int]:
+    """Turn a Hugging Face config's id, list of ids or null into a list."""
     if given is None:
         return []
     return given if isinstance(given, list) else [given]
 
 
 def survives(tokenizer: Tokenizer, text: str) -> bool:
-    """Whether its characters, and the spaces between its words, come back from its ids."""
+    """Tell whether a text's characters, and the spaces between its words, come back from its ids."""
     words = unicodedata.normalize("NFKC", text).split()
     try:
         ids = tokenizer.encode(" ".join(words), add_special_tokens=False, verbose=False)

@@ -1,8 +1,8 @@
-"""Where the assistant's turns lie in a rendered conversation.
+"""Finds where the assistant's turns lie in a rendered conversation.
 
-A template may rewrite any message, so text is never searched for. The conversation is rendered once more with a
-marker in each piece of text, which shows where the piece went, or that it was dropped. A turn then starts where the
-template's generation prompt ends, and runs through the first end token after its own text.
+A template may rewrite any message, so text is never searched for. The conversation is rendered once more with a marker
+in each piece of text, which shows where the piece went, or that it was dropped. A turn then starts where the template's
+generation prompt ends, and runs through the first end token after its own text.
 """
 
 import os
@@ -47,7 +47,7 @@ class Rendering:
 
 
 def split_reasoning(message: Message) -> tuple[str, str]:
-    """The reasoning, and the content without it."""
+    """Split a message into its reasoning and the rest of its content."""
     before, closed, after = message["content"].partition(END_THINK)
     if not closed or "reasoning_content" in message:
         return message.get("reasoning_content", ""), message["content"]
@@ -55,7 +55,7 @@ def split_reasoning(message: Message) -> tuple[str, str]:
 
 
 def continued(prompt: str, words: str) -> str:
-    """The assistant's words after a generation prompt, which may have opened its reasoning already."""
+    """Append the assistant's words to a generation prompt, without repeating a think tag that it has opened."""
     if prompt.rstrip().endswith(THINK) and words.lstrip().startswith(THINK):
         words = words.lstrip().removeprefix(THINK)
         return prompt + (words.removeprefix("\n") if prompt.endswith("\n") else words)
@@ -70,6 +70,7 @@ def check_context(template: ChatTemplate, messages: Messages, options: Mapping[s
 def render_turns(
     template: ChatTemplate, messages: Messages, turns: list[Turn], options: Mapping[str, object], notes: set[Note]
 ) -> Rendering:
+    """Render a conversation, and find the spans of the trained turns. The last turn keeps its reasoning."""
     if any(END_THINK in message["content"] for message in messages) and template.needs_reasoning_field:
         has_opening = {turn.index for turn in turns if turn.given}
         messages = [m if i in has_opening else _with_reasoning_field(m, notes) for i, m in enumerate(messages)]
@@ -90,6 +91,7 @@ def render_turns(
 
 
 def _with_reasoning_field(message: Message, notes: set[Note]) -> Message:
+    """Move an assistant's reasoning from think tags in its content to `reasoning_content`."""
     reasoning, answer = split_reasoning(message)
     if message["role"] != "assistant" or answer == message["content"]:
         return message
@@ -100,7 +102,7 @@ def _with_reasoning_field(message: Message, notes: set[Note]) -> Message:
 def _with_last_turn_verbatim(
     template: ChatTemplate, messages: Messages, turns: list[Turn], options: Mapping[str, object], notes: set[Note]
 ) -> Rendering:
-    """As the model would write it: the generation prompt, the turn's own text, and the template's ending."""
+    """Render the last turn as the model would write it: generation prompt, own text and end token."""
     last, message = turns[-1], dict(messages[-1])
     words = message["content"]
     if reasoning := message.pop("reasoning_content", ""):
@@ -142,6 +144,7 @@ class _Layout:
         require(text == self._text, f"the chat template rewrites these messages by what they say. {_OWN_TOKENS}")
 
     def check_context(self) -> None:
+        """Refuse a conversation of which the template drops a tool call, or another speaker's message."""
         for piece in self._pieces:
             role = self._messages[piece.message]["role"]
             if piece in self._places or role == "assistant":
@@ -158,20 +161,23 @@ class _Layout:
             )
 
     def loses_reasoning(self, turn: Turn) -> bool:
+        """Tell whether the template drops or misplaces a turn's reasoning."""
         reasoning, answer = split_reasoning(self._messages[turn.index])
         said = self._text[self.opening(turn)[0] :]
         is_placed = _Piece(turn.index, "reasoning") in self._places
         return bool(reasoning) and not (is_placed and _holds(said, reasoning) and _holds(said, answer))
 
     def prompt_of(self, turn: Turn) -> str:
+        """Return the text that the model would be given to generate a turn."""
         start, unmatched = self.opening(turn)
         return self._text[:start] + unmatched
 
     def rendering(self) -> Rendering:
+        """Check the conversation, and return its text with the weights of the trained spans."""
         self.check_context()
-        endings, last = self._template.turn_end, self._messages[-1]
-        if endings.opens_next and self._turns[-1].index == len(self._messages) - 1:
-            ending = endings.call if "tool_calls" in last else endings.reply
+        turn_end, last = self._template.turn_end, self._messages[-1]
+        if turn_end.opens_next and self._turns[-1].index == len(self._messages) - 1:
+            ending = turn_end.call if "tool_calls" in last else turn_end.reply
             if not self._text.rstrip().endswith(ending):
                 self._text += ending
                 self._notes.add(Note.BOUNDS)
@@ -187,14 +193,14 @@ class _Layout:
         return Rendering(self._text, weights)
 
     def _bounds(self, turn: Turn) -> tuple[int, int, int]:
-        """Where the turn starts, where its end token starts, and where that ends."""
+        """Find where a turn starts, where its end token starts, and where that token ends."""
         start, unmatched = self.opening(turn)
         own = [place for piece, place in self._places.items() if piece.message == turn.index]
         # The prompt opened the reasoning, and this turn has none: it is rendered as if thinking were off.
         if unmatched and (empty := _EMPTY_REASONING.match(self._text, start)):
             start = empty.end()
             self._notes.add(Note.BOUNDS)
-        end, stop = self._ending(turn, max([start, *own]))
+        end, stop = self._end_token_span(turn, max([start, *own]))
         self._check_turn(turn, self._text[start:stop])
         others = [place for piece, place in self._places.items() if piece.message > turn.index]
         if any(start <= place < end for place in others):
@@ -207,7 +213,7 @@ class _Layout:
         return start, end, stop
 
     def opening(self, turn: Turn) -> tuple[int, str]:
-        """Where the generation prompt for this turn parts from the text, and what is then left of the prompt."""
+        """Find where a turn's generation prompt parts from the text. Return that and the rest of the prompt."""
         require(turn.index > 0, "the assistant speaks first. Put a user's or system message before it.")
         options = {**self._options, "add_generation_prompt": True}
         prompt, places = _unmark(self._template.render(self._marked[: turn.index], options))
@@ -215,8 +221,8 @@ class _Layout:
         anchor = max(places.keys() & self._places.keys(), key=self._places.__getitem__, default=None)
         start, rest = (self._places[anchor], prompt[places[anchor] :]) if anchor else (0, prompt)
         while True:
-            shared = self._shared(rest, self._text[start : start + len(rest) + 100])
-            start, rest = start + shared, rest[shared:]
+            common = self._common_length(rest, self._text[start : start + len(rest) + 100])
+            start, rest = start + common, rest[common:]
             # Some templates add words to the last question alone.
             tag = self._template.tags.match(self._text, start)
             if not tag or tag[0] not in rest[1:] or tag[0] in (THINK, END_THINK):
@@ -228,23 +234,24 @@ class _Layout:
         )
         return start, rest
 
-    def _shared(self, first: str, second: str) -> int:
-        """The length of their common start, without half a tag."""
+    def _common_length(self, first: str, second: str) -> int:
+        """Measure the common start of two texts, without ending inside a tag."""
         length = len(os.path.commonprefix([first, second]))  # noqa: RUF071
         tags = (tag for text in (first, second) for tag in self._template.tags.finditer(text))
         return min((tag.start() for tag in tags if tag.start() < length < tag.end()), default=length)
 
-    def _ending(self, turn: Turn, after: int) -> Span:
-        endings = self._template.turn_end.tokens
-        if not endings:
+    def _end_token_span(self, turn: Turn, after: int) -> Span:
+        """Find the span of a turn's end token from `after` on. It is empty if the template has none."""
+        end_tokens = self._template.turn_end.tokens
+        if not end_tokens:
             through, places = _unmark(self._template.render(self._marked[: turn.index + 1], self._options))
             own = [place for piece, place in places.items() if piece.message == turn.index]
             closing = through[max(own) :].rstrip() if own else ""
-            end = after + self._shared(closing, self._text[after:])
+            end = after + self._common_length(closing, self._text[after:])
             if self._template.tokenizer.eos_token not in closing.split():
                 self._notes.add(Note.NO_END)
             return end, end
-        found = re.compile("|".join(map(re.escape, endings))).search(self._text, after)
+        found = re.compile("|".join(map(re.escape, end_tokens))).search(self._text, after)
         if found is None:
             raise InputError(f"the chat template gives message {turn.index + 1} no end token. {_OWN_TOKENS}")
         if turn.index == len(self._messages) - 1 and self._text[found.end() :].strip():
@@ -252,23 +259,23 @@ class _Layout:
         return found.span()
 
     def _check_turn(self, turn: Turn, said: str) -> None:
+        """Refuse a turn whose rendered text `said` lacks its answer or its calls' arguments."""
         message = self._messages[turn.index]
         reasoning, answer = split_reasoning(message)
         calls = [call["function"]["arguments"] for call in message.get("tool_calls", [])]
         names = [
             name for arguments in calls if isinstance(arguments, dict) for name in arguments if name.isidentifier()
         ]
-        require(
-            _holds(said, answer.removeprefix(THINK)) and all(name in said for name in names),
-            f"the chat template drops or rewrites the text of message {turn.index + 1}"
-            + (
-                ", which also calls a tool. Remove that text, or use another template." if calls else f". {_OWN_TOKENS}"
-            ),
-        )
+        if not (_holds(said, answer.removeprefix(THINK)) and all(name in said for name in names)):
+            problem = f"the chat template drops or rewrites the text of message {turn.index + 1}"
+            if calls:
+                raise InputError(f"{problem}, which also calls a tool. Remove that text, or use another template.")
+            raise InputError(f"{problem}. {_OWN_TOKENS}")
         if reasoning and not (_Piece(turn.index, "reasoning") in self._places and _holds(said, reasoning)):
             self._notes.add(Note.REASONING_DROPPED)
 
     def _within(self, blocks: list[Span], turn: Turn, start: int, end: int) -> list[Span]:
+        """Clip the template's generation blocks to a turn, and note what they leave untrained."""
         kept = [(max(a, start), min(b, end)) for a, b in blocks if max(a, start) < min(b, end)]
         if kept and self._text[start : kept[0][0]].isspace():  # No prompt holds this space, so the model writes it.
             kept[0] = (start, kept[0][1])
@@ -280,7 +287,7 @@ class _Layout:
         return kept
 
     def _mark(self, index: int, message: Message, given: int) -> Message:
-        """Markers stay clear of the spaces and tags at a text's edges, which templates trim and look for."""
+        """Put a marker in each piece of a message, clear of the edges that templates trim and look at."""
         marked, content = dict(message), message["content"]
         inserts: list[tuple[int, str]] = []
         if message["role"] != "assistant":
@@ -306,19 +313,20 @@ class _Layout:
         return marked
 
     def _first_word(self, text: str) -> int:
-        """In text that is all tags, the start."""
+        """Find the first character after a text's leading spaces and tags, or its start if it is all tags."""
         start = at = len(text) - len(text.lstrip())
         while tag := self._template.tags.match(text, at):
             at = len(text) - len(text[tag.end() :].lstrip())
         return at if at < len(text) else start
 
     def _insert(self, text: str, at: int, index: int, part: str) -> str:
+        """Insert the marker for one part of message `index`, and record that piece."""
         self._pieces.append(_Piece(index, part))
         return f"{text[:at]}zq{NONCE}mark{index}{part}kram{text[at:]}"
 
 
 def _unmark(marked: str) -> tuple[str, dict[_Piece, int]]:
-    """The text without its markers, and where each first stood."""
+    """Remove the markers from rendered text. Return the text, and where each piece first stood in it."""
     places: dict[_Piece, int] = {}
     removed = 0
     for marker in _MARKER.finditer(marked):
@@ -328,5 +336,5 @@ def _unmark(marked: str) -> tuple[str, dict[_Piece, int]]:
 
 
 def _holds(text: str, piece: str) -> bool:
-    """Templates are free to change the spacing."""
+    """Tell whether a text contains a piece, whatever the template has done to its spacing."""
     return piece.strip() in text or "".join(piece.split()) in "".join(text.split())

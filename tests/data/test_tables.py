@@ -1,6 +1,7 @@
 """Data and config files as people save them give the clean file's rows, or an error that names the place."""
 
 import csv
+import gzip
 import hashlib
 import io
 import json
@@ -10,6 +11,7 @@ import pickle
 import random
 import subprocess
 import sys
+import tempfile
 import tracemalloc
 
 import pyarrow as pa
@@ -17,7 +19,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from megatron_rl.base.errors import InputError
-from megatron_rl.data import readers, tables
+from megatron_rl.data import csv_reader, json_reader, tables, text_files
 from megatron_rl.data.tables import open_table
 from megatron_rl.data.text_files import read_text
 from megatron_rl.text.cells import column, normalize_name
@@ -27,7 +29,7 @@ ROWS = [
     {"prompt": "${oc.env:HOME} {x} [y]", "answer": ""},
     {"prompt": "Привет 你好 🙂\u2028é", "answer": "1,5"},
 ]
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-be"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
 
 
 def as_csv(rows, delimiter=",", header=("prompt", "answer"), extra=()):
@@ -73,6 +75,8 @@ LAYOUTS = {
     "clean.jsonl": as_jsonl(ROWS, ensure_ascii=False),
     "blank_lines.ndjson": "\n" + as_jsonl(ROWS, "\n \n"),
     "joined.jsonl": as_jsonl(ROWS, "\n\ufeff"),
+    "commas.jsonl": as_jsonl(ROWS, ",\n"),
+    "partly_pretty.jsonl": as_jsonl(ROWS[:2]) + as_jsonl(ROWS[2:], indent=2),
     "pretty.jsonl": as_jsonl(ROWS, indent=2),
     "lines.json": as_jsonl(ROWS).rstrip(),
     "array.JSON": json.dumps(ROWS, indent=1, ensure_ascii=False),
@@ -96,7 +100,7 @@ def test_every_layout_encoding_and_line_end_gives_the_same_rows(save, name):
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 7, 64])
 def test_json_is_read_across_any_buffer_boundary(save, monkeypatch, chunk):
-    monkeypatch.setattr(readers, "_CHUNK_CHARS", chunk)
+    monkeypatch.setattr(json_reader, "_CHUNK_CHARS", chunk)
     rng = random.Random(chunk)
     values = [-math.inf, True, None, -1.5e-7, [1, {"a": []}], '🙂\\"\n}', "x" * 40]
     rows = [{f"é{i}": rng.choice(values) for i in range(rng.randrange(4))} for _ in range(60)]
@@ -168,7 +172,8 @@ BAD = [
     ("p.jsonl", '{"a": ' + "[" * 32 + "]" * 32 + "}", "line 1: nested more than 32"),
     ("p.jsonl", '{"a": ' + "[" * 100_000, "line 1: nested more than 32"),
     ("p.jsonl", b'{"a": 1}\r\n' * 9000 + b'{"a": "caf\xe9"}', "line 9001: not UTF-8"),
-    ("p.jsonl", '{"a": 1}'.encode("utf-16-le"), "line 1: not UTF-8"),
+    ("p.jsonl", '{"a": 1}\n{"a": 2}'.encode("utf-16-le")[:-1], "line 2: not UTF-8"),
+    ("p.jsonl", b'{"a": 1}\n\0\0\0', "line 2: not UTF-8"),
     ("p.jsonl", pickle.dumps(ROWS), "a pickle"),
     ("p.jsonl", "", "empty"),
     ("p.json", '[{"a": 1},\n{"a": 2}', "line 2: the array has no closing"),
@@ -216,10 +221,16 @@ def peak_bytes(action):
 
 @pytest.mark.parametrize(
     ("name", "start", "filler"),
-    [("p.json", '[\n{"a": "', "x"), ("p.csv", "a\n", "x"), ("p.csv", 'a\n"', "x" * 9 + "\n")],
+    [
+        ("p.json", '[\n{"a": "', "x"),
+        ("p.jsonl", '{}\n{"a": "', "x"),
+        ("p.csv", "a\n", "x"),
+        ("p.csv", 'a\n"', "x" * 9 + "\n"),
+    ],
 )
 def test_an_endless_record_is_refused_without_reading_it(save, monkeypatch, name, start, filler):
-    monkeypatch.setattr(readers, "MAX_RECORD_CHARS", 1000)
+    for module in (text_files, csv_reader, json_reader):
+        monkeypatch.setattr(module, "MAX_RECORD_CHARS", 1000)
     path = save(name, start + filler * (4_000_000 // len(filler)))
 
     def refuse():
@@ -262,6 +273,26 @@ for table, row, reader in zip(opened, first, readers):
 assert not child or os.waitpid(child, 0)[1] == 0
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
+def test_converted_files_take_one_descriptor_and_leave_nothing_behind(save, tmp_path, monkeypatch):
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    shards = [[row | {"answer": str(number)} for row in ROWS] for number in range(30)]
+    paths = [save(f"{number}.csv.gz", gzip.compress(as_csv(rows).encode())) for number, rows in enumerate(shards)]
+    before = len(os.listdir("/proc/self/fd"))
+    opened = [open_table(path) for path in paths]
+    with pytest.raises(InputError, match="line 3"):
+        open_table(save("bad.csv", "a,b\n1,2\n3\n"))
+    opened += pickle.loads(pickle.dumps(opened))
+    assert [list(table) for table in opened] == shards * 2
+    assert len(os.listdir("/proc/self/fd")) <= before + 1
+    assert not os.listdir(tmp_path / "temporary")
+
+
+def test_plain_json_lines_are_not_copied(save, monkeypatch):
+    monkeypatch.setattr(tables, "_temporary_file", lambda: pytest.fail("The file was copied."))
+    assert_rows(save("p.jsonl", encode(LAYOUTS["blank_lines.ndjson"], "utf-8-sig", "\r\n")), ROWS)
 
 
 def test_a_file_that_changes_is_not_misread(save):
