@@ -10,12 +10,13 @@ import typing
 from pathlib import Path
 
 import megatron_rl
-from megatron_rl.config.schema import CacheOptions, Config, RLConfig
+from megatron_rl.config.schema import Config, RLConfig
+from megatron_rl.samplers.local import LocalOptions
 from megatron_rl.samplers.remote import ServerOptions
 
 NOTICE = "`python docs/generate.py` writes this page from the source."
 KINDS = {bool: "true or false", int: "integer", float: "number", str: "text", object: "see meaning"}
-SAMPLERS = {"rl.sampler.sharded.": CacheOptions, "rl.sampler.sglang.": ServerOptions}
+SAMPLERS = {"rl.sampler.sharded.": LocalOptions, "rl.sampler.sglang.": ServerOptions}
 GIVEN_TO_USERS = {"Chat", "Tokens"}  # Users never construct these.
 INTERNAL = {
     "Advantage": ["among_peers"],

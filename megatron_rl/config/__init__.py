@@ -1,1 +1,6 @@
-"""Config files and flags -> a typed, validated `Config`."""
+"""Turns config files, overrides and Megatron's flags into a typed, checked `Config`.
+
+`files` parses each layer, `megatron_arguments` gives Megatron's arguments one name each, and `load` merges the layers.
+`schema` lists the keys, `validate` and `unread` hold the rules, and `origins` lets an error name its file. This folder
+may use the options of every folder but cli, commands and training.
+"""

@@ -1,4 +1,4 @@
-"""Finding and parsing config files and overrides. Text stays text: nothing is interpolated."""
+"""Finds and parses config files and overrides. Text stays text: nothing is interpolated."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,6 @@ import yaml
 from omegaconf import OmegaConf
 
 from megatron_rl.base.errors import InputError, require, suggest
-from megatron_rl.config.flags import parse_flags
 from megatron_rl.config.megatron_arguments import Layer
 from megatron_rl.data.text_files import read_text
 
@@ -25,15 +24,17 @@ _DOLLAR = "\uf8f0"
 
 
 def shipped_names() -> list[str]:
+    """List the names of the RL configs that come with the package."""
     return sorted(path.stem for path in (SHIPPED / "rl").glob("*.yaml"))
 
 
 def is_shipped(file: Path) -> bool:
+    """Tell whether a config file comes with the package."""
     return file.resolve().is_relative_to(SHIPPED)
 
 
 def find_config(name: str, beside: Path = Path()) -> Path:
-    """A path from `beside`, or a shipped config by its name or its path under configs/."""
+    """Find a config by its path from `beside`, or a shipped one by its name or its path under configs/."""
     for path in (
         beside / Path(name).expanduser(),
         SHIPPED / name,
@@ -46,15 +47,19 @@ def find_config(name: str, beside: Path = Path()) -> Path:
 
 
 def read_layer(path: Path) -> Layer:
-    text = read_text(path, MAX_BYTES)
-    if path.suffix.lower() not in (".yaml", ".yml", ".json"):
-        return parse_flags(text, str(path))
-    layer = parse_yaml(text, str(path))
+    """Read the keys and values of one config file, without following its `extends`."""
+    require(
+        path.suffix.lower() in (".yaml", ".yml", ".json"),
+        f"{path}: a config is a .yaml, .yml or .json file, and a launch script is not read. Remove it from `extends`, "
+        "and let the script pass its flags after `--`: megatron-rl train rl.yaml -- $FLAGS",
+    )
+    layer = parse_yaml(read_text(path, MAX_BYTES), str(path))
     require(isinstance(layer, dict) and layer, f"{path}: expected lines of `key: value`, such as `lr: 1.0e-5`.")
     return layer
 
 
 def parse_override(text: str) -> tuple[list[str], object]:
+    """Split `a.b=value` into the path of its key and its parsed value."""
     key, equals, value = text.partition("=")
     require(
         equals and all(key.split(".")), f"command line: '{text}' is not key=value. Write it like rl.temperature=0.7."
@@ -66,6 +71,7 @@ def parse_override(text: str) -> tuple[list[str], object]:
 
 
 def parse_yaml(text: str, where: str) -> Any:
+    """Parse a YAML mapping. Return None for any other document. `where` names the text in errors."""
     require(_DOLLAR not in text, f"{where}: it holds the private-use character U+F8F0. Remove that.")
     text = text.replace("${", _DOLLAR + "{")
     try:
@@ -84,7 +90,7 @@ def parse_yaml(text: str, where: str) -> Any:
 
 
 def _is_mapping(text: str, where: str) -> bool:
-    """Also enforces the limits, on the stream of events, before anything is built."""
+    """Tell whether a document is a mapping, and enforce the limits on its size before anything is built."""
     opened: list[tuple[str | None, int]] = []
     sizes: dict[str | None, int] = {}
     count, first, previous = 0, None, ""
@@ -112,6 +118,7 @@ def _is_mapping(text: str, where: str) -> bool:
 
 
 def _restore(value: object) -> object:
+    """Put back the dollar signs that were hidden from OmegaConf."""
     if isinstance(value, dict):
         return {_restore(str(key)): _restore(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""A config and what it extends, with overrides -> a `Config`, and errors that name the file at fault."""
+"""Merges a config, the files that it extends and its overrides into a `Config`. Errors name the file at fault."""
 
 import copy
 import math
@@ -38,30 +38,32 @@ _EITHER = {"prompts": "samples", "samples": "prompts"}
 
 @dataclass(frozen=True)
 class ResumedSettings:
-    """What a run that has begun keeps, where today's shipped recipe or a default says otherwise."""
+    """The settings that a resumed run keeps, where today's shipped recipe or a default says otherwise."""
 
     file: str  # where the run recorded it
-    recipe: Layer  # It takes the place of all the shipped files that the config extends.
+    recipe: Layer  # replaces all the shipped files that the config extends
     defaults: Mapping[tuple[str, ...], object]  # by the path of each key
-    is_lenient: bool = True  # It began under a release that ignored settings which are refused now.
+    is_lenient: bool = True  # True if the run began under a release that ignored settings which are refused now.
 
 
 @dataclass(frozen=True)
 class LoadedConfig:
+    """A checked config, with the values that it was built from and the layer that set each of them."""
+
     config: Config
     values: Layer  # as given, once merged
-    unused: list[str]
+    unused: list[str]  # the keys that are set but have no effect
     origins: Origins
 
 
 Kept, Loaded = ResumedSettings, LoadedConfig
 
 
-def load_config(name: str, overrides: Sequence[str] = (), kept: ResumedSettings | None = None) -> LoadedConfig:
-    """Megatron's flags may follow a `--` among the overrides. Every key of the config's wins over them."""
+def load_config(name: str, overrides: Sequence[str] = (), resumed: ResumedSettings | None = None) -> LoadedConfig:
+    """Load and check a config. Megatron's flags may follow a `--` in `overrides`, and are the weakest layer."""
     path = find_config(name)
-    merged, origins = _merge_all(path, overrides, kept)
-    is_lenient = kept is not None and kept.is_lenient
+    merged, origins = _merge_all(path, overrides, resumed)
+    is_lenient = resumed is not None and resumed.is_lenient
     with origins.errors_name_their_file():
         _refuse_misplaced(merged)
         ignored = _drop_ignored(merged, origins, is_lenient=is_lenient)
@@ -99,21 +101,22 @@ def shipped_recipe(name: str, overrides: Sequence[str] = ()) -> tuple[str | None
 
 
 def split_overrides(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Those before `--`, and the flags after it."""
+    """Split command-line words into the overrides before `--` and the flags after it."""
     words = list(words)
     end = words.index("--") if "--" in words else len(words)
     return words[:end], words[end + 1 :]
 
 
-def _merge_all(path: Path, overrides: Sequence[str], kept: ResumedSettings | None) -> tuple[Layer, Origins]:
+def _merge_all(path: Path, overrides: Sequence[str], resumed: ResumedSettings | None) -> tuple[Layer, Origins]:
+    """Merge every layer. A resumed run's own recipe and defaults replace today's."""
     layers = _applicable_layers(path, overrides)
     shipped = [file for file, _ in layers if is_shipped(file)]
-    if kept and shipped:
-        layers = [(shipped[-1], kept.recipe), *((file, layer) for file, layer in layers if file not in shipped)]
+    if resumed and shipped:
+        layers = [(shipped[-1], resumed.recipe), *((file, layer) for file, layer in layers if file not in shipped)]
     merged, origins = _merge_layers(path, layers, overrides)
-    if kept:
-        for key_path, value in kept.defaults.items():
-            _set(merged, list(key_path), value, kept.file, origins)
+    if resumed:
+        for key_path, value in resumed.defaults.items():
+            _set(merged, list(key_path), value, resumed.file, origins)
     return merged, origins
 
 
@@ -121,7 +124,7 @@ def _applicable_layers(path: Path, overrides: Sequence[str]) -> list[tuple[Path,
     """Read the config's files, weakest first. Each one's `toy_task` follows it, unless the run has data of its own."""
     plain, with_toy_tasks = [], []
     for file, layer in _layers(path, []):
-        with _in(str(file)):
+        with _errors_from(str(file)):
             toy_task = convert(dict[str, object] | None, layer.pop("toy_task", None), "toy_task") or {}
             plain.append((file, _canonical_file(layer)))
             with_toy_tasks += [plain[-1], (file, _canonical_file(toy_task))]
@@ -132,6 +135,7 @@ def _applicable_layers(path: Path, overrides: Sequence[str]) -> list[tuple[Path,
 
 
 def _canonical_file(layer: Layer) -> Layer:
+    """Give a file's keys their canonical names, and make sure that it has an `rl` section."""
     layer = canonical(layer)
     layer["rl"] = convert(dict[str, object] | None, layer.get("rl"), "rl") or {}
     return layer
@@ -142,7 +146,7 @@ def _merge_layers(path: Path, layers: Sequence[tuple[Path, Layer]], words: Seque
     overrides, flags = split_overrides(words)
     merged: Layer = {"rl": {}}
     origins = Origins(str(path))
-    with _in(_FLAGS):
+    with _errors_from(_FLAGS):
         _apply(merged, canonical(read_flags(flags)), _FLAGS, origins)
     origins.pretraining_layers.add(_FLAGS)
     for file, layer in layers:
@@ -157,10 +161,11 @@ def _merge_layers(path: Path, layers: Sequence[tuple[Path, Layer]], words: Seque
 
 
 def _set(merged: Layer, keys: list[str], value: object, origin: str, origins: Origins) -> None:
+    """Set one dotted key. A key inside a choice such as `rl.losses` edits that choice, and keeps the rest."""
     if len(keys) > 2 and tuple(keys[:2]) in _CHOICES:
         keys, value = keys[:2], _edited(_current_choice(merged, keys[1]), keys[2:], value)
     layer = _edited(None, keys, value)
-    with _in(origin):
+    with _errors_from(origin):
         require(isinstance(layer.get("rl", {}), dict), "rl: expected keys and values, such as rl.temperature=0.7.")
         _apply(merged, canonical(layer), origin, origins)
 
@@ -203,7 +208,8 @@ def _refuse_endless_warmup(config: Config, origins: Origins) -> None:
 
 
 @contextmanager
-def _in(origin: str) -> Iterator[None]:
+def _errors_from(origin: str) -> Iterator[None]:
+    """Put `origin` before each problem that the block raises."""
     try:
         yield
     except InputError as error:
@@ -211,12 +217,12 @@ def _in(origin: str) -> Iterator[None]:
 
 
 def _layers(path: Path, chain: list[Path]) -> Iterator[tuple[Path, Layer]]:
-    """Each file after those that it extends."""
+    """Yield each file after the files that it extends. `chain` holds the files that led here."""
     layer, chain = read_layer(path), [*chain, path.resolve()]
-    with _in(str(path)):
+    with _errors_from(str(path)):
         names = convert(list[str] | None, layer.pop("extends", None), "extends") or []
         require(len(names) <= 1, "extends: name one file. It may extend another in turn.")
-        with _in("extends"):
+        with _errors_from("extends"):
             bases = [find_config(name, path.parent) for name in names]
             require(
                 not any(base.resolve() in chain for base in bases), "the files extend each other. Break the circle."
@@ -228,6 +234,7 @@ def _layers(path: Path, chain: list[Path]) -> Iterator[tuple[Path, Layer]]:
 
 
 def _apply(merged: Layer, layer: Layer, origin: str, origins: Origins) -> None:
+    """Merge a layer and record its origin. Setting rl.prompts clears rl.samples, and the other way round."""
     for given, other in _EITHER.items():
         if layer.get("rl", {}).get(given) is not None and merged["rl"].pop(other, None) is not None:
             origins.note(["rl", other], None, origin)
@@ -236,6 +243,7 @@ def _apply(merged: Layer, layer: Layer, origin: str, origins: Origins) -> None:
 
 
 def _merge(base: Layer, layer: Layer, path: tuple[str, ...]) -> None:
+    """Merge a layer into `base` in place. Sections are merged key by key, and choices are replaced whole."""
     for key, value in layer.items():
         if isinstance(value, dict) and isinstance(base.get(key), dict) and (*path, key) not in _CHOICES:
             _merge(base[key], value, (*path, key))
@@ -244,6 +252,7 @@ def _merge(base: Layer, layer: Layer, path: tuple[str, ...]) -> None:
 
 
 def _current_choice(merged: Layer, name: str) -> Layer:
+    """Return the present value of a choice under `rl` as a mapping, so that a dotted key can edit it."""
     default = {"losses": RLConfig.losses}.get(name)
     current = merged["rl"].get(name, merged.get(RL_KEY, {}).get(name, default))
     if name in DATA_KEYS:
@@ -256,11 +265,13 @@ def _current_choice(merged: Layer, name: str) -> Layer:
 
 
 def _edited(mapping: object, keys: list[str], value: object) -> Layer:
+    """Return a copy of nested mappings with the value at `keys` replaced."""
     mapping = mapping if isinstance(mapping, dict) else {}
     return mapping | {keys[0]: _edited(mapping.get(keys[0]), keys[1:], value) if keys[1:] else value}
 
 
 def _refuse_misplaced(merged: Layer) -> None:
+    """Refuse an RL key at the top level, and one of Megatron's arguments under `rl`."""
     top, under = ({field.name for field in fields(schema)} for schema in (Config, RLConfig))
     for key in merged.keys() & under - top - {"temperature", "top_p", "top_k"}:
         raise InputError(f"{key}: this belongs under `rl`. Write it as rl.{key}.")
@@ -269,10 +280,12 @@ def _refuse_misplaced(merged: Layer) -> None:
 
 
 def _save_of(values: Layer, path: Path) -> object:
+    """Return the run's folder: `save`, or else runs/ and the config's name."""
     return values.get("save") or f"runs/{path.stem}"
 
 
 def _fill_defaults(values: Layer, path: Path) -> None:
+    """Fill in the defaults that depend on other keys, and expand `true` and `false` for sections."""
     rl = values["rl"]
     values["save"] = _save_of(values, path)
     for section in ("self_distillation", "lora", "critic"):

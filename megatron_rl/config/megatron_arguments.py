@@ -1,4 +1,4 @@
-"""Megatron's arguments -> the keys that we support. `megatron_arguments.txt` says what becomes of each one."""
+"""Maps Megatron's arguments onto the supported keys. `megatron_arguments.txt` says what becomes of each one."""
 
 import difflib
 import re
@@ -16,22 +16,14 @@ RL_KEY = "rl_from_megatron"
 
 
 @dataclass(frozen=True)
-class Unresolved:
-    """A value in a launch script that only a shell could work out. It is an error only if the value is needed."""
-
-    file: str
-    line: int
-    text: str
-
-
-@dataclass(frozen=True)
 class UnknownFlag:
-    """One after `--` that Megatron doesn't have."""
+    """A flag after `--` that Megatron doesn't have."""
 
     text: str
 
 
 def _read_table() -> tuple[dict[str, dict[str, str]], set[str]]:
+    """Read `megatron_arguments.txt`, as (each section's names and values, the names of the switches)."""
     sections: dict[str, dict[str, str]] = {}
     switches = set()
     for entry in re.sub(r"#.*", "", Path(__file__).with_suffix(".txt").read_text()).split():
@@ -50,17 +42,17 @@ UNUSED, FIXED, _SPELLINGS = _TABLE["unused"], _TABLE["fixed"], _TABLE["spellings
 MODEL = _TABLE["model"]
 KNOWN = {*_TABLE["supported"], *MODEL, *UNUSED, *FIXED}
 _WORDS = {word for name in (*KNOWN, *_SPELLINGS) for word in name.split("_")}
-# With one of these, all else that is wrong is beside the point.
+# These ask for another kind of model, so they are reported before any other problem.
 _OTHER_MODELS = ("hybrid_layer_pattern", "hybrid_override_pattern", "is_hybrid_model", "use_legacy_models")
 
-# Lengths in samples, with the keys that say the same otherwise. The first of those is in steps.
+# Each length in samples, with the other keys for the same length. The first of those counts steps.
 IN_SAMPLES = {
     "train_samples": ("train_iters",),
     "lr_warmup_samples": ("lr_warmup_iters", "lr_warmup_fraction"),
     "lr_decay_samples": ("lr_decay_iters",),
     "lr_wsd_decay_samples": ("lr_wsd_decay_iters",),
 }
-# Refused arguments that belong to a setting of pretraining's. They go with it, where the RL config replaces it.
+# Unsupported arguments that belong to a pretraining setting. They are dropped where the RL config replaces it.
 REPLACED_BY = {
     "decoupled_lr": ("lr",),
     "decoupled_min_lr": ("lr",),
@@ -123,7 +115,7 @@ _RENAMED = {
 
 
 def lookup(spelling: str) -> tuple[str, bool]:
-    """The name that we know an argument by, and whether this spelling means the opposite of that switch."""
+    """Return an argument's canonical name, and whether this spelling means the opposite of that switch."""
     name = spelling.removeprefix("--").replace("-", "_")
     if name in _SPELLINGS:
         return _SPELLINGS[name].lstrip("~"), _SPELLINGS[name].startswith("~")
@@ -132,7 +124,7 @@ def lookup(spelling: str) -> tuple[str, bool]:
 
 
 def closest(name: str, others: Collection[str] = ()) -> str | None:
-    """A name of which this is a misspelling. One that differs by a word, or by a number, means something else."""
+    """Find the argument that `name` misspells. A name that differs by a word or a number is no misspelling."""
     negations = (f"{prefix}_{switch}" for switch in SWITCHES for prefix in ("no", "disable") if name.startswith(prefix))
     words = name.split("_")
 
@@ -149,7 +141,7 @@ def closest(name: str, others: Collection[str] = ()) -> str | None:
 
 
 def read_flags(words: Sequence[str]) -> Layer:
-    """Flags as a shell has passed them. The last of a name wins. An unknown one is kept, to be named with the rest."""
+    """Read flags as a shell has passed them. The last of a name wins, and an unknown one is reported later."""
     layer: Layer = {}
     starts = [index for index, word in enumerate(words) if word.startswith("--")]
     problems = [
@@ -179,7 +171,7 @@ def canonical(layer: Mapping[Any, Any]) -> Layer:
     spelt: dict[str, str] = {}
     for key, value in _flatten(layer):
         name, opposite = lookup(key)
-        if opposite and value is not None and not isinstance(value, Unresolved):
+        if opposite and value is not None:
             value = not convert(bool, value, key)
         if name == "activation_func" and value == "swiglu":
             name, value = "swiglu", True
@@ -189,10 +181,7 @@ def canonical(layer: Mapping[Any, Any]) -> Layer:
             raise InputError(f"{key}: '{spelt[name]}' is the same argument, and has another value. Keep one of them.")
         result[name], spelt[name] = value, key
     for shorthand, (name, meaning) in _SHORTHANDS.items():
-        value = result.pop(shorthand, None)
-        if isinstance(value, Unresolved):
-            result[name] = value
-        elif convert(bool | None, value, shorthand):
+        if convert(bool | None, result.pop(shorthand, None), shorthand):
             result[name] = meaning
     for name in ("moe_router_load_balancing_type", "moe_aux_loss_coeff"):  # Megatron takes a list of them.
         if isinstance(result.get(name), list) and len(result[name]) == 1:
@@ -212,13 +201,18 @@ def canonical(layer: Mapping[Any, Any]) -> Layer:
 def translate(
     merged: Layer, supported: Collection[str], problems: list[str], speed: Container[str] = ()
 ) -> tuple[Layer, list[str]]:
-    """Split the merged top level into the supported keys and the names of unused arguments. All else is a problem."""
+    """Split the merged top level into the supported keys and the names of unused arguments.
+
+    What is wrong with any other argument is appended to `problems`. The unused arguments in `speed` also go to
+    `transformer_config`.
+    """
     given = dict(merged)
     if given.get("padded_vocab_size") and not (given.get("vocab_size") or given.get("hf_model")):
         given["vocab_size"] = given.pop("padded_vocab_size")
     kept: Layer = {}
-    further: Layer = {}
+    for_transformer: Layer = {}
     unused = []
+    # The decisive problems come first: another kind of model, and then unknown and unsupported arguments.
     for key in sorted(given, key=lambda key: (key not in _OTHER_MODELS, key in KNOWN and key not in FIXED)):
         value = given[key]
         with noted_in(problems):
@@ -227,32 +221,30 @@ def translate(
             elif isinstance(value, UnknownFlag):
                 raise InputError(_unknown_flag(value, given))
             elif key in supported or key in IN_SAMPLES:
-                _require_resolved(key, value)
                 kept[key] = value
             elif key in _RL:
-                if not _has(given.get("rl"), _RL[key][1]):
-                    _require_resolved(key, value)
+                continue  # RL_KEY holds it.
             elif key in MODEL:
-                _require_resolved(key, value)
-                further |= _of_the_model(key, value, given)
+                for_transformer |= _of_the_model(key, value, given)
             elif key in FIXED:
-                _require_resolved(key, value)
                 _require_neutral(key, value, given)
             elif key in UNUSED:
                 if value is not None:
                     _require_no_effect(key, value, given)
                     unused.append(key)
-                    further |= {key: value} if key in speed and not isinstance(value, Unresolved) else {}
+                    if key in speed:
+                        for_transformer[key] = value
             else:
                 match = closest(key, supported)
                 remedy = f"Did you mean '{match}'?" if match else "Check its spelling. RL options belong under `rl`."
                 raise InputError(f"{key}: unknown argument. {remedy}")
-    if further and isinstance(kept.get("transformer_config", {}), dict):
-        kept["transformer_config"] = further | kept.get("transformer_config", {})
+    if for_transformer and isinstance(kept.get("transformer_config", {}), dict):
+        kept["transformer_config"] = for_transformer | kept.get("transformer_config", {})
     return kept, sorted(unused)
 
 
 def _unknown_flag(flag: UnknownFlag, given: Layer) -> str:
+    """Word the error for an unknown flag, with the override that would ignore all unknown flags."""
     match = closest(lookup(flag.text)[0])
     guess = f" Did you mean --{match.replace('_', '-')}?" if match else ""
     names = ",".join(value.text[2:] for value in given.values() if isinstance(value, UnknownFlag))
@@ -260,14 +252,17 @@ def _unknown_flag(flag: UnknownFlag, given: Layer) -> str:
 
 
 def _is_neutral(key: str, value: object, table: Mapping[str, str]) -> bool:
+    """Tell whether an argument has a value with which it changes nothing."""
     return value in (None, []) or any(_same(value, text) for text in _neutral(key, table))
 
 
 def _neutral(key: str, table: Mapping[str, str]) -> list[str]:
+    """List the values, as text, with which an argument changes nothing."""
     return (table[key] or ("false" if key in SWITCHES else "null")).split("|")
 
 
 def _of_the_model(key: str, value: object, given: Layer) -> dict[str, object]:
+    """Return what an argument of the model adds to `transformer_config`, which is nothing if it is neutral."""
     if key == "yarn_correction_range_round_to_int":  # Unlike other switches, it is on by default.
         return {key: value}
     if _is_neutral(key, value, MODEL):
@@ -282,6 +277,7 @@ def _of_the_model(key: str, value: object, given: Layer) -> dict[str, object]:
 
 
 def _flatten(layer: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield a layer's keys and values, with the sections of Megatron's YAML layout lifted to the top."""
     for key, value in layer.items():
         if key in _SECTIONS:
             require(isinstance(value, Mapping | None), f"{key}: expected keys and values, got {brief(value)}.")
@@ -291,9 +287,10 @@ def _flatten(layer: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _rl_options(arguments: Layer) -> Layer:
+    """Translate Megatron's GRPO arguments into keys under `rl`."""
     rl: Layer = {}
     for key, (kind, path) in _RL.items():
-        if arguments.get(key) is None or isinstance(arguments[key], Unresolved):
+        if arguments.get(key) is None:
             continue
         value = convert(kind, arguments[key], key)
         require(value >= 0, f"{key}: must be at least 0, got {value}.")
@@ -314,19 +311,6 @@ def _rl_options(arguments: Layer) -> Layer:
     return rl
 
 
-def _has(options: Any, path: str) -> bool:
-    name, _, rest = path.partition(".")
-    return isinstance(options, Mapping) and name in options and (not rest or _has(options[name], rest))
-
-
-def _require_resolved(key: str, value: object) -> None:
-    if isinstance(value, Unresolved):
-        raise InputError(
-            f"{key}: only a shell could work out `{value.text}` ({value.file}, line {value.line}), and the script is "
-            f"never run. Set {key} in the config that extends it; or let the script pass its flags after `--`."
-        )
-
-
 def _require_no_effect(key: str, value: object, given: Layer) -> None:
     """Refuse an argument that is unused beside most others, where it would change this model."""
     if given.get("hf_model"):
@@ -342,6 +326,7 @@ def _require_no_effect(key: str, value: object, given: Layer) -> None:
 
 
 def _require_neutral(key: str, value: object, given: Layer) -> None:
+    """Refuse an unsupported argument unless its value changes nothing."""
     is_weight_decay = key in ("start_weight_decay", "end_weight_decay") and _same(value, str(given.get("weight_decay")))
     if is_weight_decay or _is_neutral(key, value, FIXED):
         return
@@ -365,6 +350,7 @@ def _require_neutral(key: str, value: object, given: Layer) -> None:
 
 
 def _same(value: Any, text: str) -> bool:
+    """Tell whether a value is the boolean, number or text that `text` spells."""
     if isinstance(value, bool):
         return str(value).lower() == text
     try:

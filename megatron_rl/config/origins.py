@@ -1,4 +1,4 @@
-"""Which layer of a config set each key, for error messages and to tell inherited keys from chosen ones."""
+"""Tracks which layer of a config set each key, for error messages and to tell inherited keys from chosen ones."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +23,7 @@ class Origins:
         self.pretraining_layers: set[str] = set()  # the flags, and the files that were written before any RL key
 
     def note(self, path: Sequence[str], value: object, origin: str) -> None:
+        """Record that the layer `origin` set the key at `path`, and every key inside its value."""
         if origin not in self._layers:
             self._layers.append(origin)
         self._files[".".join(path)] = origin
@@ -30,11 +31,13 @@ class Origins:
             self.note([*path, str(key)], item, origin)
 
     def of(self, key: str) -> str | None:
+        """Name the layer that last set a dotted key, or else the nearest section above that key."""
         while key and key not in self._files:
             key = key.rpartition(".")[0]
         return self._files.get(key) if key not in ("", "rl") else None
 
     def is_from_pretraining(self, key: str) -> bool:
+        """Tell whether a key was set by the flags, or by an extended file without RL keys."""
         return self.of(key) in self.pretraining_layers
 
     def is_inherited(self, key: str) -> bool:
@@ -50,7 +53,7 @@ class Origins:
 
     @contextmanager
     def errors_name_their_file(self) -> Iterator[None]:
-        """Put the file before a message that starts with a key."""
+        """Put the name of the responsible file before each error of the block that starts with a key."""
         problems = []
         try:
             yield
@@ -61,6 +64,7 @@ class Origins:
         raise_all(problems)
 
     def _located(self, message: str) -> str:
+        """Put the layer that set a message's key before the message."""
         key = message.partition(":")[0]
         if key.partition(".")[0] in _ENGINES_OWN and key.replace(".", "").isidentifier():
             key, message = f"rl.{key}", f"rl.{message}"

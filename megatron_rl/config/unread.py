@@ -1,4 +1,4 @@
-"""Keys that only some runs read. Set in a run that would not read it, a key is a mistake."""
+"""Finds the keys that a run would not read. Setting such a key is a mistake."""
 
 from dataclasses import MISSING, fields
 from typing import NamedTuple
@@ -17,7 +17,7 @@ _SAMPLING_KEYS = (
 
 
 class Unread(NamedTuple):
-    """Says when a key would be read, and which keys decide that."""
+    """The condition under which an unread key would be read, and the keys that decide that."""
 
     condition: str
     decided_by: tuple[str, ...]

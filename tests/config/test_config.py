@@ -58,18 +58,16 @@ def test_free_text_on_the_command_line_stays_text(text):
     assert load_config("tiny", [f"rl.system_prompt={text}"]).config.rl.system_prompt == text
 
 
-def test_a_launch_script_is_extended_with_its_grpo_arguments(tmp_path):
+def test_flags_bring_their_grpo_arguments(tmp_path):
     flags = "--num-layers 2 --hidden-size 32 --num-attention-heads 4 --swiglu --disable-bias-linear"
     flags += " --lr 1e-4 --train-iters 9"
     flags += " --normalization RMSNorm --position-embedding-type rope --vocab-size 8 --tokenizer-type NullTokenizer"
-    flags += " --grpo-group-size 4 --grpo-prompts-per-step 3 --grpo-kl-beta 0.1 --data-path $(touch ran)"
-    (tmp_path / "pretrain.sh").write_text(f"#!/bin/bash\ntorchrun --nproc_per_node 8 pretrain_gpt.py \\\n {flags}\n")
-    (tmp_path / "rl.yaml").write_text(
-        "extends: pretrain.sh\nrl: {prompts: 'generated:successors', rewards: last_number}\n"
-    )
-    job = Job(str(tmp_path / "rl.yaml"))
-    assert (job.config.global_batch_size, job.rl.group_size, job.rl.objective.losses["kl"].weight) == (12, 4, 0.1)
-    assert job.loaded.unused == ["data_path"]
+    flags += " --grpo-group-size 4 --grpo-prompts-per-step 3 --grpo-kl-beta 0.1 --data-path corpus"
+    (tmp_path / "rl.yaml").write_text("rl: {prompts: 'generated:successors', rewards: last_number}\n")
+    loaded = load_config(str(tmp_path / "rl.yaml"), ["--", *flags.split()])
+    config, rl = loaded.config, loaded.config.rl
+    assert (config.global_batch_size, rl.group_size, rl.objective.losses["kl"].weight) == (12, 4, 0.1)
+    assert loaded.unused == ["data_path"]
 
 
 @pytest.mark.parametrize(

@@ -214,7 +214,7 @@ def test_what_belongs_to_pretrainings_data_is_refused_in_the_rl_config(key):
 
 OWN_ATTENTION = """
     from megatron_rl import local_layer_spec
-    from megatron_rl.models.layers import Attention
+    from megatron_rl.attention.packed import Attention
 
     class Mine(Attention):
         pass

@@ -9,8 +9,17 @@ from support import ROOT
 
 from megatron_rl.base.errors import InputError, raise_all
 from megatron_rl.base.options import build
-from megatron_rl.config.flags import Unresolved, parse_flags
-from megatron_rl.config.megatron_arguments import FIXED, KNOWN, MODEL, SWITCHES, UNUSED, canonical, lookup, translate
+from megatron_rl.config.megatron_arguments import (
+    FIXED,
+    KNOWN,
+    MODEL,
+    SWITCHES,
+    UNUSED,
+    canonical,
+    lookup,
+    read_flags,
+    translate,
+)
 from megatron_rl.models import extra_arguments
 from megatron_rl.models.arguments import ArchitectureArguments, Arguments
 
@@ -24,144 +33,40 @@ RUN_KEYS = {
 SUPPORTED = FIELDS | RUN_KEYS | {"rl", "extends"}
 PRETRAIN = sorted((ROOT / "configs" / "pretrain").glob("*.yaml"))
 
-SCRIPT = r"""#!/bin/bash
-#SBATCH --nodes=2 --time=04:00:00
-set -euo pipefail
-export TP=${TP:-2}  # don't go above 8
-RUN="$(date +"%F")"
-SIZE=8b
-mkdir --parents "$1"
-cat <<EOF
-it's about to start with --nonsense
-EOF
-if [[ "$SIZE" == 8b ]]; then
-    LAYERS=36; HEADS=32
-elif [ "$SIZE" = 4b ]; then LAYERS=24; HEADS=32
-else
-    echo "Pass --size, it's needed" >&2
-    exit 1
-fi
-LAUNCH=(--nproc_per_node 8 --rdzv-endpoint "$HOST:29500")
-MODEL=(
-    --num-layers $LAYERS
-    --num-attention-heads ${HEADS}  # per layer
-    # --hidden-size 1
-    --disable-bias-linear --swiglu
-    "--norm-epsilon 1e-6"
-)
-NEVER_USED=(--seed 7)
-TRAINING=" \
-    --lr=3e-4 \
-    --tensor-model-parallel-size ${TP}
-    --split '99,1,0' --wandb-exp-name qwen-${SIZE}"
-TRAINING="$TRAINING --bf16"
-MODEL+=(--profile-ranks 0 1 --rl-default-top-k -1)
-python tools/preprocess_data.py --input a.json --output-prefix a --tokenizer-type GPT2BPETokenizer
-cd /somewhere && srun --ntasks 2 torchrun "${LAUNCH[@]}" pretrain_gpt.py "${MODEL[@]}" $TRAINING \
-    --data-path $DATA --save "$1/$RUN" --train-iters 5 "$@" 2>&1 | tee --append log.txt
-"""
-
 
 def load(*layers):
     merged = {}
     for layer in layers:
-        merged |= canonical(parse_flags(layer, "run.sh") if isinstance(layer, str) else layer)
+        merged |= canonical(read_flags(layer.split()) if isinstance(layer, str) else layer)
     problems = []
     result = translate(merged, SUPPORTED, problems)
     raise_all(problems)
     return result
 
 
-def test_a_launch_script():
-    assert parse_flags(SCRIPT, "run.sh") == {
-        "num_layers": Unresolved("run.sh", 20, "--num-layers $LAYERS"),
-        "num_attention_heads": "32",
+def test_flags_become_keys():
+    flags = "--lr 1 --lr=3e-4 --disable-bias-linear --swiglu --profile-ranks 0 1 --rl-default-top-k -1"
+    assert read_flags(flags.split()) == {
+        "lr": "3e-4",
         "add_bias_linear": False,
         "swiglu": True,
-        "norm_epsilon": "1e-6",
         "profile_ranks": ["0", "1"],
         "rl_default_top_k": "-1",
-        "lr": "3e-4",
-        "tensor_model_parallel_size": "2",
-        "split": "99,1,0",
-        "wandb_exp_name": "qwen-8b",
-        "bf16": True,
-        "data_path": Unresolved("run.sh", 35, "--data-path $DATA"),
-        "save": Unresolved("run.sh", 35, '--save $1/$(date +"%F")'),
-        "train_iters": "5",
     }
 
 
-def test_an_unresolved_value_matters_only_where_it_is_needed():
-    with pytest.raises(InputError, match=r"num_layers: .*\$LAYERS.*run.sh, line 20.*Set num_layers"):
-        load(SCRIPT)
-    kept, unused = load(SCRIPT, {"num_layers": 36, "save": "out"})
-    assert (kept["num_layers"], unused) == (36, ["data_path", "split"])
-
-
 @pytest.mark.parametrize(
-    ("script", "lr"),
+    ("flags", "message"),
     [
-        ("--lr 1\r\n--lr 2\r\n", "2"),
-        ("ARGS=(--lr 1)", "1"),
-        ("""A="--moe-layer-freq '([1]*4)' --no-rope-freq ([1]*4) --lr 1" """, "1"),
-        ('B=1; A="--lr "$B" --bf16"', "1"),
-        ('sh -c "cd x && python train.py --lr 1 2>&1 | tee --append log"', "1"),
-        ('A="--lr 1"\nif x; then B="--bf16"; fi\nC="torchrun train.py\n $A $B"\necho $C\neval $C', "1"),
-        ("A=1\ncd x && B=2 python train.py --lr $A", "1"),
-        ("--seed 1 \\ # why\n --lr 1 \\", "1"),
-        ("A=1; A+=0\n--lr $A", "10"),
-        ("A=1\n--lr ${A:-2}", "1"),
-        ('A=${B:-"${C:-3}"}\n--lr "$A"', "3"),
-        ("A=1\nB=$A\nA=2\n--lr $B", "1"),
-        ('A="--lr 1"\nC="python pretrain_gpt.py $A"\nsrun -l --output=x sh -c "${C}"', "1"),
-        ('A="--lr 1"; B="--seed 1"\nC="$A $B"\neval python "$SCRIPT" $C', "1"),
-        ("main() {\n torchrun --nnodes 2 -m trainer --lr 1\n}\nmain", "1"),
-        ("if x; then A=(--lr 1 --bf16); else A=(--lr 1); fi\npython train.py ${A[@]}", "1"),
-        ("case $1 in\n a) A=1;;\n b|c) A=1 ;;\n *) exit 1;;\nesac\n--lr $A", "1"),
-        ("case $1 in\n a) A=1;;\n *) A=2;;\nesac\n--lr $A", None),
-        ('A="--lr 1"\nif x; then A="$A --lr 2"; fi\npython train.py $A', None),
-        ("A=(--seed 1)\nif x; then A+=(--lr 1); fi", None),
-        ("A=1\n[ -n $B ] && A=2\n--lr $A", None),
-        ("for A in 1 2; do python train.py --lr $A; done", None),
-        ("A=1\nfor A in 2 3; do python train.py --lr $A; done", None),
-        ("for SEED in 1 2; do python train.py --lr 1 --seed $SEED; done", "1"),
-        ("if [ -f data ]; then python train.py --lr 1; fi", "1"),
-        ("--lr ${1:-2}", None),
-        ("--lr $((1 + 2))", None),
-        ("--lr=`cat lr`", None),
-        ("--lr $HOME", None),
+        ("--lr 1 --num-layer 2", "--num-layer .* Did you mean --num-layers"),
+        ("--disable-bias-liner", "Did you mean --disable-bias-linear"),
+        ("--lr --bf16", "--lr needs a value"),
+        ("--bf16 false", "--bf16 is a switch"),
     ],
 )
-def test_values(script, lr):
-    value = parse_flags(script, "run.sh")["lr"]
-    assert value == lr if lr else isinstance(value, Unresolved)
-
-
-def test_the_script_is_never_run(tmp_path):
-    parse_flags(f"touch {tmp_path}/a\n--lr $(touch {tmp_path}/b)", "run.sh")
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    ("script", "message"),
-    [
-        ('A="\n--lr 1\n--num-layer 2"', "run.sh, line 3: --num-layer .* Did you mean --num-layers"),
-        ("python pretrain_gpt.py --disable-bias-liner", "Did you mean --disable-bias-linear"),
-        ("--lr --bf16", "line 1: --lr needs a value"),
-        ("--bf16 false", "line 1: --bf16 is a switch"),
-        ('\nA="--lr 1', 'line 2: " is never closed'),
-        ("A=(--lr 1", r"line 1: \( is never closed"),
-        ("if x; then\n--lr 1", "never closed"),
-        ("echo hello", "found no Megatron flags"),
-        ("A=x\n" + "A=$A$A\n" * 40, "too long"),
-        ("A=" + "$(" * 5000, "nested too deeply"),
-    ],
-    ids=range(10),
-)
-def test_mistakes_in_scripts(script, message):
+def test_mistakes_in_flags(flags, message):
     with pytest.raises(InputError, match=message):
-        parse_flags(script, "run.sh")
+        load(flags)
 
 
 def test_spellings():
@@ -191,11 +96,11 @@ def test_spellings():
 
 
 def test_grpo_arguments():
-    script = """--grpo-group-size 8 --grpo-prompts-per-step 4 --grpo-iterations 2 --rl-default-temperature 0.7
+    flags = """--grpo-group-size 8 --grpo-prompts-per-step 4 --grpo-iterations 2 --rl-default-temperature 0.7
         --grpo-clamp-eps-lower 0.2 --grpo-clamp-eps-upper 0.28 --grpo-kl-beta 0.01 --grpo-entropy-term-weight 0
         --grpo-filter-groups-with-same-reward"""
     ppo = {"clip_low_threshold": 0.8, "clip_high_threshold": 1.28}
-    assert load(script)[0]["rl_from_megatron"] == {
+    assert load(flags)[0]["rl_from_megatron"] == {
         "group_size": 8,
         "prompts_per_rollout": 4,
         "epochs_per_rollout": 2,
@@ -203,10 +108,7 @@ def test_grpo_arguments():
         "refill_tries": 8,
         "losses": {"ppo": ppo, "kl": {"weight": 0.01}},
     }
-    assert load(script, {"grpo_kl_beta": 0})[0]["rl_from_megatron"]["losses"] == {"ppo": ppo}
-    with pytest.raises(InputError, match="^grpo_group_size: only a shell"):
-        load("--grpo-group-size $1")
-    assert load("--grpo-group-size $1", {"rl": {"group_size": 4}}) == ({"rl": {"group_size": 4}}, [])
+    assert load(flags, {"grpo_kl_beta": 0})[0]["rl_from_megatron"]["losses"] == {"ppo": ppo}
 
 
 @pytest.mark.parametrize(
@@ -231,9 +133,9 @@ def test_refusals(layer, message):
 
 
 def test_values_that_we_behave_as_pass():
-    script = """--attention-dropout 0.0 --rotary-percent 1 --moe-router-score-function softmax --moe-layer-freq 1
+    flags = """--attention-dropout 0.0 --rotary-percent 1 --moe-router-score-function softmax --moe-layer-freq 1
         --weight-decay 0.1 --start-weight-decay 0.10 --fp8-format hybrid --eval-iters 9 --grad-reduce-in-bf16"""
-    assert load(script, {"fp8": None}) == ({"weight_decay": "0.1"}, ["eval_iters", "grad_reduce_in_bf16"])
+    assert load(flags, {"fp8": None}) == ({"weight_decay": "0.1"}, ["eval_iters", "grad_reduce_in_bf16"])
 
 
 def test_padded_vocab_size_stands_in_only_when_nothing_else_says():
@@ -256,7 +158,7 @@ def test_shipped_configs_have_their_models_size(name, millions):
 
 
 def test_reading_needs_neither_megatron_nor_transformers():
-    code = "import sys, megatron_rl.config.flags; assert not {'megatron', 'transformers'} & set(sys.modules)"
+    code = "import sys, megatron_rl.config.files; assert not {'megatron', 'transformers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 
@@ -279,7 +181,7 @@ def test_every_flag_of_megatrons_has_its_meaning(parser):
             if action.dest == "ckpt_fully_parallel_save_deprecated":  # Its flag is spelt like another argument.
                 continue
             expected = getattr(parser.parse_args([flag]), action.dest) if action.nargs == 0 else "1"
-            assert parse_flags(flag if action.nargs == 0 else f"{flag} 1", "run.sh") == {name: expected}
+            assert read_flags([flag] if action.nargs == 0 else [flag, "1"]) == {name: expected}
 
 
 def test_megatrons_defaults_are_ours(parser):

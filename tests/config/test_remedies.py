@@ -1,34 +1,17 @@
-"""What a launch script hides is named, and no remedy leads to another model."""
-
-import warnings
+"""A refused config names its remedy, and no remedy leads to another model."""
 
 import pytest
 
 from megatron_rl import InputError
-from megatron_rl.base.errors import SetupWarning
-from megatron_rl.config.flags import parse_flags
+from megatron_rl.config.load import load_config
 from megatron_rl.training.job import Job
 
 
-@pytest.mark.parametrize(
-    ("script", "skipped"),
-    [
-        ("source ./parallel.sh\ntorchrun pretrain_gpt.py --num-layers 2", "line 1: skipped 'source ./parallel.sh'"),
-        ('cd x\n[ -f a ] && . "$HERE/a"\ntorchrun pretrain_gpt.py --num-layers 2', "line 2: skipped '. "),
-        ('torchrun pretrain_gpt.py \\\n "${PARALLEL[@]}" --num-layers 2', r"line 2: skipped '\$.PARALLEL"),
-        ("torchrun pretrain_gpt.py --num-layers 2 $(cat flags.txt)", r"line 1: skipped '\$.cat flags.txt"),
-        ("torchrun pretrain_gpt.py --num-layers 2 --swiglu $PRECISION", r"line 1: skipped '\$PRECISION"),
-    ],
-)
-def test_a_line_that_may_bring_flags_is_named(script, skipped):
-    with pytest.warns(SetupWarning, match=f"run.sh, {skipped}.*after `--`"):
-        assert parse_flags(script, "run.sh")["num_layers"] == "2"
-
-
-def test_a_script_that_hides_no_flags_gets_no_warning():
-    with warnings.catch_warnings(action="error"):
-        script = 'source .venv/bin/activate\ntorchrun --nnodes $N pretrain_gpt.py --num-layers 2 --save $1 "$@"'
-        assert parse_flags(script, "run.sh")["num_layers"] == "2"
+def test_extending_a_launch_script_is_refused_with_the_remedy(tmp_path):
+    (tmp_path / "pretrain.sh").write_text("torchrun pretrain_gpt.py --num-layers 2\n")
+    (tmp_path / "rl.yaml").write_text("extends: pretrain.sh\nlr: 1\n")
+    with pytest.raises(InputError, match="pretrain.sh: .*Remove it from `extends`.*after `--`"):
+        load_config(str(tmp_path / "rl.yaml"))
 
 
 def test_the_remedy_for_the_other_rope_factor_keeps_its_value():
