@@ -18,7 +18,7 @@ from megatron_rl.config.files import parse_yaml
 from megatron_rl.config.load import load_config
 from megatron_rl.objectives.advantages import ADVANTAGES
 from megatron_rl.objectives.loss import LOSSES
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 from megatron_rl.training.run_folder import read_lines
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -84,10 +84,10 @@ def test_page(page, tmp_path, monkeypatch, small_model):
                 code if "extends" in parse_yaml(code, "") else f"extends: quickstart\n{code}"
             )
             assert load_config("block.yaml").config.train_iters
-            assert not name or "extends" not in code or Job(name).data
+            assert not name or "extends" not in code or prepare_run(name).data.read_all()
         for command in re.findall(r"^megatron-rl (.+)", code, re.MULTILINE) if kind == "bash" else []:
             arguments = cli._parse(shlex.split(command, comments=True))
-            assert arguments.command == "export" or Job(arguments.config, arguments.overrides).architecture
+            assert arguments.command == "export" or prepare_run(arguments.config, arguments.overrides).plan.spec
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         path = page.parent / (target or page.name)
         assert path.exists(), target

@@ -56,9 +56,6 @@ class LoadedConfig:
     origins: Origins
 
 
-Kept, Loaded = ResumedSettings, LoadedConfig
-
-
 def load_config(name: str, overrides: Sequence[str] = (), resumed: ResumedSettings | None = None) -> LoadedConfig:
     """Load and check a config. Megatron's flags may follow a `--` in `overrides`, and are the weakest layer."""
     path = find_config(name)

@@ -53,9 +53,6 @@ class ParsedRow(Generic[T]):
     notes: set[Note] = field(default_factory=set)
 
 
-Read = ParsedRow
-
-
 class Format(Protocol[T]):
     """Turns many rows into items at once. An `InputError` names the row at fault."""
 

@@ -112,10 +112,6 @@ class Index:
     files: Files
     stats: RowStats
 
-    @property
-    def findings(self) -> RowStats:
-        return self.stats
-
 
 def make_index(
     sources: Sources, rows_as: Format[T], inspect: Callable[[T], float | None], *, limit: int, overlong: str

@@ -26,10 +26,6 @@ from megatron_rl.base.errors import InputError, brief, require
 from megatron_rl.data.csv_reader import CsvReader
 from megatron_rl.data.json_reader import MAX_DEPTH, PADDING, TOO_DEEP, JsonReader, index_json_lines
 from megatron_rl.data.text_files import as_text, first_repeated, open_bytes
-from megatron_rl.text.cells import column, normalize_name
-
-__all__ = ["column", "key"]
-key = normalize_name
 
 Cells = dict[str, object]
 

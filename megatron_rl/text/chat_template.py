@@ -114,10 +114,6 @@ class ChatTemplate:
         call_end = end if end in last_call or not last_call else last_call[-1]
         return TurnEndTokens(end, call_end, end if common else _first(between))
 
-    @property
-    def endings(self) -> TurnEndTokens:
-        return self.turn_end
-
     @cached_property
     def stop_ids(self) -> list[int]:
         """The ids at which sampling stops: the ends of a reply and of a tool call, where each is one token."""

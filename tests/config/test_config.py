@@ -9,7 +9,7 @@ import torch
 from megatron_rl import InputError
 from megatron_rl.config.load import load_config
 from megatron_rl.models import parallelism
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import check_machine, prepare_run
 
 CLEAN = """extends: tiny
 lr: 1e-4
@@ -111,15 +111,15 @@ def test_flags_bring_their_grpo_arguments(tmp_path):
 def test_mistakes_name_the_file_and_the_key(tmp_path, text, message):
     (tmp_path / "bad.yaml").write_text(f"extends: tiny\n{text}\n")
     with pytest.raises(InputError, match=f"bad.yaml.*({message})"):
-        Job(str(tmp_path / "bad.yaml"))
+        prepare_run(str(tmp_path / "bad.yaml"))
 
 
 @pytest.mark.skipif(importlib.util.find_spec("transformer_engine") is not None, reason="it is installed")
 @pytest.mark.parametrize(("cp", "remedy"), [(1, "pip install .*transformer-engine"), (2, "Set bf16, or use local")])
 def test_transformer_engine_where_it_cannot_run_gets_a_remedy(cp, remedy):
-    job = Job("tiny", ["transformer_impl=transformer_engine", f"context_parallel_size={cp}"])
+    prepared = prepare_run("tiny", ["transformer_impl=transformer_engine", f"context_parallel_size={cp}"])
     with pytest.raises(InputError, match=remedy):
-        job.check_machine()
+        check_machine(prepared.config, prepared.plan)
 
 
 @pytest.mark.parametrize(
@@ -127,15 +127,17 @@ def test_transformer_engine_where_it_cannot_run_gets_a_remedy(cp, remedy):
 )
 def test_transformer_engine_packs_only_where_it_has_a_fused_kernel(monkeypatch, capability, others, fused):
     explicit = ["bf16=true", "transformer_impl=transformer_engine"]
-    default, packed, padded = (Job("tiny", keys) for keys in (explicit[:1], explicit, [*explicit, "rl.packing=false"]))
+    default, packed, padded = (
+        prepare_run("tiny", keys) for keys in (explicit[:1], explicit, [*explicit, "rl.packing=false"])
+    )
     monkeypatch.setattr(importlib.util, "find_spec", dict.fromkeys(["transformer_engine", *others], True).get)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
     assert parallelism.uses_transformer_engine(default.config) == fused
-    default.check_machine()
-    padded.check_machine()
+    check_machine(default.config, default.plan)
+    check_machine(padded.config, padded.plan)
     with contextlib.nullcontext() if fused else pytest.raises(InputError, match="needs flash-attn"):
-        packed.check_machine()
+        check_machine(packed.config, packed.plan)
 
 
 def test_extends_has_an_end(tmp_path):

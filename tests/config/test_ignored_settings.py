@@ -16,7 +16,8 @@ from megatron_rl.config import schema
 from megatron_rl.config.load import load_config
 from megatron_rl.config.schema import RLConfig
 from megatron_rl.config.unread import unread_keys
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
+from megatron_rl.training.setup import choose_sampler
 
 OFFLINE = ["rl.samples=generated:successors", "rl.losses=cross_entropy"]
 ALGORITHMS = ["grpo", "dapo", "gspo", "cispo", "dppo", "topr", "ppo_critic", "distill", "self_distill"]
@@ -50,7 +51,9 @@ def test_a_recipe_brings_no_toy_setting_to_other_data(recipe, in_file):
 
 
 def test_the_plan_shows_what_a_config_inherits():
-    plan = check.plan(Job("tiny", ["rl.system_prompt=1 2", "lr_decay_style=cosine", "lr_warmup_iters=3"]), 4)
+    plan = check.plan_lines(
+        prepare_run("tiny", ["rl.system_prompt=1 2", "lr_decay_style=cosine", "lr_warmup_iters=3"]), 4
+    )
     assert plan["system prompt"] == "'1 2'" and plan["rewards"] == "last_number"
     assert plan["lengths"] == "up to 16 tokens a sample, of which up to 2 are new"
     assert plan["learning rate"] == "0.005, warm-up over 3 steps, then cosine decay to 0 at step 30"
@@ -150,13 +153,15 @@ def test_seq_length_must_fit_the_models_context(models):
     config |= {"max_position_embeddings": 64, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match="seq_length: 192 is beyond the model's context of 64"):
-        Job("base", ["hf_model=model", "seq_length=192"])
+        prepare_run("base", ["hf_model=model", "seq_length=192"])
     with pytest.raises(InputError, match="seq_length: 16 is beyond the model's context of 8"):
-        Job("tiny", ["max_position_embeddings=8"])
-    assert Job("base", ["hf_model=model", "seq_length=192", "max_position_embeddings=192"]).seq_length == 192
+        prepare_run("tiny", ["max_position_embeddings=8"])
+    assert (
+        prepare_run("base", ["hf_model=model", "seq_length=192", "max_position_embeddings=192"]).data.seq_length == 192
+    )
     config["rope_parameters"] |= {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
     (folder / "config.json").write_text(json.dumps(config))
-    assert Job("base", ["hf_model=model", "seq_length=256"]).seq_length == 256
+    assert prepare_run("base", ["hf_model=model", "seq_length=256"]).data.seq_length == 256
 
 
 def test_lengths_in_samples_become_steps():
@@ -229,8 +234,9 @@ OWN_ATTENTION = """
 def test_an_attention_that_the_sampler_cannot_decode_with_is_found_before_the_model_is_built(tmp_path):
     write(tmp_path, "mine.py", OWN_ATTENTION)
     with pytest.raises(InputError, match="spec: the sharded sampler can't decode with your own Mine"):
-        check.check(Job("tiny", ["spec=[mine.py, layers]"]), 4)
-    assert Job("tiny", [f"spec=[{ROOT}/examples/own_model.py, sandwich_layers]"]).sampler[0] == "sharded"
+        check.check(prepare_run("tiny", ["spec=[mine.py, layers]"]), 4)
+    prepared = prepare_run("tiny", [f"spec=[{ROOT}/examples/own_model.py, sandwich_layers]"])
+    assert choose_sampler(prepared.config, prepared.plan)[0] == "sharded"
     assert parallel_state._MPU_PIPELINE_MODEL_PARALLEL_RANK is None
 
 

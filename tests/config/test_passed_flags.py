@@ -11,7 +11,7 @@ from support.commands import history
 from megatron_rl import InputError
 from megatron_rl.config.load import load_config
 from megatron_rl.config.megatron_arguments import closest
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 
 
 def test_the_configs_keys_win_and_the_last_flag_wins():
@@ -25,13 +25,16 @@ def test_the_configs_keys_win_and_the_last_flag_wins():
 def test_all_problems_come_together_with_the_decisive_one_first():
     flags = "--min-lr 0.1 --lr-warmup-iters 2000 --use-gated-attention --num-layer 2 --hybrid-override-pattern M*"
     with pytest.raises(InputError) as caught:
-        Job("tiny", ["--", *flags.split()])
+        prepare_run("tiny", ["--", *flags.split()])
     decisive, unknown, misspelt, *schedule = caught.value.problems
     assert "hybrid_override_pattern" in decisive and "Did you mean --num-layers?" in misspelt
     assert "Did you mean" not in unknown and "'rl.ignore_flags=[use-gated-attention,num-layer]'" in unknown
     assert [problem.rpartition(": ")[2] for problem in schedule] == ["min_lr=0 lr_warmup_iters=0"] * 2
     mended = ["min_lr=0", "lr_warmup_iters=0", "rl.ignore_flags=[use-gated-attention,num-layer]"]
-    assert Job("tiny", [*mended, "--", *flags.split()[:-2]]).loaded.unused == ["num_layer", "use_gated_attention"]
+    assert prepare_run("tiny", [*mended, "--", *flags.split()[:-2]]).loaded.unused == [
+        "num_layer",
+        "use_gated_attention",
+    ]
 
 
 @pytest.mark.parametrize("name", ["tokenizer_hf_include_special_tokens", "fp32", "post_mlp_layernorm", "min_wd"])
@@ -42,7 +45,7 @@ def test_no_suggestion_has_another_meaning(name):
 @pytest.mark.parametrize("pattern", ["__import__('os').getcwd()", "[1]*10**9", "[1]*99999", "[2,1]"])
 def test_a_pattern_is_never_evaluated(pattern):
     with pytest.raises(InputError, match="moe_layer_freq: expected a number, or a pattern"):
-        Job("tiny", ["--", "--num-experts", "2", "--moe-layer-freq", pattern])
+        prepare_run("tiny", ["--", "--num-experts", "2", "--moe-layer-freq", pattern])
 
 
 @pytest.mark.slow

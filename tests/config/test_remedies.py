@@ -4,7 +4,7 @@ import pytest
 
 from megatron_rl import InputError
 from megatron_rl.config.load import load_config
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 
 
 def test_extending_a_launch_script_is_refused_with_the_remedy(tmp_path):
@@ -17,8 +17,8 @@ def test_extending_a_launch_script_is_refused_with_the_remedy(tmp_path):
 def test_the_remedy_for_the_other_rope_factor_keeps_its_value():
     flags = ["use_rope_scaling=true", "rotary_scaling_factor=32"]
     with pytest.raises(InputError, match="Set rope_scaling_factor to 32"):
-        Job("tiny", flags)
-    assert Job("tiny", [*flags, "rope_scaling_factor=32"]).architecture.twin.config.rope_parameters["factor"] == 32
+        prepare_run("tiny", flags)
+    assert prepare_run("tiny", [*flags, "rope_scaling_factor=32"]).plan.spec.twin.config.rope_parameters["factor"] == 32
 
 
 @pytest.mark.parametrize(
@@ -30,4 +30,4 @@ def test_the_remedy_for_the_other_rope_factor_keeps_its_value():
 )
 def test_a_remedy_says_how_to_keep_the_model(override, remedy):
     with pytest.raises(InputError, match=remedy):
-        Job("tiny", [override])
+        prepare_run("tiny", [override])

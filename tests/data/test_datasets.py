@@ -10,7 +10,7 @@ import torch
 
 from megatron_rl import InputError
 from megatron_rl.rewards import builtin
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 from megatron_rl.types.samples import as_sample
 
 QUESTIONS = [("What is 2 + 3, {roughly}; ${HOME}?", "5"), ('Сколько "будет"\n7 + 8?', "15")]
@@ -34,19 +34,19 @@ def dataset(tmp_path, name, content, *overrides, key="prompts", config="quicksta
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(content), tmp_path / name)
     else:
         (tmp_path / name).write_bytes(content.encode())
-    job = Job(config, [f"rl.{key}={tmp_path / name}", "rl.eval_prompts=null", *overrides])
-    return job, job.data[key]
+    prepared = prepare_run(config, [f"rl.{key}={tmp_path / name}", "rl.eval_prompts=null", *overrides])
+    return prepared, prepared.data[key]
 
 
 @pytest.mark.parametrize("name", PROMPT_FILES)
 def test_prompt_files_read_alike(tmp_path, name):
-    job, prompts = dataset(tmp_path, name, PROMPT_FILES[name])
+    prepared, prompts = dataset(tmp_path, name, PROMPT_FILES[name])
     assert len(prompts) == 2
     for index, (question, answer) in enumerate(QUESTIONS):
         chat = (
             f"<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
         )
-        assert job.encoder.tokenizer.decode(prompts[index].tokens) == chat
+        assert prepared.data.encoder.tokenizer.decode(prompts[index].tokens) == chat
         assert builtin.exact_match(answer, prompts[index].answer) == 1
 
 
@@ -65,10 +65,10 @@ def test_text_samples_train_on_the_assistants_tokens(tmp_path):
         for role, text in zip(["user", "assistant"] * 2, ["Hi", "Hello", "Hello", "Bye {x}"], strict=True)
     ]
     rows = [{"messages": turns}, {"prompt": "2 + 2?", "completion": 4}, {"prompt": turns[:3], "completion": "Bye"}]
-    job, samples = dataset(
+    prepared, samples = dataset(
         tmp_path, "chat.jsonl", "\n".join(map(json.dumps, rows)), "rl.losses=cross_entropy", key="samples"
     )
-    trained = [job.encoder.tokenizer.decode(samples[i]["tokens"][samples[i].live]) for i in range(3)]
+    trained = [prepared.data.encoder.tokenizer.decode(samples[i]["tokens"][samples[i].live]) for i in range(3)]
     assert trained == ["Hello<|im_end|>Bye {x}<|im_end|>", "4<|im_end|>", "Bye<|im_end|>"]
 
 

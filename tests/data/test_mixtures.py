@@ -14,7 +14,7 @@ from support.commands import ONE_RANK, Command, train
 from megatron_rl import InputError
 from megatron_rl.data import formats
 from megatron_rl.data.mixture import Mixture
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 
 ROWS = [{"prompt": str(n % 4), "answer": str(n)} for n in range(6)]
 
@@ -39,20 +39,20 @@ def shards(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("source", ["set", "set/data/train-*.parquet", "all.jsonl.gz", "[start.csv.gz, rest.jsonl]"])
 def test_any_way_of_naming_the_files_gives_the_same_rows(shards, source):
-    prompts = Job("tiny", [f"rl.prompts={source}"]).data["prompts"]
+    prompts = prepare_run("tiny", [f"rl.prompts={source}"]).data["prompts"]
     assert [prompt.answer for prompt in prompts.take([5, 0, 3, 1, 2, 4])] == list("503124")
 
 
 def test_a_folder_with_a_test_split_is_refused(shards):
     (shards / "set/data/test.jsonl").write_text(lines(ROWS))
     with pytest.raises(InputError, match="test.jsonl.*looks held out"):
-        Job("tiny", ["rl.prompts=set"]).data["prompts"]
+        prepare_run("tiny", ["rl.prompts=set"]).data["prompts"]
 
 
 def test_a_cut_gzip_file_is_named(shards):
     (shards / "cut.jsonl.gz").write_bytes((shards / "all.jsonl.gz").read_bytes()[:-12])
     with pytest.raises(InputError, match="cut.jsonl.gz"):
-        Job("tiny", ["rl.prompts=cut.jsonl.gz"]).data["prompts"]
+        prepare_run("tiny", ["rl.prompts=cut.jsonl.gz"]).data["prompts"]
 
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 5)), min_size=1, max_size=4), st.integers(0, 99))
@@ -70,9 +70,12 @@ def test_a_mixture_follows_its_weights_and_resumes_anywhere(sets, start):
 def test_samples_are_shuffled_on_request_with_their_groups_intact(tmp_path):
     rows = [{"tokens": [1, 2], "sampling_logprobs": [0, -1], "reward": n, "group": n // 3} for n in range(30)]
     (tmp_path / "s.jsonl").write_text(lines(rows))
-    job = Job("tiny", [f"rl.samples={tmp_path / 's.jsonl'}", "rl.shuffle=true"])
-    assert job.rl.shuffles and not Job("tiny", [f"rl.samples={tmp_path / 's.jsonl'}"]).rl.shuffles
-    epochs = [job.data["samples"].mixture.indices(30 * epoch, 30, job.config.seed) for epoch in range(2)]
+    prepared = prepare_run("tiny", [f"rl.samples={tmp_path / 's.jsonl'}", "rl.shuffle=true"])
+    assert (
+        prepared.config.rl.shuffles
+        and not prepare_run("tiny", [f"rl.samples={tmp_path / 's.jsonl'}"]).config.rl.shuffles
+    )
+    epochs = [prepared.data["samples"].mixture.indices(30 * epoch, 30, prepared.config.seed) for epoch in range(2)]
     assert epochs[0] != epochs[1]
     for epoch in epochs:
         assert epoch != sorted(epoch) == list(range(30))
@@ -81,17 +84,19 @@ def test_samples_are_shuffled_on_request_with_their_groups_intact(tmp_path):
 
 def test_a_huge_prompt_is_skipped_without_being_tokenized_whole(tmp_path, monkeypatch):
     (tmp_path / "p.jsonl").write_text(lines([{"prompt": "1 " * 2**21, "answer": 1}, *ROWS]))
-    job, longest = Job("tiny", [f"rl.prompts={tmp_path / 'p.jsonl'}"]), []
-    encode = job.encoder._encode
-    monkeypatch.setattr(job.encoder, "_encode", lambda text, **kw: longest.append(len(str(text))) or encode(text, **kw))
-    assert (len(job.data["prompts"]), job.data["prompts"].skipped) == (6, 1)
+    prepared, longest = prepare_run("tiny", [f"rl.prompts={tmp_path / 'p.jsonl'}"]), []
+    encode = prepared.data.encoder._encode
+    monkeypatch.setattr(
+        prepared.data.encoder, "_encode", lambda text, **kw: longest.append(len(str(text))) or encode(text, **kw)
+    )
+    assert (len(prepared.data["prompts"]), prepared.data["prompts"].skipped) == (6, 1)
     assert max(longest) <= 2**16
 
 
 def test_a_spawned_rank_checks_no_row_again(shards, monkeypatch):
-    job = Job("tiny", ["rl.prompts=set"])
-    assert len(job.data["prompts"]) == 6
-    copy = pickle.loads(pickle.dumps(job))
+    prepared = prepare_run("tiny", ["rl.prompts=set"])
+    assert len(prepared.data["prompts"]) == 6
+    copy = pickle.loads(pickle.dumps(prepared))
     monkeypatch.setattr(formats.PromptFormat, "read", None)
     assert len(copy.data["prompts"]) == 6
 

@@ -1,3 +1,0 @@
-from typing import Any
-
-Row = dict[str, Any]
