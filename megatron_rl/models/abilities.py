@@ -11,7 +11,7 @@ from megatron_rl.base import compat
 from megatron_rl.base.errors import require
 from megatron_rl.distributed import ranks
 from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.build import layer_spec
+from megatron_rl.models.build import megatron_layer_spec
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.megatron_config import transformer_config
 from megatron_rl.models.spec import ModelSpec
@@ -75,7 +75,7 @@ def abilities_of_spec(a: Arguments, architecture: ModelSpec) -> Abilities:
     config = transformer_config(whole, architecture, [architecture.shape.num_layers], use_transformer_engine=False)
     parallel_state.set_pipeline_model_parallel_rank(0)
     try:
-        spec: Any = layer_spec(a, config, None)
+        spec: Any = megatron_layer_spec(a, config, None)
         attentions = [layer.submodules.self_attention for layer in getattr(spec, "layer_specs", [spec])]
         kinds = [getattr(getattr(one, "submodules", None), "core_attention", one) for one in attentions]
         classes = [getattr(kind, "module", kind) for kind in kinds]

@@ -1,4 +1,4 @@
-"""megatron-core's process groups and `GPTModel`, from the arguments and an architecture."""
+"""megatron-core's process groups and `GPTModel`, from the arguments and a `ModelSpec`."""
 
 import inspect
 from collections.abc import Callable
@@ -26,6 +26,7 @@ from megatron_rl.models import parallelism
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.layers import local_layer_spec
 from megatron_rl.models.megatron_config import gpt_arguments, transformer_config
+from megatron_rl.models.mixers import MIXERS
 from megatron_rl.models.spec import ModelSpec
 from megatron_rl.schedule.model import Model
 
@@ -33,9 +34,9 @@ T = TypeVar("T")
 Provider = Callable[..., MegatronModule]
 
 
-def initialize(a: Arguments, architecture: ModelSpec, *, packing: bool) -> None:
-    parallelism.check_layout(a, architecture.shape)
-    parallelism.check_release(architecture.shape)
+def initialize(a: Arguments, spec: ModelSpec, *, packing: bool) -> None:
+    parallelism.check_layout(a, spec.shape)
+    parallelism.check_release(spec.shape)
     parallelism.check_attention(a, packing=packing)
     enable_cpu()
     ranks.join_world(a.distributed_timeout_minutes)
@@ -43,7 +44,7 @@ def initialize(a: Arguments, architecture: ModelSpec, *, packing: bool) -> None:
     sizes = {
         "tensor_model_parallel": a.tensor_model_parallel_size,
         "pipeline_model_parallel": a.pipeline_model_parallel_size,
-        "virtual_pipeline_model_parallel": parallelism.virtual_stages(a, architecture.shape),
+        "virtual_pipeline_model_parallel": parallelism.virtual_stages(a, spec.shape),
         "context_parallel": a.context_parallel_size,
         "expert_model_parallel": a.expert_model_parallel_size,
         "expert_tensor_parallel": a.expert_tensor_parallel_size or a.tensor_model_parallel_size,
@@ -64,16 +65,16 @@ def initialize(a: Arguments, architecture: ModelSpec, *, packing: bool) -> None:
 
 
 def build_model(
-    a: Arguments, architecture: ModelSpec, padded_vocab_size: int, split: list[int], provider: Provider | None = None
+    a: Arguments, spec: ModelSpec, padded_vocab_size: int, split: list[int], provider: Provider | None = None
 ) -> Model:
     """This rank's chunks, one for each virtual stage. Their weights are not yet set."""
-    config = transformer_config(a, architecture, split, use_transformer_engine=parallelism.uses_transformer_engine(a))
+    config = transformer_config(a, spec, split, use_transformer_engine=parallelism.uses_transformer_engine(a))
     stages = config.virtual_pipeline_model_parallel_size
     chunks = []
     for stage in range(stages) if stages else [None]:
-        arguments = gpt_arguments(architecture.shape) | {
+        arguments = gpt_arguments(spec.shape) | {
             "config": config,
-            "transformer_layer_spec": layer_spec(a, config, stage),
+            "transformer_layer_spec": megatron_layer_spec(a, config, stage),
             "vocab_size": padded_vocab_size,
             "pre_process": parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
             "post_process": parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
@@ -83,23 +84,21 @@ def build_model(
             model = _call(provider, arguments) if provider else GPTModel(**arguments)
             require(isinstance(model, GPTModel), f"model_provider: it returned {brief(model)}. Return a GPTModel.")
             built.append(model)
-        _adjust(model.to(ranks.device()), architecture)
+        _adjust(model.to(ranks.device()), spec)
         chunks.append(Float16Module(config, model) if a.bf16 or a.fp16 else model)
     # A subclass with a pass of its own may do anything to its logits.
     is_plain = all(getattr(type(model), name) is getattr(GPTModel, name) for name in ("forward", "_postprocess"))
     return Model(chunks, fused=is_plain)
 
 
-def _adjust(model: GPTModel, architecture: ModelSpec) -> None:
-    if scaled := architecture.scaled_rope():
+def _adjust(model: GPTModel, spec: ModelSpec) -> None:
+    if scaled := spec.scaled_rope():
         model.rotary_pos_emb.inv_freq = scaled[0].to(ranks.device())
-    if epsilon := architecture.shape["attention_latent_norm_epsilon"]:
-        for name, module in model.named_modules():
-            if name.endswith(("q_layernorm", "kv_layernorm", "_up_proj")):
-                module.eps = epsilon
+    for mixer in spec.mixers:
+        mixer.adjust_model(model)
+    float32_endings = tuple(ending for kind in MIXERS for ending in kind.float32_parameters)
     for name, parameter in model.named_parameters():
-        # Gated DeltaNet's decay is the exponential of an exponential of A_log. Qwen3.5 stores both of these in float32.
-        if name.endswith((".A_log", ".out_norm.weight")) and model.config.params_dtype != torch.float32:
+        if name.endswith(float32_endings) and model.config.params_dtype != torch.float32:
             parameter.data = parameter.data.float()
             vars(parameter)["keep_in_fp32"] = True  # Float16Module then leaves it alone.
     if model.config.add_bias_linear:
@@ -115,10 +114,10 @@ def own_spec(a: Arguments) -> object:
     return import_object(":".join(a.spec or []), "spec") if a.has_own_spec else None
 
 
-def layer_spec(a: Arguments, config: TransformerConfig, stage: int | None) -> object:
+def megatron_layer_spec(a: Arguments, config: TransformerConfig, stage: int | None) -> object:
     """Choose the spec of one virtual stage's layers: the user's own, ours in plain torch, or Transformer Engine's."""
-    if (spec := own_spec(a)) is not None:
-        return _call(spec, {"config": config, "vp_stage": stage}) if inspect.isfunction(spec) else spec
+    if (own := own_spec(a)) is not None:
+        return _call(own, {"config": config, "vp_stage": stage}) if inspect.isfunction(own) else own
     if config.transformer_impl == "local":
         return local_layer_spec(config, vp_stage=stage)
     if config.experimental_attention_variant:

@@ -1,15 +1,20 @@
-"""Megatron's further arguments about a model's block. They reach `TransformerConfig` under their own names."""
+"""Megatron's arguments that have no field in `Arguments`. They reach `TransformerConfig` under their own names."""
 
 import ast
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
-from megatron_rl.base import compat
+from megatron.core.transformer import TransformerConfig
+
 from megatron_rl.base.errors import InputError, brief, noted_in, raise_all, require
 from megatron_rl.base.options import convert
+from megatron_rl.models.mixers import MIXERS, attention_kind
+from megatron_rl.models.mixers.mixer import PatternRule
 
-Block = dict[str, Any]
+Block = dict[str, Any]  # the extra arguments that describe a model, by name
 
 # Flags that are no field of the config, or whose default is not the field's. Each has its type and its default.
 FLAGS: dict[str, tuple[object, object]] = {
@@ -23,11 +28,9 @@ FLAGS: dict[str, tuple[object, object]] = {
     "yarn_beta_fast": (float, 32.0),
     "yarn_beta_slow": (float, 1.0),
     "yarn_correction_range_round_to_int": (bool, True),
-    "q_lora_rank": (int | None, None),
-    "kv_lora_rank": (int, 32),
-    "attention_latent_norm_epsilon": (float | None, None),
+    **{name: flag for kind in MIXERS for name, flag in kind.flags.items()},
 }
-# They change no result beyond rounding, and apply with Transformer Engine alone.
+# These flags change no result beyond rounding, and apply with Transformer Engine alone.
 SPEED = (
     "fp8", "fp8_recipe", "fp8_margin", "fp8_amax_history_len", "fp8_amax_compute_algo", "fp8_wgrad",
     "first_last_layers_bf16", "num_layers_at_start_in_bf16", "num_layers_at_end_in_bf16", "attention_backend",
@@ -40,25 +43,27 @@ _BY_MICRO_BATCH = "it acts on each micro-batch, so the gradient would depend on 
 _REFUSED = dict.fromkeys(("hidden_dropout", "attention_dropout", "moe_input_jitter_eps"), _RANDOM)
 _REFUSED |= dict.fromkeys(("moe_expert_capacity_factor", "moe_z_loss_coeff", "qk_clip"), _BY_MICRO_BATCH)
 _REFUSED["moe_router_force_load_balancing"] = _RANDOM
-# For each layer 1 or 0. A number n is short for a pattern of that period.
-PATTERNS = {
+# These arguments hold a 1 or a 0 for each layer. A number n is short for a pattern of that period.
+PATTERNS: dict[str, PatternRule] = {
     "moe_layer_freq": lambda layer, n: layer % n == 0,
     "window_attn_skip_freq": lambda layer, n: (layer + 1) % n > 0,
-    "linear_attention_freq": lambda layer, n: (layer + 1) % n > 0,
+    **{name: rule for kind in MIXERS for name, rule in kind.patterns.items()},
     "no_rope_freq": lambda layer, n: (layer + 1) % n == 0,
 }
-_LATENT = (
-    "q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim", "rope_type", "beta_",
-    "original_max_position_embeddings", "attention_latent_",
-)  # fmt: skip
 _MOST_LAYERS = 10_000
 
 
-def known() -> dict[str, tuple[object, object]]:
-    return compat.transformer_config_fields() | FLAGS
+@functools.cache
+def known() -> Mapping[str, tuple[object, object]]:
+    """Return the type and the default of every extra argument that the installed megatron-core knows."""
+    found: dict[str, tuple[object, object]] = {}
+    for config_class in (*(kind.config_class for kind in MIXERS), TransformerConfig):  # The last one's defaults win.
+        found |= {field.name: (field.type, field.default) for field in dataclasses.fields(config_class)}
+    return found | FLAGS
 
 
 def value_of(block: Mapping[str, Any], name: str) -> Any:
+    """Look an argument up in `block`, and fall back on its default. An argument that is unknown here is None."""
     return block.get(name, known().get(name, (None, None))[1])
 
 
@@ -114,7 +119,7 @@ def _pattern(name: str, value: object) -> int | list[int]:
 
 
 def normalised(given: Block, *, layers: int, has_experts: bool, positions: str) -> Block:
-    """One spelling for one model: patterns written out, and no default, nor anything that has no effect."""
+    """Give each model one spelling: write the patterns out, and drop defaults and arguments that have no effect."""
     block = dict(given)
     for name, rule in PATTERNS.items():
         if isinstance(block.get(name), int):
@@ -122,25 +127,29 @@ def normalised(given: Block, *, layers: int, has_experts: bool, positions: str) 
         if name in block:
             count = len(block[name])
             require(count == layers, f"{name}: it has {count} entries for {layers} layers. Give one for each.")
-    idle: tuple[str, ...] = ("mtp_",)  # Those layers are carried, not built.
-    if not has_experts:
-        idle += ("moe_",)
-    if not block.get("multi_latent_attention"):
-        idle += _LATENT
-        if positions != "yarn":
-            idle += ("yarn_", "mscale", "rotary_scaling_factor")
-    elif value_of(block, "rotary_scaling_factor") == 1:
-        block["rope_type"] = "rope"
-        idle += ("mscale", "beta_", "original_max_position_embeddings")
-    if not block.get("experimental_attention_variant"):
-        idle += ("linear_",)
-    if not any(block.get("window_attn_skip_freq", [1])) or not block.get("window_size"):
-        idle += ("window_",)
-    if block.get("moe_router_group_topk") == block.get("moe_router_num_groups"):
-        idle += ("moe_router_group_topk", "moe_router_num_groups")
-    for name, plain in (("moe_layer_freq", [1] * layers), ("window_attn_skip_freq", [1] * layers)):
-        if block.get(name) == plain:
+    for kind in MIXERS:
+        block |= kind.implied_arguments(functools.partial(value_of, block))
+    unused = _unused_prefixes(block, has_experts=has_experts, positions=positions)
+    for name in ("moe_layer_freq", "window_attn_skip_freq"):
+        if block.get(name) == [1] * layers:
             del block[name]
     if block.get("moe_router_topk_scaling_factor") == 1:
         del block["moe_router_topk_scaling_factor"]
-    return {name: value for name, value in block.items() if not name.startswith(idle) and value != value_of({}, name)}
+    return {name: value for name, value in block.items() if not name.startswith(unused) and value != value_of({}, name)}
+
+
+def _unused_prefixes(block: Block, *, has_experts: bool, positions: str) -> tuple[str, ...]:
+    """List the prefixes of the arguments that have no effect on this model."""
+    settings = functools.partial(value_of, block)
+    unused = ["mtp_"]  # The weights of MTP layers are passed through, and the layers are never built.
+    for kind in MIXERS:
+        unused += kind.unused_arguments(settings)
+    if not has_experts:
+        unused.append("moe_")
+    if positions != "yarn" and not attention_kind(settings).has_own_rope:
+        unused += ["yarn_", "mscale", "rotary_scaling_factor"]
+    if not any(block.get("window_attn_skip_freq", [1])) or not block.get("window_size"):
+        unused.append("window_")
+    if block.get("moe_router_group_topk") == block.get("moe_router_num_groups"):
+        unused += ["moe_router_group_topk", "moe_router_num_groups"]
+    return tuple(unused)

@@ -1,14 +1,14 @@
 """Attention and norm for machines without Transformer Engine. Megatron's own refuse CP, packing or SP."""
 
 import itertools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig
-from megatron.core.transformer.multi_latent_attention import MLASelfAttention
+from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
@@ -16,92 +16,63 @@ from torch import Tensor
 
 from megatron_rl.attention import kernels
 from megatron_rl.base import compat
-from megatron_rl.base.errors import require
+from megatron_rl.base.errors import InputError
 from megatron_rl.distributed import ranks
 from megatron_rl.models.extra_arguments import PATTERNS
-from megatron_rl.weights.checkpoint import FUSED_NORMS
+from megatron_rl.models.mixers import MIXERS, mixer_kind
+from megatron_rl.models.mixers.mixer import Mixer
+
+# Each norm's prefix as a module of its own, and once Transformer Engine has fused it into the next linear layer.
+_FUSED_MLP_NORM = ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
+FUSED_NORMS = (*(pair for kind in reversed(MIXERS) for pair in kind.fused_norms), _FUSED_MLP_NORM)
 
 
 def local_layer_spec(config: TransformerConfig, *, vp_stage: int | None = None) -> TransformerBlockSubmodules:
-    """A `transformer_layer_spec` for `GPTModel` that supports CP, sequence parallelism and packing in plain torch."""
+    """Make a `transformer_layer_spec` for `GPTModel` in plain torch, with CP, sequence parallelism and packing."""
+
+    def settings(name: str) -> Any:
+        return getattr(config, name, None)
+
     variant = config.experimental_attention_variant
-    require(
-        variant in (None, "gated_delta_net", "gdn") and not getattr(config, "attn_logit_softcapping", None),
-        "local_layer_spec has no soft-capping, and of the experimental attention variants Gated DeltaNet alone. Use "
-        "Transformer Engine.",
-    )
-
-    def has(name: str, layer: int) -> bool:
-        pattern = getattr(config, name)
-        return bool(PATTERNS[name](layer, pattern) if isinstance(pattern, int) else pattern[layer])
-
-    first = get_transformer_layer_offset(config, vp_stage=vp_stage)
-    specs = [
-        _layer(
-            config,
-            has_experts=bool(config.num_moe_experts) and has("moe_layer_freq", layer),
-            is_linear=bool(variant) and has("linear_attention_freq", layer),
+    is_known = variant is None or any(variant in kind.variants for kind in MIXERS)
+    if not is_known or settings("attn_logit_softcapping"):
+        names = " and ".join(kind.name for kind in MIXERS if kind.variants)
+        raise InputError(
+            f"local_layer_spec has no soft-capping, and of the experimental attention variants {names} alone. Use "
+            "Transformer Engine."
         )
-        for layer in range(first, first + get_num_layers_to_build(config, vp_stage=vp_stage))
-    ]
+    first = get_transformer_layer_offset(config, vp_stage=vp_stage)
+    layers = range(first, first + get_num_layers_to_build(config, vp_stage=vp_stage))
+    specs = [_layer(config, mixer_kind(settings, layer), has_experts=_has_experts(config, layer)) for layer in layers]
     return TransformerBlockSubmodules(layer_specs=specs, layer_norm=Norm)
 
 
-def _layer(config: TransformerConfig, *, has_experts: bool, is_linear: bool) -> ModuleSpec:
+def _has_experts(config: TransformerConfig, layer: int) -> bool:
+    if not config.num_moe_experts:
+        return False
+    pattern = config.moe_layer_freq
+    return PATTERNS["moe_layer_freq"](layer, pattern) if isinstance(pattern, int) else bool(pattern[layer])
+
+
+def _layer(config: TransformerConfig, mixer: type[Mixer], *, has_experts: bool) -> ModuleSpec:
+    """Take Megatron's local spec of one layer, and put our norms and the mixer's module into it."""
     layer = get_gpt_layer_local_spec(
         num_experts=config.num_moe_experts if has_experts else None,
         moe_grouped_gemm=False,
-        multi_latent_attention=config.multi_latent_attention,
         qk_l2_norm=config.qk_l2_norm,
+        **mixer.layer_spec_options,
     )
     parts = layer.submodules
     parts.input_layernorm = parts.pre_mlp_layernorm = Norm
-    attention = parts.self_attention.submodules
-    attention.core_attention = Attention
-    fused_into = ["linear_qkv"]
-    if is_linear:
-        from megatron.core.ssm.gated_delta_net import GatedDeltaNet, GatedDeltaNetSubmodules
-
-        linears = {"in_proj": tensor_parallel.ColumnParallelLinear, "out_proj": tensor_parallel.RowParallelLinear}
-        parts.self_attention = ModuleSpec(GatedDeltaNet, submodules=GatedDeltaNetSubmodules(out_norm=Norm, **linears))
-        fused_into = ["in_proj"]
-    elif config.multi_latent_attention:
-        compat.define_missing_classes()
-        parts.self_attention.module = LatentAttention
-        if config.qk_layernorm:
-            attention.kv_layernorm = Norm
-            attention.q_layernorm = Norm if config.q_lora_rank else attention.q_layernorm
-        fused_into = ["linear_q_up_proj", "linear_kv_up_proj"]
-    elif config.qk_layernorm:
-        attention.q_layernorm = attention.k_layernorm = Norm
+    parts.self_attention.submodules.core_attention = Attention
+    parts.self_attention = mixer.module_spec(config, parts.self_attention, Norm)
+    fused_norms = list(mixer.fused_norms)
     if has_experts:
         compat.define_missing_names()
     else:
-        fused_into.append("linear_fc1")
-    # Checkpoints follow Transformer Engine's names.
-    parts.sharded_state_dict_keys_map = {
-        alone: fused for alone, fused in FUSED_NORMS if fused.split(".")[1] in fused_into
-    }
+        fused_norms.append(_FUSED_MLP_NORM)
+    parts.sharded_state_dict_keys_map = dict(fused_norms)  # Checkpoints follow Transformer Engine's names.
     return layer
-
-
-class LatentAttention(MLASelfAttention):
-    """Megatron's, made to work on its local linear layers."""
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        super().__init__(*args, **kwargs)
-        if self.config.sequence_parallel:
-            self.linear_kv_down_proj.register_forward_hook(_as_if_duplicated)
-
-    def _resolve_qk_norm_config(self, submodules: object) -> dict[str, object]:
-        """0.21 would ask Transformer Engine for the query's layer, if there is no `q_lora_rank`."""
-        return vars(submodules)
-
-
-def _as_if_duplicated(layer: MegatronModule, args: object, output: tuple[Tensor, None]) -> tuple[Tensor, None]:
-    """Megatron sums the gradient of the keys' shared RoPE part over TP only when it gets whole features."""
-    whole = tensor_parallel.gather_from_tensor_model_parallel_region(output[0])
-    return tensor_parallel.scatter_to_sequence_parallel_region(whole), None
 
 
 class Norm(torch.nn.Module):

@@ -1,4 +1,4 @@
-"""A `TransformerConfig`, and `GPTModel`'s own arguments, from the run's arguments and an architecture."""
+"""A `TransformerConfig`, and `GPTModel`'s own arguments, from the run's arguments and a `ModelSpec`."""
 
 import math
 from functools import partial
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from megatron.core.activations import squared_relu
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
-from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 from torch import Tensor
 
@@ -31,10 +31,10 @@ _FOR_YARN = ("rotary_scaling_factor", "mscale", "mscale_all_dim")
 
 
 def transformer_config(
-    a: Arguments, architecture: ModelSpec, split: list[int], *, use_transformer_engine: bool
+    a: Arguments, spec: ModelSpec, split: list[int], *, use_transformer_engine: bool
 ) -> TransformerConfig:
     """`split` has the layers of each stage. It needs no process group, so `check` makes one too."""
-    shape = architecture.shape
+    shape = spec.shape
     options = {name: getattr(a, name) for name in _SAME_NAME} | {name: getattr(shape, name) for name in _SHAPE}
     options |= (
         _pipeline(a, split) | _activation(shape, use_transformer_engine) | _experts(a, shape, use_transformer_engine)
@@ -55,27 +55,22 @@ def transformer_config(
         "output_layer_init_method": _unset,
         "embedding_init_method": _unset,
     }
-    further = {name: value for name, value in shape.block.items() if name not in (*extra_arguments.FLAGS, *_FOR_YARN)}
-    for name in further.keys() & options.keys():
+    extra = {name: value for name, value in shape.block.items() if name not in (*extra_arguments.FLAGS, *_FOR_YARN)}
+    for name in extra.keys() & options.keys():
         raise InputError(f"transformer_config: {name} follows from the run's other arguments. Remove it.")
-    if "window_size" in further:
-        further["window_size"] = tuple(further["window_size"])
-    if scaled := architecture.scaled_rope():  # YaRN scales queries and keys alike, which is to scale their product.
+    if "window_size" in extra:
+        extra["window_size"] = tuple(extra["window_size"])
+    if scaled := spec.scaled_rope():  # YaRN scales queries and keys alike, which is to scale their product.
         options["softmax_scale"] = scaled[1] ** 2 / math.sqrt(shape.kv_channels)
     if use_transformer_engine:
         options |= {"apply_rope_fusion": shape.position_embedding_type == "rope"} | _speed(a)
-    if any(shape.linear_layers) and compat.has_linear_attention() and not compat.fuses_linear_attention():
-        options |= compat.linear_attention_in_torch()
-    kind = TransformerConfig
-    if shape["multi_latent_attention"]:
-        kind = MLATransformerConfig
-        options |= {name: shape[name] for name in ("q_lora_rank", "kv_lora_rank", "rotary_percent", *_FOR_YARN)}
-        options |= {"rotary_base": shape.rotary_base, "apply_rope_fusion": False}
+    for mixer in spec.mixers:
+        options |= mixer.config_options()
     try:
-        config = kind(**options | further)
+        config = spec.attention.config_class(**options | extra)
     except (AssertionError, ValueError) as error:
         raise InputError(f"Megatron refuses these arguments: {error}") from None
-    if shape.position_embedding_type == "yarn" and not shape["multi_latent_attention"]:
+    if shape.position_embedding_type == "yarn" and not spec.attention.has_own_rope:
         vars(config).update({f"yarn_{name}": shape[f"yarn_{name}"] for name in _YARN})
         vars(config).update({f"yarn_{name}": shape[name] for name in _FOR_YARN})
     return config

@@ -9,9 +9,12 @@ from megatron.core.transformer.enums import LayerType
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
 
 from megatron_rl.base import compat
-from megatron_rl.base.errors import MissingHereError, raise_all, require, warn
+from megatron_rl.base.errors import InputError, MissingHereError, raise_all, require, warn
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.families.family import Shape
+from megatron_rl.models.layer_spec import layers_of, mixers_of
+from megatron_rl.models.mixers import MIXERS
+from megatron_rl.models.mixers.mixer import Divisibility
 
 A = TypeVar("A", bound=Arguments)
 
@@ -38,11 +41,16 @@ def with_required_settings(a: A, shape: Shape) -> A:
         a = replace(a, bf16=not a.fp16 and compat.has_bf16_gpu())
     if a.optimizer_cpu_offload:
         a = replace(a, use_distributed_optimizer=True)  # Megatron offloads only that one.
-    if shape.num_experts or shape["multi_latent_attention"]:
-        a = replace(a, sequence_parallel=True)  # Without it, Megatron refuses MoE, and gets MLA's gradient wrong.
+    if _needs_sequence_parallel(shape):
+        a = replace(a, sequence_parallel=True)
     if shape.num_experts and shape.add_bias_linear and a.expert_tensor_parallel_size is None:
         a = replace(a, expert_tensor_parallel_size=1)
     return a
+
+
+def _needs_sequence_parallel(shape: Shape) -> bool:
+    """Say whether TP needs sequence parallelism. Megatron refuses experts without it, and some mixers go wrong."""
+    return bool(shape.num_experts) or any(mixer.needs_sequence_parallel for mixer in mixers_of(shape))
 
 
 def even_split(layers: int, stages: int) -> list[int]:
@@ -113,40 +121,42 @@ def _described_split(a: Arguments, layers: int) -> list[int] | None:
 
 
 def check_shards(a: Arguments, shape: Shape, model: str = "the model") -> None:
-    tp, groups = a.tensor_model_parallel_size, shape.num_query_groups
+    """Refuse a layout that can't split a layer's weights. `model` is what the messages call the model."""
+    tp = a.tensor_model_parallel_size
     expert_tp = a.expert_tensor_parallel_size or tp
-    by_tp = {"num_attention_heads": shape.num_attention_heads}
-    if tp % groups:  # Ranks beyond the number of groups share one.
-        by_tp["num_query_groups"] = groups
-    if not all(shape.expert_layers):
-        by_tp["ffn_hidden_size"] = shape.ffn_hidden_size
-    by_tp["moe_shared_expert_intermediate_size"] = shape["moe_shared_expert_intermediate_size"] or 0
-    if shape["multi_latent_attention"]:
-        by_tp |= {name: shape[name] or 0 for name in ("q_lora_rank", "kv_lora_rank", "qk_pos_emb_head_dim")}
-    cuts = [("tensor_model_parallel_size", tp, *pair) for pair in by_tp.items()]
-    if any(shape.linear_layers):
-        heads = ("linear_num_key_heads", shape["linear_num_key_heads"])
-        cuts.append(("tensor_model_parallel_size x context_parallel_size", tp * a.context_parallel_size, *heads))
-    if shape.num_experts:
-        cuts.append(("expert_model_parallel_size", a.expert_model_parallel_size, "num_experts", shape.num_experts))
-        cuts.append(("expert_tensor_parallel_size", expert_tp, "moe_ffn_hidden_size", shape.moe_ffn_hidden_size or 0))
     raise_all(
-        f"{key}: {size} doesn't divide {model}'s {name}, {total}. Choose a divisor."
-        for key, size, name, total in cuts
-        if total % size
+        f"{rule.setting}: {rule.ranks} doesn't divide {model}'s {rule.size_name}, {rule.size}. Choose a divisor."
+        for rule in _constraints(a, shape)
+        if rule.size % rule.ranks
     )
     require(
-        shape.num_attention_heads % groups == 0,
+        shape.num_attention_heads % shape.num_query_groups == 0,
         f"num_query_groups: it must divide num_attention_heads, {shape.num_attention_heads}. Choose a divisor.",
     )
-    require(
-        tp == 1 or a.sequence_parallel or not (shape.num_experts or shape["multi_latent_attention"]),
-        f"sequence_parallel: {model}'s experts or latent attention need it under TP. Set it to true.",
-    )
+    if tp > 1 and not a.sequence_parallel and _needs_sequence_parallel(shape):
+        parts = ["experts", *(kind.name for kind in MIXERS if kind.needs_sequence_parallel)]
+        raise InputError(f"sequence_parallel: {model}'s {' or '.join(parts)} need it under TP. Set it to true.")
     require(
         expert_tp == 1 or not (shape.num_experts and shape.add_bias_linear),
         f"expert_tensor_parallel_size: Megatron can't split {model}'s experts, which have biases. Set it to 1.",
     )
+
+
+def _constraints(a: Arguments, shape: Shape) -> list[Divisibility]:
+    """List the sizes of the mixers and the MLPs that the layout must split evenly."""
+    tp, ep = a.tensor_model_parallel_size, a.expert_model_parallel_size
+    rules = []
+    for mixer in mixers_of(shape):
+        rules += mixer.tp_constraints(tp, a.context_parallel_size)
+    if not all(layer.has_experts for layer in layers_of(shape)):
+        rules.append(Divisibility("tensor_model_parallel_size", tp, "ffn_hidden_size", shape.ffn_hidden_size))
+    if shared_width := shape["moe_shared_expert_intermediate_size"]:
+        rules.append(Divisibility("tensor_model_parallel_size", tp, "moe_shared_expert_intermediate_size", shared_width))
+    if shape.num_experts:
+        expert_tp, width = a.expert_tensor_parallel_size or tp, shape.moe_ffn_hidden_size or 0
+        rules.append(Divisibility("expert_model_parallel_size", ep, "num_experts", shape.num_experts))
+        rules.append(Divisibility("expert_tensor_parallel_size", expert_tp, "moe_ffn_hidden_size", width))
+    return rules
 
 
 def check_layout(a: Arguments, shape: Shape) -> None:
@@ -161,10 +171,9 @@ def check_layout(a: Arguments, shape: Shape) -> None:
 
 
 def check_release(shape: Shape) -> None:
-    if any(shape.linear_layers) and not compat.has_linear_attention():
-        raise MissingHereError(
-            "experimental_attention_variant: linear attention needs megatron-core 0.21, and so Python 3.12. Upgrade."
-        )
+    """Raise `MissingHereError` if the installed libraries can't run one of the model's mixers."""
+    for mixer in mixers_of(shape):
+        mixer.check_installed()
 
 
 def uses_transformer_engine(a: Arguments) -> bool:

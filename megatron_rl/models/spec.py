@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import transformers
@@ -18,12 +19,15 @@ from megatron_rl.models.arguments import ArchitectureArguments, Arguments
 from megatron_rl.models.config_keys import unknown_settings
 from megatron_rl.models.families import FAMILIES
 from megatron_rl.models.families.family import Family, Shape
+from megatron_rl.models.layer_spec import LayerSpec, attention_of, layers_of, mixers_of
+from megatron_rl.models.mixers import attention_kind
+from megatron_rl.models.mixers.mixer import Feature, Mixer, SoftmaxAttention
 from megatron_rl.text.tokenizer import as_ids, load_tokenizer
 from megatron_rl.weights.hf_reader import has_its_own_head
 
 _NO_TOKENS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
 # A pretraining config may name a shorter context, and the tokenizer's size in place of the embedding's.
-_FREE = ("max_position_embeddings", "group_query_attention", "vocab_size")
+_MAY_DIFFER = ("max_position_embeddings", "group_query_attention", "vocab_size")
 _USE_MEGATRON = (
     "If you have it as a Megatron checkpoint, describe it with Megatron's arguments and name that in `load`."
 )
@@ -40,33 +44,114 @@ class Twin:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A model without its weights: its `shape` in Megatron's words, and its `twin` if it has one."""
+    """A model without its weights.
+
+    `family` and `hf_config` describe the same model in transformers. Both are None if no supported family has the
+    model's architecture.
+    """
 
     shape: Shape
-    twin: Twin | None = None
+    family: Family | None = None
+    hf_config: transformers.PreTrainedConfig | None = None
+    has_vision_model: bool = False
+    """Whether the Hugging Face folder holds a vision model, beside the text model that `hf_config` describes."""
+
+    @classmethod
+    def from_hf_config(
+        cls, family: Family, hf_config: transformers.PreTrainedConfig, *, has_vision_model: bool = False
+    ) -> "ModelSpec":
+        return cls(family.shape(hf_config), family, hf_config, has_vision_model)
+
+    @classmethod
+    def in_family(cls, family: Family, shape: Shape, **options: object) -> "ModelSpec":
+        """Describe the family's nearest model to `shape`. `options` override keys of its Hugging Face config."""
+        values = _NO_TOKENS | family.options(shape) | options
+        return cls.from_hf_config(family, transformers.AutoConfig.for_model(family.model_type, **values))
+
+    @cached_property
+    def layers(self) -> tuple[LayerSpec, ...]:
+        return layers_of(self.shape)
+
+    @cached_property
+    def mixers(self) -> list[Mixer]:
+        """One mixer of each kind that the model has, from the lowest precedence up."""
+        return mixers_of(self.shape)
+
+    @property
+    def attention(self) -> SoftmaxAttention:
+        """The mixer of the layers that have softmax attention."""
+        return attention_of(self.shape)
 
     @property
     def kind(self) -> str:
-        return self.twin.family.model_type if self.twin else "a GPT with no Hugging Face twin"
+        """What messages call this model."""
+        return self.family.model_type if self.family else "a GPT with no Hugging Face twin"
 
     @property
     def end_ids(self) -> list[int]:
-        return as_ids(self.twin.config.eos_token_id) if self.twin else []
+        """The ids that end a text, according to the Hugging Face config."""
+        return [] if self.hf_config is None else as_ids(self.hf_config.eos_token_id)
+
+    @property
+    def twin(self) -> Twin | None:
+        return Twin(self.family, self.hf_config, self.has_vision_model) if self.family and self.hf_config else None
+
+    def __post_init__(self) -> None:
+        twin: Any = self.family
+        if isinstance(twin, Twin):
+            vars(self).update(family=twin.family, hf_config=twin.config, has_vision_model=twin.has_vision_model)
 
     def require_hf_config(self, purpose: str) -> Twin:
-        if self.twin is None:
+        self.require_family(purpose)
+        assert self.twin
+        return self.twin
+
+    def require_family(self, purpose: str) -> Family:
+        """Return the model's family. If it has none, refuse `purpose`: the setting or command that needs one."""
+        if self.family is None:
             raise InputError(
                 f"{purpose}: it needs a Hugging Face twin, and no supported family has this model's block. Do without "
                 "it, or name the twin in hf_model. Training, the sharded sampler and checkpoints need none."
             )
-        return self.twin
+        return self.family
+
+    def with_untied_head(self) -> "ModelSpec":
+        """Return a copy whose output layer has weights of its own, in its shape and in its Hugging Face config."""
+        assert self.family is not None and self.hf_config is not None
+        hf_config = copy.deepcopy(self.hf_config)
+        hf_config.tie_word_embeddings = False
+        return self.from_hf_config(self.family, hf_config, has_vision_model=self.has_vision_model)
+
+    def unsupported_reason(self, feature: Feature) -> str | None:
+        """Name what rules a feature out in this model's mixers. Return None if all of them support it."""
+        for mixer in reversed(self.mixers):
+            if reason := mixer.unsupported_reason(feature):
+                return reason
+        return None
+
+    def parameters(self) -> int:
+        """Count the whole model's parameters, without the vocabulary's padding."""
+        shape = self.shape
+        embedding_rows = shape.vocab_size * (2 if shape.untie_embeddings_and_output_weights else 1)
+        embedding_rows += shape.most_positions or 0
+        in_layers = sum(sum(layer.parameters()) for layer in self.layers)
+        return in_layers + embedding_rows * shape.hidden_size + shape.norm_parameters(shape.hidden_size)
+
+    def flops_per_token(self, length: float) -> float:
+        """Count one token's operations in forward and backward, in a sequence of this length."""
+        shape = self.shape
+        weights = shape.hidden_size * shape.vocab_size
+        for layer in self.layers:
+            count = layer.parameters()
+            weights += count.dense + count.experts * (shape.moe_router_topk or 0) // (shape.num_experts or 1)
+        return 6 * weights + sum(layer.mixer.flops(length) for layer in self.layers)
 
     def scaled_rope(self) -> tuple[Tensor, float] | None:
-        """A twin's inverse frequencies and its factor on queries and keys, if it scales them."""
-        kind = getattr(self.twin and self.twin.config, "rope_parameters", {}).get("rope_type", "default")
-        if self.twin is None or kind == "default" or self.shape["multi_latent_attention"]:
+        """Compute RoPE's inverse frequencies and the factor on queries and keys, if `hf_config` scales RoPE."""
+        rope_type = getattr(self.hf_config, "rope_parameters", {}).get("rope_type", "default")
+        if rope_type == "default" or self.attention.has_own_rope:
             return None
-        return ROPE_INIT_FUNCTIONS[kind](self.twin.config)
+        return ROPE_INIT_FUNCTIONS[rope_type](self.hf_config)
 
 
 def read_model_spec(
@@ -103,7 +188,7 @@ def read_model_spec(
             "untied, as transformers does. Set tie_word_embeddings to false in its config.json."
         )
         config.tie_word_embeddings = False
-    return ModelSpec(family.shape(config), Twin(family, config, has_vision_model="text_config" in stored))
+    return ModelSpec.from_hf_config(family, config, has_vision_model="text_config" in stored)
 
 
 def _advice_for_other_type(stored: dict[str, Any]) -> str:
@@ -118,60 +203,80 @@ def _advice_for_other_type(stored: dict[str, Any]) -> str:
     return f"Choose one of those, or add a family as docs/models.md describes. {_USE_MEGATRON}"
 
 
-def find_model_spec(a: Arguments, *, reads_weights: bool = True, has_provider: bool = False) -> ModelSpec:
-    further = extra_arguments.typed(a.transformer_config)
-    if a.hf_model is None:
-        shape = _shape_of(a, further)
-        return ModelSpec(shape, None if a.has_own_spec or has_provider else find_twin(shape))
-    architecture = read_model_spec(a.hf_model, reads_weights=reads_weights)
-    shape = architecture.shape
-    given = {option.name: getattr(a, option.name) for option in fields(ArchitectureArguments)}
-    pairs = {name: (value, getattr(shape, name)) for name, value in given.items() if name not in _FREE}
-    pairs |= {name: (shape.plus(**further)[name], shape[name]) for name in further}
-    if a.position_embedding_type == "yarn" and architecture.scaled_rope():
-        del pairs["position_embedding_type"]  # The folder's own numbers serve.
-    raise_all(
-        f"{name}: it is {brief(value)}, but hf_model {a.hf_model} has {brief(found)}. Correct one of them."
-        for name, (value, found) in pairs.items()
-        if value not in (None, found) and (found is not None or name == "num_experts" or name in further)
-    )
-    return architecture
+def find_model_spec(
+    a: Arguments, *, reads_weights: bool = True, has_provider: bool = False, folder_spec: ModelSpec | None = None
+) -> ModelSpec:
+    """Describe the model that the arguments name in `hf_model`, or else spell out in Megatron's words.
+
+    `folder_spec` is the spec of `hf_model`, if the caller has already read it.
+    """
+    extra = extra_arguments.typed(a.transformer_config)
+    if a.hf_model is not None:
+        spec = folder_spec or read_model_spec(a.hf_model, reads_weights=reads_weights)
+        _check_arguments_agree(a, extra, spec)
+        return spec
+    shape = _shape_of(a, extra)
+    if a.has_own_spec or has_provider:  # The user's layers may compute anything.
+        return ModelSpec(shape)
+    return with_matching_family(shape)
+
+
+def _check_arguments_agree(a: Arguments, extra: extra_arguments.Block, spec: ModelSpec) -> None:
+    """Refuse the arguments about the architecture that contradict the config.json of `hf_model`."""
+    shape = spec.shape
+    given_and_found = {}
+    for option in fields(ArchitectureArguments):
+        if option.name not in _MAY_DIFFER:
+            given_and_found[option.name] = (getattr(a, option.name), getattr(shape, option.name))
+    for name in extra:
+        given_and_found[name] = (shape.plus(**extra)[name], shape[name])
+    if a.position_embedding_type == "yarn" and spec.scaled_rope():
+        del given_and_found["position_embedding_type"]  # The folder's own numbers serve.
+    problems = []
+    for name, (given, found) in given_and_found.items():
+        applies = found is not None or name == "num_experts" or name in extra
+        if applies and given not in (None, found):
+            problems.append(
+                f"{name}: it is {brief(given)}, but hf_model {a.hf_model} has {brief(found)}. Correct one of them."
+            )
+    raise_all(problems)
 
 
 def twin_in(family: Family, shape: Shape, **options: object) -> Twin:
-    return Twin(
-        family, transformers.AutoConfig.for_model(family.model_type, **_NO_TOKENS | family.options(shape) | options)
-    )
+    return ModelSpec.in_family(family, shape, **options).require_hf_config("")
 
 
-def find_twin(shape: Shape) -> Twin | None:
-    """The first family through whose config the shape comes back as it was."""
+def with_matching_family(shape: Shape) -> ModelSpec:
+    """Make a shape's spec, with the first family whose config can express the shape exactly, if there is one."""
     for family in sorted(set(FAMILIES.values()), key=lambda family: (family.model_type != "llama", family.model_type)):
         with contextlib.suppress(Exception):  # A config refuses what its family can't hold, each in its own way.
-            twin = twin_in(family, shape)
-            found = family.shape(twin.config)
-            if all(shape.expert_layers):
+            nearest = ModelSpec.in_family(family, shape)
+            assert nearest.hf_config is not None
+            found = nearest.shape
+            if all(layer.has_experts for layer in layers_of(shape)):
                 found = found.plus(ffn_hidden_size=shape.ffn_hidden_size)  # No layer uses it.
-            if found == shape and not any(family.unsupported(twin.config).values()):
-                return twin
-    return None
+            if found == shape and not any(family.unsupported(nearest.hf_config).values()):
+                return replace(nearest, shape=shape)
+    return ModelSpec(shape)
 
 
-def _shape_of(a: Arguments, further: extra_arguments.Block) -> Shape:
-    """With Megatron's defaults."""
+def _shape_of(a: Arguments, extra: extra_arguments.Block) -> Shape:
+    """Make the shape that Megatron's arguments describe, with Megatron's defaults for those that are not set."""
     require(a.num_layers, "hf_model: no model is given. Set hf_model, or describe one with num_layers and the like.")
     for name in ("hidden_size", "num_attention_heads"):
         require(getattr(a, name), f"{name}: a model without hf_model needs it. Set it.")
     assert a.num_layers and a.hidden_size and a.num_attention_heads
-    is_latent = further.get("multi_latent_attention")
-    require(
-        is_latent or a.group_query_attention or a.num_query_groups in (None, 1, a.num_attention_heads),
-        "num_query_groups: Megatron ignores it without group_query_attention. Set that to true, or remove this.",
-    )
-    require(
-        is_latent or a.kv_channels or a.hidden_size % a.num_attention_heads == 0,
-        "num_attention_heads: it must divide hidden_size, unless kv_channels is set.",
-    )
+    settings = partial(extra_arguments.value_of, extra)
+    head_sizes = attention_kind(settings).head_sizes(settings, a.num_attention_heads)
+    if not head_sizes:
+        require(
+            a.group_query_attention or a.num_query_groups in (None, 1, a.num_attention_heads),
+            "num_query_groups: Megatron ignores it without group_query_attention. Set that to true, or remove this.",
+        )
+        require(
+            a.kv_channels or a.hidden_size % a.num_attention_heads == 0,
+            "num_attention_heads: it must divide hidden_size, unless kv_channels is set.",
+        )
     ffn_size = a.ffn_hidden_size or (int(4 * a.hidden_size * 2 / 3 / 64) * 64 if a.swiglu else 4 * a.hidden_size)
     require(ffn_size, "ffn_hidden_size: set it; the default rounds to 0 for so small a model.")
     positions = a.position_embedding_type or "learned_absolute"
@@ -199,22 +304,19 @@ def _shape_of(a: Arguments, further: extra_arguments.Block) -> Shape:
         rope_scaling_factor=(a.rope_scaling_factor or 8.0) if a.use_rope_scaling else None,
         untie_embeddings_and_output_weights=bool(a.untie_embeddings_and_output_weights),
     )
-    if is_latent:
-        shape = shape.plus(
-            num_query_groups=a.num_attention_heads, kv_channels=extra_arguments.value_of(further, "v_head_dim")
-        )
+    shape = shape.plus(**head_sizes)
     if a.num_experts:
-        is_softmax = extra_arguments.value_of(further, "moe_router_score_function") == "softmax"
+        is_softmax = settings("moe_router_score_function") == "softmax"
         shape = shape.plus(
             num_experts=a.num_experts,
             moe_ffn_hidden_size=a.moe_ffn_hidden_size or ffn_size,
             moe_router_topk=a.moe_router_topk or 2,
             moe_router_pre_softmax=bool(a.moe_router_pre_softmax) if is_softmax else None,
         )
-    has_other_activation = a.swiglu or further.get("quick_geglu") or further.get("squared_relu")
+    has_other_activation = a.swiglu or extra.get("quick_geglu") or extra.get("squared_relu")
     if a.bias_gelu_fusion and has_biases and not has_other_activation:
-        further = further | {"openai_gelu": True}  # Megatron's fused kernel, its default, computes the tanh form.
-    return replace(shape, block=further)
+        extra = extra | {"openai_gelu": True}  # Megatron's fused kernel, its default, computes the tanh form.
+    return replace(shape, block=extra)
 
 
 def _tokenizer_size(arguments: Arguments) -> int:

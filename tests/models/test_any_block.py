@@ -10,7 +10,6 @@ from support.ranks import layout, new_engine, on_ranks, use_layout
 import megatron_rl
 from megatron_rl import InputError
 from megatron_rl.commands.verify.compare import compare
-from megatron_rl.models.size import total_parameters
 from megatron_rl.training.job import Job
 
 SIZE = "--num-layers 2 --hidden-size 16 --num-attention-heads 2 --max-position-embeddings 64"
@@ -56,7 +55,7 @@ def compared(job):
 def test_a_model_with_no_twin_is_verified_against_one_rank(tmp_path, name):
     flags = BLOCKS.get(name, "") + " --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2"
     job = job_of(tmp_path, flags, *([] if name in BLOCKS else [f"rl.model_provider={OWN}:build"]))
-    assert job.architecture.twin is None
+    assert job.architecture.family is None
     errors = on_ranks(4, compared, job)[0]
     assert len(errors) > 10 and max(errors.values()) < 1e-5
 
@@ -77,7 +76,7 @@ def test_a_model_with_no_twin_samples_and_is_counted(tmp_path, name):
     job = job_of(tmp_path, flags, *([] if name in BLOCKS else [f"rl.model_provider={OWN}:build"]))
     samples, logprobs, count = on_ranks(2, drawn_and_counted, job)[0]
     torch.testing.assert_close([torch.tensor(one["sampling_logprobs"]) for one in samples], logprobs, atol=1e-5, rtol=0)
-    assert count == total_parameters(job.architecture.shape) + (2 * 32 if name == "spec" else 0)
+    assert count == job.architecture.parameters() + (2 * 32 if name == "spec" else 0)
 
 
 def with_plain_megatron(folder, save, **settings):

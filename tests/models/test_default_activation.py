@@ -22,7 +22,7 @@ def activations(**flags):
 def test_the_default_is_that_of_megatrons_fused_kernel():
     with torch.compiler.set_stance("force_eager"):
         torch.testing.assert_close(activations(), bias_gelu(torch.zeros(1), INPUTS), atol=1e-6, rtol=0)
-    assert find_model_spec(Arguments(**SIZES)).twin.config.activation_function == "gelu_new"
+    assert find_model_spec(Arguments(**SIZES)).hf_config.activation_function == "gelu_new"
 
 
 @pytest.mark.parametrize("flag", ["bias_gelu_fusion", "add_bias_linear"])

@@ -19,16 +19,15 @@ from megatron_rl import InputError
 from megatron_rl.base import compat
 from megatron_rl.learner.lora.plan import LoraOptions, plan_lora
 from megatron_rl.models import families
-from megatron_rl.models.abilities import abilities_of_shape
 from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.size import total_parameters
-from megatron_rl.models.spec import find_twin, read_model_spec
+from megatron_rl.models.mixers import gated_delta_net
+from megatron_rl.models.spec import read_model_spec, with_matching_family
 
 slow = pytest.mark.slow
 
 
 def needs_release(name):
-    if name.startswith("qwen3_5") and not compat.has_linear_attention():
+    if name.startswith("qwen3_5") and not gated_delta_net.is_in_megatron():
         pytest.skip("needs megatron-core 0.21")
 
 
@@ -82,8 +81,8 @@ def test_the_sharded_sampler(models, name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_shape_counts_the_parameters_and_finds_its_family_again(models, name):
     architecture = read_model_spec(models[name])
-    assert total_parameters(architecture.shape) == oracle.load(models[name]).num_parameters()
-    assert find_twin(architecture.shape).family is architecture.twin.family
+    assert architecture.parameters() == oracle.load(models[name]).num_parameters()
+    assert with_matching_family(architecture.shape).family is architecture.family
 
 
 def as_published(name, source, folder):
@@ -177,14 +176,15 @@ def allows(target, architecture):
         return False
 
 
-@pytest.mark.skipif(compat.fuses_linear_attention(), reason="the table is for a machine without those kernels")
+@pytest.mark.skipif(gated_delta_net.has_fused_kernels(), reason="the table is for a machine without those kernels")
 def test_the_manuals_table_is_true(models):
     rows = re.findall(r"^\| `(\w+)` \|[^|]*\| ((?:yes|no) .*) \|$", (ROOT / "docs/models.md").read_text(), re.MULTILINE)
     found = {}
     for name, (kind, _) in oracle.ARCHITECTURES.items():
         architecture = read_model_spec(models[name])
-        able, names = abilities_of_shape(architecture.shape), architecture.twin.family.names
-        works = [not able.packing_unsupported_reason, *[not able.prefix_tree_unsupported_reason] * 2]
+        names = architecture.family.names
+        features = ("packing", "prefix_tree", "prefix_tree")  # The third column is the sharded sampler's.
+        works = [not architecture.unsupported_reason(feature) for feature in features]
         works += [allows(names[role].rpartition(".")[2], architecture) for role in ("o", "down")]
         found[kind] = " | ".join("yes" if one else "no" for one in works)
     assert dict(rows) == found

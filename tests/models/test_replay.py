@@ -82,7 +82,7 @@ def from_both_samplers(model, **options):
     embedded = EmbeddedSampler(engine._architecture, torch.float32, engine.vocab_size, 5)
     embedded.update_weights(engine)
     samples = [sample | {"advantages": 1.0} for sample in engine.sample(PROMPTS, max_new_tokens=3, num_samples=2)]
-    return engine.decode(REQUESTS, batch_size=5), embedded.sample(REQUESTS), engine.forward_backward(samples)
+    return engine.decode(REQUESTS, batch_size=5), embedded.decode(REQUESTS), engine.forward_backward(samples)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.families.llama import Llama
+from megatron_rl.models.layer_spec import layers_of
 
 EXPERT_NAMES = {
     "router": "mlp.gate",
@@ -55,7 +56,7 @@ def options_of_deepseeks_experts(shape: Shape) -> dict[str, object]:
         "n_routed_experts": shape.num_experts,
         "moe_intermediate_size": shape.moe_ffn_hidden_size,
         "num_experts_per_tok": shape.moe_router_topk,
-        "first_k_dense_replace": shape.expert_layers.count(0),
+        "first_k_dense_replace": sum(not layer.has_experts for layer in layers_of(shape)),
         "n_shared_experts": (shape["moe_shared_expert_intermediate_size"] or 0) // (shape.moe_ffn_hidden_size or 1),
         "routed_scaling_factor": shape["moe_router_topk_scaling_factor"] or 1.0,
         "n_group": shape["moe_router_num_groups"] or 1,

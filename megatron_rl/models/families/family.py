@@ -65,6 +65,10 @@ class Shape:
     def is_gated(self) -> bool:
         return self.swiglu or self["quick_geglu"]
 
+    def norm_parameters(self, width: int) -> int:
+        """Count the parameters of one norm over `width` channels."""
+        return width * (2 if self.normalization == "LayerNorm" else 1)
+
     @property
     def expert_layers(self) -> list[int]:
         return self.block.get("moe_layer_freq", [int(bool(self.num_experts))] * self.num_layers)
@@ -73,10 +77,6 @@ class Shape:
     def linear_layers(self) -> list[int]:
         """Which layers have linear attention."""
         return self.block.get("linear_attention_freq", [0] * self.num_layers)
-
-    @property
-    def window_layers(self) -> list[int]:
-        return self.block.get("window_attn_skip_freq", [int("window_size" in self.block)] * self.num_layers)
 
 
 class Family(ABC):
@@ -94,6 +94,8 @@ class Family(ABC):
     """The keys of config.json that `shape` follows or `unsupported` checks. Unknown ones are refused."""
     fixed_config: ClassVar[Mapping[str, object]] = {}
     """Keys that published configs have and transformers ignores, each with the one value that fits this model."""
+    float32_tensors: ClassVar[tuple[str, ...]] = ()
+    """The endings of the names of the tensors that a half-precision model holds in float32."""
 
     @abstractmethod
     def shape(self, config: PreTrainedConfig) -> Shape: ...

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.families.llama import Llama
+from megatron_rl.models.layer_spec import layers_of
 
 
 class GptOss(Llama):
@@ -52,10 +53,11 @@ class GptOss(Llama):
         }
 
     def options(self, shape: Shape) -> dict[str, object]:
+        kinds = ["full_attention" if layer.window is None else "sliding_attention" for layer in layers_of(shape)]
         return super().options(shape) | {
             "swiglu_limit": shape["activation_func_clamp_value"],
             "sliding_window": (shape["window_size"] or [0])[0] + 1,
-            "layer_types": ["sliding_attention" if window else "full_attention" for window in shape.window_layers],
+            "layer_types": kinds,
             "num_local_experts": shape.num_experts,
             "intermediate_size": shape.moe_ffn_hidden_size,
             "num_experts_per_tok": shape.moe_router_topk,

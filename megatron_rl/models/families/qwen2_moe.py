@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.families.llama import Llama
 from megatron_rl.models.families.qwen2 import Qwen2
+from megatron_rl.models.layer_spec import layers_of
 
 EXPERT_NAMES = {
     "router": "mlp.gate",
@@ -40,7 +41,7 @@ def options_of_qwens_experts(shape: Shape) -> dict[str, object]:
         "moe_intermediate_size": shape.moe_ffn_hidden_size,
         "num_experts_per_tok": shape.moe_router_topk,
         "norm_topk_prob": not shape.moe_router_pre_softmax,
-        "mlp_only_layers": [layer for layer, has_experts in enumerate(shape.expert_layers) if not has_experts],
+        "mlp_only_layers": [index for index, layer in enumerate(layers_of(shape)) if not layer.has_experts],
     }
 
 

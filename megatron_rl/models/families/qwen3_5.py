@@ -9,6 +9,8 @@ from transformers import PreTrainedConfig
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.families.llama import Llama
 from megatron_rl.models.families.qwen3 import Qwen3
+from megatron_rl.models.layer_spec import layers_of
+from megatron_rl.models.mixers.gated_delta_net import GatedDeltaNet
 
 _LINEAR = (
     "linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim", "linear_num_key_heads",
@@ -41,6 +43,7 @@ class Qwen35(Qwen3):
         "linear_decay": "linear_attn.A_log",
         "linear_step_bias": "linear_attn.dt_bias",
     }
+    float32_tensors = ("linear_attn.A_log", "linear_attn.norm.weight")
 
     def read_config(self, stored: dict[str, Any]) -> PreTrainedConfig:
         """The published folders hold a vision model too. It is left alone, and an export keeps it."""
@@ -58,7 +61,8 @@ class Qwen35(Qwen3):
         )
 
     def options(self, shape: Shape) -> dict[str, object]:
-        kinds = ["linear_attention" if is_linear else "full_attention" for is_linear in shape.linear_layers]
+        mixers = [layer.mixer for layer in layers_of(shape)]
+        kinds = ["linear_attention" if isinstance(mixer, GatedDeltaNet) else "full_attention" for mixer in mixers]
         return super().options(shape) | {"layer_types": kinds} | {name: shape[name] for name in _LINEAR}
 
     def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:

@@ -1,0 +1,97 @@
+"""The layers that a shape describes: each has a mixer and an MLP."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from megatron_rl.models.mixers import attention_kind, mixer_kind
+from megatron_rl.models.mixers.mixer import Mixer, SoftmaxAttention
+
+if TYPE_CHECKING:
+    from megatron_rl.models.families.family import Shape
+
+
+class ParameterCount(NamedTuple):
+    """A number of parameters, in the two parts that are sharded over different ranks."""
+
+    dense: int  # all but the routed experts
+    experts: int
+
+
+@dataclass(frozen=True)
+class Dense:
+    """An MLP that every token goes through."""
+
+    shape: "Shape"
+
+    def parameters(self) -> ParameterCount:
+        return ParameterCount(_mlp_parameters(self.shape, self.shape.ffn_hidden_size), 0)
+
+
+@dataclass(frozen=True)
+class MoE:
+    """A router with its routed experts, and perhaps a shared expert."""
+
+    shape: "Shape"
+
+    def parameters(self) -> ParameterCount:
+        shape = self.shape
+        assert shape.num_experts and shape.moe_ffn_hidden_size
+        dense = shape.num_experts * (shape.hidden_size + shape.add_bias_linear)  # the router
+        if shared_width := shape["moe_shared_expert_intermediate_size"]:
+            dense += _mlp_parameters(shape, shared_width) + shape.hidden_size * shape["moe_shared_expert_gate"]
+        return ParameterCount(dense, shape.num_experts * _mlp_parameters(shape, shape.moe_ffn_hidden_size))
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """One layer of a model. It is derived from the shape, and never stored."""
+
+    mixer: Mixer
+    mlp: Dense | MoE
+    window: int | None
+    """The number of earlier tokens that a token attends to, or None for all of them."""
+
+    @property
+    def has_experts(self) -> bool:
+        return isinstance(self.mlp, MoE)
+
+    def parameters(self) -> ParameterCount:
+        """Count the parameters of the mixer, the MLP and their two norms."""
+        shape = self.mixer.shape
+        mlp = self.mlp.parameters()
+        norms = 2 * shape.norm_parameters(shape.hidden_size)
+        return ParameterCount(self.mixer.parameters() + mlp.dense + norms, mlp.experts)
+
+
+def layers_of(shape: "Shape") -> tuple[LayerSpec, ...]:
+    """List a shape's layers in order."""
+    with_experts = shape.block.get("moe_layer_freq", [bool(shape.num_experts)] * shape.num_layers)
+    with_window = shape.block.get("window_attn_skip_freq", ["window_size" in shape.block] * shape.num_layers)
+    layers = []
+    for index in range(shape.num_layers):
+        mixer = mixer_kind(shape.__getitem__, index)(shape)
+        mlp = MoE(shape) if with_experts[index] else Dense(shape)
+        window = shape["window_size"][0] if with_window[index] else None
+        layers.append(LayerSpec(mixer, mlp, window))
+    return tuple(layers)
+
+
+def attention_of(shape: "Shape") -> SoftmaxAttention:
+    """Return the softmax attention that a shape has in every layer that no other mixer takes."""
+    return attention_kind(shape.__getitem__)(shape)
+
+
+def mixers_of(shape: "Shape") -> list[Mixer]:
+    """List one mixer of each kind that a shape has, from the lowest precedence up.
+
+    The softmax attention is always among them, since Megatron checks its arguments even where no layer has it.
+    """
+    kinds = {mixer_kind(shape.__getitem__, index) for index in range(shape.num_layers)}
+    kinds.add(attention_kind(shape.__getitem__))
+    return [kind(shape) for kind in sorted(kinds, key=lambda kind: kind.precedence)]
+
+
+def _mlp_parameters(shape: "Shape", width: int) -> int:
+    rows = width * (2 if shape.is_gated else 1)
+    biases = rows + shape.hidden_size if shape.add_bias_linear else 0
+    return shape.hidden_size * (rows + width) + biases
