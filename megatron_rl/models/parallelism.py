@@ -151,7 +151,9 @@ def _constraints(a: Arguments, shape: Shape) -> list[Divisibility]:
     if not all(layer.has_experts for layer in layers_of(shape)):
         rules.append(Divisibility("tensor_model_parallel_size", tp, "ffn_hidden_size", shape.ffn_hidden_size))
     if shared_width := shape["moe_shared_expert_intermediate_size"]:
-        rules.append(Divisibility("tensor_model_parallel_size", tp, "moe_shared_expert_intermediate_size", shared_width))
+        rules.append(
+            Divisibility("tensor_model_parallel_size", tp, "moe_shared_expert_intermediate_size", shared_width)
+        )
     if shape.num_experts:
         expert_tp, width = a.expert_tensor_parallel_size or tp, shape.moe_ffn_hidden_size or 0
         rules.append(Divisibility("expert_model_parallel_size", ep, "num_experts", shape.num_experts))

@@ -16,7 +16,6 @@ from support.ranks import layout, new_engine, on_ranks
 from support.trees import assert_shared, samples_of
 
 from megatron_rl import InputError
-from megatron_rl.base import compat
 from megatron_rl.learner.lora.plan import LoraOptions, plan_lora
 from megatron_rl.models import families
 from megatron_rl.models.arguments import Arguments
