@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron.core import parallel_state
 
-from megatron_rl.attention.tree import prefix_tree_unsupported_setting
+from megatron_rl.attention.support import prefix_tree_unsupported_setting
 from megatron_rl.base import compat
 from megatron_rl.base.errors import require
 from megatron_rl.distributed import ranks

@@ -1,23 +1,18 @@
 """Attention and norm for machines without Transformer Engine. Megatron's own refuse CP, packing or SP."""
 
-import itertools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
-from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
-from megatron_rl.attention import kernels
+from megatron_rl.attention.packed import Attention
 from megatron_rl.base import compat
 from megatron_rl.base.errors import InputError
-from megatron_rl.distributed import ranks
 from megatron_rl.models.extra_arguments import PATTERNS
 from megatron_rl.models.mixers import MIXERS, mixer_kind
 from megatron_rl.models.mixers.mixer import Mixer
@@ -98,78 +93,3 @@ class Norm(torch.nn.Module):
         if self.bias is None:
             return F.rms_norm(states, weight.shape, weight, self.eps)
         return F.layer_norm(states, weight.shape, weight, self.bias.to(weight.dtype), self.eps)
-
-
-class Attention(torch.nn.Module):
-    """Causal SDPA, a sequence at a time. Under CP, one all-gather brings all keys and values."""
-
-    def __init__(
-        self, config: TransformerConfig, layer_number: int = 1, softmax_scale: float | None = None, **_: object
-    ) -> None:
-        super().__init__()
-        self.config = config
-        self._number = layer_number
-        self._scale = softmax_scale
-        self.softmax_offset: Tensor | None = None
-        heads = config.num_attention_heads // config.tensor_model_parallel_size
-        if config.softmax_type == "learnable":
-            self.softmax_offset = torch.nn.Parameter(torch.zeros(heads, dtype=config.params_dtype))
-            tensor_parallel.set_tensor_model_parallel_attributes(self.softmax_offset, True, 0, 1)
-        elif config.softmax_type == "off-by-one":
-            self.softmax_offset = torch.zeros(heads, dtype=config.params_dtype, device=ranks.device())
-
-    def sharded_state_dict(
-        self, prefix: str = "", sharded_offsets: tuple = (), metadata: dict[str, object] | None = None
-    ) -> dict[str, object]:
-        held = self.state_dict(keep_vars=True)
-        return make_sharded_tensors_for_checkpoint(held, prefix, {"softmax_offset": 0}, sharded_offsets)
-
-    def forward(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attention_mask: None,
-        packed_seq_params: PackedSeqParams | None = None,
-        **_: object,
-    ) -> Tensor:
-        """[positions, rows, heads, channels]; packed, there is no axis of rows."""
-        size = parallel_state.get_context_parallel_world_size()
-        pairs_R = torch.cat([key, value], -1)[None]
-        if size > 1:
-            group = parallel_state.get_context_parallel_group()
-            pairs_R = tensor_parallel.gather_from_sequence_parallel_region(pairs_R, group=group)
-        if packed_seq_params is None:
-            return self._attend(query, pairs_R).flatten(2)
-        spans = getattr(packed_seq_params, "spans", None)
-        if spans is None:
-            padded = packed_seq_params.cu_seqlens_q_padded
-            spans = (packed_seq_params.cu_seqlens_q if padded is None else padded).diff().tolist()
-        # Neighbours of one length go together, as rows.
-        runs = [(len(list(run)), span // size) for span, run in itertools.groupby(spans)]
-        sizes = [count * length for count, length in runs]
-        outputs = [
-            self._attend(queries.unflatten(0, run).transpose(0, 1), pairs.unflatten(1, run).transpose(1, 2))
-            for run, queries, pairs in zip(runs, query.split(sizes), pairs_R.split(sizes, 1), strict=True)
-        ]
-        joined = torch.cat([output.transpose(0, 1).flatten(0, 1) for output in outputs])
-        return joined if self.config.multi_latent_attention else joined.flatten(1)  # That one trims each head.
-
-    def _attend(self, query: Tensor, pairs_R: Tensor) -> Tensor:
-        size, rank = len(pairs_R), parallel_state.get_context_parallel_rank()
-        if size == 1:
-            return self._causal(query, pairs_R[0])
-        early, late = pairs_R.chunk(2, 1)
-        pairs = torch.cat([early.flatten(0, 1), late.flip(0).flatten(0, 1)])
-        ends = ((rank + 1) * early.shape[1], (2 * size - rank) * early.shape[1])
-        return torch.cat([self._causal(half, pairs[:end]) for half, end in zip(query.chunk(2), ends, strict=True)])
-
-    def _causal(self, query: Tensor, pairs: Tensor) -> Tensor:
-        """The queries are the last of the keys' positions."""
-        channels = query.shape[3]
-        q, k, v = (part.permute(1, 2, 0, 3) for part in (query, pairs[..., :channels], pairs[..., channels:]))
-        form = kernels.AttentionOptions.of(self.config, self._number, self._scale, self.softmax_offset)
-        if self.training and self.config.attention_dropout:
-            with tensor_parallel.get_cuda_rng_tracker().fork():
-                return kernels.causal(q, k, v, form, self.config.attention_dropout).permute(2, 0, 1, 3)
-        return kernels.causal(q, k, v, form).permute(2, 0, 1, 3)

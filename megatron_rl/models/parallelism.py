@@ -148,12 +148,10 @@ def _constraints(a: Arguments, shape: Shape) -> list[Divisibility]:
     rules = []
     for mixer in mixers_of(shape):
         rules += mixer.tp_constraints(tp, a.context_parallel_size)
+    widths = {"moe_shared_expert_intermediate_size": shape["moe_shared_expert_intermediate_size"] or 0}
     if not all(layer.has_experts for layer in layers_of(shape)):
-        rules.append(Divisibility("tensor_model_parallel_size", tp, "ffn_hidden_size", shape.ffn_hidden_size))
-    if shared_width := shape["moe_shared_expert_intermediate_size"]:
-        rules.append(
-            Divisibility("tensor_model_parallel_size", tp, "moe_shared_expert_intermediate_size", shared_width)
-        )
+        widths = {"ffn_hidden_size": shape.ffn_hidden_size} | widths
+    rules += [Divisibility("tensor_model_parallel_size", tp, name, width) for name, width in widths.items()]
     if shape.num_experts:
         expert_tp, width = a.expert_tensor_parallel_size or tp, shape.moe_ffn_hidden_size or 0
         rules.append(Divisibility("expert_model_parallel_size", ep, "num_experts", shape.num_experts))
@@ -191,8 +189,8 @@ def uses_transformer_engine(a: Arguments) -> bool:
     )
     if not usable:
         raise MissingHereError(
-            "transformer_impl: Transformer Engine needs a GPU and its package, from 2.9 on. Install it with `pip install "
-            "--no-build-isolation 'transformer-engine[pytorch]'`, or set transformer_impl to local."
+            "transformer_impl: Transformer Engine needs a GPU and its package, from 2.9 on. Install it with "
+            "`pip install --no-build-isolation 'transformer-engine[pytorch]'`, or set transformer_impl to local."
         )
     return True
 

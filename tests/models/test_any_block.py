@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from megatron_rl.training.job import Job
 from support import ROOT
 from support.commands import Command, gain, history
 from support.plain import VOCAB, plain_model
@@ -10,7 +11,6 @@ from support.ranks import layout, new_engine, on_ranks, use_layout
 import megatron_rl
 from megatron_rl import InputError
 from megatron_rl.commands.verify.compare import compare
-from megatron_rl.training.job import Job
 
 SIZE = "--num-layers 2 --hidden-size 16 --num-attention-heads 2 --max-position-embeddings 64"
 SIZE += f" --vocab-size {VOCAB} --tokenizer-type NullTokenizer --make-vocab-size-divisible-by 4"

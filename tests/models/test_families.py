@@ -79,9 +79,9 @@ def test_the_sharded_sampler(models, name):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_shape_counts_the_parameters_and_finds_its_family_again(models, name):
-    architecture = read_model_spec(models[name])
-    assert architecture.parameters() == oracle.load(models[name]).num_parameters()
-    assert with_matching_family(architecture.shape).family is architecture.family
+    spec = read_model_spec(models[name])
+    assert spec.parameters() == oracle.load(models[name]).num_parameters()
+    assert with_matching_family(spec.shape).family is spec.family
 
 
 def as_published(name, source, folder):
@@ -168,9 +168,9 @@ def test_the_real_gpt2_trains_and_exports(tmp_path):
     assert 0 < (found - wanted).abs().max() < 0.05
 
 
-def allows(target, architecture):
+def allows(target, spec):
     try:
-        return bool(plan_lora(LoraOptions(targets=[target]), Arguments(), architecture)[0].modules)
+        return bool(plan_lora(LoraOptions(targets=[target]), Arguments(), spec)[0].modules)
     except InputError:
         return False
 
@@ -180,11 +180,11 @@ def test_the_manuals_table_is_true(models):
     rows = re.findall(r"^\| `(\w+)` \|[^|]*\| ((?:yes|no) .*) \|$", (ROOT / "docs/models.md").read_text(), re.MULTILINE)
     found = {}
     for name, (kind, _) in oracle.ARCHITECTURES.items():
-        architecture = read_model_spec(models[name])
-        names = architecture.family.names
+        spec = read_model_spec(models[name])
+        names = spec.family.names
         features = ("packing", "prefix_tree", "prefix_tree")  # The third column is the sharded sampler's.
-        works = [not architecture.unsupported_reason(feature) for feature in features]
-        works += [allows(names[role].rpartition(".")[2], architecture) for role in ("o", "down")]
+        works = [not spec.unsupported_reason(feature) for feature in features]
+        works += [allows(names[role].rpartition(".")[2], spec) for role in ("o", "down")]
         found[kind] = " | ".join("yes" if one else "no" for one in works)
     assert dict(rows) == found
     assert found.keys() == {family.model_type for family in families.FAMILIES.values()}
