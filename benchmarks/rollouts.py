@@ -1,4 +1,4 @@
-"""Concurrent episodes, the overlap of waiting and training, and the trainer's host work on one rank's share."""
+"""Concurrent episodes, the overlap of waiting and training, and the trainer's host work on one rank's part."""
 
 import asyncio
 import json
@@ -21,10 +21,10 @@ from megatron_rl.distributed import launch, ranks
 from megatron_rl.rollout.episodes import episode_metrics
 from megatron_rl.training import stages
 from megatron_rl.training.data_state import DataState
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 from megatron_rl.training.rollout_queue import RolloutQueue
 from megatron_rl.training.run_folder import read_lines
-from megatron_rl.training.setup import rollout_source
+from megatron_rl.training.setup import build_rollout_manager
 
 ONE_RANK = ["tensor_model_parallel_size=1", "pipeline_model_parallel_size=1"]
 HERE = "benchmarks.rollouts"
@@ -80,27 +80,29 @@ def overlap():
 
 
 def host_work(samples, folder):
-    """All that the trainer does with a rollout, but the model's passes. CPU time, since the ranks may share cores."""
+    """Measure the CPU time of all that the trainer does with a rollout, apart from the model's passes."""
     sizes = ["seq_length=8192", "max_position_embeddings=8192", f"global_batch_size={samples}"]
-    job = Job("tiny", [*ONE_RANK, *sizes, f"rl.rollout={HERE}:ready_made", "rl.rewards=exact_match"])
-    engine = Engine(**job.config.engine_options)
-    replica, progress = ranks.Replica.of(engine.data_parallel_rank), DataState(shuffles=True)
-    source = rollout_source(job, replica, PhaseTimer(), folder)
-    source.use_weights(engine, 0)
-    assert job.data
+    prepared = prepare_run("tiny", [*ONE_RANK, *sizes, f"rl.rollout={HERE}:ready_made", "rl.rewards=exact_match"])
+    config, data = prepared.config, prepared.data
+    engine = Engine(**config.engine_options)
+    replica, data_state = ranks.Replica.of(engine.data_parallel_rank), DataState(shuffles=True)
+    manager = build_rollout_manager(config, prepared.plan, data, replica, PhaseTimer(), folder)
+    manager.use_weights(engine, 0)
+    assert data.read_all()
     held, began = psutil.Process().memory_info().rss, time.process_time()
-    rollout = stages.complete(job, engine, stages.draw(job, RolloutQueue(job, source, progress), 1), replica)
-    progress.pending = stages.cut(job, rollout, replica)
+    queue = RolloutQueue(config, data["prompts"], manager, data_state)
+    rollout = stages.score(config, engine, stages.generate(config, data, queue, 1), replica)
+    data_state.pending = stages.split_into_updates(config, rollout, replica)
     drawn = time.process_time()
-    progress.write_pending(folder, replica)
+    data_state.write_pending(folder, replica)
     saved = time.process_time()
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - held
     # What a rank handles of all the others' episodes, were there 8,192.
-    sent = pickle.dumps([outcome for group in rollout.groups[2:] for outcome in group][:256])
+    sent = pickle.dumps([stats for group in rollout.groups[2:] for stats in group][:256])
     began_others = time.process_time()
-    episode_metrics([outcome for _ in range(32) for outcome in pickle.loads(sent)])
+    episode_metrics([stats for _ in range(32) for stats in pickle.loads(sent)])
     found = {"seconds": drawn - began, "GiB": grown / 2**30, "saving": saved - drawn}
-    found |= {"outcomes' seconds": time.process_time() - began_others, "outcomes' MB": 32 * len(sent) / 1e6}
+    found |= {"stats' seconds": time.process_time() - began_others, "stats' MB": 32 * len(sent) / 1e6}
     largest = {name: max(one[name] for one in ranks.all_gather_object(found)) for name in found}
     ranks.on_first_rank(lambda: (folder / "found.json").write_text(json.dumps(largest)))
 
@@ -110,22 +112,24 @@ def main():
     parser.add_argument("--samples", type=positive, default=1024, help="of 8,192 tokens each, over all ranks")
     options = parser.parse_args()
     launch.quiet()
-    shares = {}
+    by_size = {}
     for size in (4, 2, 1):  # The last runs in this process, which can't fork afterwards.
         with tempfile.TemporaryDirectory() as folder:
             assert not launch.run(host_work, (options.samples, Path(folder)), size, 10, 1)
-            shares[size] = json.loads((Path(folder) / "found.json").read_text())
+            by_size[size] = json.loads((Path(folder) / "found.json").read_text())
     episodes = median(train("train_iters=4", f"rl.episode={HERE}:slow_tool"), "time/sampling")
     steps = overlap()
-    rows = [[size, options.samples // size, *(f"{value:.2f}" for value in shares[size].values())] for size in (1, 2, 4)]
+    rows = [
+        [size, options.samples // size, *(f"{value:.2f}" for value in by_size[size].values())] for size in (1, 2, 4)
+    ]
     write(
         options.out,
         "rollouts",
-        {"episodes": episodes, "overlap": steps, "shares": shares},
+        {"episodes": episodes, "overlap": steps, "host_work": by_size},
         f"64 episodes whose tool waits 1 s take {episodes:.2f} s.",
         f"With a reward that waits {steps['wait']:.2f} s, a step takes {steps['staleness 0']:.2f} s at staleness 0 and "
         f"{steps['staleness 1']:.2f} s at staleness 1: {steps['staleness 0'] / steps['staleness 1']:.2f}x.",
-        table(["DP", "samples a rank", *shares[1]], rows),
+        table(["DP", "samples a rank", *by_size[1]], rows),
     )
 
 

@@ -55,12 +55,6 @@ class Episode:
             texts=texts,
         )
 
-    # OLD
-    sample = property(lambda self: self.samples[-1])
-    earlier = property(lambda self: self.samples[:-1])
-    response = property(lambda self: self.reward_input)
-    # END
-
 
 @dataclass(frozen=True, kw_only=True)
 class EpisodeStats:
@@ -78,10 +72,6 @@ class EpisodeStats:
     skipped: bool
     unscored: bool
     texts: dict[str, str | Messages | None] | None  # the prompt, the completion and the answer, if they are to be saved
-
-    # OLD
-    version = property(lambda self: self.policy_version)
-    # END
 
     def as_row(self, group: int) -> dict[str, object]:
         """Describe the episode as a row of the run's saved completions."""
@@ -105,11 +95,6 @@ class Rollout:
     def own_episodes(self) -> list[Episode]:
         """List this rank's episodes, group after group."""
         return [episode for group in self.groups.values() for episode in group]
-
-    # OLD
-    outcomes = property(lambda self: self.stats)
-    episodes = property(lambda self: self.groups)
-    # END
 
 
 def episode_metrics(stats: Sequence[EpisodeStats]) -> dict[str, float]:

@@ -155,13 +155,3 @@ class RolloutManager:
 
 async def _one_turn(chat: Chat) -> None:
     await chat.reply()
-
-
-# OLD
-Drawn = Started = Rollout
-_OLD = {"player": "runner", "judge": "scorer", "clock": "timer"}
-_OLD |= {"rollout": "rollout_function", "episode": "episode_function"}
-_init = RolloutManager.__init__
-RolloutManager.__init__ = lambda self, **k: _init(self, **{_OLD.get(n, n): v for n, v in k.items()})  # type: ignore
-RolloutManager.clock = property(lambda self: self.timer)  # type: ignore
-# END

@@ -41,10 +41,6 @@ class LocalSampler(Sampler):
     def decode(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
         """Complete this rank's requests, of which there may be none, on the calling thread."""
 
-    # OLD
-    sample = property(lambda self: self.decode)
-    # END
-
     async def generate(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
         answer = asyncio.get_running_loop().create_future()
         self._queue.append((requests, answer))

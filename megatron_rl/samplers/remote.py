@@ -144,12 +144,6 @@ class ServerSampler(Sampler):
         for server in self.servers:
             event_loop.submit(server.client.close())  # An episode that is still running may be blocking the loop.
 
-    # OLD
-    ask = generate
-    attend = property(lambda self: self.run_until)
-    serving = property(lambda self: __import__("contextlib").nullcontext)
-    # END
-
     def _serve_until(self, future: Future[T]) -> None:
         while not wait([future], _POLL_SECONDS).done:
             if self._stale_requests:

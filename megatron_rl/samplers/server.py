@@ -58,11 +58,6 @@ class Server(ABC):
         self.client = Client(url, timeout_seconds, self.remedy)
         self.has_tokenizer = True
 
-    # OLD
-    facts = property(lambda self: self.info)
-    label = property(lambda self: self.weight_version)
-    # END
-
     def _stop_strings(self, request: SamplingRequest) -> list[str]:
         """Choose the stop strings that the server takes. That only saves time: the sampler cuts at all of them."""
         return list(request.stop[: self.max_stop_strings]) if self.has_tokenizer else []

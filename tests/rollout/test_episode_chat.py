@@ -18,7 +18,7 @@ def run_chat(source, said, add, *, ended=True, **options):
     encoder = Encoder(byte_tokenizer(source))
     tokenizer, conversation = encoder.tokenizer, Conversation([QUESTION] if source else "Q", options=options)
     stops = encoder.template.stop_ids if source else []
-    end = encoder.template.turn_end.call if options else encoder.template.endings.reply
+    end = encoder.template.turn_end.call if options else encoder.template.turn_end.reply
     # A character at a time, as the tokenizer itself never would cut it.
     first = [token for character in said for token in tokenizer.encode(character)]
     turns = [first + tokenizer.encode(end if ended else ""), tokenizer.encode("Yes")]

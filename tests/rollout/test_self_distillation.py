@@ -5,13 +5,13 @@ from megatron_rl.rewards.inputs import RewardInput
 from megatron_rl.rollout.episodes import Episode
 from megatron_rl.rollout.self_distillation import SelfDistillation
 from megatron_rl.text.conversation import Conversation
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 from megatron_rl.types.samples import as_sample
 from megatron_rl.types.sampling import Distribution
 
 
 def test_what_the_self_distillation_teacher_reads():
-    encoder = Job("quickstart", ["rl.chat_template=false", "rl.system_prompt=null"]).encoder
+    encoder = prepare_run("quickstart", ["rl.chat_template=false", "rl.system_prompt=null"]).data.encoder
     options = SelfDistillation(
         template="{x} {question}|{solution}|{feedback}",
         solution_template="S {solution}",

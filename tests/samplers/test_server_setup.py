@@ -15,7 +15,7 @@ from support.sampling_server import SamplingServer
 from megatron_rl.base.errors import InputError
 from megatron_rl.distributed import event_loop
 from megatron_rl.samplers.remote import SERVERS, ServerOptions, ServerSampler
-from megatron_rl.training.job import Job
+from megatron_rl.training.prepare import prepare_run
 from megatron_rl.training.setup import match_nccl_to_servers
 from megatron_rl.types.sampling import SamplingRequest
 
@@ -81,9 +81,9 @@ def test_an_sglang_that_cannot_join_a_broadcast_takes_weights_from_disk_alone(
     ("weights", "given", "wanted"), [("broadcast", None, "0"), ("broadcast", "1", "1"), ("disk", None, None)]
 )
 def test_a_broadcast_to_sglang_uses_its_nccl_setting_unless_the_user_has_one(weights, given, wanted):
-    job = Job("tiny", [f"rl.sampler.sglang={{urls: ['http://127.0.0.1:1'], weights: {weights}}}"])
+    prepared = prepare_run("tiny", [f"rl.sampler.sglang={{urls: ['http://127.0.0.1:1'], weights: {weights}}}"])
     with mock.patch.dict(os.environ, {"NCCL_CUMEM_ENABLE": given} if given else {}, clear=True):
-        match_nccl_to_servers(job)
+        match_nccl_to_servers(prepared.config.rl)
         assert os.environ.get("NCCL_CUMEM_ENABLE") == wanted
 
 
