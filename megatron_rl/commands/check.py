@@ -15,7 +15,6 @@ from megatron_rl.data.datasets import Dataset
 from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.models import parallelism
 from megatron_rl.models.extra_arguments import SPEED
-from megatron_rl.models.size import total_parameters
 from megatron_rl.text.tokenizer import declared_stop_ids
 from megatron_rl.training.data import RunData
 from megatron_rl.training.memory.estimate import GIB
@@ -33,7 +32,7 @@ def plan_lines(run: PreparedRun, world: int) -> dict[str, str]:
     start = config.load or config.hf_model or "random weights"
     dtype = str(config.dtype).removeprefix("torch.")
     lines = {
-        "model": f"{plan.spec.kind}, {total_parameters(plan.spec.shape):,} parameters, {dtype}, from {start}",
+        "model": f"{plan.spec.kind}, {plan.spec.parameters():,} parameters, {dtype}, from {start}",
         "objective": f"{' + '.join(config.rl.objective.losses)}, {config.rl.aggregation}",
     }
     lines |= _layout_lines(config, plan, world, seq_length)
@@ -114,7 +113,7 @@ def _other_models_lines(config: Config, plan: ModelPlan) -> dict[str, str]:
         lines["adapters"] = f"{lora.parameters:,} parameters of rank {lora.rank}, on {len(lora.modules):,} layers"
     if plan.teachers:
         lines["teachers"] = "\n".join(
-            f"{name or 'for every sample'}: {teacher.spec.kind}, {total_parameters(teacher.spec.shape):,} parameters"
+            f"{name or 'for every sample'}: {teacher.spec.kind}, {teacher.spec.parameters():,} parameters"
             for name, teacher in plan.teachers.items()
         )
     if rl.critic:
@@ -187,7 +186,7 @@ def check(run: PreparedRun, world: int, gpu_memory: float | None = None) -> int:
     else:
         has_data = True
         lines |= data_lines(config, plan, data)
-        lines["shared prefixes"] = expected_saving(config, plan.spec.shape, data)
+        lines["shared prefixes"] = expected_saving(config, plan.spec, data)
         step = RunFolder(run).check()
         lines["run folder"] = config.save + (f", resuming from step {step}" if step else "")
     if gpu_memory is None and torch.cuda.is_available():

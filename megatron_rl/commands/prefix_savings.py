@@ -7,8 +7,7 @@ import numpy as np
 from megatron_rl.attention.prefixes import Prefixes
 from megatron_rl.config.schema import Config
 from megatron_rl.data.preferences import unpaired
-from megatron_rl.models.abilities import abilities_of_shape
-from megatron_rl.models.families.family import Shape
+from megatron_rl.models.spec import ModelSpec
 from megatron_rl.schedule.batching.binpack import Plan, plan_micro_batches
 from megatron_rl.schedule.batching.sharing import SharingPlanner
 from megatron_rl.training.data import RunData
@@ -17,11 +16,11 @@ from megatron_rl.types.batch import TokenBatch
 _MOST_SAMPLES = 256
 
 
-def expected_saving(config: Config, shape: Shape, data: RunData) -> str:
+def expected_saving(config: Config, spec: ModelSpec, data: RunData) -> str:
     """Say what fraction of the first batch's tokens is computed, or why prefixes are not shared."""
     if not config.rl.share_prefixes:
         return "off"
-    if reason := abilities_of_shape(shape).prefix_tree_unsupported_reason:
+    if reason := spec.unsupported_reason("prefix_tree"):
         return f"off, since the model has {reason}"
     prefixes = Prefixes(_first_inputs(config, data))
     lengths = {index: length for index, length in enumerate(prefixes.lengths) if length}

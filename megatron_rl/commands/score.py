@@ -12,7 +12,6 @@ from megatron_rl.base.files import Staged
 from megatron_rl.config.schema import Config
 from megatron_rl.distributed import ranks
 from megatron_rl.learner.plan import ModelPlan
-from megatron_rl.models.abilities import abilities_of_shape
 from megatron_rl.schedule.batching.planner import PassOptions
 from megatron_rl.schedule.runner import Runner
 from megatron_rl.training.prepare import PreparedRun
@@ -38,7 +37,7 @@ def score(run: PreparedRun, out: Path) -> None:
         micro_batch_size=config.micro_batch_size,
         vocab_size=plan.vocab_size,
         temperature=rl.temperature,
-        packing=rl.packing and not abilities_of_shape(plan.teachers[None].spec.shape).packing_unsupported_reason,
+        packing=rl.packing and not plan.teachers[None].spec.unsupported_reason("packing"),
         share_prefixes=rl.share_prefixes,
         max_tokens_per_micro_batch=rl.max_tokens_per_micro_batch,
         chunk_size=rl.chunk_size,

@@ -137,6 +137,6 @@ def _context_length(config: Config, spec: ModelSpec) -> int | None:
         return config.max_position_embeddings
     stated = spec.shape.max_position_embeddings
     # A folder that scales RoPE, as Qwen's do for YaRN, may still state the length from before the scaling.
-    rope = getattr(spec.twin and spec.twin.config, "rope_parameters", None) or {}
+    rope = getattr(spec.hf_config, "rope_parameters", None) or {}
     scaled = int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", stated))
     return max(stated, scaled, config.max_position_embeddings or 0)

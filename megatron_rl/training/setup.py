@@ -14,7 +14,7 @@ from megatron_rl.base.timer import PhaseTimer
 from megatron_rl.config.schema import Config, RLConfig
 from megatron_rl.distributed import ranks
 from megatron_rl.learner.plan import ModelPlan
-from megatron_rl.models.abilities import abilities_of_shape, abilities_of_spec
+from megatron_rl.models.features import own_layers_unsupported_reason
 from megatron_rl.rewards.scorer import RewardScorer
 from megatron_rl.rollout.manager import RolloutManager
 from megatron_rl.rollout.runner import EpisodeRunner
@@ -28,17 +28,17 @@ def choose_sampler(config: Config, plan: ModelPlan) -> tuple[str, Any]:
     """Return the sampler's name and options. The default is `sharded`, wherever that can decode the model."""
     name, options = config.rl.sampler_options
     if name == "sharded":
-        if reason := abilities_of_shape(plan.spec.shape).prefix_tree_unsupported_reason:
+        if reason := plan.spec.unsupported_reason("prefix_tree"):
             if config.rl.sampler:
                 raise InputError(f"rl.sampler: sharded can't decode with {reason}. Use embedded, or a server.")
             name = "embedded"
-        elif reason := abilities_of_spec(config, plan.spec).prefix_tree_unsupported_reason:
+        elif reason := own_layers_unsupported_reason(config, plan.spec, "prefix_tree"):
             raise InputError(
                 f"spec: the sharded sampler can't decode with {reason}. Set rl.sampler to one that computes the same "
                 "attention, or train on rl.samples."
             )
     if name != "sharded":
-        plan.spec.require_hf_config("rl.sampler")
+        plan.spec.require_family("rl.sampler")
     if name in SERVERS:
         servers_have_base = plan.lora and config.hf_model and not config.load
         require(

@@ -10,7 +10,6 @@ from support.ranks import new_engine, on_ranks
 from megatron_rl import InputError
 from megatron_rl.commands import check
 from megatron_rl.config.files import shipped_names
-from megatron_rl.models.size import total_parameters
 from megatron_rl.training.memory.estimate import GIB, estimate
 from megatron_rl.training.memory.workload import workload_of
 from megatron_rl.training.prepare import prepare_run
@@ -24,7 +23,7 @@ def test_check_passes_every_shipped_config(name, tmp_path, monkeypatch, capsys):
     prepared, (world, millions) = prepare_run(name), SIZES.get(name, (1, 134.5))
     assert check.check(prepared, world, gpu_memory=80) == 0
     assert f"ranks  {world} = " in capsys.readouterr().out
-    assert total_parameters(prepared.plan.spec.shape) / 1e6 == pytest.approx(millions, abs=1)
+    assert prepared.plan.spec.parameters() / 1e6 == pytest.approx(millions, abs=1)
     assert not any(tmp_path.iterdir())
 
 

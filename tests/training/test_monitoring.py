@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_rl.models.spec import read_model_spec
 from megatron_rl.training.evaluation import pass_at_k
-from megatron_rl.training.reporting.costs import flops_per_token, peak_flops
+from megatron_rl.training.reporting.costs import peak_flops
 from megatron_rl.training.reporting.terminal import step_line
 from megatron_rl.training.run_folder import read_lines
 
@@ -22,7 +22,7 @@ SETS = ["rl.eval_prompts={small: generated:successors, $odd$: odd.jsonl}", "rl.e
 MARKUP = "<b>[red]*1*[/red]</b>"
 
 
-def test_pass_at_k_is_the_share_of_all_choices_that_hold_a_pass():
+def test_pass_at_k_is_the_fraction_of_all_choices_that_hold_a_pass():
     for drawn in range(1, 8):
         for passed, k in itertools.product(range(drawn + 1), range(1, drawn + 1)):
             counted = statistics.fmean(min(choice) < passed for choice in itertools.combinations(range(drawn), k))
@@ -106,7 +106,7 @@ def test_model_flops_match_torchs_own_count(models):
         model(torch.zeros(1, length, dtype=torch.long)).logits.sum().backward()
     # Eager attention works out the masked half too, and torch doesn't count the norms' weights.
     norms = sum(weight.numel() for name, weight in model.model.layers.named_parameters() if "norm" in name)
-    wanted = length * (flops_per_token(read_model_spec(models["qwen3"]).shape, 2 * length) - 6 * norms)
+    wanted = length * (read_model_spec(models["qwen3"]).flops_per_token(2 * length) - 6 * norms)
     assert counter.get_total_flops() == pytest.approx(wanted, rel=1e-3)
     assert [peak_flops(name) for name in ("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "")] == [989e12, 756e12, None]
 

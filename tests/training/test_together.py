@@ -60,7 +60,7 @@ def test_all_at_once_match_plain_autograd(tmp_path, models, kind):
 
 
 @pytest.mark.slow
-def test_a_model_without_a_twin_verifies_its_critic_and_its_routes():
+def test_a_model_without_a_hugging_face_type_verifies_its_critic_and_its_routes():
     options = ["num_experts=4", "moe_router_topk=2", "normalization=LayerNorm", "pipeline_model_parallel_size=1"]
     options += ["rl.router_replay=true", "rl.critic.kind=model", "rl.losses=[ppo, value]", "rl.advantage=gae"]
     error, names = on_ranks(2, worst_error, "tiny", *options)[0]

@@ -28,7 +28,7 @@ from megatron_rl.models.arguments import ArchitectureArguments, Arguments
 from megatron_rl.models.extra_arguments import SPEED
 from megatron_rl.models.families import FAMILIES
 from megatron_rl.models.families.family import Shape
-from megatron_rl.models.spec import ModelSpec, Twin
+from megatron_rl.models.spec import ModelSpec
 from megatron_rl.training.prepare import PreparedRun, prepare_run
 from megatron_rl.training.reporting.terminal import say
 
@@ -104,18 +104,18 @@ def _small_models(
     config: Config, plan: ModelPlan, shape: Shape, folder: Path, dtype: torch.dtype
 ) -> tuple[Unsharded, dict[str, object]]:
     """Build the small reference models, and the Engine's keywords that describe the same models."""
-    rl, twin = config.rl, plan.spec.twin
+    rl = config.rl
     policy: Reference
     critic: Reference
     keywords: dict[str, object]
-    if twin and not (config.has_own_spec or rl.model_provider):
-        critic = policy = TransformersReference(twin, shape, folder / "policy", dtype=dtype, seed=0)
+    if plan.spec.family and not (config.has_own_spec or rl.model_provider):
+        critic = policy = TransformersReference(plan.spec, shape, folder / "policy", dtype=dtype, seed=0)
         keywords = {"hf_model": folder / "policy"}
         if plan.lora:
             policy.adapt(_small_adapters(plan.lora, config, policy), folder / "adapter", dtype)
             keywords["lora"] = {"adapter": str(folder / "adapter")}
         if rl.critic and rl.critic.kind == "model":  # It starts as the base, without adapters.
-            critic = TransformersReference(twin, shape, folder / "critic", dtype=dtype, seed=0)
+            critic = TransformersReference(plan.spec, shape, folder / "critic", dtype=dtype, seed=0)
     else:
         critic = policy = MegatronReference(config, shape, plan.provider, dtype=dtype)
         keywords = arguments_of(shape)
@@ -134,7 +134,7 @@ def _small_models(
 def _small_adapters(lora: LoraPlan, a: Arguments, student: TransformersReference) -> LoraPlan:
     """Plan adapters for the small model, on the kinds of module that the real one adapts."""
     options = LoraOptions(rank=4, targets=sorted({name.rpartition(".")[2] for name in lora.modules}))
-    small = ModelPlan.from_spec(a, ModelSpec(student.shape, student.twin), lora=options).lora
+    small = ModelPlan.from_spec(a, student.spec, lora=options).lora
     assert small is not None
     return small
 
@@ -143,12 +143,10 @@ def _small_teacher(
     a: Arguments, spec: ModelSpec, folder: Path, layers: int, dtype: torch.dtype, seed: int
 ) -> Reference:
     """Build a small frozen teacher, whatever the real one's kind. With no Hugging Face type, it is a Llama."""
-    if spec.twin is None:
-        family = FAMILIES["llama"]
-        twin = Twin(family, transformers.LlamaConfig())
-        spec = ModelSpec(family.shape(twin.config), twin)
+    if spec.family is None:
+        spec = ModelSpec.from_hf_config(FAMILIES["llama"], transformers.LlamaConfig())
     shape = small_shape(a, spec.shape, layers=layers, dtype=dtype)
-    return TransformersReference(spec.require_hf_config("verify"), shape, folder, dtype=dtype, seed=seed)
+    return TransformersReference(spec, shape, folder, dtype=dtype, seed=seed)
 
 
 def _engine_options(config: Config, plan: ModelPlan, dtype: torch.dtype) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from megatron_rl.models.arguments import ArchitectureArguments, Arguments
 from megatron_rl.models.build import Provider
 from megatron_rl.models.extra_arguments import PATTERNS, Block
 from megatron_rl.models.families.family import Shape
-from megatron_rl.models.spec import ModelSpec, Twin, twin_in
+from megatron_rl.models.spec import ModelSpec
 from megatron_rl.weights.export import write_tensors
 from megatron_rl.weights.shards import shards_of
 
@@ -31,7 +31,6 @@ def small_shape(a: Arguments, shape: Shape, *, layers: int, dtype: torch.dtype) 
     groups = tp * (2 if per_group == 1 else 1)
     sizes = {
         "moe_shared_expert_intermediate_size": 16 * tp,
-        "q_lora_rank": 8 * tp,
         "window_size": [6, 0],
         "moe_router_num_groups": 4,
         "moe_router_group_topk": 2 if dtype == torch.float32 else 4,
@@ -41,12 +40,8 @@ def small_shape(a: Arguments, shape: Shape, *, layers: int, dtype: torch.dtype) 
         first = further[name][0]
         other = 1 - first if 1 - first in further[name] else first
         further[name] = [first] + [other] * (layers - 1)
-    if shape["multi_latent_attention"]:
-        further |= {"kv_lora_rank": 8 * tp, "qk_head_dim": 16, "qk_pos_emb_head_dim": max(16, tp), "v_head_dim": 16}
-    if any(shape.linear_layers):
-        heads = tp * a.context_parallel_size
-        further |= {"linear_num_key_heads": heads, "linear_num_value_heads": 2 * heads}
-        further |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    for mixer in ModelSpec(shape).mixers:
+        further |= mixer.small_arguments(tp, a.context_parallel_size)
     small = replace(shape, num_layers=layers, block=further).plus(
         vocab_size=VOCAB,
         hidden_size=32 * tp,
@@ -110,15 +105,16 @@ class Reference(ABC):
 
 
 class TransformersReference(Reference):
-    """A transformers model, which writes its weights to `folder` for the Engine to read."""
+    """A small transformers model of the `real` one's family, which writes itself to `folder` for the Engine."""
 
-    def __init__(self, twin: Twin, shape: Shape, folder: Path, *, dtype: torch.dtype, seed: int) -> None:
-        rope = {name: value for name, value in vars(twin.config).items() if name == "rope_parameters"}
-        self._family = twin.family
+    def __init__(self, real: ModelSpec, shape: Shape, folder: Path, *, dtype: torch.dtype, seed: int) -> None:
+        rope = {name: value for name, value in vars(real.hf_config).items() if name == "rope_parameters"}
+        self._family = real.require_family("verify")
         self._adapters: tuple[LoraPlan, dict[str, Tensor]] | None = None
-        self.twin = twin_in(twin.family, shape, **rope)
-        config = self.twin.config
-        self.shape = twin.family.shape(config)
+        self.spec = ModelSpec.in_family(self._family, shape, **rope)
+        self.shape = self.spec.shape
+        config = self.spec.hf_config
+        assert config is not None
         self.module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
         self.output_layer = self.module.get_submodule("lm_head")
         tensors = self.module.state_dict()

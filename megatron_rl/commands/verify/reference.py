@@ -14,6 +14,7 @@ from megatron_rl.commands.verify.models import VOCAB, Reference
 from megatron_rl.config.schema import Config
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.moe import balancing_scores
+from megatron_rl.models.spec import ModelSpec
 from megatron_rl.types.samples import ROUTES
 
 
@@ -158,7 +159,6 @@ class _SkipBestExpert(TorchFunctionMode):
     def routes(self) -> Tensor:
         """Return the chosen experts of one sequence, as [positions, layers, experts of a token]."""
         chosen = iter(self._chosen)
-        layers = [
-            next(chosen) if is_moe else torch.full_like(self._chosen[0], -1) for is_moe in self._shape.expert_layers
-        ]
+        no_experts = torch.full_like(self._chosen[0], -1)
+        layers = [next(chosen) if layer.has_experts else no_experts for layer in ModelSpec(self._shape).layers]
         return torch.stack(layers, 1).cpu()

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megatron_rl.models.families.family import Shape
-from megatron_rl.models.size import cached_channels
+from megatron_rl.models.spec import ModelSpec
 from megatron_rl.training.memory.workload import Workload
 
 # In the worst case, a rank's experts get this many times their even part of the tokens.
@@ -21,22 +20,20 @@ class LayerBytes:
     backward: float  # at the peak of backward, beyond what is saved
 
 
-def bytes_of_layers(work: Workload, shape: Shape, layers: Sequence[int], *, is_worst: bool) -> list[LayerBytes]:
+def bytes_of_layers(work: Workload, spec: ModelSpec, layers: Sequence[int], *, is_worst: bool) -> list[LayerBytes]:
     """Count a token's bytes in each of these layers. A rank with no layers is counted as if it had the first."""
-    has_experts = shape.expert_layers
-    by_kind = {kind: _layer_bytes(work, shape, has_experts=bool(kind), is_worst=is_worst) for kind in set(has_experts)}
+    has_experts = [layer.has_experts for layer in spec.layers]
+    by_kind = {kind: _layer_bytes(work, spec, has_experts=kind, is_worst=is_worst) for kind in set(has_experts)}
     return [by_kind[has_experts[layer]] for layer in layers or [0]]
 
 
-def _layer_bytes(work: Workload, shape: Shape, *, has_experts: bool, is_worst: bool) -> LayerBytes:
-    config = work.config
+def _layer_bytes(work: Workload, spec: ModelSpec, *, has_experts: bool, is_worst: bool) -> LayerBytes:
+    config, shape = work.config, spec.shape
     itemsize, tp = config.dtype.itemsize, config.tensor_model_parallel_size
     hidden = shape.hidden_size
     stream = hidden / (tp if config.sequence_parallel else 1)
-    queries = shape.num_attention_heads * shape.kv_channels / tp
-    keys_values = kv_channels(work, shape)
-    if shape["multi_latent_attention"]:
-        queries = keys_values * 2 / 3
+    queries = spec.attention.query_channels() / tp
+    keys_values = kv_channels(work, spec)
 
     # The projection's output, the rotated queries and keys, the values, and the attention's output.
     attention = 2 * queries + 1.5 * keys_values + shape.qk_layernorm * (queries + keys_values / 2)
@@ -77,6 +74,7 @@ def _layer_bytes(work: Workload, shape: Shape, *, has_experts: bool, is_worst: b
     )
 
 
-def kv_channels(work: Workload, shape: Shape) -> float:
+def kv_channels(work: Workload, spec: ModelSpec) -> float:
     """Count the channels of this rank's keys and values."""
-    return cached_channels(shape) / min(work.config.tensor_model_parallel_size, shape.num_query_groups)
+    cache = spec.attention.cache_shape()
+    return cache.channels / min(work.config.tensor_model_parallel_size, spec.shape.num_query_groups)

@@ -74,7 +74,7 @@ def _layouts(work: Workload) -> Iterator[Overrides]:
             parallelism.data_parallel_size(other, work.world)
             parallelism.check_layout(other, work.shape)
             for teacher in work.teachers:
-                parallelism.check_shards(other, teacher)
+                parallelism.check_shards(other, teacher.shape)
         except InputError:
             continue
         yield overrides

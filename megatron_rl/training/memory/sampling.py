@@ -3,7 +3,6 @@
 import math
 
 from megatron_rl.decoding.scheduler import MAX_PREFILL_TOKENS
-from megatron_rl.models.size import cached_channels
 from megatron_rl.training.memory.activations import bytes_of_layers, kv_channels
 from megatron_rl.training.memory.stage import Parts, Stage, total
 from megatron_rl.training.memory.workload import Lengths, Workload
@@ -13,8 +12,8 @@ def sharded_peak(stage: Stage, lengths: Lengths) -> Parts:
     """Count the further bytes while the sharded model decodes, in a rollout or in an evaluation."""
     work, shape = stage.work, stage.work.shape
     prompt, new_tokens = lengths.longest_prompt, stage.config.rl.max_new_tokens
-    cache_per_token = stage.itemsize * len(stage.layers) * kv_channels(work, shape)
-    widest = max(layer.forward for layer in bytes_of_layers(work, shape, stage.layers, is_worst=lengths.is_worst))
+    cache_per_token = stage.itemsize * len(stage.layers) * kv_channels(work, work.spec)
+    widest = max(layer.forward for layer in bytes_of_layers(work, work.spec, stage.layers, is_worst=lengths.is_worst))
     peaks = []
     for prompts, group_size in _requests(work, lengths, replicas=work.world // (stage.tp * stage.pp)):
         schedulers = min(stage.pp, prompts)  # one for each stage, so that none idles
@@ -37,7 +36,7 @@ def embedded_peak(stage: Stage, lengths: Lengths) -> Parts:
     peaks: list[Parts] = []
     for prompts, group_size in _requests(work, lengths, replicas=work.world):
         sequences = min(work.sampler_batch, prompts * group_size)
-        layer_cache = itemsize * sequences * length * cached_channels(shape)
+        layer_cache = itemsize * sequences * length * work.spec.attention.cache_shape().channels
         # A step copies one layer's cache, and repeats its keys and values for each query head.
         in_step = layer_cache + 2 * itemsize * sequences * length * shape.num_attention_heads * shape.kv_channels
         in_prefill = itemsize * min(sequences, prompts) * prompt * (3 * mlp_width + 8 * shape.hidden_size + prompt)

@@ -3,8 +3,7 @@
 import itertools
 
 from megatron_rl.models import parallelism
-from megatron_rl.models.families.family import Shape
-from megatron_rl.models.size import layer_parameters
+from megatron_rl.models.spec import ModelSpec
 from megatron_rl.training.memory.workload import Workload
 
 Parts = dict[str, float]  # bytes, by what takes them
@@ -32,25 +31,25 @@ class Stage:
         self.chunks = len(split) // self.pp  # more than one with virtual stages
         self.layers = self._own_layers(split)  # the numbers of the policy's layers on this rank
         self.vocab = parallelism.padded_vocab_size(config, work.shape.vocab_size) / self.tp  # this rank's rows
+        self.dense_parameters, self.expert_parameters = self._parameters(work.spec, self.layers)
+        self.parameters = self.dense_parameters + self.expert_parameters
 
-    def policy_parameters(self) -> tuple[float, float]:
-        """Count the policy's parameters on this rank, as (all but the routed experts, the routed experts)."""
-        return self._parameters(self.work.shape, self.layers)
-
-    def teacher_parameters(self, shape: Shape) -> float:
+    def teacher_parameters(self, spec: ModelSpec) -> float:
         """Count a teacher's parameters on this rank. Its layers are split evenly over the policy's stages."""
-        layers = self._own_layers(parallelism.even_split(shape.num_layers, self.chunks * self.pp))
-        return sum(self._parameters(shape, layers))
+        layers = self._own_layers(parallelism.even_split(len(spec.layers), self.chunks * self.pp))
+        return sum(self._parameters(spec, layers))
 
     def _own_layers(self, split: list[int]) -> list[int]:
         """Return the numbers of this rank's layers, given how many layers each chunk of the whole pipeline has."""
         spans = list(itertools.pairwise(itertools.accumulate(split, initial=0)))
         return [layer for start, stop in spans[self.number :: self.pp] for layer in range(start, stop)]
 
-    def _parameters(self, shape: Shape, layers: list[int]) -> tuple[float, float]:
-        counts = [layer_parameters(shape, layer) for layer in layers]
-        dense = sum(count for count, _ in counts) / self.tp
-        experts = sum(count for _, count in counts) / self.expert_ranks
+    def _parameters(self, spec: ModelSpec, layers: list[int]) -> tuple[float, float]:
+        """Count a model's parameters on this rank, as (all but the routed experts, the routed experts)."""
+        shape = spec.shape
+        counts = [spec.layers[layer].parameters() for layer in layers]
+        dense = sum(count.dense for count in counts) / self.tp
+        experts = sum(count.experts for count in counts) / self.expert_ranks
         if self.tp > 1 or shape.most_positions:
             # TP leaves the norms, the routers and learned positions whole.
             rows = 2 * len(layers) + 1 + (shape.num_experts or 0) * len(layers)

@@ -16,7 +16,7 @@ def peak(stage: Stage, lengths: Lengths) -> Parts:
     """Count the saved activations, and the temporary tensors of whichever moment of a pass needs the most."""
     work, config, shape = stage.work, stage.config, stage.work.shape
     tokens, micro_batches = _micro_batches(work, lengths)
-    layers = bytes_of_layers(work, shape, stage.layers, is_worst=lengths.is_worst)
+    layers = bytes_of_layers(work, work.spec, stage.layers, is_worst=lengths.is_worst)
     saved, temporary = _bytes_per_token(stage, layers)
     activations = tokens * saved * _in_flight(stage, micro_batches)
 
@@ -36,7 +36,7 @@ def peak(stage: Stage, lengths: Lengths) -> Parts:
         freed = tokens * saved / stage.chunks  # The embedding's gradient comes after its micro-batch's layers.
         moments.append({"backward": max(0, copies * table - freed)})
     for teacher in work.teachers:
-        teacher_layers = bytes_of_layers(work, teacher, range(teacher.num_layers), is_worst=lengths.is_worst)
+        teacher_layers = bytes_of_layers(work, teacher, range(len(teacher.layers)), is_worst=lengths.is_worst)
         widest = max(layer.forward for layer in teacher_layers)
         moments.append({"teacher's pass": max(0, tokens * widest - activations)})
     return {"activations": activations} | max(moments, key=total)

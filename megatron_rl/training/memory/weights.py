@@ -1,6 +1,5 @@
 """The memory that follows the number of parameters: weights, gradients, optimizer state, and their copies."""
 
-from megatron_rl.models.size import layer_parameters, total_parameters
 from megatron_rl.training.memory.stage import Parts, Stage
 
 CUBLAS_WORKSPACE = 32 * 2**20
@@ -10,9 +9,8 @@ _GROUPED_GEMM_STREAMS = 4
 def held(stage: Stage) -> Parts:
     """Count the bytes that a rank holds for the whole run."""
     work, rl = stage.work, stage.config.rl
-    parameters = sum(stage.policy_parameters())
-    weights = stage.itemsize * parameters
-    gradients = 4 * parameters
+    weights = stage.itemsize * stage.parameters
+    gradients = 4 * stage.parameters
     optimizer = _optimizer_state(stage)
     # One of an adapter's two factors is whole on every TP rank.
     trained = work.trained_fraction * (stage.tp + 1) / 2 if work.has_adapters else 1
@@ -25,9 +23,9 @@ def held(stage: Stage) -> Parts:
         "optimizer": optimizer * trained,
         "critic": weights + gradients + optimizer if has_critic else 0,
         "reference": weights if has_reference or has_trust_region else 0,
-        "teachers": _teachers(stage, parameters),
+        "teachers": _teachers(stage),
         "workspaces": _workspaces(stage) if work.uses_transformer_engine else 0,
-        "embedded sampler": stage.itemsize * total_parameters(work.shape) if work.sampler == "embedded" else 0,
+        "embedded sampler": stage.itemsize * work.spec.parameters() if work.sampler == "embedded" else 0,
     }
 
 
@@ -37,7 +35,7 @@ def while_loading(stage: Stage) -> Parts:
     copies = 2 * 4 * _largest_weight(stage) * trained  # A checkpoint passes each weight through float32.
     if stage.config.optimizer_cpu_offload:
         # DDP copies the weights into its buffer. Without offloading, the moments, which come later, take more.
-        copies = max(copies, sum(stage.policy_parameters()) * trained * stage.itemsize)
+        copies = max(copies, stage.parameters * trained * stage.itemsize)
     return {"copies of weights": copies}
 
 
@@ -51,7 +49,7 @@ def _optimizer_state(stage: Stage) -> float:
     config = stage.config
     if config.optimizer_cpu_offload and stage.work.on_gpu:
         return 0
-    dense, experts = stage.policy_parameters()
+    dense, experts = stage.dense_parameters, stage.expert_parameters
     if config.use_distributed_optimizer:
         ranks_of_stage = stage.work.world / stage.pp
         dense = dense * stage.tp / ranks_of_stage
@@ -65,11 +63,11 @@ def _master_bytes(stage: Stage) -> int:
     return 4 if stage.itemsize < 4 else 0
 
 
-def _teachers(stage: Stage, policy_parameters: float) -> float:
-    size = sum(stage.itemsize * stage.teacher_parameters(shape) for shape in stage.work.teachers)
+def _teachers(stage: Stage) -> float:
+    size = sum(stage.itemsize * stage.teacher_parameters(spec) for spec in stage.work.teachers)
     teacher = stage.config.rl.teacher
     if teacher is not None and teacher.kind == "ema":
-        size += policy_parameters * (stage.itemsize + _master_bytes(stage))
+        size += stage.parameters * (stage.itemsize + _master_bytes(stage))
     return size
 
 
@@ -80,8 +78,7 @@ def _workspaces(stage: Stage) -> float:
     if stage.config.moe_grouped_gemm and work.shape.num_experts:
         size += _GROUPED_GEMM_STREAMS * CUBLAS_WORKSPACE
     if work.trained_fraction == 1:
-        dense, _ = layer_parameters(work.shape, 0)
-        size += stage.itemsize * dense / stage.tp
+        size += stage.itemsize * work.spec.layers[0].parameters().dense / stage.tp
     return size
 
 

@@ -7,9 +7,8 @@ import numpy as np
 
 from megatron_rl.config.schema import Config
 from megatron_rl.models import parallelism
-from megatron_rl.models.abilities import abilities_of_shape
 from megatron_rl.models.families.family import Shape
-from megatron_rl.models.size import total_parameters
+from megatron_rl.models.spec import ModelSpec
 from megatron_rl.training.data import RunData
 from megatron_rl.training.prepare import PreparedRun
 from megatron_rl.training.setup import choose_sampler
@@ -34,8 +33,8 @@ class Workload:
     token_budget: int | None
     sampler: str | None
     sampler_batch: int
-    shape: Shape
-    teachers: tuple[Shape, ...]
+    spec: ModelSpec
+    teachers: tuple[ModelSpec, ...]
     trained_fraction: float  # of the parameters. Below 1, the adapters are what is trained.
     packing: bool
     on_gpu: bool
@@ -43,6 +42,10 @@ class Workload:
     held_out_prompts: int
     expected: Lengths
     worst: Lengths
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
 
     @property
     def has_adapters(self) -> bool:
@@ -65,7 +68,7 @@ class Workload:
 
 def workload_of(run: PreparedRun, world: int, *, on_gpu: bool, has_data: bool = True) -> Workload:
     """Describe a run on `world` ranks. Without `has_data`, every sample is taken to be `seq_length` long."""
-    config, rl, plan, shape = run.config, run.config.rl, run.plan, run.plan.spec.shape
+    config, rl, plan = run.config, run.config.rl, run.plan
     if on_gpu and run.loaded.config.bf16 is None and not config.fp16 and not config.bf16:
         config = replace(config, bf16=True)  # The plan is for GPUs that this machine lacks.
     has_prompts = rl.prompts is not None or rl.eval_prompts is not None
@@ -82,10 +85,10 @@ def workload_of(run: PreparedRun, world: int, *, on_gpu: bool, has_data: bool = 
         token_budget=rl.max_tokens_per_micro_batch,
         sampler=sampler,
         sampler_batch=getattr(options, "batch_size", 0),
-        shape=shape,
-        teachers=tuple(teacher.spec.shape for teacher in plan.teachers.values()),
-        trained_fraction=plan.lora.parameters / total_parameters(shape) if plan.lora else 1.0,
-        packing=rl.packing and not abilities_of_shape(shape).packing_unsupported_reason,
+        spec=plan.spec,
+        teachers=tuple(teacher.spec for teacher in plan.teachers.values()),
+        trained_fraction=plan.lora.parameters / plan.spec.parameters() if plan.lora else 1.0,
+        packing=rl.packing and not plan.spec.unsupported_reason("packing"),
         on_gpu=on_gpu,
         # Where it can't be told, the plain layers are assumed, which take more.
         uses_transformer_engine=config.transformer_impl == "transformer_engine"

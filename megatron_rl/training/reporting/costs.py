@@ -8,8 +8,6 @@ import torch.distributed as dist
 
 from megatron_rl.base.timer import PhaseTimer
 from megatron_rl.distributed import ranks
-from megatron_rl.models.families.family import Shape
-from megatron_rl.models.size import layer_parameters
 from megatron_rl.models.spec import ModelSpec
 from megatron_rl.training.data_state import Update
 
@@ -37,7 +35,8 @@ def step_costs(
     costs["memory/peak_gib"] = max(peaks) / 2**30
     name = torch.cuda.get_device_name() if torch.cuda.is_available() and dtype.itemsize == 2 else ""
     if peak := peak_flops(name):
-        flops = metrics["tokens/computed"] * flops_per_token(spec.shape, sum(squares) / max(1, sum(tokens)))
+        length = sum(squares) / max(1, sum(tokens))  # of the sequence that a token lies in, on average
+        flops = metrics["tokens/computed"] * spec.flops_per_token(length)
         costs["mfu"] = flops / (costs["time/training"] * peak * dist.get_world_size())
     return costs
 
@@ -45,21 +44,6 @@ def step_costs(
 def peak_flops(device_name: str) -> float | None:
     """Return a GPU's peak 16-bit FLOP/s, or None for an unknown GPU."""
     return next((tflops * 1e12 for name, tflops in _PEAK_TFLOPS.items() if name in device_name), None)
-
-
-def flops_per_token(shape: Shape, length: float) -> float:
-    """Count a token's forward and backward FLOPs in a sequence of this length: 6 a weight, plus attention's."""
-    products = shape.hidden_size * shape.vocab_size
-    channels = 2 * shape.kv_channels
-    if shape["multi_latent_attention"]:
-        channels = shape["qk_head_dim"] + shape["qk_pos_emb_head_dim"] + shape["v_head_dim"]
-    attention = 0.0
-    for layer in range(shape.num_layers):
-        dense, experts = layer_parameters(shape, layer)
-        products += dense + experts * (shape.moe_router_topk or 0) // (shape.num_experts or 1)
-        if not shape.linear_layers[layer]:
-            attention += shape.num_attention_heads * channels * length / 2  # A token sees half, on average.
-    return 6 * (products + attention)
 
 
 def _peak_bytes() -> int:
