@@ -94,7 +94,7 @@ class Engine:
         self.vocab_size = plan.vocab_size
         self._arguments = plan.arguments
         self._spec = plan.spec
-        self._abilities = policy.abilities
+        self._decoding_unsupported_reason = policy.unsupported["prefix_tree"]
         self._learner = Learner(plan, policy)
         self._decoder = Decoder(self._policy, self.vocab_size)
         self._sample_calls = itertools.count()
@@ -158,7 +158,7 @@ class Engine:
         self, requests: Sequence[SamplingRequest], *, batch_size: int = 64, local: bool = False
     ) -> list[Completion]:
         """Complete requests that each have their own settings, with up to `batch_size` in flight on a DP rank."""
-        obstacle = self._abilities.prefix_tree_unsupported_reason
+        obstacle = self._decoding_unsupported_reason
         require(obstacle is None, f"sample: the sharded sampler can't decode with {obstacle}. Use another sampler.")
         require(
             self._policy.replays_routes or not any(request.return_routes for request in requests),
@@ -166,12 +166,14 @@ class Engine:
         )
         require(batch_size >= 1, f"batch_size: must be at least 1, got {batch_size}.")
         check_requests(requests, self.vocab_size, self._runner.options.most_positions)
-        decodes = tokenizer.load_tokenizer(self._arguments) if any(request.stop for request in requests) else None
+        stop_tokenizer = (
+            tokenizer.load_tokenizer(self._arguments) if any(request.stop for request in requests) else None
+        )
         split = ReplicaSplit(requests, local=local)
         finished: dict[int, Completion] = {}
         try:
             ids = [self._decoder.add(request) for request in split.own]
-            self._decoder.start(batch_size, decodes)
+            self._decoder.start(batch_size, stop_tokenizer)
             while self._decoder.has_work():
                 finished |= self._decoder.step()
         finally:

@@ -65,7 +65,7 @@ class Exporter:
         """Copy the merged weights into a transformers model's `state_dict()` on every rank."""
         remedy = "Pass the state_dict() of an AutoModelForCausalLM with this architecture."
         require(isinstance(destination, Mapping), f"copy_weights: got a {type(destination).__name__}. {remedy}")
-        views = self._plan.spec.require_hf_config("copy_weights").family.plain(destination)
+        views = self._plan.spec.require_family("copy_weights").plain(destination)
         self._model.wait_for_gather()
         for name, (shape, _) in self._plain_tensors.specs.items():
             fits = name in views and views[name].shape == shape

@@ -18,10 +18,10 @@ def gradients_of(optimizer: Optimizer, spec: ModelSpec) -> dict[str, Tensor]:
     optimizer.gather_gradients()
     scale = optimizer.megatron.get_loss_scale()
     shards = list(shards_of(optimizer.model, spec))
-    if spec.twin is None:
+    if spec.family is None:
         gatherer = WeightGatherer(shards, of_gradients=True)
     else:
-        layout, views = file_layout(spec.twin), spec.twin.family.views
+        layout, views = file_layout(spec), spec.family.views
         gatherer = WeightGatherer(shards, layout=layout, views=views, of_gradients=True)
     return {name: (tensor / scale).cpu() for name, tensor in gatherer.all_gather()}
 
@@ -29,7 +29,7 @@ def gradients_of(optimizer: Optimizer, spec: ModelSpec) -> dict[str, Tensor]:
 def set_weights(optimizer: Optimizer, spec: ModelSpec, weights: Mapping[str, Tensor]) -> None:
     """Set all weights and master weights from tensors named as in `gradients_of`. Every rank must call this."""
     shards = list(shards_of(optimizer.model, spec))
-    plain = spec.twin.family.plain(weights) if spec.twin else weights
+    plain = spec.family.plain(weights) if spec.family else weights
     for name, (shape, _) in WeightGatherer(shards).specs.items():
         require(name in plain and plain[name].shape == shape, f"set_weights: there is no {name} of shape {shape}.")
     load_weights(shards, MappingReader(plain))

@@ -16,8 +16,8 @@ from megatron_rl.learner.teachers import (
     teacher_key,
 )
 from megatron_rl.models import build, parallelism
-from megatron_rl.models.abilities import Abilities, abilities_of, abilities_of_shape
 from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.features import UnsupportedReasons, unsupported_reasons, without_unsupported
 from megatron_rl.models.megatron_config import transformer_config
 from megatron_rl.models.moe import balance_experts
 from megatron_rl.models.replay import check_replay, replay_routes
@@ -32,10 +32,10 @@ from megatron_rl.weights.shards import shards_of
 
 @dataclass(frozen=True)
 class Policy:
-    """A built policy without adapters, with what its attention supports and the pass options that follow from that."""
+    """A built policy without adapters, the features that it can't use, and the pass options that respect those."""
 
     model: Model
-    abilities: Abilities
+    unsupported: UnsupportedReasons
     options: PassOptions
 
 
@@ -79,7 +79,10 @@ class ModelPlan:
         The plan's `arguments` are the given ones, of the same class, with the settings that the model requires.
         Without `reads_weights`, no weight file is downloaded.
         """
-        spec = find_model_spec(arguments, reads_weights=reads_weights, has_provider=provider is not None)
+        folder_spec = None
+        if arguments.hf_model is not None:
+            folder_spec = read_folder_spec(arguments.hf_model, reads_weights=reads_weights)
+        spec = find_model_spec(arguments, has_provider=provider is not None, folder_spec=folder_spec)
         arguments = parallelism.with_required_settings(arguments, spec.shape)
         parallelism.check_layout(arguments, spec.shape)
         lora_plan, spec = plan_lora(lora, arguments, spec)
@@ -89,7 +92,7 @@ class ModelPlan:
         stage_layers = parallelism.split(arguments, spec.shape)
         config = transformer_config(arguments, spec, stage_layers, use_transformer_engine=False)
         if router_replay:
-            check_replay(config, packing=packing and not abilities_of_shape(spec.shape).packing_unsupported_reason)
+            check_replay(config, packing=packing and not spec.unsupported_reason("packing"))
         build.own_spec(arguments)
 
         frozen = {}
@@ -173,15 +176,15 @@ class ModelPlan:
     def build_policy(self, options: PassOptions) -> Policy:
         """Build the starting policy with its balancing loss and router replay. Every rank must call this."""
         model = self.build_initial()
-        abilities = abilities_of(model, self.spec.shape)
-        options = abilities.narrowed(options, [teacher.spec.shape for teacher in self.teachers.values()])
+        unsupported = unsupported_reasons(model, self.spec)
+        options = without_unsupported(options, unsupported, [teacher.spec for teacher in self.teachers.values()])
         if self.arguments.aux_loss_coeff and self.spec.shape.num_experts:
-            cause = abilities.packing_unsupported_reason or "packing: false"
+            cause = unsupported["packing"] or "packing: false"
             require(options.packing, f"moe_aux_loss_coeff: it needs packed rows, which {cause} rules out. Set it to 0.")
             balance_experts(model, self.arguments.aux_loss_coeff)
         if self.router_replay:
             replay_routes(model, packing=options.packing)
-        return Policy(model, abilities, options)
+        return Policy(model, unsupported, options)
 
     def build_teacher(self, name: str | None) -> Model:
         """Build a frozen teacher on the policy's pipeline stages, whatever its depth. Every rank must call this."""
@@ -196,21 +199,20 @@ class ModelPlan:
 
 def read_folder_spec(folder: str, where: str = "hf_model", *, reads_weights: bool = True) -> ModelSpec:
     """Read a Hugging Face folder's spec, and untie its output layer if the weight files hold a separate one."""
-    spec = read_model_spec(folder, where, reads_weights=reads_weights)
-    hf_config = spec.require_hf_config(where)
-    if hf_config.config.tie_word_embeddings and has_its_own_head(folder, hf_config.family, download=reads_weights):
+    spec = read_model_spec(folder, where)
+    is_tied = not spec.shape.untie_embeddings_and_output_weights
+    if is_tied and has_its_own_head(folder, spec.require_family(where), download=reads_weights):
         warn(
             f"{where}: {folder} sets tie_word_embeddings, but its lm_head differs from its embedding. They are kept "
             "untied, as transformers does. Set tie_word_embeddings to false in its config.json."
         )
-        hf_config.config.tie_word_embeddings = False
-        return ModelSpec(hf_config.family.shape(hf_config.config), hf_config)
+        return spec.with_untied_head()
     return spec
 
 
 def _load_folder(model: Model, spec: ModelSpec, folder: str, where: str) -> None:
     """Load a Hugging Face folder's weights into a model. Every rank must call this."""
-    family = spec.require_hf_config(where).family
+    family = spec.require_family(where)
     with ranks.all_ranks_raise():
         reader = SafetensorsReader(folder, family, where)
         reader.check()

@@ -19,18 +19,12 @@ from torch import Tensor
 from megatron_rl.base.errors import InputError, MissingHereError, require
 from megatron_rl.base.files import Staged, require_unused
 from megatron_rl.distributed import ranks
+from megatron_rl.models.layers import FUSED_NORMS
 from megatron_rl.schedule.model import Model
 from megatron_rl.weights import migrations, torch_dist
 
 MANIFEST = "megatron_rl.json"
 TRACKER = "latest_checkpointed_iteration.txt"
-FUSED_NORMS = (
-    ("input_layernorm.", "self_attention.linear_qkv.layer_norm_"),
-    ("input_layernorm.", "self_attention.in_proj.layer_norm_"),
-    ("self_attention.q_layernorm.", "self_attention.linear_q_up_proj.layer_norm_"),
-    ("self_attention.kv_layernorm.", "self_attention.linear_kv_up_proj.layer_norm_"),
-    ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"),
-)
 
 Entry: TypeAlias = ShardedTensor | ShardedTensorFactory  # Megatron's description of one tensor's shard, with its data
 Entries = dict[str, Entry]

@@ -17,7 +17,7 @@ from transformers.initialization import no_init_weights
 from megatron_rl.base.errors import InputError, warn
 from megatron_rl.base.files import Staged, require_unused
 from megatron_rl.distributed import ranks
-from megatron_rl.models.spec import ModelSpec, Twin
+from megatron_rl.models.spec import ModelSpec
 from megatron_rl.weights.gather import WeightGatherer
 from megatron_rl.weights.hf_reader import SafetensorsReader, tied_names
 from megatron_rl.weights.shards import Shard
@@ -33,24 +33,24 @@ class Export:
     """
 
     def __init__(self, shards: Sequence[Shard], spec: ModelSpec, source: str | None) -> None:
-        twin = spec.require_hf_config("export")
-        self._has_vision_model = twin.has_vision_model
+        family = spec.require_family("export")
+        self._has_vision_model = spec.has_vision_model
         self._source, problem = None, None
         if source is not None:
             try:
-                self._source = SafetensorsReader(source, twin.family)
+                self._source = SafetensorsReader(source, family)
                 self._source.check()
             except InputError as error:  # With `load`, hf_model need hold no weights.
                 problem = str(error)
         self._source_problem = next(filter(None, ranks.all_gather_object(problem)), None)
         if self._source_problem:
             self._source = None
-        layout = self._source.shapes if self._source else file_layout(twin)
+        layout = self._source.shapes if self._source else file_layout(spec)
         shards = [self._in_stored_precision(shard) for shard in shards]
-        self.tensors = WeightGatherer(shards, layout=layout, views=twin.family.views)
+        self.tensors = WeightGatherer(shards, layout=layout, views=family.views)
         self._untrained: list[str] = []
         if self._source:
-            stale_head = self._source.homes.get(tied_names(twin.family)[1])  # a copy of a tied embedding
+            stale_head = self._source.homes.get(tied_names(family)[1])  # a copy of a tied embedding
             self._untrained = sorted(layout.keys() - self.tensors.specs.keys() - {stale_head})
 
     def _in_stored_precision(self, shard: Shard) -> Shard:
@@ -132,20 +132,21 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors writes for the owner alone.
 
 
-def file_layout(twin: Twin) -> dict[str, tuple[int, ...]]:
+def file_layout(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     """Give the shapes of the tensors that transformers would save, or nothing if it saves plain tensors."""
-    if twin.family.stores_plain_tensors:
+    if spec.require_family("export").stores_plain_tensors:
         return {}
-    model = blank_model(twin, torch.float32, torch.device("meta"))
+    model = blank_model(spec, torch.float32, torch.device("meta"))
     return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
 
 
-def blank_model(twin: Twin, dtype: torch.dtype, device: torch.device) -> transformers.PreTrainedModel:
-    """Build a transformers model whose weights are not yet set."""
+def blank_model(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> transformers.PreTrainedModel:
+    """Build a spec's model in transformers, and leave its weights unset. The spec must have a family."""
+    assert spec.family is not None
     with no_init_weights(), device:
-        model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(twin.config), dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(spec.hf_config), dtype=dtype)
     model.tie_weights()
     for name, parameter in model.named_parameters():
-        if name.endswith(("linear_attn.A_log", "linear_attn.norm.weight")):  # as the trained model holds them
+        if name.endswith(spec.family.float32_tensors):
             parameter.data = parameter.data.float()
     return model.eval()

@@ -42,7 +42,7 @@ class HFAssets(Stateful):
 
     def __post_init__(self) -> None:
         """Read the source's files now, so that no save depends on the hub or on a folder. Every rank must call this."""
-        if self.spec.twin is not None:
+        if self.spec.family is not None:
             ranks.on_first_rank(self._read_sources)
 
     def _read_sources(self) -> None:
@@ -65,7 +65,7 @@ class HFAssets(Stateful):
         return source
 
     def write(self, directory: Path) -> None:
-        if self.spec.twin is not None:
+        if self.spec.family is not None:
             self.write_in(directory / "hugging_face")
 
     def manifest(self) -> Manifest:
@@ -76,7 +76,7 @@ class HFAssets(Stateful):
 
     def write_in(self, directory: Path) -> None:
         """Write the files into a folder, with the config corrected for this run's precision and tying."""
-        a, config = self.arguments, self.spec.require_hf_config("export").config
+        a, config = self.arguments, _hf_config_of(self.spec)
         tokenizer = _loadable_tokenizer(a)
         _write_files(directory, self._files)
         if not a.hf_model:
@@ -105,7 +105,7 @@ def copy_assets(source: Path, directory: Path, spec: ModelSpec) -> None:
 
 def _add_compatibility(directory: Path, spec: ModelSpec, tokenizer: Tokenizer | None) -> None:
     """Add what other programs need: the older spellings of transformers 4, and the tokens at which to stop."""
-    config = spec.require_hf_config("export").config
+    config = _hf_config_of(spec)
     with _edited(directory / "config.json") as stored:
         if "rope_parameters" in stored:
             scaling = dict(config.rope_parameters)
@@ -128,6 +128,13 @@ def _add_compatibility(directory: Path, spec: ModelSpec, tokenizer: Tokenizer | 
         if missing := [token for token in ChatTemplate(tokenizer).stop_ids if token not in known]:
             stored.update({} if stored else token_ids)
             stored["eos_token_id"] = known + missing
+
+
+def _hf_config_of(spec: ModelSpec) -> transformers.PreTrainedConfig:
+    """Return a spec's Hugging Face config. Refuse to export a model that has none."""
+    spec.require_family("export")
+    assert spec.hf_config is not None
+    return spec.hf_config
 
 
 @contextmanager

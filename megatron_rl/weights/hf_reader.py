@@ -117,7 +117,7 @@ def tied_names(family: Family) -> tuple[str, str]:
 
 def check_weights(folder: str, spec: "ModelSpec", where: str, *, download: bool) -> None:
     """Refuse weight files that can't be loaded. Without `download`, check only the files on this machine."""
-    SafetensorsReader(folder, spec.require_hf_config(where).family, where, download=download).check()
+    SafetensorsReader(folder, spec.require_family(where), where, download=download).check()
 
 
 def has_its_own_head(model: str, family: Family, *, download: bool = True) -> bool:

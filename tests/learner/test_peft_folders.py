@@ -16,10 +16,10 @@ from support import adapters, oracle
 from support.ranks import layout, new_engine, on_ranks, use_layout
 
 from megatron_rl import InputError
-from megatron_rl.base import compat
 from megatron_rl.commands.export import export
 from megatron_rl.learner.lora.plan import LoraOptions, plan_lora
 from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.mixers import gated_delta_net
 from megatron_rl.models.spec import read_model_spec
 
 TOKENS = [(7 * i * i + 3 * i + 5) % 30 for i in range(16)]
@@ -282,7 +282,7 @@ def export_adapter(out):
     export(out / "state", out / "of-command", adapter=True)
 
 
-@pytest.mark.skipif(not compat.has_linear_attention(), reason="needs megatron-core 0.21")
+@pytest.mark.skipif(not gated_delta_net.is_in_megatron(), reason="needs megatron-core 0.21")
 def test_qwen35_as_published_in_both_directions(models, tmp_path):
     text = transformers.AutoConfig.from_pretrained(models["qwen3_5"]).to_dict()
     text["rope_parameters"] |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1], "mrope_interleaved": True}

@@ -15,8 +15,9 @@ from support.chats import byte_tokenizer, template
 from support.ranks import new_engine, on_ranks
 
 from megatron_rl.base.errors import SetupWarning
+from megatron_rl.learner.plan import read_folder_spec
 from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.spec import find_model_spec, read_model_spec
+from megatron_rl.models.spec import find_model_spec
 from megatron_rl.text.tokenizer import find_tokenizer, stop_ids
 from megatron_rl.weights.hf_assets import HFAssets
 
@@ -105,14 +106,14 @@ def with_head(models, folder, change):
 def test_a_stored_head_that_differs_from_the_tied_embedding_is_kept(models, tmp_path):
     folder = with_head(models, tmp_path / "source", lambda head: head.flip(0))
     with pytest.warns(SetupWarning, match="kept untied"):
-        read_model_spec(str(folder))
+        read_folder_spec(str(folder))
     (found,) = on_ranks(1, exported, str(folder), tmp_path / "out")
     for model in (folder, tmp_path / "out"):
         torch.testing.assert_close(found, oracle.logprobs(oracle.load(model), TOKENS).float(), atol=1e-5, rtol=0)
 
 
 def test_a_stored_copy_of_the_embedding_stays_tied(models, tmp_path):
-    assert read_model_spec(str(with_head(models, tmp_path / "source", torch.clone))).twin.config.tie_word_embeddings
+    assert read_folder_spec(str(with_head(models, tmp_path / "source", torch.clone))).hf_config.tie_word_embeddings
 
 
 def test_a_tokenizer_under_the_wrong_class_keeps_its_spaces(models, tmp_path, monkeypatch):

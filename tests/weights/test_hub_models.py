@@ -10,6 +10,7 @@ from support.fake_hub import NAME, fake_hub
 
 from megatron_rl.base import hub
 from megatron_rl.base.errors import InputError, MissingHereError
+from megatron_rl.learner.plan import read_folder_spec
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.spec import find_model_spec, read_model_spec
 from megatron_rl.training.prepare import check_machine, prepare_run
@@ -30,9 +31,9 @@ def test_a_checkpoint_has_the_hubs_files_even_if_the_hub_fails_later(server, tmp
     for name in ("LICENSE", "all_results.json"):
         (server.folder / name).write_text("{}")
     arguments = Arguments(hf_model=NAME)
-    description = HFAssets(arguments, find_model_spec(arguments))
+    assets = HFAssets(arguments, find_model_spec(arguments))
     server.refusal = "Down for maintenance"
-    description.write_in(tmp_path / "out")
+    assets.write_in(tmp_path / "out")
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"config.json", "generation_config.json", "LICENSE"}
     assert json.loads((tmp_path / "out/generation_config.json").read_text()) == generation
 
@@ -43,10 +44,10 @@ def test_weights_are_downloaded_only_when_asked_for(server, is_sharded):
     if is_sharded:
         (server.folder / "model.safetensors").rename(server.folder / name)
         (server.folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"any": name}}))
-    architecture = read_model_spec(NAME, reads_weights=False)
-    check_weights(NAME, architecture, "hf_model", download=False)
+    spec = read_folder_spec(NAME, reads_weights=False)
+    check_weights(NAME, spec, "hf_model", download=False)
     assert name not in server.downloads
-    check_weights(NAME, architecture, "hf_model", download=True)
+    check_weights(NAME, spec, "hf_model", download=True)
     assert name in server.downloads
 
 

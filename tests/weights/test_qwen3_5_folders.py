@@ -11,11 +11,11 @@ from support.ranks import layout, new_engine, on_ranks
 from support.te import close_te_worlds, on_te_ranks
 
 from megatron_rl import InputError
-from megatron_rl.base import compat
+from megatron_rl.models.mixers import gated_delta_net
 from megatron_rl.models.spec import read_model_spec
 from megatron_rl.samplers.embedded import EmbeddedSampler
 
-pytestmark = pytest.mark.skipif(not compat.has_linear_attention(), reason="needs megatron-core 0.21")
+pytestmark = pytest.mark.skipif(not gated_delta_net.is_in_megatron(), reason="needs megatron-core 0.21")
 
 FLOAT32 = ("A_log", "linear_attn.norm.weight")
 SAMPLES = [{"tokens": [3, 1, 4, 1, 5, 9, 2, 6]}, {"tokens": [2, 7, 1, 8]}]

@@ -37,14 +37,14 @@ def changed(models, tmp_path):
 
 
 def check(folder):
-    architecture = read_model_spec(folder)
-    check_weights(folder, architecture, "hf_model", download=False)
-    return architecture
+    spec = read_model_spec(folder)
+    check_weights(folder, spec, "hf_model", download=False)
+    return spec
 
 
 @pytest.mark.parametrize("name", oracle.ARCHITECTURES)
 def test_all_that_transformers_writes_is_understood(models, name):
-    assert check(models[name]).twin.family.model_type == oracle.ARCHITECTURES[name][0]
+    assert check(models[name]).family.model_type == oracle.ARCHITECTURES[name][0]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_a_setting_that_would_be_ignored_is_refused_by_name(changed, name, confi
 
 def test_a_config_cannot_name_a_kernel_to_download(changed):
     names = ("attn_implementation", "_attn_implementation", "experts_implementation")
-    config = read_model_spec(changed("moe", dict.fromkeys(names, "someone/kernel"))).twin.config
+    config = read_model_spec(changed("moe", dict.fromkeys(names, "someone/kernel"))).hf_config
     assert "someone/kernel" not in repr(vars(config))
 
 
@@ -165,10 +165,10 @@ def test_only_a_loaders_files_and_the_license_are_passed_on(changed, tmp_path):
     config = {"auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}}
     folder = changed("moonlight", config, files=needed | dict.fromkeys(private, "{}"))
     arguments = Arguments(hf_model=folder)
-    description = HFAssets(arguments, find_model_spec(arguments))
+    assets = HFAssets(arguments, find_model_spec(arguments))
     moved = (tmp_path / "source").rename(tmp_path / "moved")
-    description.write_in(tmp_path / "checkpoint")
-    copy_assets(moved, tmp_path / "export", description.spec)
+    assets.write_in(tmp_path / "checkpoint")
+    copy_assets(moved, tmp_path / "export", assets.spec)
     for out in (tmp_path / "checkpoint", tmp_path / "export"):
         assert {path.name for path in out.iterdir()} == {"config.json", "generation_config.json", *needed}
         assert {name: (out / name).read_text() for name in needed} == needed

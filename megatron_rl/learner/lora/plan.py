@@ -20,14 +20,12 @@ from megatron_rl.learner.lora.peft_folder import (
     read_folder,
 )
 from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.spec import ModelSpec, Twin
+from megatron_rl.models.spec import ModelSpec
 from megatron_rl.weights.export import blank_model
 from megatron_rl.weights.load import MappingReader, WeightReader, generator_for
 
-_ROLES = (
-    "q", "k", "v", "o", "gate", "up", "down", "q_down", "q_up", "kv_down", "kv_up",
-    "linear_qkv", "linear_z", "linear_beta", "linear_alpha", "linear_out",
-)  # fmt: skip
+# The roles of the matrices that take no adapter.
+_NOT_ADAPTED = ("embedding", "positions", "router", "shared_expert_gate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,16 +114,16 @@ def plan_lora(options: LoraOptions | None, a: Arguments, spec: ModelSpec) -> tup
     """
     if options is None:
         return None, spec
-    twin = spec.require_hf_config("lora")
+    family = spec.require_family("lora")
     require(
         spec.shape.num_query_groups % a.tensor_model_parallel_size == 0,
         "lora: every TP rank needs a query group of its own. Lower tensor_model_parallel_size.",
     )
-    head = twin.family.names["output"]
-    linears = _linear_modules(twin)
+    head = family.names["output"]
+    linears = _linear_modules(spec)
     if options.adapter:
         size = (spec.shape.vocab_size, spec.shape.hidden_size)
-        folder = read_folder(options.adapter, linears, {twin.family.names["embedding"]: size, head: size})
+        folder = read_folder(options.adapter, linears, {family.names["embedding"]: size, head: size})
         file, rank, scale, chosen = folder.file, folder.rank, folder.scale, folder.modules
     else:
         file, rank, scale = None, options.rank, (options.alpha or 2 * options.rank) / options.rank
@@ -133,24 +131,26 @@ def plan_lora(options: LoraOptions | None, a: Arguments, spec: ModelSpec) -> tup
     require(chosen, f"lora: {spec.kind} has no linear layer that an adapter fits. Train all of its weights.")
     ends = sorted({name.rpartition(".")[2] for name in chosen})
     targets = ends if _matching(ends, linears) == chosen else sorted(chosen)
-    if head in chosen and twin.config.tie_word_embeddings:
-        twin.config.tie_word_embeddings = False
-        spec = ModelSpec(twin.family.shape(twin.config), twin)
+    if head in chosen and not spec.shape.untie_embeddings_and_output_weights:
+        spec = spec.with_untied_head()
     modules = {name: linears[name] for name in sorted(chosen)}
-    return LoraPlan(modules, targets, rank, scale, file, twin.has_vision_model), spec
+    return LoraPlan(modules, targets, rank, scale, file, spec.has_vision_model), spec
 
 
-def _linear_modules(twin: Twin) -> dict[str, tuple[int, ...]]:
+def _linear_modules(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     """Find the shape [out, in] of each linear layer that can take an adapter, by its name in transformers."""
-    family = twin.family
-    held = blank_model(twin, torch.float32, torch.device("meta")).state_dict()
-    # PEFT has no name for a part of a tensor that the files hold fused.
-    tensors = (
-        family.plain(held) if family.stores_plain_tensors else {k: held[k] for k in held.keys() & family.plain(held)}
-    )
-    ends = (family.names["output"], *(f".{family.names[role]}" for role in _ROLES if role in family.names))
-    found = {name.removesuffix(".weight"): tuple(tensor.shape) for name, tensor in tensors.items()}
-    return {name: shape for name, shape in found.items() if name.endswith(ends)}
+    family = spec.require_family("lora")
+    held = blank_model(spec, torch.float32, torch.device("meta")).state_dict()
+    tensors = family.plain(held)
+    if not family.stores_plain_tensors:  # PEFT has no name for a part of a tensor that the files hold fused.
+        tensors = {name: tensor for name, tensor in held.items() if name in tensors}
+    excluded = tuple(f".{family.names[role].removesuffix('.weight')}" for role in _NOT_ADAPTED if role in family.names)
+    linears = {}
+    for name, tensor in tensors.items():
+        module, _, kind = name.rpartition(".")
+        if kind == "weight" and tensor.ndim == 2 and not f".{module}".endswith(excluded):
+            linears[module] = tuple(tensor.shape)
+    return linears
 
 
 def _matching(targets: list[str], linears: Mapping[str, object]) -> set[str]:
