@@ -116,7 +116,7 @@ def test_a_live_teacher_supplies_the_jsd_advantage(models, name):
 
 
 def with_two_teachers(model, samples, objectives, local, **options):
-    """Train, and also count the positions that each teacher has read, keyed by the teacher's width."""
+    """Train, and also return the ids that each teacher has read, keyed by the teacher's width."""
     engine, results, read = new_engine(model, lr=0.0, **options), [], {}
 
     def count(module, arguments):

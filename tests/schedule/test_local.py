@@ -83,7 +83,7 @@ def test_moe_with_its_balancing_loss(models):
 
 
 class ByLength(Advantage):
-    """A user's own code that reads what no built-in code does."""
+    """An advantage that reads the tokens, which no built-in one does."""
 
     needs = ()
 
