@@ -48,11 +48,3 @@ def _common_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     return int(differs.argmax()) if differs.any() else length
-
-
-def __getattr__(name: str) -> type:
-    if name != "SharingPlanner":
-        raise AttributeError(name)
-    from megatron_rl.schedule.batching.sharing import SharingPlanner
-
-    return SharingPlanner

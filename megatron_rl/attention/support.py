@@ -16,7 +16,6 @@ def _full_name(kind: type) -> str:
 
 _PLAIN_ATTENTION = (
     _full_name(Attention),
-    "megatron_rl.models.layers.Attention",
     "megatron.core.transformer.dot_product_attention.DotProductAttention",
     "megatron.core.extensions.transformer_engine.TEDotProductAttention",
 )
@@ -62,7 +61,7 @@ def prefers_prefix_tree(chunks: Sequence[MegatronModule], *, packing: bool) -> b
         has_sinks = config.softmax_type != "vanilla"
         return has_sinks or (config.context_parallel_size > 1 and config.window_size is not None)
     # Megatron's unfused RoPE for packed rows makes the host wait in every layer.
-    return packing and (_full_name(Attention) in names or "megatron_rl.models.layers.Attention" in names)
+    return packing and _full_name(Attention) in names
 
 
 def check_attention_gradients(config: TransformerConfig, chunks: Sequence[MegatronModule]) -> None:

@@ -15,7 +15,6 @@ from torch import Tensor
 from megatron_rl.attention import kernels
 from megatron_rl.attention.context import zigzag
 from megatron_rl.attention.kernels import AttentionOptions
-from megatron_rl.attention.support import prefix_tree_unsupported_setting  # noqa: F401
 from megatron_rl.distributed.ranks import to_device
 
 

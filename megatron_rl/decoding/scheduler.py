@@ -15,7 +15,6 @@ from megatron_rl.types.sampling import Completion, Decodes, SamplingRequest
 
 # The most tokens of new prompts in one step, which bounds its activations. A longer prompt goes alone.
 MAX_PREFILL_TOKENS = 8192
-READ_TOKENS = MAX_PREFILL_TOKENS
 
 
 @dataclass(eq=False)

@@ -29,9 +29,6 @@ def bucketed_width(width: int) -> int:
     return _round_up(width, max(64, 2 ** (width - 1).bit_length() // 8))
 
 
-in_steps = bucketed_width
-
-
 def experts_span_replicas(config: TransformerConfig) -> bool:
     """Say whether the ranks that together hold a layer's experts belong to several DP or CP ranks."""
     expert_ranks = config.expert_model_parallel_size * config.expert_tensor_parallel_size
