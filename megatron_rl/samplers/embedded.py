@@ -37,7 +37,8 @@ class EmbeddedSampler(LocalSampler):
         self._batch_size = batch_size
         self._num_layers = spec.shape.num_layers
         self._tokenizer = tokenizer
-        self._model = blank_model(spec.require_hf_config("rl.sampler"), dtype, self._device)
+        spec.require_family("rl.sampler")
+        self._model = blank_model(spec, dtype, self._device)
 
     def update_weights(self, policy: Engine) -> None:
         policy.copy_weights(self._model.state_dict())
