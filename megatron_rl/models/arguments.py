@@ -1,6 +1,6 @@
 """Megatron's own arguments that the Engine takes, with Megatron's names, meanings and defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Literal
 
@@ -10,7 +10,7 @@ from megatron_rl.base.errors import raise_all
 from megatron_rl.base.options import at_least, build, fraction
 from megatron_rl.models import extra_arguments
 
-# All but GPT-2's and the null one are read by transformers, from `tokenizer_model`.
+# transformers reads every type from `tokenizer_model`, except GPT2BPETokenizer and NullTokenizer.
 TokenizerType = Literal[
     "HuggingFaceTokenizer", "NullTokenizer", "GPT2BPETokenizer", "Llama2Tokenizer", "SentencePieceTokenizer",
     "GPTSentencePieceTokenizer",
@@ -19,10 +19,10 @@ TokenizerType = Literal[
 
 @dataclass(frozen=True, kw_only=True)
 class ArchitectureArguments:
-    """Describes the model when there is no `hf_model`. With one, whatever is set here must agree with it."""
+    """The arguments that describe a model without `hf_model`. With `hf_model`, any that are set must agree with it."""
 
     num_layers: int | None = None
-    """The number of layers. With `hf_model`, this and the architecture's other keys must agree with it."""
+    """The number of layers. Like the architecture's other keys, it must agree with `hf_model` if both are set."""
     hidden_size: int | None = None
     """The width of the residual stream."""
     ffn_hidden_size: int | None = None
@@ -58,7 +58,7 @@ class ArchitectureArguments:
     use_rope_scaling: bool | None = None
     """Whether RoPE is scaled as in Llama 3.1."""
     rope_scaling_factor: float | None = None
-    """The factor of that scaling."""
+    """The factor by which `use_rope_scaling` stretches RoPE."""
     untie_embeddings_and_output_weights: bool | None = None
     """Whether the output layer has weights of its own."""
     num_experts: int | None = None
@@ -73,7 +73,7 @@ class ArchitectureArguments:
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments(ArchitectureArguments):
-    """All that the Engine takes of Megatron's."""
+    """All of Megatron's arguments that the Engine takes: the model, its layout, its precision and its optimizer."""
 
     # Weights and tokenizer
     hf_model: str | None = None
@@ -81,7 +81,7 @@ class Arguments(ArchitectureArguments):
     load: str | None = None
     """A Megatron checkpoint or a run's folder. Its weights alone are read, in preference to those of `hf_model`."""
     tokenizer_type: TokenizerType = "HuggingFaceTokenizer"
-    """`NullTokenizer` reads text as ids between spaces. All but it and GPT-2's are read by transformers."""
+    """`NullTokenizer` reads text as ids between spaces. transformers reads all other types but GPT-2's."""
     tokenizer_model: str | None = None
     """The tokenizer's folder, hub name or file; by default `hf_model`."""
     vocab_file: str | None = None
@@ -103,25 +103,25 @@ class Arguments(ArchitectureArguments):
     make_vocab_size_divisible_by: int = 128
     """The embedding is padded to a multiple of this times TP. The padding never enters a softmax."""
     seed: int = 1234
-    """Of random weights, adapters, the order of the data and sampling."""
+    """The seed for random weights, adapters, the order of the data and sampling."""
 
     # Layout
     tensor_model_parallel_size: int = 1
-    """TP: the ranks that share each layer's matrices."""
+    """TP: the number of ranks that split each layer's matrices."""
     pipeline_model_parallel_size: int = 1
     """PP: the number of pipeline stages."""
     context_parallel_size: int = 1
-    """CP: the ranks that share each sequence."""
+    """CP: the number of ranks that split each sequence."""
     expert_model_parallel_size: int = 1
-    """EP: the ranks that share a layer's experts."""
+    """EP: the number of ranks that split a layer's experts."""
     expert_tensor_parallel_size: int | None = None
-    """The ranks that share one expert's matrices; by default TP."""
+    """The number of ranks that split one expert's matrices; by default TP."""
     num_layers_per_virtual_pipeline_stage: int | None = None
     """Interleaves the pipeline, in chunks of this many layers."""
     decoder_first_pipeline_num_layers: int | None = None
     """The layers of the first stage, if it has another number than the rest."""
     decoder_last_pipeline_num_layers: int | None = None
-    """The layers of the last stage, likewise."""
+    """The layers of the last stage, if it has another number than the rest."""
     num_virtual_stages_per_pipeline_rank: int | None = None
     """Interleaves the pipeline, with this many chunks on each rank."""
     pipeline_model_parallel_layout: str | None = None
@@ -129,9 +129,9 @@ class Arguments(ArchitectureArguments):
     account_for_embedding_in_pipeline_split: bool = False
     """Whether the embedding counts as a layer when the stages are evened out."""
     account_for_loss_in_pipeline_split: bool = False
-    """Whether the output layer counts as one."""
+    """Whether the output layer counts as a layer when the stages are evened out."""
     sequence_parallel: bool = False
-    """Whether TP ranks also share the positions between the matrices. It is turned on where a model needs it."""
+    """Whether TP ranks also split the positions outside the matrix products. It is turned on where a model needs it."""
     micro_batch_size: int = 1
     """The most samples in a micro-batch, unless `rl.max_tokens_per_micro_batch` is set."""
     distributed_timeout_minutes: int = 10
@@ -147,13 +147,13 @@ class Arguments(ArchitectureArguments):
     loss_scale: float | None = None
     """A constant loss scale for fp16; by default it adapts."""
     initial_loss_scale: float = 2**32
-    """Where the adapting scale starts."""
+    """The value at which an adapting loss scale starts."""
     min_loss_scale: float = 1.0
-    """The lowest that it may fall to."""
+    """The lowest value that an adapting loss scale may fall to."""
     loss_scale_window: float = 1000
-    """The steps without overflow after which it doubles."""
+    """The steps without overflow after which an adapting loss scale doubles."""
     hysteresis: int = 2
-    """The overflows after which it halves."""
+    """The overflows after which an adapting loss scale halves."""
     calculate_per_token_loss: bool = False
     """Changes how Megatron scales internally. The gradient stays the same."""
     recompute_granularity: Literal["full", "selective"] | None = None
@@ -161,7 +161,7 @@ class Arguments(ArchitectureArguments):
     recompute_method: Literal["uniform", "block"] | None = None
     """For `full`: every `recompute_num_layers` layers as a unit, or that many layers of each stage."""
     recompute_num_layers: int | None = None
-    """See `recompute_method`."""
+    """The number of layers that `recompute_method` recomputes as a unit, or on each stage."""
     use_distributed_optimizer: bool = False
     """Shard Adam's state over the DP ranks."""
     optimizer_cpu_offload: bool = False
@@ -179,17 +179,17 @@ class Arguments(ArchitectureArguments):
     moe_router_dtype: Literal["fp32", "fp64"] | None = None
     """The precision of the router; by default the model's."""
     moe_router_load_balancing_type: Literal["aux_loss", "seq_aux_loss", "none"] = "aux_loss"
-    """Either loss is taken on each sample, and averaged over the global batch."""
+    """The routers' balancing loss. Both kinds are taken on each sample, and averaged over the global batch."""
     moe_aux_loss_coeff: float = 0.0
-    """The weight of that balancing loss."""
+    """The weight of the routers' balancing loss."""
 
     # Optimizer
     optimizer: Literal["adam", "sgd"] = "adam"
-    """`adam` is AdamW."""
+    """The optimizer. `adam` is AdamW."""
     lr: float | None = None
     """The peak learning rate. A config must set it."""
     weight_decay: float = 0.01
-    """On matrices; biases and norms have none."""
+    """The weight decay of matrices. Biases and norms have none."""
     clip_grad: float = 1.0
     """The largest norm of the whole gradient; 0 clips nothing."""
     adam_beta1: float = 0.9
@@ -205,7 +205,7 @@ class Arguments(ArchitectureArguments):
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = "linear"
     """How the learning rate falls after the warm-up."""
     lr_decay_iters: int | None = None
-    """The step at which it reaches `min_lr`; by default `train_iters`."""
+    """The step at which the learning rate reaches `min_lr`; by default `train_iters`."""
     lr_wsd_decay_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = "exponential"
     """The form of WSD's final decay."""
     lr_wsd_decay_iters: int | None = None
@@ -213,7 +213,7 @@ class Arguments(ArchitectureArguments):
     lr_warmup_iters: int = 0
     """The steps over which the learning rate rises."""
     lr_warmup_fraction: float | None = None
-    """The same, as a share of the schedule."""
+    """The length of the warm-up, as a fraction of the schedule."""
     lr_warmup_init: float = 0.0
     """The learning rate that the warm-up starts from."""
     min_lr: float = 0.0
@@ -227,45 +227,42 @@ class Arguments(ArchitectureArguments):
         at_least(self, 0, "moe_aux_loss_coeff", "adam_eps", "init_method_std")
         at_least(self, 0, "loss_scale", "initial_loss_scale", "min_loss_scale", strictly=True)
         fraction(self, "adam_beta1", "adam_beta2", "sgd_momentum")
-        rules = {
-            "fp16: bf16 is set too. Keep one of the two.": self.bf16 and self.fp16,
-            "loss_scale: it applies to fp16 alone. Remove it.": self.loss_scale and not self.fp16,
-            "overlap_param_gather: it needs use_distributed_optimizer and overlap_grad_reduce. Set both.": (
-                self.overlap_param_gather and not (self.use_distributed_optimizer and self.overlap_grad_reduce)
-            ),
-            "use_distributed_optimizer: Megatron shards Adam alone. Set optimizer to adam, or this to false.": (
-                self.use_distributed_optimizer and self.optimizer != "adam"
-            ),
-            "optimizer_cpu_offload: Megatron offloads Adam alone. Set optimizer to adam, or this to false.": (
-                self.optimizer_cpu_offload and self.optimizer != "adam"
-            ),
-            "recompute_granularity: full needs recompute_method and recompute_num_layers, such as uniform and 1.": (
-                self.recompute_granularity == "full" and not (self.recompute_method and self.recompute_num_layers)
-            ),
-            "lr_wsd_decay_iters: lr_decay_style WSD needs it. Set it.": (
-                self.lr_decay_style == "WSD" and not self.lr_wsd_decay_iters
-            ),
-            "lr_warmup_fraction: lr_warmup_iters is set too. Keep one of the two.": (
-                self.lr_warmup_fraction is not None and self.lr_warmup_iters
-            ),
-        }
-        raise_all([*(message for message, broken in rules.items() if broken), *self._schedule_problems()])
+        raise_all([*self._conflicts(), *self._schedule_problems()])
+
+    def _conflicts(self) -> Iterator[str]:
+        """Yield a message for each setting that contradicts another one, or lacks one that it needs."""
+        if self.bf16 and self.fp16:
+            yield "fp16: bf16 is set too. Keep one of the two."
+        if self.loss_scale and not self.fp16:
+            yield "loss_scale: it applies to fp16 alone. Remove it."
+        if self.overlap_param_gather and not (self.use_distributed_optimizer and self.overlap_grad_reduce):
+            yield "overlap_param_gather: it needs use_distributed_optimizer and overlap_grad_reduce. Set both."
+        if self.use_distributed_optimizer and self.optimizer != "adam":
+            yield "use_distributed_optimizer: Megatron shards Adam alone. Set optimizer to adam, or this to false."
+        if self.optimizer_cpu_offload and self.optimizer != "adam":
+            yield "optimizer_cpu_offload: Megatron offloads Adam alone. Set optimizer to adam, or this to false."
+        if self.recompute_granularity == "full" and not (self.recompute_method and self.recompute_num_layers):
+            yield "recompute_granularity: full needs recompute_method and recompute_num_layers, such as uniform and 1."
+        if self.lr_decay_style == "WSD" and not self.lr_wsd_decay_iters:
+            yield "lr_wsd_decay_iters: lr_decay_style WSD needs it. Set it."
+        if self.lr_warmup_fraction is not None and self.lr_warmup_iters:
+            yield "lr_warmup_fraction: lr_warmup_iters is set too. Keep one of the two."
 
     def _schedule_problems(self) -> list[str]:
-        """Mostly what is left of a pretraining schedule once `lr` and `train_iters` are RL's."""
-        found = {
-            name: f"{getattr(self, name)} is above lr ({self.lr})"
-            for name in ("min_lr", "lr_warmup_init")
-            if self.lr is not None and getattr(self, name) > self.lr
-        }
+        """Check the learning rate's schedule. Most mistakes are left over from a pretraining config."""
+        causes = {}
+        for name in ("min_lr", "lr_warmup_init"):
+            if self.lr is not None and getattr(self, name) > self.lr:
+                causes[name] = f"{getattr(self, name)} is above lr ({self.lr})"
         if self.decay_iters and self.warmup_iters >= self.decay_iters:
             name = "lr_warmup_iters" if self.lr_warmup_iters else "lr_warmup_fraction"
-            found[name] = f"the warm-up must be shorter than the schedule's {self.decay_iters} steps"
-        line = " ".join(f"{name}=0" for name in found)
-        return [f"{name}: {cause}. Add this to the command, before any `--`: {line}" for name, cause in found.items()]
+            causes[name] = f"the warm-up must be shorter than the schedule's {self.decay_iters} steps"
+        line = " ".join(f"{name}=0" for name in causes)
+        return [f"{name}: {cause}. Add this to the command, before any `--`: {line}" for name, cause in causes.items()]
 
     @property
     def has_own_spec(self) -> bool:
+        """Whether `spec` names a layer spec of the user's own."""
         return self.spec not in (None, [], ["local"])
 
     @property
@@ -274,20 +271,23 @@ class Arguments(ArchitectureArguments):
 
     @property
     def decay_iters(self) -> int | None:
+        """The length of the learning rate's schedule, in steps."""
         return self.lr_decay_iters or self.train_iters
 
     @property
     def warmup_iters(self) -> float:
+        """The length of the warm-up in steps, whichever argument gave it."""
         return self.lr_warmup_iters or (self.lr_warmup_fraction or 0) * (self.decay_iters or 0)
 
     @property
     def aux_loss_coeff(self) -> float:
+        """The weight of the routers' balancing loss, or 0 if that loss is off."""
         return 0.0 if self.moe_router_load_balancing_type == "none" else self.moe_aux_loss_coeff
 
 
 def as_arguments(given: Mapping[str, object]) -> Arguments:
-    """The Engine's keywords. Any other that `TransformerConfig` knows goes on to it."""
+    """Make `Arguments` from the Engine's keywords. Other fields of `TransformerConfig` go to `transformer_config`."""
     own = {option.name for option in fields(Arguments)}
-    further = {name: value for name, value in given.items() if name not in own and name in extra_arguments.known()}
-    arguments = build(Arguments, {name: value for name, value in given.items() if name not in further})
-    return replace(arguments, transformer_config=arguments.transformer_config | further)
+    extra = {name: value for name, value in given.items() if name not in own and name in extra_arguments.known()}
+    arguments = build(Arguments, {name: value for name, value in given.items() if name not in extra})
+    return replace(arguments, transformer_config=arguments.transformer_config | extra)

@@ -1,4 +1,4 @@
-"""megatron-core's process groups and `GPTModel`, from the arguments and a `ModelSpec`."""
+"""Starts megatron-core's process groups, and builds a `GPTModel` from the arguments and a `ModelSpec`."""
 
 import inspect
 from collections.abc import Callable
@@ -35,6 +35,7 @@ Provider = Callable[..., MegatronModule]
 
 
 def initialize(a: Arguments, spec: ModelSpec, *, packing: bool) -> None:
+    """Check the layout, and start Megatron's process groups unless they exist. Every rank must call it."""
     parallelism.check_layout(a, spec.shape)
     parallelism.check_release(spec.shape)
     parallelism.check_attention(a, packing=packing)
@@ -67,7 +68,10 @@ def initialize(a: Arguments, spec: ModelSpec, *, packing: bool) -> None:
 def build_model(
     a: Arguments, spec: ModelSpec, padded_vocab_size: int, split: list[int], provider: Provider | None = None
 ) -> Model:
-    """This rank's chunks, one for each virtual stage. Their weights are not yet set."""
+    """Build this rank's chunks, one for each virtual stage, with weights that are not yet set. Every rank must call it.
+
+    `split` has the number of layers on each stage.
+    """
     config = transformer_config(a, spec, split, use_transformer_engine=parallelism.uses_transformer_engine(a))
     stages = config.virtual_pipeline_model_parallel_size
     chunks = []
@@ -92,6 +96,7 @@ def build_model(
 
 
 def _adjust(model: GPTModel, spec: ModelSpec) -> None:
+    """Apply to a new model what Megatron's config can't express, and mend what Megatron gets wrong."""
     if scaled := spec.scaled_rope():
         model.rotary_pos_emb.inv_freq = scaled[0].to(ranks.device())
     for mixer in spec.mixers:
@@ -110,7 +115,7 @@ def _adjust(model: GPTModel, spec: ModelSpec) -> None:
 
 
 def own_spec(a: Arguments) -> object:
-    """What Megatron's `spec` names: a layer spec, or a function that makes one."""
+    """Import what Megatron's `spec` names: a layer spec, or a function that makes one. Return None if it is not set."""
     return import_object(":".join(a.spec or []), "spec") if a.has_own_spec else None
 
 
@@ -126,7 +131,7 @@ def megatron_layer_spec(a: Arguments, config: TransformerConfig, stage: int | No
 
 
 def _call(function: Callable[..., T], arguments: dict[str, object]) -> T:
-    """With the arguments that it names, or with all if it takes any."""
+    """Call a user's function with the arguments that it names, or with all of them if it takes `**kwargs`."""
     parameters = inspect.signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return function(**arguments)

@@ -13,7 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from megatron_rl.base.errors import brief
 from megatron_rl.models.families.family import Family
 
-# These change no log-prob. Quantization is judged when the weights are read, since `load` may replace them.
+# These keys change no log-prob. Quantization is judged when the weights are read, since `load` may replace them.
 _HARMLESS = {
     # About the folder and its origin.
     "architectures", "auto_map", "dtype", "torch_dtype", "model_type", "model_name", "name_or_path", "version",
@@ -33,7 +33,7 @@ _HARMLESS = {
     "num_beams", "num_beam_groups", "num_return_sequences", "diversity_penalty", "length_penalty", "output_scores",
     "repetition_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "remove_invalid_values",
     "return_dict_in_generate",
-    # MTP layers and a vision model are carried, and never run.
+    # The weights of MTP layers and of a vision model are passed through, and never run.
     "num_nextn_predict_layers", "num_mtp_layers", "vision_config", "language_model_only",
 }  # fmt: skip
 _HARMLESS_PATTERN = re.compile(r"(_|unsloth_|summary_|mtp_).*|.*(_token_id|_version|_implementation|_dropout|_pdrop)")

@@ -68,7 +68,7 @@ def value_of(block: Mapping[str, Any], name: str) -> Any:
 
 
 def typed(given: Mapping[str, object]) -> Block:
-    """All but the speed flags, checked and converted from text."""
+    """Check the arguments that describe the model, and convert them from text. The speed flags are left out."""
     block: Block = {}
     problems: list[str] = []
     for name, value in given.items():
@@ -82,7 +82,7 @@ def typed(given: Mapping[str, object]) -> Block:
 
 
 def speed(given: Mapping[str, object]) -> Block:
-    """Those of the speed flags that this release has."""
+    """Check and convert the speed flags that are given, and that the installed megatron-core knows."""
     return {name: _typed(name, given[name]) for name in SPEED if given.get(name) is not None and name in known()}
 
 
@@ -98,7 +98,7 @@ def _typed(name: str, value: object) -> object:
 
 
 def _pattern(name: str, value: object) -> int | list[int]:
-    """Megatron evaluates text such as [0]*3+[1]*58. Here it is only parsed."""
+    """Parse a number, or a pattern such as [0]*3+[1]*58. Megatron would evaluate the text, which could run code."""
 
     def walk(node: ast.expr) -> Any:
         if not isinstance(node, ast.BinOp):

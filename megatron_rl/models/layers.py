@@ -1,4 +1,4 @@
-"""Attention and norm for machines without Transformer Engine. Megatron's own refuse CP, packing or SP."""
+"""Layers in plain torch, for machines without Transformer Engine. Megatron's own refuse CP, packing or SP."""
 
 from typing import Any
 
@@ -71,7 +71,7 @@ def _layer(config: TransformerConfig, mixer: type[Mixer], *, has_experts: bool) 
 
 
 class Norm(torch.nn.Module):
-    """RMSNorm or LayerNorm, with sequence parallelism."""
+    """An RMSNorm or a LayerNorm that supports sequence parallelism."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: object) -> None:
         super().__init__()
@@ -86,10 +86,10 @@ class Norm(torch.nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         if not self.centre:
-            return self._normalised(states, self.weight)
-        return self._normalised(states.float(), self.weight.float() + 1).to(states.dtype)
+            return self._normalise(states, self.weight)
+        return self._normalise(states.float(), self.weight.float() + 1).to(states.dtype)
 
-    def _normalised(self, states: Tensor, weight: Tensor) -> Tensor:
+    def _normalise(self, states: Tensor, weight: Tensor) -> Tensor:
         if self.bias is None:
             return F.rms_norm(states, weight.shape, weight, self.eps)
         return F.layer_norm(states, weight.shape, weight, self.bias.to(weight.dtype), self.eps)

@@ -1,4 +1,4 @@
-"""A `TransformerConfig`, and `GPTModel`'s own arguments, from the run's arguments and a `ModelSpec`."""
+"""Makes a `TransformerConfig`, and `GPTModel`'s own arguments, from the run's arguments and a `ModelSpec`."""
 
 import math
 from functools import partial
@@ -33,7 +33,7 @@ _FOR_YARN = ("rotary_scaling_factor", "mscale", "mscale_all_dim")
 def transformer_config(
     a: Arguments, spec: ModelSpec, split: list[int], *, use_transformer_engine: bool
 ) -> TransformerConfig:
-    """`split` has the layers of each stage. It needs no process group, so `check` makes one too."""
+    """Make Megatron's config, with `split` layers on each stage. It needs no process group."""
     shape = spec.shape
     options = {name: getattr(a, name) for name in _SAME_NAME} | {name: getattr(shape, name) for name in _SHAPE}
     options |= (
@@ -51,9 +51,9 @@ def transformer_config(
         "moe_token_dispatcher_type": "alltoall",  # allgather refuses variable lengths, even in a dense model.
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
-        "init_method": _unset,
-        "output_layer_init_method": _unset,
-        "embedding_init_method": _unset,
+        "init_method": _mark_unset,
+        "output_layer_init_method": _mark_unset,
+        "embedding_init_method": _mark_unset,
     }
     extra = {name: value for name, value in shape.block.items() if name not in (*extra_arguments.FLAGS, *_FOR_YARN)}
     for name in extra.keys() & options.keys():
@@ -77,6 +77,7 @@ def transformer_config(
 
 
 def gpt_arguments(shape: Shape) -> dict[str, object]:
+    """Return the keywords of `GPTModel` that describe the architecture, and that its config doesn't hold."""
     return {
         "max_sequence_length": shape.max_position_embeddings,
         "share_embeddings_and_output_weights": not shape.untie_embeddings_and_output_weights,
@@ -90,12 +91,13 @@ def gpt_arguments(shape: Shape) -> dict[str, object]:
 
 
 @torch.no_grad()
-def _unset(weight: Tensor) -> Tensor:
-    """Marks the weights that Megatron would draw. We draw them afterwards, alike under every layout."""
+def _mark_unset(weight: Tensor) -> Tensor:
+    """Fill with NaN a weight that Megatron would draw. We draw it afterwards, alike under every layout."""
     return weight.fill_(math.nan)
 
 
 def _activation(shape: Shape, use_transformer_engine: bool) -> dict[str, object]:
+    """Return the config's fields for the MLP's activation."""
     chosen = {
         "swiglu": F.silu if shape.swiglu else None,
         "quick_geglu": quick_gelu if shape["quick_geglu"] else None,
@@ -114,6 +116,7 @@ def _activation(shape: Shape, use_transformer_engine: bool) -> dict[str, object]
 
 
 def _experts(a: Arguments, shape: Shape, use_transformer_engine: bool) -> dict[str, object]:
+    """Return the config's fields for the routers and the experts."""
     if not shape.num_experts:
         return {}
     is_biased = shape["moe_router_enable_expert_bias"]
@@ -123,7 +126,7 @@ def _experts(a: Arguments, shape: Shape, use_transformer_engine: bool) -> dict[s
         "moe_router_topk": shape.moe_router_topk,
         "moe_router_pre_softmax": bool(shape.moe_router_pre_softmax),
         "moe_router_dtype": a.moe_router_dtype or ("fp32" if is_biased else None),
-        "moe_router_load_balancing_type": "none",  # See moe.py.
+        "moe_router_load_balancing_type": "none",  # moe.py adds the balancing loss in Megatron's place.
         "moe_router_bias_update_rate": 0.0,  # It would move the policy by what no gradient asked for.
         "moe_grouped_gemm": a.moe_grouped_gemm and use_transformer_engine,
         "moe_permute_fusion": a.moe_permute_fusion and use_transformer_engine and compat.fuses_permutation(),
@@ -133,6 +136,7 @@ def _experts(a: Arguments, shape: Shape, use_transformer_engine: bool) -> dict[s
 
 
 def _pipeline(a: Arguments, split: list[int]) -> dict[str, object]:
+    """Return the config's fields for a pipeline with `split` layers on each stage."""
     virtual = len(split) // a.pipeline_model_parallel_size
     options: dict[str, object] = {
         "virtual_pipeline_model_parallel_size": virtual if virtual > 1 else None,
@@ -151,6 +155,7 @@ def _pipeline(a: Arguments, split: list[int]) -> dict[str, object]:
 
 
 def _speed(a: Arguments) -> dict[str, object]:
+    """Return the config's fields for the user's speed flags, which need Transformer Engine."""
     given = dict(a.transformer_config)
     backend = given.pop("attention_backend", None)
     options = extra_arguments.speed(given)

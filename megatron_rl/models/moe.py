@@ -1,7 +1,7 @@
 """The sequence-level balancing loss of MoE routers, with the global batch's denominator.
 
-Megatron's own counts padding and averages by micro-batch, so it changes with the layout. This is its formula, over
-each sample's real tokens, averaged over the samples of the global batch.
+Megatron's own counts padding and averages by micro-batch, so it changes with the layout. This module applies its formula
+to each sample's real tokens, and averages over the samples of the global batch.
 """
 
 from typing import Any
@@ -19,11 +19,16 @@ from megatron_rl.schedule.batching.packing import Balance
 from megatron_rl.schedule.model import Model
 
 
+def moe_layers(model: Model) -> list[MegatronModule]:
+    """List this rank's layers that have a router."""
+    layers = [layer for chunk in model.unwrapped_chunks() for layer in chunk.decoder.layers]
+    return [layer for layer in layers if hasattr(layer.mlp, "router")]
+
+
 def balance_experts(model: Model, coefficient: float) -> None:
+    """Add the balancing loss to the backward pass of each of the model's routers."""
     model.balances_experts = True
-    for layer in [layer for core in model.unwrapped_chunks() for layer in core.decoder.layers]:
-        if not hasattr(layer.mlp, "router"):
-            continue
+    for layer in moe_layers(model):
         hooks = _LayerHooks(layer.layer_number, coefficient)
         # The micro-batch comes with the layer's arguments, so a recomputed layer finds its own.
         layer.register_forward_pre_hook(hooks.before_layer, with_kwargs=True)
@@ -31,6 +36,7 @@ def balance_experts(model: Model, coefficient: float) -> None:
 
 
 def balancing_scores(logits_SE: Tensor, score_function: str) -> Tensor:
+    """Turn a router's logits into scores that sum to 1 over the experts."""
     if score_function == "softmax":
         return logits_SE.softmax(1)
     scores_SE = logits_SE.sigmoid() if score_function == "sigmoid" else F.softplus(logits_SE).sqrt()
@@ -38,7 +44,7 @@ def balancing_scores(logits_SE: Tensor, score_function: str) -> Tensor:
 
 
 class _LayerHooks:
-    """One layer's two hooks, which share the micro-batch that is passing through it."""
+    """One layer's two hooks. The first finds the micro-batch that is passing through, and the second adds its loss."""
 
     def __init__(self, number: int, coefficient: float) -> None:
         self.number, self.coefficient = number, coefficient
@@ -50,6 +56,7 @@ class _LayerHooks:
     def after_router(
         self, router: MegatronModule, args: tuple[Tensor, ...], output: tuple[Tensor, ...]
     ) -> tuple[Tensor, ...]:
+        """Attach the balancing loss to the router's output. Every TP and CP rank must call it."""
         balance = self.balance
         if balance is None or not balance.slots or not torch.is_grad_enabled():
             return output
@@ -79,7 +86,7 @@ class _LayerHooks:
 
 
 class _WithLoss(torch.autograd.Function):
-    """Backward through `activation` also starts backward through `loss`."""
+    """Passes `activation` through, and starts backward through `loss` when backward reaches it."""
 
     @staticmethod
     def forward(ctx: Any, activation: Tensor, loss: Tensor) -> Tensor:

@@ -20,12 +20,14 @@ A = TypeVar("A", bound=Arguments)
 
 
 def fewest_ranks(a: Arguments) -> int:
+    """Count the ranks of the smallest world that the layout fits. Every other world is a multiple of it."""
     dense = a.tensor_model_parallel_size * a.context_parallel_size
     experts = a.expert_model_parallel_size * (a.expert_tensor_parallel_size or a.tensor_model_parallel_size)
     return math.lcm(dense, experts) * a.pipeline_model_parallel_size
 
 
 def data_parallel_size(a: Arguments, world_size: int) -> int:
+    """Count the DP replicas, and refuse a world size that the layout doesn't fit."""
     require(
         world_size % fewest_ranks(a) == 0,
         f"The layout (TP {a.tensor_model_parallel_size}, PP {a.pipeline_model_parallel_size}, CP "
@@ -40,7 +42,7 @@ def with_required_settings(a: A, shape: Shape) -> A:
     if a.bf16 is None:
         a = replace(a, bf16=not a.fp16 and compat.has_bf16_gpu())
     if a.optimizer_cpu_offload:
-        a = replace(a, use_distributed_optimizer=True)  # Megatron offloads only that one.
+        a = replace(a, use_distributed_optimizer=True)  # Megatron offloads only its distributed optimizer.
     if _needs_sequence_parallel(shape):
         a = replace(a, sequence_parallel=True)
     if shape.num_experts and shape.add_bias_linear and a.expert_tensor_parallel_size is None:
@@ -54,24 +56,28 @@ def _needs_sequence_parallel(shape: Shape) -> bool:
 
 
 def even_split(layers: int, stages: int) -> list[int]:
+    """Spread layers over stages as evenly as possible. The first stages take the remainder."""
     return [layers // stages + (stage < layers % stages) for stage in range(stages)]
 
 
 def virtual_stages(a: Arguments, shape: Shape) -> int | None:
+    """Count the virtual stages on each pipeline rank. Return None if the pipeline is not interleaved."""
     count = len(split(a, shape)) // a.pipeline_model_parallel_size
     return count if count > 1 else None
 
 
 def layers_by_stage(a: Arguments, shape: Shape) -> list[int]:
-    """Of each rank in the pipeline."""
+    """Count the layers on each pipeline rank, over all of its virtual stages."""
     size = a.pipeline_model_parallel_size
-    return [sum(split(a, shape)[rank::size]) for rank in range(size)]
+    stages = split(a, shape)
+    return [sum(stages[rank::size]) for rank in range(size)]
 
 
 def split(a: Arguments, shape: Shape) -> list[int]:
-    """The layers of each stage, virtual ones included, in the model's order."""
+    """Count the layers on each stage, virtual stages included, in the model's order."""
     layers, stages = shape.num_layers, a.pipeline_model_parallel_size
-    first, last = ([n] if n else [] for n in (a.decoder_first_pipeline_num_layers, a.decoder_last_pipeline_num_layers))
+    first = [a.decoder_first_pipeline_num_layers] if a.decoder_first_pipeline_num_layers else []
+    last = [a.decoder_last_pipeline_num_layers] if a.decoder_last_pipeline_num_layers else []
     size = a.num_layers_per_virtual_pipeline_stage
     require(
         stages > 1 or not (first or last or size),
@@ -97,7 +103,10 @@ def split(a: Arguments, shape: Shape) -> list[int]:
 
 
 def _described_split(a: Arguments, layers: int) -> list[int] | None:
-    """By Megatron's other ways to split a pipeline. One that was written for another pipeline size is passed over."""
+    """Count each stage's layers from Megatron's layout string, its number of virtual stages or `account_for_*`.
+
+    Return None if none of these is set, or, with a warning, if they were written for another pipeline.
+    """
     stages = a.pipeline_model_parallel_size
     ends = (a.account_for_embedding_in_pipeline_split, a.account_for_loss_in_pipeline_split)
     found = []
@@ -160,6 +169,7 @@ def _constraints(a: Arguments, shape: Shape) -> list[Divisibility]:
 
 
 def check_layout(a: Arguments, shape: Shape) -> None:
+    """Refuse a layout that doesn't fit the model's weights, layers or experts."""
     check_shards(a, shape)
     split(a, shape)
     experts = shape.num_experts
@@ -177,6 +187,7 @@ def check_release(shape: Shape) -> None:
 
 
 def uses_transformer_engine(a: Arguments) -> bool:
+    """Decide whether the model is built with Transformer Engine. Refuse a request for it that can't be met here."""
     usable = compat.has_transformer_engine()
     if a.spec == ["local"]:
         return False
@@ -196,6 +207,7 @@ def uses_transformer_engine(a: Arguments) -> bool:
 
 
 def check_attention(a: Arguments, *, packing: bool) -> None:
+    """Refuse packing where Transformer Engine has no fused kernel for packed rows."""
     if uses_transformer_engine(a) and packing and not compat.fuses_packed_attention():
         raise MissingHereError(
             "transformer_impl: before Hopper, Transformer Engine needs flash-attn for packed rows. Install it with "
@@ -204,5 +216,6 @@ def check_attention(a: Arguments, *, packing: bool) -> None:
 
 
 def padded_vocab_size(a: Arguments, vocab_size: int) -> int:
+    """Round the vocabulary's size up as Megatron does, so that the TP ranks split it evenly."""
     multiple = a.make_vocab_size_divisible_by * a.tensor_model_parallel_size
     return -(-vocab_size // multiple) * multiple

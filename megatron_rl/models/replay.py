@@ -11,73 +11,76 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
 from torch import Tensor
 
-from megatron_rl.base.errors import require
+from megatron_rl.base.errors import InputError
 from megatron_rl.distributed.data_parallel import DataParallelGroup
+from megatron_rl.models.moe import moe_layers
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.routed_experts import Routes
 
 
 def check_replay(config: TransformerConfig, *, packing: bool) -> None:
-    reruns_routers = config.recompute_granularity == "selective" and "moe" in (config.recompute_modules or ())
-    rules = {
-        "the model has no experts. Remove it.": not config.num_moe_experts,
-        "it needs packed rows. Leave packing on, with a model that can be packed.": not packing,
-        "a router that is recomputed apart from its layer can't find its routes. Take moe out of recompute_modules, "
-        "or recompute whole layers.": reruns_routers,
-        "Megatron's fused router chooses by itself. Turn moe_router_fusion off.": config.moe_router_fusion,
-        "Megatron's sinkhorn router chooses by itself. Choose another moe_router_load_balancing_type.": (
-            config.moe_router_load_balancing_type == "sinkhorn"
-        ),
-    }
-    for message, broken in rules.items():
-        require(not broken, f"router_replay: {message}")
+    """Refuse router replay where the model or its settings can't replay the sampler's routes."""
+    if not config.num_moe_experts:
+        raise InputError("router_replay: the model has no experts. Remove it.")
+    if not packing:
+        raise InputError("router_replay: it needs packed rows. Leave packing on, with a model that can be packed.")
+    if config.recompute_granularity == "selective" and "moe" in (config.recompute_modules or ()):
+        raise InputError(
+            "router_replay: a router that is recomputed apart from its layer can't find its routes. Take moe out of "
+            "recompute_modules, or recompute whole layers."
+        )
+    if config.moe_router_fusion:
+        raise InputError("router_replay: Megatron's fused router chooses by itself. Turn moe_router_fusion off.")
+    if config.moe_router_load_balancing_type == "sinkhorn":
+        raise InputError(
+            "router_replay: Megatron's sinkhorn router chooses by itself. Choose another "
+            "moe_router_load_balancing_type."
+        )
 
 
 def replay_routes(model: Model, *, packing: bool) -> None:
+    """Make each of the model's routers take the experts that its micro-batch names."""
     check_replay(model.config, packing=packing)
     model.replays_routes = True
-    for layer in _moe_layers(model):
+    for layer in moe_layers(model):
         replay = layer.mlp.router.router_replay = _Replay(layer.layer_number - 1, model.config.sequence_parallel)
         layer.register_forward_pre_hook(replay.before_layer, with_kwargs=True)
 
 
-def chosen_experts(core: MegatronModule) -> dict[int, Tensor]:
-    """By layer, the experts [positions on this TP rank, K] of a chunk's latest pass that replayed nothing."""
-    replays = [layer.mlp.router.router_replay for layer in core.decoder.layers if hasattr(layer.mlp, "router")]
+def chosen_experts(chunk: MegatronModule) -> dict[int, Tensor]:
+    """Return by layer the experts [positions on this TP rank, K] of a chunk's latest pass that replayed nothing."""
+    replays = [layer.mlp.router.router_replay for layer in chunk.decoder.layers if hasattr(layer.mlp, "router")]
     return {replay.layer: replay.get_recorded_indices() for replay in replays}
 
 
 @contextmanager
 def experts_in_transformers(model: torch.nn.Module) -> Iterator[dict[int, Tensor]]:
-    """By layer, the experts [rows x positions, K] of a transformers model's latest call."""
+    """Yield a dict that holds, by layer, the experts [rows x positions, K] of a transformers model's latest call."""
     chosen: dict[int, Tensor] = {}
     with ExitStack() as stack:
         for name, module in model.named_modules():
             if found := re.search(r"layers\.(\d+)\.\w+\.experts$", name):
-                stack.enter_context(module.register_forward_pre_hook(partial(_note, chosen, int(found[1]))))
+                stack.enter_context(module.register_forward_pre_hook(partial(_record_choice, chosen, int(found[1]))))
         yield chosen
 
 
-def _note(chosen: dict[int, Tensor], layer: int, experts: torch.nn.Module, arguments: tuple[Tensor, ...]) -> None:
-    chosen[layer] = arguments[1]
+def _record_choice(chosen: dict[int, Tensor], layer: int, experts: torch.nn.Module, args: tuple[Tensor, ...]) -> None:
+    chosen[layer] = args[1]
 
 
 def as_routes(chosen: Mapping[int, Tensor], layers: int, rows: int) -> Tensor:
-    """[rows, positions, layers, K] on the host, with -1 in the dense layers."""
+    """Stack the layers' experts into routes [rows, positions, layers, K] on the host, with -1 in the dense layers."""
     dense = torch.full_like(next(iter(chosen.values())), -1)
-    return torch.stack([chosen.get(layer, dense) for layer in range(layers)], 1).unflatten(0, (rows, -1)).short().cpu()
-
-
-def _moe_layers(model: Model) -> list[MegatronModule]:
-    return [layer for core in model.unwrapped_chunks() for layer in core.decoder.layers if hasattr(layer.mlp, "router")]
+    experts_TLK = torch.stack([chosen.get(layer, dense) for layer in range(layers)], 1)
+    return experts_TLK.unflatten(0, (rows, -1)).short().cpu()
 
 
 class _Replay(RouterReplay):
-    """One router's. With routes it replays them, and without it records its own choice."""
+    """One router's hook. It replays a micro-batch's routes, and records the router's own choice if there are none."""
 
     def __init__(self, layer: int, sequence_parallel: bool) -> None:
         super().__init__()
-        # That list goes by the order of construction, over all models of the process, and would keep this one alive.
+        # Megatron's list goes by the order of construction, over all models of the process, and would keep this one alive.
         RouterReplay.global_router_replay_instances.remove(self)
         self.layer = layer
         self._sequence_parallel = sequence_parallel
@@ -104,6 +107,10 @@ class _Replay(RouterReplay):
         return super().get_replay_topk(scores_SE, topk, num_groups, group_topk, default_compute_topk)
 
     def _targets(self, routes: Routes, own_SK: Tensor) -> Tensor:
+        """Return the given experts, or the router's own for a token that has none, and report how many differ.
+
+        Under sequence parallelism, every TP rank must call it.
+        """
         splitters = DataParallelGroup(
             parallel_state.get_tensor_model_parallel_group() if self._sequence_parallel else None
         )

@@ -1,4 +1,4 @@
-"""Which model to build: read from a Hugging Face folder, or made from Megatron's arguments."""
+"""`ModelSpec` says which model to build. It is read from a Hugging Face folder, or made from Megatron's arguments."""
 
 import contextlib
 import copy
@@ -175,8 +175,8 @@ def read_model_spec(
         config = family.read_config(copy.deepcopy(stored))
     except Exception as error:
         raise InputError(f"{where}: cannot read {path}: {error}. Download or export the model again.") from None
-    for feature, used in family.unsupported(config).items():
-        require(not used, f"{where}: {model} uses {feature}, which is not supported. {_USE_MEGATRON}")
+    if feature := next(family.unsupported(config), None):
+        raise InputError(f"{where}: {model} uses {feature}, which is not supported. {_USE_MEGATRON}")
     if checks_keys and (unknown := list(unknown_settings(stored, family, config))):
         raise InputError(
             f"{where}: the config.json of {model} has settings that the {family.model_type} model here would ignore: "
@@ -192,6 +192,7 @@ def read_model_spec(
 
 
 def _advice_for_other_type(stored: dict[str, Any]) -> str:
+    """Word the remedy for a config.json whose model type has no family."""
     if stored.keys() & {"text_config", "vision_config", "audio_config"}:
         return (
             "This one has a vision or audio model, which can't be trained here. If its text model is of one of those "
@@ -255,7 +256,7 @@ def with_matching_family(shape: Shape) -> ModelSpec:
             found = nearest.shape
             if all(layer.has_experts for layer in layers_of(shape)):
                 found = found.plus(ffn_hidden_size=shape.ffn_hidden_size)  # No layer uses it.
-            if found == shape and not any(family.unsupported(nearest.hf_config).values()):
+            if found == shape and not any(family.unsupported(nearest.hf_config)):
                 return replace(nearest, shape=shape)
     return ModelSpec(shape)
 

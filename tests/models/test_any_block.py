@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from megatron_rl.training.job import Job
 from support import ROOT
 from support.commands import Command, gain, history
 from support.plain import VOCAB, plain_model
@@ -11,6 +10,7 @@ from support.ranks import layout, new_engine, on_ranks, use_layout
 import megatron_rl
 from megatron_rl import InputError
 from megatron_rl.commands.verify.compare import compare
+from megatron_rl.training.prepare import prepare_run
 
 SIZE = "--num-layers 2 --hidden-size 16 --num-attention-heads 2 --max-position-embeddings 64"
 SIZE += f" --vocab-size {VOCAB} --tokenizer-type NullTokenizer --make-vocab-size-divisible-by 4"
@@ -34,34 +34,36 @@ BLOCKS = {
 }
 
 
-def job_of(tmp_path, flags, *overrides):
+def prepared_run_of(tmp_path, flags, *overrides):
     (tmp_path / "rl.yaml").write_text(RL)
-    return Job(str(tmp_path / "rl.yaml"), [*overrides, "--", *f"{SIZE} --global-batch-size 128 {flags}".split()])
+    return prepare_run(
+        str(tmp_path / "rl.yaml"), [*overrides, "--", *f"{SIZE} --global-batch-size 128 {flags}".split()]
+    )
 
 
-def engine_of(job, **changes):
-    use_layout(job.config.engine_options)
-    return megatron_rl.Engine(**job.config.engine_options | changes)
+def engine_of(prepared, **changes):
+    use_layout(prepared.config.engine_options)
+    return megatron_rl.Engine(**prepared.config.engine_options | changes)
 
 
-def compared(job):
+def compared(prepared):
     use_layout({"verify_parallel_size": 2})
-    errors, _ = compare(job, torch.float32)
-    use_layout(job.config.engine_options | {"verify_parallel_size": 3})
+    errors, _ = compare(prepared.config, prepared.plan, torch.float32)
+    use_layout(prepared.config.engine_options | {"verify_parallel_size": 3})
     return errors
 
 
 @pytest.mark.parametrize("name", [*BLOCKS, "provider"])
 def test_a_model_with_no_twin_is_verified_against_one_rank(tmp_path, name):
     flags = BLOCKS.get(name, "") + " --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2"
-    job = job_of(tmp_path, flags, *([] if name in BLOCKS else [f"rl.model_provider={OWN}:build"]))
-    assert job.architecture.family is None
-    errors = on_ranks(4, compared, job)[0]
+    prepared = prepared_run_of(tmp_path, flags, *([] if name in BLOCKS else [f"rl.model_provider={OWN}:build"]))
+    assert prepared.plan.spec.family is None
+    errors = on_ranks(4, compared, prepared)[0]
     assert len(errors) > 10 and max(errors.values()) < 1e-5
 
 
-def drawn_and_counted(job):
-    engine = engine_of(job)
+def drawn_and_counted(prepared):
+    engine = engine_of(prepared)
     samples = engine.sample([[1, 2, 3, 4, 5, 6, 7], [8]], max_new_tokens=6, num_samples=2)
     logprobs = engine.forward(samples)
     engine.forward_backward(samples, "cross_entropy")
@@ -73,10 +75,10 @@ def drawn_and_counted(job):
 @pytest.mark.parametrize("name", [*BLOCKS, "provider"])
 def test_a_model_with_no_twin_samples_and_is_counted(tmp_path, name):
     flags = BLOCKS.get(name, "") + " --pipeline-model-parallel-size 2 --init-method-std 0.3"
-    job = job_of(tmp_path, flags, *([] if name in BLOCKS else [f"rl.model_provider={OWN}:build"]))
-    samples, logprobs, count = on_ranks(2, drawn_and_counted, job)[0]
+    prepared = prepared_run_of(tmp_path, flags, *([] if name in BLOCKS else [f"rl.model_provider={OWN}:build"]))
+    samples, logprobs, count = on_ranks(2, drawn_and_counted, prepared)[0]
     torch.testing.assert_close([torch.tensor(one["sampling_logprobs"]) for one in samples], logprobs, atol=1e-5, rtol=0)
-    assert count == job.architecture.parameters() + (2 * 32 if name == "spec" else 0)
+    assert count == prepared.plan.spec.parameters() + (2 * 32 if name == "spec" else 0)
 
 
 def with_plain_megatron(folder, save, **settings):
@@ -97,21 +99,23 @@ def with_plain_megatron(folder, save, **settings):
     return megatron_rl.Hooks(model).logprobs([{"tokens": [1, 2, 3, 4]}])[0], mtp
 
 
-def after_loading(job, folder):
-    return engine_of(job, load=folder).forward([{"tokens": [1, 2, 3, 4]}])[0]
+def after_loading(prepared, folder):
+    return engine_of(prepared, load=folder).forward([{"tokens": [1, 2, 3, 4]}])[0]
 
 
 @pytest.mark.slow
 def test_megatrons_default_block_trains_from_its_own_script_and_goes_back(tmp_path):
     before, mtp = on_ranks(1, with_plain_megatron, tmp_path / "pretrained", True, mtp_num_layers=1)[0]
-    job = job_of(tmp_path, "--no-bias-gelu-fusion")  # The plain model's GELU is the exact one.
-    torch.testing.assert_close(on_ranks(1, after_loading, job, tmp_path / "pretrained")[0], before, atol=1e-5, rtol=0)
+    prepared = prepared_run_of(tmp_path, "--no-bias-gelu-fusion")  # The plain model's GELU is the exact one.
+    torch.testing.assert_close(
+        on_ranks(1, after_loading, prepared, tmp_path / "pretrained")[0], before, atol=1e-5, rtol=0
+    )
     flags = f"{SIZE} --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --global-batch-size 128"
     flags += " --micro-batch-size 64 --lr 3e-1 --min-lr 3e-2 --train-iters 500000 --mtp-num-layers 1 --load pretrained"
     Command(tmp_path, "train", "rl.yaml", "--", *flags.split()).wait()
     assert gain(history(tmp_path / "run")) > 0.2
     after, kept = on_ranks(1, with_plain_megatron, tmp_path / "run/iter_0000016", False, mtp_num_layers=1)[0]
-    torch.testing.assert_close(on_ranks(1, after_loading, job, tmp_path / "run")[0], after, atol=1e-5, rtol=0)
+    torch.testing.assert_close(on_ranks(1, after_loading, prepared, tmp_path / "run")[0], after, atol=1e-5, rtol=0)
     torch.testing.assert_close(kept, mtp, atol=0, rtol=0)
     assert mtp and not torch.allclose(after, before)
 

@@ -79,7 +79,7 @@ REQUESTS = [
 
 def from_both_samplers(model, **options):
     engine = new_engine(model, router_replay=True, **options)
-    embedded = EmbeddedSampler(engine._architecture, torch.float32, engine.vocab_size, 5)
+    embedded = EmbeddedSampler(engine._spec, torch.float32, engine.vocab_size, 5)
     embedded.update_weights(engine)
     samples = [sample | {"advantages": 1.0} for sample in engine.sample(PROMPTS, max_new_tokens=3, num_samples=2)]
     return engine.decode(REQUESTS, batch_size=5), embedded.decode(REQUESTS), engine.forward_backward(samples)

@@ -1,6 +1,6 @@
 """DeepSeek-V3 and R1, Kimi-K2 and Moonlight."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from transformers import PreTrainedConfig
@@ -28,6 +28,7 @@ _LATENT_NORM_EPSILON = 1e-6  # whatever rms_norm_eps says
 
 
 def with_deepseeks_experts(shape: Shape, config: PreTrainedConfig) -> Shape:
+    """Add DeepSeek's experts and router to a shape, as the config describes them."""
     return shape.plus(
         num_experts=config.n_routed_experts,
         moe_ffn_hidden_size=config.moe_intermediate_size,
@@ -42,16 +43,18 @@ def with_deepseeks_experts(shape: Shape, config: PreTrainedConfig) -> Shape:
     )
 
 
-def unsupported_routing(config: PreTrainedConfig) -> dict[str, object]:
-    """transformers ranks a group by its best 2 experts, and Megatron by its best top-k / groups chosen."""
+def unsupported_routing(config: PreTrainedConfig) -> Iterator[str]:
+    """Yield each setting of DeepSeek's router under which Megatron's would compute something else."""
     chosen = config.num_experts_per_tok
-    return {
-        "routing weights that are not normalised": not config.norm_topk_prob or chosen == 1,
-        "other than 2 experts a chosen group": config.topk_group != config.n_group and chosen // config.topk_group != 2,
-    }
+    if not config.norm_topk_prob or chosen == 1:
+        yield "routing weights that are not normalised"
+    # transformers ranks a group by its best 2 experts, and Megatron by its best top-k / groups chosen.
+    if config.topk_group != config.n_group and chosen // config.topk_group != 2:
+        yield "other than 2 experts a chosen group"
 
 
 def options_of_deepseeks_experts(shape: Shape) -> dict[str, object]:
+    """Translate a shape's experts and router into the keys of DeepSeek's config."""
     return {
         "n_routed_experts": shape.num_experts,
         "moe_intermediate_size": shape.moe_ffn_hidden_size,
@@ -104,16 +107,19 @@ class DeepSeekV3(Llama):
             mscale_all_dim=rope.get("mscale_all_dim") or 0.0,
         )
 
-    def unsupported(self, config: PreTrainedConfig) -> dict[str, object]:
+    def unsupported(self, config: PreTrainedConfig) -> Iterator[str]:
+        yield from super().unsupported(config)
+        yield from unsupported_routing(config)
         rope = config.rope_parameters
         is_unusual = rope.get("attention_factor") or (rope.get("mscale_all_dim") and not rope.get("mscale"))
-        own = {
-            "a RoPE other than DeepSeek's": rope["rope_type"] not in ("default", "yarn") or is_unusual,
-            "rope_interleave: false": not config.rope_interleave,
-            "YaRN with truncate: false": not rope.get("truncate", True),  # Megatron's latent attention always does.
-            "YaRN without a factor": rope["rope_type"] == "yarn" and rope.get("factor") is None,
-        }
-        return super().unsupported(config) | unsupported_routing(config) | own
+        if rope["rope_type"] not in ("default", "yarn") or is_unusual:
+            yield "a RoPE other than DeepSeek's"
+        if not config.rope_interleave:
+            yield "rope_interleave: false"
+        if not rope.get("truncate", True):  # Megatron's latent attention always truncates.
+            yield "YaRN with truncate: false"
+        if rope["rope_type"] == "yarn" and rope.get("factor") is None:
+            yield "YaRN without a factor"
 
     def options(self, shape: Shape) -> dict[str, object]:
         options = super().options(shape) | options_of_deepseeks_experts(shape)

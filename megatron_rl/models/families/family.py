@@ -1,8 +1,8 @@
-"""A model in Megatron's words, and what a translation from Hugging Face's must provide."""
+"""`Shape` describes a model in Megatron's words, and a `Family` translates Hugging Face's words to and from it."""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -20,7 +20,7 @@ class Shape:
     hidden_size: int
     ffn_hidden_size: int
     num_attention_heads: int
-    group_query_attention: None = None  # num_query_groups says it all
+    group_query_attention: None = None  # Always None, since num_query_groups says the same.
     num_query_groups: int
     kv_channels: int
     vocab_size: int
@@ -40,7 +40,7 @@ class Shape:
     moe_ffn_hidden_size: int | None = None
     moe_router_topk: int | None = None
     moe_router_pre_softmax: bool | None = None
-    block: Block = field(default_factory=dict)  # all further arguments that differ from their defaults
+    block: Block = field(default_factory=dict)  # all extra arguments that differ from their defaults
 
     def __post_init__(self) -> None:
         has_experts, positions = bool(self.num_experts), self.position_embedding_type
@@ -48,21 +48,22 @@ class Shape:
         object.__setattr__(self, "block", block)
 
     def __getitem__(self, name: str) -> Any:
-        """One of the further arguments, or its default."""
+        """Look up an extra argument, and fall back on its default."""
         return value_of(self.block, name)
 
     def plus(self, **arguments: Any) -> "Shape":
-        """With these arguments, whether they are fields or further ones."""
+        """Return a copy with these arguments, which may be fields or extra arguments."""
         own = {name: arguments.pop(name) for name in list(arguments) if name in vars(self)}
         return replace(self, **own, block=self.block | arguments)
 
     @property
     def most_positions(self) -> int | None:
-        """Learned positions end. Others go on beyond the length that they were trained for."""
+        """The number of learned positions. It is None for other kinds, which work beyond their training length."""
         return self.max_position_embeddings if self.position_embedding_type == "learned_absolute" else None
 
     @property
     def is_gated(self) -> bool:
+        """Whether the MLP has a gate beside its up projection."""
         return self.swiglu or self["quick_geglu"]
 
     def norm_parameters(self, width: int) -> int:
@@ -86,10 +87,12 @@ class Family(ABC):
     """
 
     model_type: ClassVar[str]
-    other_types: ClassVar[tuple[str, ...]] = ()  # that published folders give the same model
+    other_types: ClassVar[tuple[str, ...]] = ()
+    """The other values of `model_type` under which published folders hold the same model."""
     names: ClassVar[Mapping[str, str]]
-    """The names of the plain tensors' modules, by role. Within a layer, they follow that of `layer`."""
-    stores_plain_tensors: ClassVar[bool] = True  # If not, the files hold what transformers holds in memory.
+    """The names of the plain tensors' modules, by role. Within a layer, the name of the role `layer` comes first."""
+    stores_plain_tensors: ClassVar[bool] = True
+    """Whether the weight files hold plain tensors. If not, they hold what transformers holds in memory."""
     config_keys: ClassVar[frozenset[str]]
     """The keys of config.json that `shape` follows or `unsupported` checks. Unknown ones are refused."""
     fixed_config: ClassVar[Mapping[str, object]] = {}
@@ -98,15 +101,16 @@ class Family(ABC):
     """The endings of the names of the tensors that a half-precision model holds in float32."""
 
     @abstractmethod
-    def shape(self, config: PreTrainedConfig) -> Shape: ...
+    def shape(self, config: PreTrainedConfig) -> Shape:
+        """Translate a Hugging Face config into Megatron's arguments."""
 
     @abstractmethod
-    def unsupported(self, config: PreTrainedConfig) -> dict[str, object]:
-        """Features that `shape` can't express, each with whether this config uses it."""
+    def unsupported(self, config: PreTrainedConfig) -> Iterator[str]:
+        """Yield the name of each feature that the config uses and `shape` can't express."""
 
     @abstractmethod
     def options(self, shape: Shape) -> dict[str, object]:
-        """The inverse of `shape`, as keywords of the config. What the family can't express, it leaves out."""
+        """Translate a shape into keywords of the Hugging Face config, and leave out what the family can't express."""
 
     def read_config(self, stored: dict[str, Any]) -> PreTrainedConfig:
         """Make transformers' config from the values in config.json."""
@@ -115,7 +119,7 @@ class Family(ABC):
         return CONFIG_MAPPING[self.model_type].from_dict(values | {"model_type": self.model_type})
 
     def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        """The plain tensors within one tensor of a weight file or of a transformers model."""
+        """Split one tensor of a weight file, or of a transformers model, into views of its plain tensors, by name."""
         stacked = re.fullmatch(r"(.+)\.mlp\.experts\.(gate_up|down)_proj", name)
         if stacked is None:
             return {name: tensor}
@@ -127,4 +131,5 @@ class Family(ABC):
         }
 
     def plain(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Split all of these tensors into views of their plain tensors, by name."""
         return {part: view for name, tensor in tensors.items() for part, view in self.views(name, tensor).items()}

@@ -1,6 +1,6 @@
 """GLM-4.5, with its Air model and its successors of the same type."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from transformers import PreTrainedConfig
@@ -24,8 +24,9 @@ class Glm4Moe(Qwen3):
         shape = deepseek_v3.with_deepseeks_experts(super().shape(config), config)
         return shape.plus(add_qkv_bias=config.attention_bias, qk_layernorm=config.use_qk_norm)
 
-    def unsupported(self, config: PreTrainedConfig) -> dict[str, object]:
-        return super().unsupported(config) | deepseek_v3.unsupported_routing(config)
+    def unsupported(self, config: PreTrainedConfig) -> Iterator[str]:
+        yield from super().unsupported(config)
+        yield from deepseek_v3.unsupported_routing(config)
 
     def options(self, shape: Shape) -> dict[str, object]:
         own = {"attention_bias": shape.add_qkv_bias, "use_qk_norm": shape.qk_layernorm}

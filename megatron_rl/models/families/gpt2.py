@@ -1,7 +1,7 @@
 """GPT-2, which is also Megatron's default block."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from torch import Tensor
@@ -59,13 +59,13 @@ class GPT2(Family):
             block={"openai_gelu": config.activation_function != "gelu"},
         )
 
-    def unsupported(self, config: PreTrainedConfig) -> dict[str, object]:
-        activation = config.activation_function
-        return {
-            f"the activation {activation}": activation not in ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"),
-            "another scale of attention": not config.scale_attn_weights or config.scale_attn_by_inverse_layer_idx,
-            "cross-attention": config.add_cross_attention,
-        }
+    def unsupported(self, config: PreTrainedConfig) -> Iterator[str]:
+        if config.activation_function not in ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"):
+            yield f"the activation {config.activation_function}"
+        if not config.scale_attn_weights or config.scale_attn_by_inverse_layer_idx:
+            yield "another scale of attention"
+        if config.add_cross_attention:
+            yield "cross-attention"
 
     def options(self, shape: Shape) -> dict[str, object]:
         return {
@@ -81,7 +81,7 @@ class GPT2(Family):
         }
 
     def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        """Its matrices are stored transposed, with q, k and v as one. OpenAI's own files lack the prefix."""
+        """Transpose GPT-2's matrices, and split the one that holds q, k and v. OpenAI's own files lack the prefix."""
         name = name.removeprefix("transformer.")
         if re.search(r"\.c_(attn|proj|fc)\.weight", name):
             tensor = tensor.T

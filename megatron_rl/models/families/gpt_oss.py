@@ -1,7 +1,7 @@
 """OpenAI's gpt-oss."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from torch import Tensor
@@ -46,11 +46,12 @@ class GptOss(Llama):
             moe_router_pre_softmax=False,
         )
 
-    def unsupported(self, config: PreTrainedConfig) -> dict[str, object]:
-        return super().unsupported(config) | {
-            "attention_bias: false": not config.attention_bias,
-            "a swiglu_alpha other than 1.702": getattr(config, "swiglu_alpha", 1.702) != 1.702,
-        }
+    def unsupported(self, config: PreTrainedConfig) -> Iterator[str]:
+        yield from super().unsupported(config)
+        if not config.attention_bias:
+            yield "attention_bias: false"
+        if getattr(config, "swiglu_alpha", 1.702) != 1.702:
+            yield "a swiglu_alpha other than 1.702"
 
     def options(self, shape: Shape) -> dict[str, object]:
         kinds = ["full_attention" if layer.window is None else "sliding_attention" for layer in layers_of(shape)]
@@ -64,7 +65,7 @@ class GptOss(Llama):
         }
 
     def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        """A layer's experts are stacked and transposed, and the rows of gate and up alternate."""
+        """Split a layer's experts, which are stacked and transposed, with alternating rows of gate and up."""
         stacked = re.fullmatch(r"(.+\.experts)\.(gate_up|down)_proj(_bias)?", name)
         if stacked is None:
             return {name: tensor}

@@ -1,6 +1,6 @@
 """Llama, whose block most other families vary."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from transformers import PreTrainedConfig
@@ -59,20 +59,23 @@ class Llama(Family):
             block={"rotary_percent": rope.get("partial_rotary_factor", 1.0)},
         )
 
-    def unsupported(self, config: PreTrainedConfig) -> dict[str, object]:
-        rope = config.rope_parameters
+    def unsupported(self, config: PreTrainedConfig) -> Iterator[str]:
         shape = self.shape(config)
-        is_partial = rope.get("partial_rotary_factor", 1.0) != 1.0
+        if config.hidden_act != "silu":
+            yield f"the activation {config.hidden_act}"
         has_biases = getattr(config, "attention_bias", False) or getattr(config, "mlp_bias", False)
-        other_layers = sorted(set(getattr(config, "layer_types", None) or ()) - set(self.layer_types))
-        return {
-            f"the activation {config.hidden_act}": config.hidden_act != "silu",
-            "attention_bias or mlp_bias": has_biases and not (shape.add_qkv_bias or shape.add_bias_linear),
-            "sliding-window attention": getattr(config, "use_sliding_window", False),
-            f"layers of type {', '.join(other_layers)}": other_layers,
-            f"RoPE of type {rope['rope_type']}": rope["rope_type"] not in ("default", "linear", "llama3", "yarn"),
-            "partial RoPE": is_partial and (not self.has_partial_rope or rope["rope_type"] == "yarn"),
-        }
+        if has_biases and not (shape.add_qkv_bias or shape.add_bias_linear):
+            yield "attention_bias or mlp_bias"
+        if getattr(config, "use_sliding_window", False):
+            yield "sliding-window attention"
+        if other_layers := set(getattr(config, "layer_types", None) or ()) - set(self.layer_types):
+            yield f"layers of type {', '.join(sorted(other_layers))}"
+        rope = config.rope_parameters
+        if rope["rope_type"] not in ("default", "linear", "llama3", "yarn"):
+            yield f"RoPE of type {rope['rope_type']}"
+        is_partial = rope.get("partial_rotary_factor", 1.0) != 1.0
+        if is_partial and (not self.has_partial_rope or rope["rope_type"] == "yarn"):
+            yield "partial RoPE"
 
     def options(self, shape: Shape) -> dict[str, object]:
         rope: dict[str, object] = {"rope_type": "default", "rope_theta": shape.rotary_base}

@@ -1,5 +1,7 @@
 """Mistral."""
 
+from collections.abc import Iterator
+
 from transformers import PreTrainedConfig
 
 from megatron_rl.models.families.family import Shape
@@ -18,9 +20,10 @@ class Mistral(Llama):
         # transformers' window counts the token itself, and Megatron's doesn't.
         return shape.plus(window_size=[config.sliding_window - 1, 0]) if config.sliding_window else shape
 
-    def unsupported(self, config: PreTrainedConfig) -> dict[str, object]:
-        lacks_window = config.sliding_window and "full_attention" in (getattr(config, "layer_types", None) or ())
-        return super().unsupported(config) | {"a window in some layers alone": lacks_window}
+    def unsupported(self, config: PreTrainedConfig) -> Iterator[str]:
+        yield from super().unsupported(config)
+        if config.sliding_window and "full_attention" in (getattr(config, "layer_types", None) or ()):
+            yield "a window in some layers alone"
 
     def options(self, shape: Shape) -> dict[str, object]:
         return super().options(shape) | {"sliding_window": shape["window_size"] and shape["window_size"][0] + 1}

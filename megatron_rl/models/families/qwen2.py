@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.families.llama import Llama
 
-WINDOW_KEYS = {"sliding_window", "max_window_layers"}  # They apply only with use_sliding_window, which is refused.
+WINDOW_KEYS = {"sliding_window", "max_window_layers"}  # Both apply only with use_sliding_window, which is refused.
 
 
 class Qwen2(Llama):

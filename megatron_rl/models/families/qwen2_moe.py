@@ -21,7 +21,7 @@ ROUTING_KEYS = {"norm_topk_prob", "mlp_only_layers", "decoder_sparse_step"}
 
 
 def with_qwens_experts(shape: Shape, config: PreTrainedConfig) -> Shape:
-    """Later generations have dropped some of these keys."""
+    """Add Qwen's experts and router to a shape. The configs of later generations lack some of the keys."""
     dense, period = getattr(config, "mlp_only_layers", None) or [], getattr(config, "decoder_sparse_step", 1)
     shared = getattr(config, "shared_expert_intermediate_size", None) or None
     return shape.plus(
@@ -36,6 +36,7 @@ def with_qwens_experts(shape: Shape, config: PreTrainedConfig) -> Shape:
 
 
 def options_of_qwens_experts(shape: Shape) -> dict[str, object]:
+    """Translate a shape's experts and router into the keys of Qwen's config."""
     return {
         "num_experts": shape.num_experts,
         "moe_intermediate_size": shape.moe_ffn_hidden_size,

@@ -46,7 +46,7 @@ class Qwen35(Qwen3):
     float32_tensors = ("linear_attn.A_log", "linear_attn.norm.weight")
 
     def read_config(self, stored: dict[str, Any]) -> PreTrainedConfig:
-        """The published folders hold a vision model too. It is left alone, and an export keeps it."""
+        """Read the text model's config. Published folders also hold a vision model, which an export keeps as it is."""
         outer = {name: stored[name] for name in stored.keys() & {"tie_word_embeddings", "dtype"}}
         return super().read_config(stored.get("text_config", stored) | outer)
 
