@@ -1,7 +1,7 @@
 """The sequence-level balancing loss of MoE routers, with the global batch's denominator.
 
-Megatron's own counts padding and averages by micro-batch, so it changes with the layout. This module applies its formula
-to each sample's real tokens, and averages over the samples of the global batch.
+Megatron's own counts padding and averages by micro-batch, so it changes with the layout. This module applies its
+formula to each sample's real tokens, and averages over the samples of the global batch.
 """
 
 from typing import Any

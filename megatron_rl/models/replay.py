@@ -80,7 +80,7 @@ class _Replay(RouterReplay):
 
     def __init__(self, layer: int, sequence_parallel: bool) -> None:
         super().__init__()
-        # Megatron's list goes by the order of construction, over all models of the process, and would keep this one alive.
+        # Megatron lists the routers of all models in the process, and that list would keep this one alive.
         RouterReplay.global_router_replay_instances.remove(self)
         self.layer = layer
         self._sequence_parallel = sequence_parallel

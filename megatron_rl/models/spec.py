@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from megatron_rl.base.errors import InputError, brief, raise_all, require, warn
+from megatron_rl.base.errors import InputError, brief, raise_all, require
 from megatron_rl.base.hub import hub_file, read_json
 from megatron_rl.base.options import convert
 from megatron_rl.models import extra_arguments
@@ -23,7 +23,6 @@ from megatron_rl.models.layer_spec import LayerSpec, attention_of, layers_of, mi
 from megatron_rl.models.mixers import attention_kind
 from megatron_rl.models.mixers.mixer import Feature, Mixer, SoftmaxAttention
 from megatron_rl.text.tokenizer import as_ids, load_tokenizer
-from megatron_rl.weights.hf_reader import has_its_own_head
 
 _NO_TOKENS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
 # A pretraining config may name a shorter context, and the tokenizer's size in place of the embedding's.
@@ -31,15 +30,6 @@ _MAY_DIFFER = ("max_position_embeddings", "group_query_attention", "vocab_size")
 _USE_MEGATRON = (
     "If you have it as a Megatron checkpoint, describe it with Megatron's arguments and name that in `load`."
 )
-
-
-@dataclass(frozen=True)
-class Twin:
-    """The same model in transformers."""
-
-    family: Family
-    config: transformers.PreTrainedConfig
-    has_vision_model: bool = False  # in its folder, beside the text model that `config` describes
 
 
 @dataclass(frozen=True)
@@ -92,20 +82,6 @@ class ModelSpec:
         """The ids that end a text, according to the Hugging Face config."""
         return [] if self.hf_config is None else as_ids(self.hf_config.eos_token_id)
 
-    @property
-    def twin(self) -> Twin | None:
-        return Twin(self.family, self.hf_config, self.has_vision_model) if self.family and self.hf_config else None
-
-    def __post_init__(self) -> None:
-        twin: Any = self.family
-        if isinstance(twin, Twin):
-            vars(self).update(family=twin.family, hf_config=twin.config, has_vision_model=twin.has_vision_model)
-
-    def require_hf_config(self, purpose: str) -> Twin:
-        self.require_family(purpose)
-        assert self.twin
-        return self.twin
-
     def require_family(self, purpose: str) -> Family:
         """Return the model's family. If it has none, refuse `purpose`: the setting or command that needs one."""
         if self.family is None:
@@ -154,10 +130,11 @@ class ModelSpec:
         return ROPE_INIT_FUNCTIONS[rope_type](self.hf_config)
 
 
-def read_model_spec(
-    model: str, where: str = "hf_model", *, reads_weights: bool = True, checks_keys: bool = True
-) -> ModelSpec:
-    """Translate a folder's config.json. Without `reads_weights`, no weights are downloaded to check a tied head."""
+def read_model_spec(model: str, where: str = "hf_model", *, checks_keys: bool = True) -> ModelSpec:
+    """Translate the config.json of a Hugging Face folder or hub name. `where` is the setting that messages name.
+
+    With `checks_keys`, refuse the keys of config.json that the family would ignore.
+    """
     path = hub_file(model, "config.json", where)
     if path is None and hub_file(model, "adapter_config.json", where):
         raise InputError(f"{where}: {model} is a PEFT adapter. Name its base here, and the adapter in lora.adapter.")
@@ -182,12 +159,6 @@ def read_model_spec(
             f"{where}: the config.json of {model} has settings that the {family.model_type} model here would ignore: "
             f"{'; '.join(unknown)}. If they don't change what the model computes, remove them in a local copy."
         )
-    if config.tie_word_embeddings and has_its_own_head(model, family, download=reads_weights):
-        warn(
-            f"{where}: {model} sets tie_word_embeddings, but its lm_head differs from its embedding. They are kept "
-            "untied, as transformers does. Set tie_word_embeddings to false in its config.json."
-        )
-        config.tie_word_embeddings = False
     return ModelSpec.from_hf_config(family, config, has_vision_model="text_config" in stored)
 
 
@@ -204,16 +175,14 @@ def _advice_for_other_type(stored: dict[str, Any]) -> str:
     return f"Choose one of those, or add a family as docs/models.md describes. {_USE_MEGATRON}"
 
 
-def find_model_spec(
-    a: Arguments, *, reads_weights: bool = True, has_provider: bool = False, folder_spec: ModelSpec | None = None
-) -> ModelSpec:
+def find_model_spec(a: Arguments, *, has_provider: bool = False, folder_spec: ModelSpec | None = None) -> ModelSpec:
     """Describe the model that the arguments name in `hf_model`, or else spell out in Megatron's words.
 
     `folder_spec` is the spec of `hf_model`, if the caller has already read it.
     """
     extra = extra_arguments.typed(a.transformer_config)
     if a.hf_model is not None:
-        spec = folder_spec or read_model_spec(a.hf_model, reads_weights=reads_weights)
+        spec = folder_spec or read_model_spec(a.hf_model)
         _check_arguments_agree(a, extra, spec)
         return spec
     shape = _shape_of(a, extra)
@@ -241,10 +210,6 @@ def _check_arguments_agree(a: Arguments, extra: extra_arguments.Block, spec: Mod
                 f"{name}: it is {brief(given)}, but hf_model {a.hf_model} has {brief(found)}. Correct one of them."
             )
     raise_all(problems)
-
-
-def twin_in(family: Family, shape: Shape, **options: object) -> Twin:
-    return ModelSpec.in_family(family, shape, **options).require_hf_config("")
 
 
 def with_matching_family(shape: Shape) -> ModelSpec:

@@ -70,15 +70,6 @@ class Shape:
         """Count the parameters of one norm over `width` channels."""
         return width * (2 if self.normalization == "LayerNorm" else 1)
 
-    @property
-    def expert_layers(self) -> list[int]:
-        return self.block.get("moe_layer_freq", [int(bool(self.num_experts))] * self.num_layers)
-
-    @property
-    def linear_layers(self) -> list[int]:
-        """Which layers have linear attention."""
-        return self.block.get("linear_attention_freq", [0] * self.num_layers)
-
 
 class Family(ABC):
     """One Hugging Face model type: its config and its tensors' names, to Megatron's and back.
