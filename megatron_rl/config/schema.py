@@ -127,7 +127,7 @@ class RLConfig(DataOptions):
     sampler: object = None
     """`sharded`, `embedded`, `sglang` or `vllm`, with its options. By default `sharded` where that can decode."""
     rollout: str | None = None
-    """A function that plays all of a rank's prompts together, as my_file.py:name."""
+    """A function that runs all of a rank's prompts together, as my_file.py:name."""
     rewards: object = None
     """A name or my_file.py:name, a list of those, or names with their options and `weight`."""
     on_reward_error: Literal["stop", "zero", "skip"] = "stop"
@@ -137,7 +137,7 @@ class RLConfig(DataOptions):
     reward_workers: int = 0
     """Processes on each rank for rewards that block. With 0 or 1 they are called one at a time, in order."""
     episode: str | None = None
-    """An async function that plays one episode through a `Chat`, as my_file.py:name."""
+    """An async function that runs one episode through a `Chat`, as my_file.py:name."""
     max_concurrent_episodes: int = 256
     """How many episodes, and how many calls of async rewards, a rank has under way at once."""
     on_episode_error: Literal["stop", "zero", "skip"] = "stop"

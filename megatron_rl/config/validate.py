@@ -142,7 +142,7 @@ def _check_objective(rl: "RLConfig") -> None:
 
 
 def _check_episodes(rl: "RLConfig") -> None:
-    """Check the keys that say how episodes are played, and the user's functions that they name."""
+    """Check the keys that say how episodes are run, and the user's functions that they name."""
     if rl.rollout and rl.episode:
         raise InputError("episode: it takes the place of rl.rollout. Set only one of them.")
     if rl.episode_timeout_seconds and not rl.episode:

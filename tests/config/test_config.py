@@ -131,6 +131,7 @@ def test_transformer_engine_packs_only_where_it_has_a_fused_kernel(monkeypatch, 
         prepare_run("tiny", keys) for keys in (explicit[:1], explicit, [*explicit, "rl.packing=false"])
     )
     monkeypatch.setattr(importlib.util, "find_spec", dict.fromkeys(["transformer_engine", *others], True).get)
+    monkeypatch.setattr("megatron.core.utils.is_te_min_version", lambda version: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
     assert parallelism.uses_transformer_engine(default.config) == fused

@@ -18,7 +18,7 @@ def test_the_remedy_for_the_other_rope_factor_keeps_its_value():
     flags = ["use_rope_scaling=true", "rotary_scaling_factor=32"]
     with pytest.raises(InputError, match="Set rope_scaling_factor to 32"):
         prepare_run("tiny", flags)
-    assert prepare_run("tiny", [*flags, "rope_scaling_factor=32"]).plan.spec.twin.config.rope_parameters["factor"] == 32
+    assert prepare_run("tiny", [*flags, "rope_scaling_factor=32"]).plan.spec.hf_config.rope_parameters["factor"] == 32
 
 
 @pytest.mark.parametrize(
