@@ -6,7 +6,6 @@ outputs. Most families store plain tensors; others fuse, stack or transpose them
 
 import functools
 import re
-from typing import TYPE_CHECKING
 
 import safetensors
 import torch
@@ -15,9 +14,7 @@ from torch import Tensor
 from megatron_rl.base.errors import InputError, require
 from megatron_rl.base.hub import DEQUANTIZE, read_json, weight_files
 from megatron_rl.models.families.family import Family, Shape
-
-if TYPE_CHECKING:
-    from megatron_rl.models.spec import ModelSpec
+from megatron_rl.models.spec import ModelSpec
 
 _COMPARED_ROWS = 4096
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
@@ -115,7 +112,7 @@ def tied_names(family: Family) -> tuple[str, str]:
     return f"{family.names['embedding']}.weight", f"{family.names['output']}.weight"
 
 
-def check_weights(folder: str, spec: "ModelSpec", where: str, *, download: bool) -> None:
+def check_weights(folder: str, spec: ModelSpec, where: str, *, download: bool) -> None:
     """Refuse weight files that can't be loaded. Without `download`, check only the files on this machine."""
     SafetensorsReader(folder, spec.require_family(where), where, download=download).check()
 
