@@ -97,6 +97,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run_command(arguments: argparse.Namespace) -> int:
+    """Prepare and run the parsed command, and return its exit code."""
     if arguments.command == "export":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The whole model may fit no single GPU.
     if arguments.command == "verify":
@@ -153,9 +154,8 @@ def _prepare(arguments: argparse.Namespace) -> "PreparedRun":
 
     name, overrides = arguments.config, arguments.overrides
     if arguments.command in ("train", "check", "show"):
-        return prepare_to_resume(
-            save_folder(name, overrides), name, overrides, reads_weights=arguments.command == "train"
-        )
+        folder = save_folder(name, overrides)
+        return prepare_to_resume(folder, name, overrides, reads_weights=arguments.command == "train")
     if arguments.command == "eval" and arguments.checkpoint:
         folder = arguments.checkpoint.expanduser().resolve()
         return prepare_to_resume(folder if step_of(folder) is None else folder.parent, name, overrides)

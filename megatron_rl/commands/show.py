@@ -24,7 +24,8 @@ from megatron_rl.types.samples import Sample
 def show(config: Config, data: RunData, count: int, as_json: bool) -> None:
     """Print the first `count` rows of the training data that fit `seq_length`. Named sets take turns."""
     key = config.rl.training_key
-    files, row_format = Files(open_sets(config.rl.sources[key], config.rl.column_names)), data.format_of(key)
+    files = Files(open_sets(config.rl.sources[key], config.rl.column_names))
+    row_format = data.format_of(key)
     console = Console(soft_wrap=True, highlight=False)
     sets = [
         _fitting_rows(files.between(start, stop), row_format, data.seq_length, Console(stderr=True, soft_wrap=True))

@@ -62,7 +62,7 @@ def match_nccl_to_servers(rl: RLConfig) -> None:
 def build_rollout_manager(
     config: Config, plan: ModelPlan, data: RunData, replica: ranks.Replica, timer: PhaseTimer, weights_dir: Path
 ) -> RolloutManager | None:
-    """Build a training run's manager, or None if it has no prompts. Every rank must call this.
+    """Build a training run's manager, or None if it has no prompts.
 
     Servers get their weights through `weights_dir`, unless the config names another folder.
     """
@@ -77,11 +77,12 @@ def evaluation_rollout_manager(
 
     Servers get their weights through a new folder, which is removed at the end.
     """
-    run = Path(config.save).expanduser().resolve()
-    name = ranks.on_first_rank(lambda: f".{run.name}-eval-weights-{uuid.uuid4().hex[:8]}")
-    folder = (_given_weights_dir(config.rl) or run.parent) / name
-    manager = _build_manager(config, plan, data, replica, PhaseTimer(), folder)
+    run_dir = Path(config.save).expanduser().resolve()
+    name = ranks.on_first_rank(lambda: f".{run_dir.name}-eval-weights-{uuid.uuid4().hex[:8]}")
+    folder = (_given_weights_dir(config.rl) or run_dir.parent) / name
+    manager = None
     try:
+        manager = _build_manager(config, plan, data, replica, PhaseTimer(), folder)
         yield manager
     finally:
         if manager:

@@ -46,7 +46,10 @@ def read(config: Config, dataset: Dataset[Sample], data_state: DataState, replic
     indices = dp_shard_of(dataset, rows, replica)
     with ranks.all_ranks_raise():
         samples = dataset.take(indices)
-    own = [(dataset.source(i), float(s["reward"])) for i, s in zip(indices, samples, strict=True) if "reward" in s]
+    own = []
+    for index, sample in zip(indices, samples, strict=True):
+        if "reward" in sample:
+            own.append((dataset.source(index), float(sample["reward"])))
     rewarded = [pair for pairs in replica.all_gather_across_dp(own) for pair in pairs]
     if not rewarded:
         return Update(samples, {})
@@ -59,6 +62,7 @@ def dp_shard_of(dataset: Dataset[Sample], indices: Sequence[int], replica: ranks
     groups = dataset.index.stats.groups
 
     def unit_of(place: int) -> int:
+        """Return the sample's group, or a negative number of its own if it has none."""
         group = groups[indices[place]] if len(groups) else NO_GROUP
         return -1 - place if group == NO_GROUP else group
 
@@ -144,15 +148,14 @@ def score(config: Config, engine: Engine, batch: RolloutBatch, replica: ranks.Re
 def split_into_updates(config: Config, batch: RolloutBatch, replica: ranks.Replica) -> list[Update]:
     """Make one update for each global batch of each epoch. Every rank must call this."""
     size = config.global_batch_size
-    batches: list[list[Sample]] = [[] for _ in range(len(batch.trained) * config.rl.group_size // size)]
+    global_batches: list[list[Sample]] = [[] for _ in range(len(batch.trained) * config.rl.group_size // size)]
     for sample in batch.samples:
-        batches[sample["episode"] // size].append(sample)
-    first, *later = batches * config.rl.epochs_per_rollout
+        global_batches[sample["episode"] // size].append(sample)
+    first, *later = global_batches * config.rl.epochs_per_rollout
     failures = [stats.failure for group in batch.groups for stats in group if stats.failure]
-    return [
-        Update(first, batch.metrics, True, _completions(config.rl.group_size, batch, replica), failures),
-        *(Update(samples, batch.metrics) for samples in later),
-    ]
+    completions = _completions(config.rl.group_size, batch, replica)
+    updates = [Update(first, batch.metrics, on_policy=True, completions=completions, failures=failures)]
+    return updates + [Update(samples, batch.metrics) for samples in later]
 
 
 def _rollout_metrics(config: Config, groups: Sequence[Group], trained: list[int], step: int) -> dict[str, float]:
