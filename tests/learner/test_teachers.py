@@ -20,6 +20,8 @@ def test_teachers_are_matched_by_their_tokenizers(models, tmp_path):
         folders = [
             f"hf_model={tmp_path}/wide{teacher_ids}",
             f"rl.teacher.hf_model={tmp_path}/narrow_teacher{teacher_ids}",
+            "seq_length=128",
+            "rl.max_new_tokens=8",
         ]
         return prepare_run("distill", folders)
 
