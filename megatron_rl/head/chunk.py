@@ -90,7 +90,7 @@ class Head:
 
     @property
     def chunks(self) -> list[slice]:
-        """The tokens' slices. There is at least one, so that a micro-batch without tokens has scores of the right shape."""
+        """The tokens' slices: at least one, so that a micro-batch without tokens has scores of the right shape."""
         count = len(self.ids_NJ)
         return [slice(start, min(start + self.chunk_size, count)) for start in range(0, count or 1, self.chunk_size)]
 

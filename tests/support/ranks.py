@@ -1,13 +1,16 @@
 """Real ranks for tests: started once for each world size, then given many cases."""
 
 import contextlib
+import ctypes
 import gc
 import itertools
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import signal
 import socket
+import sys
 import threading
 import traceback
 
@@ -20,6 +23,7 @@ from torch.utils._pytree import tree_leaves
 # Importing Megatron may start CUDA, which doesn't survive a fork.
 context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 multiprocessing.set_forkserver_preload(["support.preload"])
+_PR_SET_PDEATHSIG = 1
 _PATIENCE_SECONDS = 300 if torch.cuda.is_available() else 90  # Spawned ranks import and compile first.
 
 
@@ -35,6 +39,8 @@ _COLLECTIVES |= {"reduce_scatter": 1, "_reduce_scatter_base": 1, "reduce_scatter
 
 
 def _exit_with_the_tests():
+    if sys.platform == "linux":  # A rank that is paused can't exit by itself.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     multiprocessing.parent_process().join()
     os._exit(1)
 
@@ -96,6 +102,7 @@ class World:
             self.pipes.append(ours)
 
     def run(self, function, *args, **kwargs):
+        self._signal(signal.SIGCONT)
         for pipe in self.pipes:
             pipe.send_bytes(pickle.dumps((function, args, kwargs)))
         results = {}
@@ -105,7 +112,13 @@ class World:
             succeeded, results[ready[0]] = pickle.loads(ready[0].recv_bytes())
             assert succeeded, results[ready[0]]
         _assert_same_collectives([results[pipe][1] for pipe in self.pipes])
+        if sys.platform == "linux":  # Each gloo group has a thread that polls, and idle worlds have hundreds.
+            self._signal(signal.SIGSTOP)
         return [results[pipe][0] for pipe in self.pipes]
+
+    def _signal(self, number):
+        for process in self.processes:
+            os.kill(process.pid, number)
 
     def close(self):
         for process in self.processes:
@@ -195,4 +208,4 @@ def recorded_collectives():
 
 
 def holds_reference(engine):
-    return any(part.manifest().get("reference") for part in engine._parts)
+    return any(part.manifest().get("reference") for part in engine._learner.parts)
