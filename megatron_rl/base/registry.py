@@ -20,7 +20,6 @@ Entry = TypeVar("Entry")
 class Registry(Mapping[str, T]):
     def __init__(self, kind: str) -> None:
         self.kind = kind
-        self.replaceable: set[str] = set()  # names that one later entry may take over
         self._entries: dict[str, T] = {}
 
     def __getitem__(self, name: str) -> T:
@@ -40,10 +39,9 @@ class Registry(Mapping[str, T]):
             # Running the same definition again, as notebooks do, is no clash.
             taken = self._entries.get(name, entry)
             require(
-                _home(taken) == _home(entry) or name in self.replaceable,
+                _home(taken) == _home(entry),
                 f"The {self.kind} '{name}' is already registered, by {_home(taken)}. Choose another name.",
             )
-            self.replaceable.discard(name)
             self._entries[name] = entry
             return entry
 
