@@ -208,7 +208,8 @@ def test_a_server_stops_at_a_string_and_guards_its_weights(with_experts):
         cut = event_loop.run(client.generate(replace(request, stop=(tokenizer.decode(whole.tokens[:2]),)), None))
         info = event_loop.run(client.info())
     assert len(whole.tokens) > 2 and (cut.tokens, cut.finish_reason) == (whole.tokens[:2], "stop")
-    assert cut.labels == whole.labels and cut.logprobs == pytest.approx(whole.logprobs[:2], abs=1e-5)
+    assert cut.weight_versions == whole.weight_versions
+    assert cut.logprobs == pytest.approx(whole.logprobs[:2], abs=1e-5)
     assert (cut.routed_experts == whole.routed_experts[:4]).all()
     assert info.has_tokenizer and info.broadcast_problem is None
     path = {"sglang": "/update_weights_from_disk", "vllm": "/collective_rpc"}[server.kind]
