@@ -1,11 +1,9 @@
 """All that differs by the version of a library, or by which are installed. It imports Megatron only when asked."""
 
 import contextlib
-import dataclasses
 import functools
 import importlib
 import importlib.util
-import os
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -143,22 +141,6 @@ def _addmm_takes_float32_total(device: torch.device) -> bool:
     return True
 
 
-@functools.cache
-def transformer_config_fields() -> dict[str, tuple[object, object]]:
-    """Return the type and the default of each field of this release's `TransformerConfig` and its subclass."""
-    module = importlib.import_module("megatron.core.transformer")
-    fields = (*dataclasses.fields(module.MLATransformerConfig), *dataclasses.fields(module.TransformerConfig))
-    return {field.name: (field.type, field.default) for field in fields}
-
-
-def define_missing_classes() -> None:
-    """Without Transformer Engine, latent attention asks whether things are instances of None."""
-    names = vars(importlib.import_module("megatron.core.transformer.multi_latent_attention"))
-    for name in ("QuantizedTensor", "TELinear"):
-        if not isinstance(names.get(name), type):
-            names[name] = type(name, (), {})
-
-
 def mend_expert_biases(model: torch.nn.Module) -> None:
     """Work around two faults of Megatron's with the biases of experts.
 
@@ -169,21 +151,6 @@ def mend_expert_biases(model: torch.nn.Module) -> None:
             for parameter in module.parameters():
                 vars(parameter)["sequence_parallel"] = False
             module.register_forward_hook(lambda _, arguments, output: (output[0].clone(), output[1]))
-
-
-def has_linear_attention() -> bool:
-    return "gdn_kernel_backend" in transformer_config_fields()
-
-
-def fuses_linear_attention() -> bool:
-    return importlib.util.find_spec("fla") is not None and torch.cuda.is_available()
-
-
-def linear_attention_in_torch() -> dict[str, object]:
-    """The settings under which `GatedDeltaNet` needs no flash-linear-attention, which it asks for regardless."""
-    vars(importlib.import_module("megatron.core.ssm.gated_delta_net.common"))["HAVE_FLA"] = True
-    os.environ.setdefault("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")  # Transformer Engine insists, in that mode.
-    return {"gdn_kernel_backend": "torch", "deterministic_mode": True}
 
 
 def world_store() -> dist.Store:

@@ -242,6 +242,8 @@ def _patch_groups():
 
 
 def _patch_fused_functions():
+    from megatron.core.fusions import fused_bias_swiglu
+
     from megatron_rl.attention import kernels as attention_kernels
     from megatron_rl.head import triton_kernels
 
@@ -253,6 +255,7 @@ def _patch_fused_functions():
         return kernels.FusedRMSNorm.apply(states, weight, eps)
 
     F.rms_norm = fused_rms_norm
+    fused_bias_swiglu.HAVE_TRITON = False  # Megatron's own kernel saves the same, and is slow to interpret.
     triton_kernels._launch = kernels.as_kernel("triton", triton_kernels._launch)
     attention_kernels.causal_lower_right = lambda q, k: torch.ones(q, k, dtype=torch.bool, device=CUDA).tril(k - q)
 
