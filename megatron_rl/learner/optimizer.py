@@ -234,7 +234,8 @@ class Optimizer:
                     master = part.optimizer.param_to_inner_param[master]
                 held[parameter] = (master, slice(span.start, span.end))
         for parameter in self.owners:
-            yield parameter, *held.get(parameter, (None, slice(0)))
+            own_master, own_range = held.get(parameter, (None, slice(0)))
+            yield parameter, own_master, own_range
 
     @property
     def is_sharded(self) -> bool:

@@ -75,7 +75,7 @@ class ModelSpec:
     @property
     def kind(self) -> str:
         """What messages call this model."""
-        return self.family.model_type if self.family else "a GPT with no Hugging Face twin"
+        return self.family.model_type if self.family else "a GPT with no Hugging Face family"
 
     @property
     def end_ids(self) -> list[int]:
@@ -86,8 +86,8 @@ class ModelSpec:
         """Return the model's family. If it has none, refuse `purpose`: the setting or command that needs one."""
         if self.family is None:
             raise InputError(
-                f"{purpose}: it needs a Hugging Face twin, and no supported family has this model's block. Do without "
-                "it, or name the twin in hf_model. Training, the sharded sampler and checkpoints need none."
+                f"{purpose}: it needs a Hugging Face family, and none that is supported has this model's block. Do "
+                "without it, or name the model in hf_model. Training, the sharded sampler and checkpoints need none."
             )
         return self.family
 

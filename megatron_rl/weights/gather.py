@@ -34,7 +34,7 @@ class WeightGatherer:
         self._of_gradients = of_gradients
         main = [shard for shard in shards if shard.is_main and (shard.weight.requires_grad or not of_gradients)]
         self._mine = {piece: shard for shard in main for piece in shard.pieces}
-        homes = {}  # For each plain tensor, the file's tensor that holds it.
+        homes: dict[str, str] = {}  # For each plain tensor, the file's tensor that holds it.
         for name, shape in (layout or {}).items():
             homes |= dict.fromkeys(views(name, torch.empty(shape, device="meta")), name)
         self.specs: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}

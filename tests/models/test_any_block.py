@@ -1,4 +1,4 @@
-"""Models that Megatron's own arguments describe, with or without a Hugging Face twin."""
+"""Models that Megatron's own arguments describe, with or without a Hugging Face family."""
 
 import pytest
 import torch
@@ -54,7 +54,7 @@ def compared(prepared):
 
 
 @pytest.mark.parametrize("name", [*BLOCKS, "provider"])
-def test_a_model_with_no_twin_is_verified_against_one_rank(tmp_path, name):
+def test_a_model_with_no_family_is_verified_against_one_rank(tmp_path, name):
     flags = BLOCKS.get(name, "") + " --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2"
     prepared = prepared_run_of(tmp_path, flags, *([] if name in BLOCKS else [f"rl.model_provider={OWN}:build"]))
     assert prepared.plan.spec.family is None
@@ -67,13 +67,13 @@ def drawn_and_counted(prepared):
     samples = engine.sample([[1, 2, 3, 4, 5, 6, 7], [8]], max_new_tokens=6, num_samples=2)
     logprobs = engine.forward(samples)
     engine.forward_backward(samples, "cross_entropy")
-    with pytest.raises(InputError, match="needs a Hugging Face twin"):
+    with pytest.raises(InputError, match="needs a Hugging Face family"):
         engine.export("unused")
     return samples, logprobs, sum(gradient.numel() for gradient in engine.gradients().values())
 
 
 @pytest.mark.parametrize("name", [*BLOCKS, "provider"])
-def test_a_model_with_no_twin_samples_and_is_counted(tmp_path, name):
+def test_a_model_with_no_family_samples_and_is_counted(tmp_path, name):
     flags = BLOCKS.get(name, "") + " --pipeline-model-parallel-size 2 --init-method-std 0.3"
     prepared = prepared_run_of(tmp_path, flags, *([] if name in BLOCKS else [f"rl.model_provider={OWN}:build"]))
     samples, logprobs, count = on_ranks(2, drawn_and_counted, prepared)[0]
