@@ -231,7 +231,7 @@ def _layers(path: Path, chain: list[Path]) -> Iterator[tuple[Path, Layer]]:
 
 
 def _apply(merged: Layer, layer: Layer, origin: str, origins: Origins) -> None:
-    """Merge a layer and record its origin. Setting rl.prompts clears rl.samples, and the other way round."""
+    """Merge one source of settings and record its origin. rl.prompts and rl.samples each clear the other."""
     for given, other in _EITHER.items():
         if layer.get("rl", {}).get(given) is not None and merged["rl"].pop(other, None) is not None:
             origins.note(["rl", other], None, origin)

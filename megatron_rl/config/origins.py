@@ -64,7 +64,7 @@ class Origins:
         raise_all(problems)
 
     def _located(self, message: str) -> str:
-        """Put the layer that set a message's key before the message."""
+        """Prefix an error message with the file or override that set the config key which it names."""
         key = message.partition(":")[0]
         if key.partition(".")[0] in _ENGINES_OWN and key.replace(".", "").isidentifier():
             key, message = f"rl.{key}", f"rl.{message}"

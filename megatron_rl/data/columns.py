@@ -205,7 +205,7 @@ class _RowReader:
         return options
 
     def _extra(self, name: str) -> object:
-        """Read an optional column. Return None if it is blank, or if the config gives it another job."""
+        """Read an optional column. Return None if it is blank, or is the prompt, answer or completion column."""
         if name not in self._names:
             return None
         configured = (self._options.prompt_column, self._options.answer_column, self._options.completion_column)

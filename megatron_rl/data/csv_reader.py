@@ -98,7 +98,7 @@ class CsvReader:
         return number
 
     def _count_names(self, line: str, delimiters: str) -> int:
-        """Count the columns which are read that a line names, under the delimiter that gives the most."""
+        """Count the wanted column names in a possible header line, under the delimiter that finds the most."""
         rows = (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for delimiter in delimiters)
         return max(len(self._columns.intersection(map(normalize_name, cells))) for cells in rows)
 

@@ -82,7 +82,7 @@ def typed(given: Mapping[str, object]) -> Block:
 
 
 def speed(given: Mapping[str, object]) -> Block:
-    """Check and convert the speed flags that are given, and that the installed megatron-core knows."""
+    """Check and convert the given flags that affect only speed. Drop those that the installed megatron-core lacks."""
     return {name: _typed(name, given[name]) for name in SPEED if given.get(name) is not None and name in known()}
 
 

@@ -44,7 +44,7 @@ class MoE:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """One layer of a model. It is derived from the shape, and never stored."""
+    """One layer's mixer, MLP and attention window. It is derived from the model's `Shape`, and never saved."""
 
     mixer: Mixer
     mlp: Dense | MoE

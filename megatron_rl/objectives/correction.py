@@ -59,7 +59,10 @@ class RolloutCorrection:
         return rules
 
     def reject(self, tokens: Tokens, old_N: Tensor) -> tuple[Tensor, dict[str, Metric]]:
-        """Return which tokens are kept, and the metrics of the sampler's gap. Any part of the batch may be given."""
+        """Return a mask of the tokens that pass the rejection rules, and metrics of the sampler-trainer mismatch.
+
+        Any part of the batch may be given.
+        """
         d = clamp_log_ratio(old_N - tokens.sampling_logprobs)
         statistics = {"k1": -d, "k2": d.square() / 2, "k3": torch.expm1(d) - d}
         metrics = {"kl": Metric(-d), "k3_kl": Metric(statistics["k3"]), "chi2_token": Metric(torch.expm1(2 * d))}

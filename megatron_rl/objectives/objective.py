@@ -1,4 +1,4 @@
-"""The public face of a weighted sum of losses, with its aggregation, advantage and rollout correction."""
+"""`Objective`: a weighted sum of losses, with its aggregation, advantage and rollout correction."""
 
 from collections.abc import Collection, Container, Mapping
 from dataclasses import replace

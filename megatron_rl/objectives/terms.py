@@ -16,7 +16,7 @@ from megatron_rl.types.samples import Sample
 
 @dataclass(frozen=True, kw_only=True)
 class Teaching:
-    """What a term reads of a teacher."""
+    """Which of a teacher's outputs a distillation loss needs: the sampled token's log-prob, the top k, or all."""
 
     support: str  # its name, for messages
     stored: tuple[str, ...] | None  # the sample fields that can stand in for a live teacher, if any can

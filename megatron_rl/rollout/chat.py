@@ -138,7 +138,10 @@ class Chat:
         return ids[len(self._encode(ending)) :] if has_ended else ids
 
     def _after_turn(self, added: Messages, *, with_calls: bool) -> str:
-        """Render what the template writes after the model's turn. A marker replaces the turn, which it may rewrite."""
+        """Render the text that follows the model's turn: its ending, the `added` messages and the next turn's start.
+
+        A marker stands in for the model's turn, since the chat template may rewrite that turn.
+        """
         conversation = self.prompt.conversation
         before = conversation.messages if conversation.opening is None else conversation.messages[:-1]
         turn: Message = {"role": "assistant", "content": _TURN_MARKER}

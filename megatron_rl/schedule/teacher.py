@@ -35,7 +35,7 @@ def check_teacher(name: object, known: Collection[str | None]) -> None:
 
 
 def teacher_numbers(batch: TokenBatch, teachers: Teachers) -> list[int]:
-    """Return the index of each sample's teacher. A sample that is not taught needs no name, and gets the first."""
+    """Return the index of each sample's teacher. A sample with no distillation loss may name none, and gets 0."""
     names = list(teachers)
     numbers = [0] * len(batch)
     if None in teachers or not teachers:

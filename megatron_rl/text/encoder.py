@@ -268,7 +268,10 @@ class Encoder:
         return tokens, [(first + start, last + start) for first, last in offsets]
 
     def _tokens_without_offsets(self, rendering: Rendering, literals: Sequence[Span]) -> tuple[list[int], list[Span]]:
-        """Count the tokens up to each edge of a trained span. Each token gets the span of the piece that it is in."""
+        """Return token ids and their character spans, for a tokenizer that gives no offsets.
+
+        The text is cut at the edges of the trained spans, and each token gets the span of the piece that it is in.
+        """
 
         def encode(start: int, end: int) -> list[int]:
             return self.encode(rendering.text[start:end], _within(literals, start, end))

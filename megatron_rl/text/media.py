@@ -38,5 +38,5 @@ def media_in(cells: Mapping[str, object]) -> str | None:
 
 @functools.lru_cache(maxsize=1024)
 def _read_name(name: str) -> tuple[bool, bool]:
-    """Tell whether a column of this name is surely a model's input, and whether it may hold media."""
+    """Classify a column by its name, as (surely holds media for the model, may hold media)."""
     return bool(_MODEL_INPUT.fullmatch(normalize_name(name))), bool(_MAY_BE_MEDIA.fullmatch(normalize_name(name)))

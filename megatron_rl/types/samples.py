@@ -96,7 +96,7 @@ class Sample(Mapping[str, Any]):
         return self.updated(**fields)
 
     def as_teacher_reads(self) -> "Sample":
-        """Return the sample with the same loss tokens, behind the teacher's own prompt if it has one."""
+        """Return the teacher's view of the sample: `teacher_prompt_tokens`, if given, replaces the prompt."""
         if "teacher_prompt_tokens" not in self or not self.live.any():
             return self
         prompt, start = self["teacher_prompt_tokens"], int(self.live.nonzero().min())

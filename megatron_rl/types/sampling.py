@@ -30,7 +30,7 @@ class Distribution:
         require(0 < self.top_p <= 1, f"top_p: must be above 0 and at most 1, got {self.top_p}.")
 
     def is_whole_at(self, temperature: float) -> bool:
-        """Say whether this is the uncut distribution that a policy at this temperature is trained under."""
+        """Say whether tokens are drawn at `temperature` with no top-p or top-k cut, as training assumes."""
         return (self.temperature, self.top_p, self.top_k) == (temperature, 1, None)
 
 

@@ -63,7 +63,7 @@ def newest_in(folder: Path) -> Path:
 
 
 def find_checkpoint(path: str | Path, where: str) -> Path:
-    """Find a checkpoint's own folder from that or from Megatron's `save` folder, and refuse one that is unsafe."""
+    """Return the checkpoint at `path`, or the newest one if that is a `save` folder. Refuse unsafe metadata."""
     path = Path(path).expanduser()
     hint = ", or set load to null; a run resumes from `save` by itself" if where == "load" else ""
     if not path.exists():

@@ -48,7 +48,7 @@ def manifest(stored: Stored, path: Path) -> Stored:
 
 
 def data_state(stored: Stored, path: Path) -> Stored:
-    """Migrate a checkpoint's data.json. Samples that stood in that file itself come back under `samples`."""
+    """Migrate a checkpoint's data.json. Pending samples that an old file held inline are returned under `samples`."""
     if _is_current(stored, path):
         return stored
     pending, samples = stored["pending"], []

@@ -59,7 +59,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 class _Writer(dcp.FileSystemWriter):
-    """Writes as torch does, but reports a disk's error as itself."""
+    """torch's checkpoint writer, but a disk error is raised as the original `OSError`, not as a `RuntimeError`."""
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
         try:

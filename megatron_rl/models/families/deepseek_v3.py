@@ -69,7 +69,7 @@ def options_of_deepseeks_experts(shape: Shape) -> dict[str, object]:
 
 
 class DeepSeekV3(Llama):
-    """Latent attention; dense first layers; then a shared expert, and routed ones chosen by a biased sigmoid."""
+    """DeepSeek-V3: latent attention, dense first layers, then shared and routed experts with a sigmoid router."""
 
     model_type = "deepseek_v3"
     other_types = ("kimi_k2",)

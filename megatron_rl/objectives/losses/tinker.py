@@ -44,7 +44,7 @@ def objective_for(items: Sequence[object], given: object, peers: DataParallelGro
 
 
 def _fields_read(objective: Objective) -> set[str]:
-    """List every field that the objective reads where a sample has it."""
+    """List the sample fields that the objective can read, both required and optional."""
     names: set[str] = set()
     for term in objective.total().terms:
         names.update(term.needs, term.optional, [term.mask])

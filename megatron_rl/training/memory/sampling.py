@@ -9,7 +9,7 @@ from megatron_rl.training.memory.workload import Lengths, Workload
 
 
 def sharded_peak(stage: Stage, lengths: Lengths) -> Parts:
-    """Count the further bytes while the sharded model decodes, in a rollout or in an evaluation."""
+    """Estimate the bytes that the sharded sampler adds at its peak, in a rollout or in an evaluation."""
     work, shape = stage.work, stage.work.shape
     prompt, new_tokens = lengths.longest_prompt, stage.config.rl.max_new_tokens
     cache_per_token = stage.itemsize * len(stage.layers) * kv_channels(work, work.spec)
@@ -46,7 +46,7 @@ def embedded_peak(stage: Stage, lengths: Lengths) -> Parts:
 
 
 def _requests(work: Workload, lengths: Lengths, *, replicas: int) -> list[tuple[int, int]]:
-    """Return one replica's (prompts, samples of each): for an evaluation, and for a rollout."""
+    """List the sampling loads of one replica, in evaluations and rollouts, as (prompts, samples per prompt)."""
     rl = work.config.rl
     in_all = [(work.held_out_prompts, rl.eval.samples_per_prompt)]
     if rl.prompts is not None:
