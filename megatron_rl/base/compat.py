@@ -93,7 +93,9 @@ def offload_whole_optimizer(config: Any) -> None:
     """
     config.optimizer_cpu_offload = True
     config.optimizer_offload_fraction = 1.0
-    config.use_precision_aware_optimizer = config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = True
+    config.use_precision_aware_optimizer = True
+    if not config.use_precision_aware_optimizer_no_fp8_or_ds_fp8:  # Newer releases derive it on access.
+        config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = True
 
 
 def offloads_float32_weights() -> bool:

@@ -31,7 +31,7 @@ def export(run_dir: Path, out: Path, adapter: bool = False, float32: bool = Fals
     assets = folder / "hugging_face"
     require(
         assets.is_dir(),
-        f"{run_dir}: its model has no Hugging Face family, so there is nothing to export it as. Megatron loads {folder}.",
+        f"{run_dir}: its model has no Hugging Face family, so it can't be exported. Megatron loads {folder}.",
     )
 
     plan = _plan_from(manifest, assets, str(run_dir))

@@ -17,7 +17,7 @@ def samples_without_ties(folder):
     """The oracle's, without any token that is so near a tie between experts that rounding could reroute it."""
     model, samples = oracle.load(folder), copy.deepcopy(oracle.make_samples(folder))
     chosen = getattr(model.config, "num_experts_per_tok", None)
-    if chosen and chosen < model.config.num_local_experts:
+    if chosen and chosen != getattr(model.config, "num_local_experts", None):
         for sample in samples:
             while (position := _first_near_tie(model, sample["tokens"])) is not None:
                 sample["tokens"][position] = (sample["tokens"][position] + 1) % oracle.VOCAB

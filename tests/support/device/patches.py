@@ -243,9 +243,9 @@ def _patch_groups():
 
 def _patch_fused_functions():
     from megatron.core.fusions import fused_bias_swiglu
+    from triton.runtime.interpreter import GridExecutor
 
     from megatron_rl.attention import kernels as attention_kernels
-    from megatron_rl.head import triton_kernels
 
     rms_norm = F.rms_norm
 
@@ -256,7 +256,7 @@ def _patch_fused_functions():
 
     F.rms_norm = fused_rms_norm
     fused_bias_swiglu.HAVE_TRITON = False  # Megatron's own kernel saves the same, and is slow to interpret.
-    triton_kernels._launch = kernels.as_kernel("triton", triton_kernels._launch)
+    GridExecutor.__call__ = kernels.as_kernel("triton", GridExecutor.__call__)
     attention_kernels.causal_lower_right = lambda q, k: torch.ones(q, k, dtype=torch.bool, device=CUDA).tril(k - q)
 
 
