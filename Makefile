@@ -6,6 +6,8 @@ PINS ?=
 # Overrides for the quickstart, such as ARGS='pipeline_model_parallel_size=2 save=runs/pp2'.
 ARGS ?=
 BIN := $(VENV)/bin
+# Two files at a time, since a test often waits for one process. Each worker keeps ranks of its own.
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 # The real SGLang and vLLM, which take 5 GB. Their pinned versions are for Python 3.11.
 SERVER_PYTHON ?= python3.11
 SERVERS := $(VENV)/servers/sglang/.installed $(VENV)/servers/vllm/.installed
@@ -16,11 +18,11 @@ quickstart: $(VENV)/.installed
 	$(BIN)/megatron-rl train quickstart $(ARGS)
 
 test: $(VENV)/.installed-test $(VENV)/transformer-engine/.installed
-	$(BIN)/python -m pytest -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 # Also the largest layouts, and the tests against outside packages.
 test-all: $(VENV)/.installed-test $(VENV)/transformer-engine/.installed $(SERVERS)
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -34,11 +34,14 @@ def test_dense_models(models, name, packing):
     check(models[name], layout(), packing=packing)
 
 
-@pytest.mark.parametrize(
-    "name", ["gpt2", "mixtral", "qwen2_moe", "glm4_moe", "deepseek_v3", "qwen3_5", "mistral", "gpt_oss"]
-)
+@pytest.mark.parametrize("name", ["gpt2", "mixtral", "qwen2_moe", "glm4_moe", "deepseek_v3", "qwen3_5", "mistral"])
 def test_other_families(models, name):
     check(models[name], layout(tp=2, **SP, **GROUPED))
+
+
+@pytest.mark.parametrize("packing", [False, True], ids=["padded", "packed"])
+def test_sinks(models, packing):
+    check(models["gpt_oss"], layout(tp=2, expert_tensor_parallel_size=1, **SP), packing=packing)
 
 
 @pytest.mark.parametrize("name", ["cp2-packed", "tp2-cp2-sp-recomputed", "ep2-grouped"])

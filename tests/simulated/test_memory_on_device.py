@@ -68,10 +68,11 @@ def measured_and_estimated(folder, size):
     patches.skip_the_interpreter()
     peaks = []  # The run resets the peak at each step, for its own metric.
     reset = LEDGER.reset_peak
-    LEDGER.reset_peak = lambda: (peaks.append(LEDGER.peak_bytes), reset())
-    assert run_command(folder, "train", "run.json")[0] == 0
+    LEDGER.reset_peak = lambda: (peaks.append((LEDGER.peak_bytes, LEDGER.peak_line)), reset())
+    code, output = run_command(folder, "train", "run.json")
+    assert code == 0, output
     work = workload_of(prepare_run("run.json"), size, on_gpu=True)
-    return max(*peaks, LEDGER.peak_bytes), estimate(work, work.expected), estimate(work, work.worst)
+    return max(*peaks, (LEDGER.peak_bytes, LEDGER.peak_line)), estimate(work, work.expected), estimate(work, work.worst)
 
 
 @pytest.mark.parametrize(
@@ -89,8 +90,8 @@ def test_the_worst_case_is_never_under_the_peak_and_the_expected_one_is_near(
     write_config(tmp_path, model, name)
     size = SET_UPS[name][0]
     results = on_device(size, measured_and_estimated, tmp_path, size, with_te=with_te)
-    peak, (_, expected, worst) = max(found[0] for found in results), results[0]
+    (peak, line), (_, expected, worst) = max(found[0] for found in results), results[0]
     workspace = CUBLAS_WORKSPACE * with_te  # It would dwarf so small a model, and so make the bound an empty one.
     record_property("ratios", [(found.peak - workspace) / (peak - workspace) for found in (expected, worst)])
-    assert worst.peak >= peak
+    assert worst.peak >= peak, f"the peak is at {line}"
     assert expected.peak - workspace == pytest.approx(peak - workspace, rel=0.25)

@@ -26,6 +26,7 @@ class Ledger:
         self.counts = Counts()
         self.live_bytes = 0
         self.peak_bytes = 0
+        self.peak_line = None  # whose allocation reached the peak
         self.capacity = math.inf
 
     def fault(self, what):
@@ -70,7 +71,8 @@ class Allocation:
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
         self.size = size
         LEDGER.live_bytes += size
-        LEDGER.peak_bytes = max(LEDGER.peak_bytes, LEDGER.live_bytes)
+        if LEDGER.live_bytes > LEDGER.peak_bytes:
+            LEDGER.peak_bytes, LEDGER.peak_line = LEDGER.live_bytes, _caller()
 
     def __del__(self):
         LEDGER.live_bytes -= self.size
