@@ -1,5 +1,6 @@
 """`Engine`: a model, its optimizer and Tinker's verbs, for someone who writes their own RL loop."""
 
+import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -98,6 +99,8 @@ class Engine:
         self._learner = Learner(plan, policy)
         self._decoder = Decoder(self._policy, self.vocab_size)
         self._sample_calls = itertools.count()
+        if torch.cuda.is_available():
+            gc.collect()  # Reference cycles from building would hold whole weights on the GPU for some steps.
 
     @property
     def data_parallel_rank(self) -> int:

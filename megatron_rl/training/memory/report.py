@@ -41,4 +41,4 @@ def advice(work: Workload, gpu_bytes: float) -> str:
 
 
 def _listed(parts: Parts) -> str:
-    return ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size >= 0.05 * GIB) or "under 0.1"
+    return ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())
