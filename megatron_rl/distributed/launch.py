@@ -112,8 +112,14 @@ def run(
         raise InputError(
             f"--nproc: {size} ranks need as many GPUs, and there are {torch.cuda.device_count()}. Use fewer."
         )
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(size)}
+    # Bound but not listening, it keeps other programs off the port and lets the first rank have it.
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    port = reservation.getsockname()[1]
+    if sys.platform != "linux":  # Only Linux lets two sockets be bound alike.
+        reservation.close()
+    environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(size)}
     context = multiprocessing.get_context("fork") if _can_fork() else multiprocessing.get_context("spawn")
     shared: bytes | tuple = (work, arguments, timeout_minutes, max(1, threads // size))
     if not _can_fork():
@@ -129,6 +135,7 @@ def run(
     try:
         return _supervise(processes, returned, started)
     finally:
+        reservation.close()
         for process in processes:
             process.kill()
             process.join()

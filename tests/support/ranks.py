@@ -8,6 +8,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import random
 import signal
 import socket
 import sys
@@ -28,9 +29,12 @@ _PATIENCE_SECONDS = 300 if torch.cuda.is_available() else 90  # Spawned ranks im
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Choose it below the ports that the system hands out, of which gloo takes hundreds meanwhile."""
+    while True:
+        port = random.SystemRandom().randrange(10000, 32000)
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 # Each collective, with the argument whose shapes every rank must agree on. An all-to-all's may differ.
