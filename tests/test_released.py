@@ -1,16 +1,19 @@
 """What earlier releases promised and stored."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from support.commands import Command, history, train
 from support.released import RELEASED, copy_of
-from support.surface import surface
 
 
 def test_the_public_surface_is_the_recorded_one():
     """So any change to it shows in a diff. One that takes something away needs its step in CHANGELOG.md."""
-    assert surface() == set((RELEASED / "surface.txt").read_text().splitlines())
+    # In a process of its own, since other tests register losses and rewards in this one.
+    found = subprocess.run([sys.executable, "-m", "support.surface"], capture_output=True, text=True, check=True)
+    assert found.stdout.splitlines() == (RELEASED / "surface.txt").read_text().splitlines()
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in RELEASED.iterdir() if path.is_dir()))

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -36,7 +38,8 @@ class RealServer:
         self.kill()
 
     def start(self):
-        environment = os.environ | ENVIRONMENT | {"TMPDIR": str(self.folder)}
+        self._scratch = tempfile.mkdtemp(dir="/tmp")  # A socket's path there must be short.
+        environment = os.environ | ENVIRONMENT | {"TMPDIR": self._scratch}
         with self.log.open("a") as log:
             self._process = subprocess.Popen(
                 self._command, env=environment, stdout=log, stderr=log, start_new_session=True
@@ -54,3 +57,4 @@ class RealServer:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+        shutil.rmtree(self._scratch, ignore_errors=True)
