@@ -55,12 +55,17 @@ _HOMES = {
     "types.sampling": "Completion SamplingRequest",
 }
 
+# A CPU-only torch comes without Triton. megatron-core 0.21 imports these GPU kernels of its own all the same.
+_TRITON_KERNELS = {
+    "transformer.moe.ops.paged_stash": (
+        "GLOBAL_BLOCK_SIZE GLOBAL_MAX_BLOCKS paged_stash_copy_kernel paged_stash_pop_kernel"
+    ),
+    "ssm.ops.common.causal_conv1d_varlen": "causal_conv1d_varlen_carry_states causal_conv1d_varlen_fn",
+}
 if importlib.util.find_spec("triton") is None:
-    # A CPU-only torch comes without Triton. megatron-core 0.21 imports it all the same, for GPU kernels in this module.
-    _kernels = ModuleType("megatron.core.transformer.moe.ops.paged_stash")
-    for _name in ("GLOBAL_BLOCK_SIZE", "GLOBAL_MAX_BLOCKS", "paged_stash_copy_kernel", "paged_stash_pop_kernel"):
-        setattr(_kernels, _name, None)
-    sys.modules[_kernels.__name__] = _kernels
+    for _module, _names in _TRITON_KERNELS.items():
+        _empty = sys.modules[f"megatron.core.{_module}"] = ModuleType(f"megatron.core.{_module}")
+        vars(_empty).update(dict.fromkeys(_names.split()))
 
 
 def __getattr__(name: str) -> object:

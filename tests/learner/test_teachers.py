@@ -41,7 +41,8 @@ def test_a_row_names_its_teacher_by_a_column_or_by_its_set(models, tmp_path, key
     def run(name, source, code=0, **columns):
         (tmp_path / f"{name}.jsonl").write_text(json.dumps({"prompt": "1 2", "completion": " 3"} | columns))
         rl = {key: {source: f"{name}.jsonl"}, "teachers": teachers, "losses": "distill"}
-        rl |= {"group_size": 1, "max_new_tokens": 2}
+        if key == "prompts":
+            rl |= {"group_size": 1, "max_new_tokens": 2}
         (tmp_path / "run.yaml").write_text(json.dumps(config | {"rl": rl}))
         return train(tmp_path, *options, config="run.yaml", save=name, code=code)
 

@@ -81,6 +81,7 @@ def head_alone(losses, **options):
 )
 def test_one_collective_a_chunk_and_no_host_synchronisation(losses, options, numbers):
     for forward, backward, syncs in on_ranks(2, head_alone, losses, **options):
-        assert forward == [("allreduce_.default", 8 * 2 * numbers)] * 3
+        teachers_states = [("_allgather_base_.default", 24 * 8)] * ("teacher" in options)  # once a micro-batch
+        assert forward == teachers_states + [("allreduce_.default", 8 * 2 * numbers)] * 3
         assert backward == [("allreduce_.default", 24 * 8)]
         assert syncs == []

@@ -62,7 +62,7 @@ def out_of_memory(folder, target, call, ranks, *overrides):
         if len(calls) != call:
             return real(*args, **kwargs)
         if dist.get_rank() not in ranks:
-            raise SystemExit  # A launcher would end it, as it waits in a collective.
+            raise RuntimeError("A launcher would end this rank, as it waits in a collective.")
         with mock.patch.object(LEDGER, "capacity", LEDGER.live_bytes):
             torch.empty(8, device="cuda")
 
