@@ -11,8 +11,9 @@ from support.parity import AGGREGATIONS, ALL_TERMS, EP2, OVERLAPPED, VIRTUAL
 from support.ranks import layout, new_engine, on_ranks, recorded_collectives
 from support.trees import assert_shared, samples_of
 
-from megatron_rl import Advantage, InputError, Metric, Objective, compute_advantages, loss_defaults
+from megatron_rl import Advantage, InputError, Metric, Objective, compute_advantages
 from megatron_rl.distributed.data_parallel import DataParallelGroup
+from megatron_rl.objectives.loss import LOSSES
 from megatron_rl.objectives.metrics import reduce_metrics
 
 DP4 = layout(dp=4)
@@ -49,7 +50,9 @@ def without(samples, *names):
 
 @pytest.mark.parametrize("every", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_every_loss_and_aggregation(models, every):
-    names = [name for name in loss_defaults() if name not in ("gaussian_kl", "value", "dpo")]
+    # The manual's examples register further losses in this process, which the ranks can't import.
+    importable = [name for name, loss in LOSSES.items() if loss.__module__.startswith(("megatron_rl.", "support."))]
+    names = [name for name in importable if name not in ("gaussian_kl", "value", "dpo")]
     losses = {name: {"top_k": 5} if name == "distill" else {} for name in names}
     cases = [(losses, aggregation) for aggregation in AGGREGATIONS]
     if every:

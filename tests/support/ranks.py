@@ -88,9 +88,10 @@ def _serve(rank, size, port, pipe):
     threading.Thread(target=_exit_with_the_tests, daemon=True).start()
     with contextlib.suppress(EOFError):
         while True:
-            function, args, kwargs = pickle.loads(pipe.recv_bytes())
+            message = pipe.recv_bytes()
             notes.clear()
             try:
+                function, args, kwargs = pickle.loads(message)
                 pipe.send_bytes(pickle.dumps((True, (function(*args, **kwargs), notes))))
             except BaseException:
                 pipe.send_bytes(pickle.dumps((False, f"rank {rank}:\n{traceback.format_exc()}")))
