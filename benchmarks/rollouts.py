@@ -113,7 +113,7 @@ def main():
     options = parser.parse_args()
     launch.quiet()
     by_size = {}
-    for size in (4, 2, 1):  # The last runs in this process, which can't fork afterwards.
+    for size in (4, 2, 1):
         with tempfile.TemporaryDirectory() as folder:
             assert not launch.run(host_work, (options.samples, Path(folder)), size, 10, 1)
             by_size[size] = json.loads((Path(folder) / "found.json").read_text())
