@@ -41,6 +41,7 @@ def test_other_families(models, name):
 
 @pytest.mark.parametrize("packing", [False, True], ids=["padded", "packed"])
 def test_sinks(models, packing):
+    close_te_worlds()  # Qwen3.5 leaves its ranks in deterministic mode, which has no fused attention with sinks.
     check(models["gpt_oss"], layout(tp=2, expert_tensor_parallel_size=1, **SP), packing=packing)
 
 
