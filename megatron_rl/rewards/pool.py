@@ -49,6 +49,20 @@ class _Request:
     window: int  # the most calls that a worker may hold while it holds this one
 
 
+class _ReplyReader(asyncio.StreamReader):
+    """Reads all that a worker sent before it died. asyncio's own reader drops that once the connection is reset."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__(limit=2**30)
+        self._connection = connection
+
+    def set_exception(self, exc: BaseException) -> None:
+        with contextlib.suppress(OSError):
+            while data := self._connection.recv(2**16):
+                self.feed_data(data)
+        self.feed_eof()
+
+
 class _Worker:
     """One process, and the requests that it has been sent.
 
@@ -175,12 +189,15 @@ class RewardPool:
         """Start a worker and read its replies until it ends. The calls that it leaves unanswered are queued again."""
         worker = _Worker(self._environment)
         self._workers.append(worker)
-        reader, writer = await asyncio.open_connection(sock=worker.socket, limit=2**30)
+        loop, reader = asyncio.get_running_loop(), _ReplyReader(worker.socket)
+        transport, protocol = await loop.create_connection(
+            lambda: asyncio.StreamReaderProtocol(reader), sock=worker.socket
+        )
+        writer = asyncio.StreamWriter(transport, protocol, reader, loop)
         watching = asyncio.create_task(worker.watch(self._setup.seconds))
         try:
             writer.write(pickle.dumps(self._setup))
-            with contextlib.suppress(ConnectionError):
-                await self._read_replies(worker, reader, writer)
+            await self._read_replies(worker, reader, writer)
             worker.writer = None
             worker.kill()
             while (code := worker.process.poll()) is None:

@@ -1,7 +1,9 @@
 """Rewards in worker processes: their order and overlap, their time limit, their crashes, and whole groups."""
 
+import asyncio
 import json
 import os
+import socket
 import sys
 
 import psutil
@@ -17,6 +19,7 @@ from megatron_rl.data.formats import Prompt
 from megatron_rl.rewards.calls import REWARDS
 from megatron_rl.rewards.function import as_rewards
 from megatron_rl.rewards.inputs import RewardInput
+from megatron_rl.rewards.pool import _ReplyReader
 from megatron_rl.rewards.scorer import RewardScorer
 from megatron_rl.text.conversation import Conversation
 
@@ -57,6 +60,20 @@ def test_a_reward_is_called_in_order_and_keeps_its_state_until_its_process_ends(
     assert values(scored(scorer, "a" * 100)) == list(range(1, 101))
     _, before, _, *after = values(scored(scorer, ["interrupt", "a", "os._exit", "a", "a"]))
     assert (before, after) == (101, [1, 2])
+
+
+def test_replies_that_a_worker_sent_before_it_died_are_read():
+    async def read_after_a_failed_write():
+        ours, theirs = socket.socketpair()
+        theirs.sendall(b"first\nsecond\n")
+        reader = _ReplyReader(ours)
+        protocol = asyncio.StreamReaderProtocol(reader)
+        transport, _ = await asyncio.get_running_loop().create_connection(lambda: protocol, sock=ours)
+        theirs.close()
+        transport.write(b"one more call")
+        return await reader.read()
+
+    assert asyncio.run(read_after_a_failed_write()) == b"first\nsecond\n"
 
 
 @pytest.mark.parametrize(
