@@ -1,11 +1,11 @@
-"""The Hugging Face model types that can be loaded and exported. Each file here that defines `FAMILY` is one."""
+"""The Hugging Face model types that can be loaded and exported. Each file below here that defines `FAMILY` is one."""
 
 import importlib
 import pkgutil
 
 from megatron_rl.models.families.family import Family
 
-_MODULES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
+_MODULES = [importlib.import_module(found.name) for found in pkgutil.walk_packages(__path__, f"{__name__}.")]
 FAMILIES: dict[str, Family] = {
     kind: module.FAMILY
     for module in _MODULES

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from megatron_rl.models.families import deepseek_v3
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.families.llama import Llama
-from megatron_rl.models.families.qwen3 import Qwen3
+from megatron_rl.models.families.qwen.qwen3 import Qwen3
 
 
 class Glm4Moe(Qwen3):

@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.families.llama import Llama
-from megatron_rl.models.families.qwen2 import Qwen2
+from megatron_rl.models.families.qwen.qwen2 import Qwen2
 from megatron_rl.models.layer_spec import layers_of
 
 EXPERT_NAMES = {

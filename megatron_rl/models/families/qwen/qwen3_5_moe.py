@@ -6,8 +6,8 @@ from typing import ClassVar
 from transformers import PreTrainedConfig
 
 from megatron_rl.models.families.family import Shape
-from megatron_rl.models.families.qwen2_moe import EXPERT_KEYS, EXPERT_NAMES, with_qwens_experts
-from megatron_rl.models.families.qwen3_5 import Qwen35
+from megatron_rl.models.families.qwen.qwen2_moe import EXPERT_KEYS, EXPERT_NAMES, with_qwens_experts
+from megatron_rl.models.families.qwen.qwen3_5 import Qwen35
 
 
 class Qwen35Moe(Qwen35):

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.families.llama import Llama
-from megatron_rl.models.families.qwen2 import WINDOW_KEYS
+from megatron_rl.models.families.qwen.qwen2 import WINDOW_KEYS
 
 
 class Qwen3(Llama):

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from megatron_rl.models.families.family import Shape
-from megatron_rl.models.families.mistral import Mistral
+from megatron_rl.models.families.mistral.mistral import Mistral
 
 
 class Mixtral(Mistral):

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.families.llama import Llama
-from megatron_rl.models.families.qwen3 import Qwen3
+from megatron_rl.models.families.qwen.qwen3 import Qwen3
 from megatron_rl.models.layer_spec import layers_of
 from megatron_rl.models.mixers.gated_delta_net import GatedDeltaNet
 

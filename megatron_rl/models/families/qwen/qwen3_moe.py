@@ -6,13 +6,13 @@ from typing import ClassVar
 from transformers import PreTrainedConfig
 
 from megatron_rl.models.families.family import Shape
-from megatron_rl.models.families.qwen2_moe import (
+from megatron_rl.models.families.qwen.qwen2_moe import (
     EXPERT_KEYS,
     ROUTING_KEYS,
     options_of_qwens_experts,
     with_qwens_experts,
 )
-from megatron_rl.models.families.qwen3 import Qwen3
+from megatron_rl.models.families.qwen.qwen3 import Qwen3
 
 
 class Qwen3Moe(Qwen3):
