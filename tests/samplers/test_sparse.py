@@ -8,7 +8,7 @@ from safetensors import safe_open
 
 from megatron_rl import InputError
 from megatron_rl.config.load import load_config
-from megatron_rl.samplers.sparse import PatchFiles
+from megatron_rl.samplers.servers.sparse import PatchFiles
 
 
 def replayed(folder):

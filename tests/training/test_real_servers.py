@@ -18,7 +18,7 @@ from support.real_servers import ENVIRONMENT, RealServer
 
 from megatron_rl.config.load import load_config
 from megatron_rl.distributed import event_loop
-from megatron_rl.samplers.remote import SERVERS, ServerOptions, ServerSampler
+from megatron_rl.samplers.servers.remote import SERVERS, ServerOptions, ServerSampler
 from megatron_rl.text.tokenizer import load_tokenizer
 from megatron_rl.types.sampling import SamplingRequest
 

@@ -20,13 +20,13 @@ from megatron_rl.base.errors import InputError, brief, require
 from megatron_rl.base.options import at_least
 from megatron_rl.distributed import event_loop, ranks
 from megatron_rl.engine import Engine
-from megatron_rl.samplers.client import Retrying, TransientError
 from megatron_rl.samplers.interface import Sampler
-from megatron_rl.samplers.server import Server, ServerInfo, ServerReply, not_finite
-from megatron_rl.samplers.sglang import SGLang
-from megatron_rl.samplers.sparse import SparseDiskSync
-from megatron_rl.samplers.vllm import VLLM
-from megatron_rl.samplers.weight_sync import (
+from megatron_rl.samplers.servers.client import Retrying, TransientError
+from megatron_rl.samplers.servers.server import Server, ServerInfo, ServerReply, not_finite
+from megatron_rl.samplers.servers.sglang import SGLang
+from megatron_rl.samplers.servers.sparse import SparseDiskSync
+from megatron_rl.samplers.servers.vllm import VLLM
+from megatron_rl.samplers.servers.weight_sync import (
     VERSION_PREFIX,
     BroadcastSync,
     DiskSync,

@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from megatron_rl.base.errors import InputError, require
-from megatron_rl.samplers.broadcast import BroadcastGroup
-from megatron_rl.samplers.client import Client, TransientError
+from megatron_rl.samplers.servers.broadcast import BroadcastGroup
+from megatron_rl.samplers.servers.client import Client, TransientError
 from megatron_rl.types.sampling import SamplingRequest
 
 # Sent with every request, so that no default of the server or the model reshapes the distribution.

@@ -10,9 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from megatron_rl.base.errors import require
-from megatron_rl.samplers.broadcast import BroadcastGroup, VLLMGroup
-from megatron_rl.samplers.client import RefusedError, TransientError
-from megatron_rl.samplers.server import (
+from megatron_rl.samplers.servers.broadcast import BroadcastGroup, VLLMGroup
+from megatron_rl.samplers.servers.client import RefusedError, TransientError
+from megatron_rl.samplers.servers.server import (
     Server,
     ServerInfo,
     ServerReply,

@@ -20,9 +20,9 @@ from torch import Tensor
 from megatron_rl.base.errors import InputError, SetupWarning, require
 from megatron_rl.distributed import event_loop, ranks
 from megatron_rl.engine import Engine
-from megatron_rl.samplers.broadcast import BroadcastGroup
-from megatron_rl.samplers.client import RefusedError, Retrying, TransientError, notice
-from megatron_rl.samplers.server import Server, ServerReply
+from megatron_rl.samplers.servers.broadcast import BroadcastGroup
+from megatron_rl.samplers.servers.client import RefusedError, Retrying, TransientError, notice
+from megatron_rl.samplers.servers.server import Server, ServerReply
 from megatron_rl.types.sampling import SamplingRequest
 
 T = TypeVar("T")
