@@ -12,7 +12,7 @@ from pathlib import Path
 import megatron_rl
 from megatron_rl.config.schema import Config, RLConfig
 from megatron_rl.samplers.local import LocalOptions
-from megatron_rl.samplers.remote import ServerOptions
+from megatron_rl.samplers.servers.remote import ServerOptions
 
 NOTICE = "`python docs/generate.py` writes this page from the source."
 KINDS = {bool: "true or false", int: "integer", float: "number", str: "text", object: "see meaning"}

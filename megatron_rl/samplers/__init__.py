@@ -3,8 +3,7 @@
 `Sampler`, in interface.py, is what a rollout calls. To add one, subclass it and list it in `SAMPLERS`, in registry.py.
 
 - A `LocalSampler` decodes in the training process, with the sharded model or with an embedded transformers model.
-- The `ServerSampler` calls servers over HTTP, and sends them weights through a `WeightSync`. Each kind of server is a
-  `Server` in a file of its own, and is listed in `SERVERS`, in remote.py.
+- The samplers in servers/ call SGLang or vLLM over HTTP.
 
 This folder may use the engine and the folders below it. It knows nothing of episodes or rewards.
 """

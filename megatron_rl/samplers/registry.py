@@ -16,8 +16,8 @@ from megatron_rl.models.spec import ModelSpec
 from megatron_rl.samplers.embedded import EmbeddedSampler
 from megatron_rl.samplers.interface import Sampler
 from megatron_rl.samplers.local import LocalOptions
-from megatron_rl.samplers.remote import SERVERS, ServerOptions, ServerSampler
-from megatron_rl.samplers.server import Server
+from megatron_rl.samplers.servers.remote import SERVERS, ServerOptions, ServerSampler
+from megatron_rl.samplers.servers.server import Server
 from megatron_rl.samplers.sharded import ShardedSampler
 from megatron_rl.types.sampling import Decodes
 

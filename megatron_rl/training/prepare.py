@@ -14,7 +14,7 @@ from megatron_rl.data.index import Index
 from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.models import parallelism
 from megatron_rl.models.spec import ModelSpec
-from megatron_rl.samplers.remote import SERVERS
+from megatron_rl.samplers.servers.remote import SERVERS
 from megatron_rl.training.data import RunData
 
 

@@ -19,7 +19,7 @@ from megatron_rl.rewards.scorer import RewardScorer
 from megatron_rl.rollout.manager import RolloutManager
 from megatron_rl.rollout.runner import EpisodeRunner
 from megatron_rl.samplers.registry import SamplerContext, build_sampler
-from megatron_rl.samplers.remote import SERVERS
+from megatron_rl.samplers.servers.remote import SERVERS
 from megatron_rl.text.tokenizer import stop_ids
 from megatron_rl.training.data import RunData
 
