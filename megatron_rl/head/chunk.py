@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megatron_rl.base.errors import brief, require, warn
 from megatron_rl.head import torch_kernels
-from megatron_rl.head.source import Source, precise
+from megatron_rl.head.source import Source, capped, precise
 from megatron_rl.head.top_k import BLOCK, best_columns, shard_top_k
 
 # Bytes of logits in one chunk. Fewer rows make the weight gradient's product bound by memory traffic.
@@ -49,7 +49,7 @@ def fused_kernels(device: torch.device) -> ModuleType:
     """Return Triton's kernels if one can be launched here, else torch's. Triton needs a C compiler."""
     try:
         kernels = importlib.import_module("megatron_rl.head.triton_kernels")
-        kernels.statistics(torch.zeros(1, 16, device=device), None)
+        kernels.statistics(torch.zeros(1, 16, device=device), None, None)
     except Exception as error:
         warn(
             f"Triton can't launch a kernel ({brief(error, 200)}), so the output layer uses slower torch kernels. "
@@ -77,6 +77,9 @@ class Head:
         require((request.chunk_size or 1) > 0, f"chunk_size: must be at least 1, got {request.chunk_size}.")
         self.student, self.ids_NJ, self.request = student, ids_NJ, request
         self.teacher = [source.aligned(student.width, group) for source in teacher]
+        # The kernels cap a model's logits as they read them. A sum of teachers is capped term by term, beforehand.
+        teacher_cap = teacher[0].tempered_cap(request.temperature) if len(teacher) == 1 else None
+        self.caps = (student.tempered_cap(request.temperature), teacher_cap)
         self.start = self.rank * student.width
         self.width = max(0, min(student.width, self.vocab_size - self.start))
         self.dtype, self.device = precise(student.dtype), student.values.device
@@ -95,17 +98,23 @@ class Head:
         return [slice(start, min(start + self.chunk_size, count)) for start in range(0, count or 1, self.chunk_size)]
 
     def logits(self, chunk: slice, *, with_teacher: bool = True) -> dict[str, Tensor]:
-        """Compute each model's tempered logits over this shard's real ids. They are valid until the next call."""
+        """Compute each model's tempered logits over this shard's real ids, before `caps`. The next call reuses them."""
         logits = {}
         for model, sources in (("student", [self.student]), ("teacher", self.teacher if with_teacher else [])):
-            if sources and model not in self._buffers:
+            if not sources:
+                continue
+            if model not in self._buffers:
                 # Rows are aligned; on a CPU, also staggered, so that they don't compete for the same cache sets.
                 stride = -(-self.width // 64) * 64 + 16 * (self.device.type == "cpu")
                 shape = (min(self.chunk_size, len(self.ids_NJ)), stride)
                 self._buffers[model] = torch.empty(shape, dtype=sources[0].dtype, device=self.device)
-            for index, source in enumerate(sources):
-                logits[model] = self._buffers[model][: chunk.stop - chunk.start, : self.width]
-                source.write(chunk, logits[model], self.request.temperature, add=index > 0)
+            logits[model] = self._buffers[model][: chunk.stop - chunk.start, : self.width]
+            if len(sources) == 1:
+                sources[0].write(chunk, logits[model], self.request.temperature)
+                continue
+            logits[model].zero_()
+            for source in sources:
+                source.add_capped(chunk, logits[model], self.request.temperature)
         return logits
 
     def release(self) -> None:
@@ -129,7 +138,8 @@ class Head:
             picked = parts[model, "picked"].sum(1)
             if request.top_k:
                 picked = torch.cat([picked, parts[model, "top_k"].flatten(1).gather(1, best_NK)], 1)
-            scores[prefix + "logprobs"] = (picked - peak_N1) - total_N1.log()
+            # Triton's tanh and torch's round differently, which could put a capped logit above the peak.
+            scores[prefix + "logprobs"] = (picked - peak_N1).clamp_(max=0) - total_N1.log()
             scores[prefix + "norm"] = torch.cat([peak_N1, total_N1.log()], 1)
             if request.top1:
                 top1_NR = parts[model, "top1"].squeeze(2)
@@ -141,7 +151,7 @@ class Head:
             sums_N2 = torch.zeros_like(scores["norm"])
             if logits["student"].numel():
                 pair = (logits["student"], scores["norm"], logits["teacher"], scores["teacher_norm"])
-                sums_N2 = self.kernels.divergence(*pair, request.alpha)
+                sums_N2 = self.kernels.divergence(*pair, request.alpha, self.caps)
             self._all_reduce(sums_N2)
             scores["divergence"], scores["slope_sum"] = sums_N2[:, 0].clone(), sums_N2[:, 1]
         return scores
@@ -163,18 +173,21 @@ class Head:
         if not logits["student"].numel():
             return parts
         columns_NJ, owned_NJ = self._locate(ids_NJ)
+        caps = dict(zip(("student", "teacher"), self.caps, strict=True))
         for model, logits_NW in logits.items():
+            cap = caps[model]
             chooses = bool(k) and model == request.top_k_of
-            stats_N3, peaks = self.kernels.statistics(logits_NW, BLOCK if chooses or request.top1 else None)
+            stats_N3, peaks = self.kernels.statistics(logits_NW, BLOCK if chooses or request.top1 else None, cap)
             parts[model, "stats"] = stats_N3.to(self.dtype)
-            parts[model, "picked"] = torch.where(owned_NJ, logits_NW.gather(1, columns_NJ), 0).to(self.dtype)
+            picked_NJ = capped(logits_NW.gather(1, columns_NJ), cap)
+            parts[model, "picked"] = torch.where(owned_NJ, picked_NJ, 0).to(self.dtype)
             if request.top1:
-                parts[model, "top1"][:] = shard_top_k(logits_NW, peaks, 1) + self.start
+                parts[model, "top1"][:] = shard_top_k(logits_NW, peaks, 1, cap) + self.start
             if chooses:
-                best_NK = shard_top_k(logits_NW, peaks, k).flip(1)
+                best_NK = shard_top_k(logits_NW, peaks, k, cap).flip(1)
                 parts["ids", "top_k"][:, : best_NK.shape[1]] = best_NK + self.start
                 for either, values_NW in logits.items():
-                    parts[either, "top_k"][:, : best_NK.shape[1]] = values_NW.gather(1, best_NK)
+                    parts[either, "top_k"][:, : best_NK.shape[1]] = capped(values_NW.gather(1, best_NK), caps[either])
         return parts
 
     def _exchange(self, parts: dict[tuple[str, str], Tensor]) -> dict[tuple[str, str], Tensor]:
@@ -194,7 +207,7 @@ class Head:
         return columns.clamp(0, self.width - 1), (columns >= 0) & (columns < self.width)
 
     def gradient(self, logits: dict[str, Tensor], scores: Scores, grads: Scores) -> Tensor:
-        """Overwrite the student's logits with the gradient by its untempered ones. No collective."""
+        """Overwrite the student's logits with the gradient by its untempered, uncapped ones. No collective."""
         logits_NW, norm_N2, ids_NJ = logits["student"], scores["norm"], scores["ids"]
         if not logits_NW.numel():
             return logits_NW
@@ -219,9 +232,16 @@ class Head:
         exact_NJ = logits_NW.gather(1, columns_NJ).to(self.dtype)
         if exact_NJ.numel():
             teacher_at_ids = teacher and (teacher[0].gather(1, columns_NJ), *teacher[1:])
-            torch_kernels.gradient(exact_NJ, norm_N2, factors_N3, with_entropy=True, teacher=teacher_at_ids)
-            exact_NJ += _sum_repeats(torch.where(owned_NJ, picked_NJ, 0), columns_NJ)
-        self.kernels.gradient(logits_NW, norm_N2, factors_N3, with_entropy="entropy" in grads, teacher=teacher)
+            direct_NJ = _sum_repeats(torch.where(owned_NJ, picked_NJ, 0), columns_NJ)
+            if cap := self.caps[0]:
+                direct_NJ = direct_NJ * torch_kernels.cap_slope(exact_NJ, cap)
+            torch_kernels.gradient(
+                exact_NJ, norm_N2, factors_N3, with_entropy=True, teacher=teacher_at_ids, caps=self.caps
+            )
+            exact_NJ += direct_NJ
+        self.kernels.gradient(
+            logits_NW, norm_N2, factors_N3, with_entropy="entropy" in grads, teacher=teacher, caps=self.caps
+        )
         return logits_NW.scatter_(1, columns_NJ, exact_NJ.to(logits_NW.dtype))
 
 

@@ -6,6 +6,7 @@ least, and every rank must go on to compute the same loss from them. Forward tak
 `chunk_size` tokens. Backward takes none, but for the sum of a `Projection`'s hidden-state gradient.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ class Projection(NamedTuple):
 
     hidden: Tensor  # [..., H], the same on every rank
     weight: Tensor  # [W, H], this rank's shard
+    softcap: float | None = None  # c turns each logit z into c * tanh(z / c), before any temperature
 
 
 def logprobs_and_entropy(
@@ -111,7 +113,9 @@ def score_rows(
         values = values.reshape(shape.numel(), values.shape[-1])
         if isinstance(given, Tensor):
             return Source(values, None, rows)
-        return Source(_SumGradient.apply(values, request.group), given.weight, rows)
+        cap = given.softcap
+        require(cap is None or 0 < cap < math.inf, f"softcap: must be above 0 and finite, or None, got {cap}.")
+        return Source(_SumGradient.apply(values, request.group), given.weight, rows, softcap=cap)
 
     head = Head(source(logits), [] if teacher is None else [source(teacher)], ids_NJ.long(), request)
     torch._assert_async(  # noqa: SLF001

@@ -11,10 +11,15 @@ from megatron_rl.base import compat
 # Stands for -inf in a caller's logits: 0 * FLOOR is 0, even under a large loss scale.
 FLOOR = -1e9
 
+Caps = tuple[float | None, float | None]  # the caps on the student's tempered logits and on the teacher's
+
 
 @dataclass(frozen=True)
 class Source:
-    """The logits `scale * values[rows] @ weight.T`, or `scale * values[rows]` without a weight."""
+    """The logits `scale * values[rows] @ weight.T`, or `scale * values[rows]` without a weight.
+
+    With a `softcap` c, each product z becomes c * tanh(z / c) before it is scaled.
+    """
 
     values: Tensor  # hidden states [T, H], or logits [T, W]
     weight: Tensor | None  # [W, H]
@@ -22,6 +27,7 @@ class Source:
     scale: float = 1.0
     main_grad: Tensor | None = None  # if set, receives the weight's gradient in autograd's stead
     logit_dtype: torch.dtype | None = None  # if the logits are to be more precise than the weight
+    softcap: float | None = None  # only with a weight
 
     @property
     def width(self) -> int:
@@ -32,8 +38,12 @@ class Source:
         """The type of a chunk of logits."""
         return precise(self.values.dtype) if self.weight is None else self.logit_dtype or self.weight.dtype
 
+    def tempered_cap(self, temperature: float) -> float | None:
+        """Return the cap that turns the output of `write` into this source's tempered logits."""
+        return self.softcap and abs(self.softcap * self.scale / temperature)
+
     def write(self, chunk: slice, out_NW: Tensor, temperature: float, *, add: bool = False) -> None:
-        """Compute a chunk's tempered logits into `out_NW`. Padding columns lie beyond it, and are never computed."""
+        """Compute a chunk's tempered logits into `out_NW`, uncapped. Padding columns are never computed."""
         width, scale, rows = out_NW.shape[1], self.scale / temperature, self.rows[chunk]
         if self.weight is not None:
             hidden_NH = self.values.index_select(0, rows).to(self.weight.dtype)
@@ -44,6 +54,15 @@ class Source:
             out_NW.add_(logits_NW)
         else:
             out_NW.copy_(logits_NW)
+
+    def add_capped(self, chunk: slice, out_NW: Tensor, temperature: float) -> None:
+        """Add a chunk's tempered and capped logits to `out_NW`."""
+        if not self.softcap:
+            self.write(chunk, out_NW, temperature, add=True)
+            return
+        over_cap_NW = torch.empty_like(out_NW)
+        replace(self, scale=1.0).write(chunk, over_cap_NW, self.softcap)
+        out_NW.add_(over_cap_NW.tanh_(), alpha=self.softcap * self.scale / temperature)
 
     def aligned(self, width: int, group: dist.ProcessGroup | None) -> "Source":
         """Re-cut a differently padded vocabulary into shards of `width`. Only ids at the seams change rank."""
@@ -88,6 +107,11 @@ class Gradients:
         if self.sum_WH is None or self.source.weight is None or self.source.main_grad is not None:
             return None
         return self.sum_WH.to(self.source.weight.dtype)
+
+
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    """Return cap * tanh(logits / cap), in float32 at least. With no cap, return the logits as they are."""
+    return torch.tanh(logits.to(precise(logits.dtype)) / cap) * cap if cap else logits
 
 
 def precise(dtype: torch.dtype) -> torch.dtype:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from megatron_rl.head.source import capped
+
 BLOCK = 32
 
 
@@ -20,13 +22,14 @@ def best_columns(values_NC: Tensor, k: int) -> Tensor:
     return keys.topk(k, dim=1).indices
 
 
-def shard_top_k(logits_NW: Tensor, peaks_NB: Tensor, k: int) -> Tensor:
+def shard_top_k(logits_NW: Tensor, peaks_NB: Tensor, k: int, cap: float | None) -> Tensor:
     """Find the columns of a shard's k largest logits from its block maxima: they lie in its k best blocks."""
     width = logits_NW.shape[1]
     blocks = best_columns(peaks_NB, k).sort(dim=1).values
     columns = (blocks[:, :, None] * BLOCK + torch.arange(BLOCK, device=blocks.device)).flatten(1)
     if width % BLOCK:
-        candidates = logits_NW.gather(1, columns.clamp(max=width - 1)).masked_fill_(columns >= width, -torch.inf)
+        candidates = capped(logits_NW.gather(1, columns.clamp(max=width - 1)), cap)
+        candidates.masked_fill_(columns >= width, -torch.inf)
     else:
-        candidates = logits_NW.gather(1, columns)
+        candidates = capped(logits_NW.gather(1, columns), cap)
     return columns.gather(1, best_columns(candidates.to(peaks_NB.dtype), min(k, width)))
