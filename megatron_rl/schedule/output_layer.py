@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.module import Float16Module, MegatronModule
@@ -15,7 +16,7 @@ from megatron_rl.attention.hooks import explicit_positions
 from megatron_rl.attention.tree import select_rows
 from megatron_rl.base.errors import require
 from megatron_rl.distributed.ranks import to_device
-from megatron_rl.head.source import Source
+from megatron_rl.head.source import Source, capped
 from megatron_rl.schedule.batching.packing import MicroBatch
 
 _PROBE = (1.0, 64.0)  # stand-in logits, far enough apart to tell a scale from a soft cap
@@ -23,12 +24,28 @@ _PROBE = (1.0, 64.0)  # stand-in logits, far enough apart to tell a scale from a
 
 @dataclass
 class Hidden:
-    """The final hidden states and the output layer that would have turned them into logits, times `scale`."""
+    """The final hidden states and the output layer that would have turned them into logits: capped, times `scale`."""
 
     states_SBH: Tensor
     weight: Tensor
     layer: tensor_parallel.ColumnParallelLinear
     scale: float = 1.0
+    softcap: float | None = None
+
+    def logits(self, states_BH: Tensor) -> Tensor:
+        """Compute this rank's shard of the logits of some of the states. Capped logits come in float32."""
+        logits_BW = capped(F.linear(states_BH, self.weight), self.softcap)
+        return logits_BW if self.scale == 1 else logits_BW * self.scale
+
+
+def cap_logits(layer: tensor_parallel.ColumnParallelLinear, softcap: float) -> None:
+    """Make an output layer return softcap * tanh(logits / softcap), in a way that the fused head can follow."""
+    vars(layer)["logit_softcap"] = softcap
+    layer.register_forward_hook(_cap_output)
+
+
+def _cap_output(layer: MegatronModule, arguments: object, output: tuple[Tensor, None]) -> tuple[Tensor, None]:
+    return capped(output[0], layer.logit_softcap), output[1]
 
 
 def wrappers(model: MegatronModule) -> Iterator[MegatronModule]:
@@ -80,7 +97,7 @@ def _can_fuse(unwrapped: MegatronModule) -> bool:
     return (
         getattr(type(layer), "forward", None) is tensor_parallel.ColumnParallelLinear.forward
         and "forward" not in vars(layer)
-        and not vars(layer)["_forward_hooks"]
+        and set(vars(layer)["_forward_hooks"].values()) <= {_cap_output}
         and getattr(layer, "bias", None) is None
         and not unwrapped.config.defer_embedding_wgrad_compute
     )
@@ -94,16 +111,19 @@ def _intercept(layer: tensor_parallel.ColumnParallelLinear) -> Iterator[list[Hid
     model does to the probe shows any scaling of logits. The probe is on the host, so reading it waits for nothing.
     """
     seen: list[Hidden] = []
+    softcap = getattr(layer, "logit_softcap", None)
 
     def forward(input_: Tensor, weight: Tensor | None = None, **_: object) -> tuple[Tensor, None]:
-        seen.append(Hidden(input_, layer.weight if weight is None else weight, layer))
+        seen.append(Hidden(input_, layer.weight if weight is None else weight, layer, softcap=softcap))
         return torch.tensor([[_PROBE]], device="cpu"), None
 
     layer.forward = forward
+    layer.logit_softcap = None  # The head applies the cap, so the probe must not show it.
     try:
         yield seen
     finally:
         del layer.forward
+        layer.logit_softcap = softcap
 
 
 def hidden_source(hidden: Hidden, batch: MicroBatch, chunk: MegatronModule) -> Source:
@@ -122,7 +142,7 @@ def hidden_source(hidden: Hidden, batch: MicroBatch, chunk: MegatronModule) -> S
     if main_grad is not None:
         states_SBH = with_zero_gradients(states_SBH, chunk, [weight])
     values, rows_N = _with_own_rows(states_SBH.flatten(0, 1), batch.column_N * states_SBH.shape[1] + batch.row_N, batch)
-    return Source(values, weight, rows_N, hidden.scale, main_grad, getattr(layer, "output_dtype", None))
+    return Source(values, weight, rows_N, hidden.scale, main_grad, getattr(layer, "output_dtype", None), hidden.softcap)
 
 
 def logits_source(logits_BSW: Tensor, batch: MicroBatch) -> Source:

@@ -27,14 +27,17 @@ def compare_with_plain_torch():
             tensors = [torch.randn(shape).to(ranks.device(), dtype) / 2 for shape in ((1, 3, 16), (vocab + 3, 16)) * 2]
             batch = {"targets": torch.tensor([[0, 17, vocab - 1]], device=ranks.device()), "vocab_size": vocab}
             batch["loss_mask"] = torch.ones_like(batch["targets"])
-            for support in supports if dtype == torch.float32 else supports[1:2]:
+            cases = [(support, (None, None)) for support in (supports if dtype == torch.float32 else supports[1:2])]
+            cases += [(supports[1], (0.8, 1.5)), (supports[3], (0.8, None))]
+            for support, caps in cases:
                 objective, results = Objective({"cross_entropy": {}, "entropy": {}, "distill": support}), []
                 for precision in (dtype, torch.float64):  # float64 takes the torch kernels, which have their own tests.
                     leaves = [tensor.to(precision).detach().requires_grad_() for tensor in tensors]
-                    loss, _ = objective(logits=Projection(*leaves[:2]), teacher_logits=Projection(*leaves[2:]), **batch)
+                    student, teacher = Projection(*leaves[:2], caps[0]), Projection(*leaves[2:], caps[1])
+                    loss, _ = objective(logits=student, teacher_logits=teacher, **batch)
                     results.append([loss, *torch.autograd.grad(loss, leaves[:2])])
                 for found, wanted in zip(*results, strict=True):
-                    assert (found - wanted).abs().max() <= tolerance * wanted.abs().max(), (dtype, vocab, support)
+                    assert (found - wanted).abs().max() <= tolerance * wanted.abs().max(), (dtype, vocab, support, caps)
     print(*sorted(used))
 
 
@@ -48,11 +51,11 @@ def test_triton_matches_torch():
     ("name", "constants"),
     [
         ("statistics", {"BLOCK": 0}),
-        ("statistics", {"BLOCK": 32}),
+        ("statistics", {"BLOCK": 32, "CAP": 30.0}),
         ("divergence", {"ALPHA": 0.0}),
-        ("divergence", {"ALPHA": 0.5}),
+        ("divergence", {"ALPHA": 0.5, "CAP": 30.0, "TEACHER_CAP": 15.0}),
         ("gradient", {"ALPHA": -1.0}),
-        ("gradient", {"ALPHA": 1.0}),
+        ("gradient", {"ALPHA": 1.0, "CAP": 30.0}),
     ],
 )
 def test_kernels_compile_for_sm_90_with_64_bit_offsets(name, constants, tmp_path, monkeypatch):
@@ -63,6 +66,7 @@ def test_kernels_compile_for_sm_90_with_64_bit_offsets(name, constants, tmp_path
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     kernel, constants = getattr(triton_kernels, f"{name}_kernel"), constants | {"WIDTH": 151936, "TILE": 4096}
+    constants = {name: 0.0 for name in kernel.arg_names if name.endswith("CAP")} | constants
     kinds = {"logits": "*bf16", "teacher": "*bf16", "stride": "i32", "teacher_stride": "i32"}
     signature = {arg: "constexpr" if arg in constants else kinds.get(arg, "*fp32") for arg in kernel.arg_names}
     compiled = triton.compile(

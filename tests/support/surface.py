@@ -23,7 +23,7 @@ MEMBERS = {
     "Loss": "weight needs sequence_level scales_with_advantage clips_ratio per_token metrics",
     "Metric": "values reduce weights q",
     "Objective": "__call__",
-    "Projection": "hidden weight",
+    "Projection": "hidden weight softcap",
     "Tokens": "ratio log_ratio sequence_sum sequence_mean",
 }
 OPTIONAL = r"\[.*?\]"
