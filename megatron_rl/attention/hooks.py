@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatron_rl.attention.context import ContextParams
 from megatron_rl.attention.kernels import AttentionOptions
+from megatron_rl.attention.modules import core_attention_of, decoder_layers
 
 
 def install_attention_hooks(chunk: MegatronModule) -> None:
@@ -17,8 +18,10 @@ def install_attention_hooks(chunk: MegatronModule) -> None:
 
     Any other row goes to the layer's own attention. A second call changes nothing.
     """
-    for layer in chunk.decoder.layers:
-        attention = layer.self_attention.core_attention
+    for layer in decoder_layers(chunk):
+        attention = core_attention_of(layer)
+        if attention is None:
+            continue
         is_installed = getattr(vars(attention).get("forward"), "func", None) is _attend
         if is_installed:
             continue

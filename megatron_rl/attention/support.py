@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from megatron.core import parallel_state
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
+from megatron_rl.attention.modules import decoder_layers, mixer_of, mixing_classes
 from megatron_rl.attention.packed import Attention
 from megatron_rl.base.errors import require
 from megatron_rl.distributed import ranks
@@ -49,9 +50,7 @@ def prefers_prefix_tree(chunks: Sequence[MegatronModule], *, packing: bool) -> b
         return False
     classes = {type(chunk) for chunk in chunks}
     for chunk in chunks:
-        for layer in getattr(getattr(chunk, "decoder", None), "layers", ()):
-            attention = getattr(layer, "self_attention", None)
-            classes |= {type(attention), type(getattr(attention, "core_attention", None))}
+        classes |= mixing_classes(chunk) | {type(mixer) for mixer in map(mixer_of, decoder_layers(chunk)) if mixer}
     own = {_full_name(kind) for kind in classes}
     names = own.union(*ranks.all_gather_object(own, parallel_state.get_pipeline_model_parallel_group()))
     if not all(name.startswith(("megatron.", "megatron_rl.")) for name in names):

@@ -43,7 +43,7 @@ MODEL = _TABLE["model"]
 KNOWN = {*_TABLE["supported"], *MODEL, *UNUSED, *FIXED}
 _WORDS = {word for name in (*KNOWN, *_SPELLINGS) for word in name.split("_")}
 # These ask for another kind of model, so they are reported before any other problem.
-_OTHER_MODELS = ("hybrid_layer_pattern", "hybrid_override_pattern", "is_hybrid_model", "use_legacy_models")
+_OTHER_MODELS = ("use_legacy_models",)
 
 # Each length in samples, with the other keys for the same length. The first of those counts steps.
 IN_SAMPLES = {
@@ -103,6 +103,8 @@ _RENAMED = {
     "yaml_cfg": "extends",
     "encoder_num_layers": "num_layers",
     "encoder_seq_length": "seq_length",
+    "hybrid_attention_ratio": "hybrid_layer_pattern",
+    "hybrid_mlp_ratio": "hybrid_layer_pattern",
     "batch_size": "micro_batch_size",
     "model_parallel_size": "tensor_model_parallel_size",
     "warmup": "lr_warmup_fraction",
@@ -175,6 +177,8 @@ def canonical(layer: Mapping[Any, Any]) -> Layer:
             value = not convert(bool, value, key)
         if name == "activation_func" and value == "swiglu":
             name, value = "swiglu", True
+        if name == "hybrid_override_pattern":  # the deprecated name
+            name = "hybrid_layer_pattern"
         if value is None and name in result:
             continue
         if result.get(name) not in (None, value):
@@ -317,6 +321,8 @@ def _require_no_effect(key: str, value: object, given: Layer) -> None:
         return
     if key == "gated_linear_unit" and value is True and not (given.get("swiglu") or given.get("quick_geglu")):
         raise InputError(f"{key}: only swiglu and quick_geglu are gated here. Set one of them, or set this to false.")
+    if key == "is_hybrid_model" and value is True and not given.get("hybrid_layer_pattern"):
+        raise InputError(f"{key}: a hybrid model needs hybrid_layer_pattern. Set that, or set this to false.")
     positions = given.get("position_embedding_type") or "learned_absolute"
     if key == "add_position_embedding" and value is False and positions == "learned_absolute":
         raise InputError(f"{key}: it is deprecated, and would be ignored. Set position_embedding_type to rope or none.")
@@ -332,7 +338,7 @@ def _require_neutral(key: str, value: object, given: Layer) -> None:
         return
     neutral = _neutral(key, FIXED)[0]
     if key in _OTHER_MODELS:
-        remedy = "the Engine builds Megatron's GPTModel alone. Use Hooks in your own Megatron loop."
+        remedy = "the Engine builds megatron-core's models alone. Use Hooks in your own Megatron loop."
     elif key in _RENAMED:
         remedy = f"here `{_RENAMED[key]}` stands for it. Set that instead, and set this to {neutral}."
     elif key in _REASONS:

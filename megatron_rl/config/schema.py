@@ -74,7 +74,7 @@ class RLConfig(DataOptions):
     imports: list[str] = field(default_factory=list)
     """Files or modules to import first, such as those that register a loss. They run as your own code."""
     model_provider: str | None = None
-    """A function that builds your own `GPTModel`, as my_file.py:name."""
+    """A function that builds your own `GPTModel` or `HybridModel`, as my_file.py:name."""
     lora: LoraOptions | None = None
     """Train adapters and freeze the rest; `true` takes the defaults."""
     ignore_flags: list[str] = field(default_factory=list)

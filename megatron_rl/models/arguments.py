@@ -15,6 +15,12 @@ TokenizerType = Literal[
     "HuggingFaceTokenizer", "NullTokenizer", "GPT2BPETokenizer", "Llama2Tokenizer", "SentencePieceTokenizer",
     "GPTSentencePieceTokenizer",
 ]  # fmt: skip
+# Megatron's own spec for hybrid models, under all of its names. Its scripts name it, and it is our default.
+_HYBRID_SPECS = [
+    [f"megatron.core.models.{module}", name]
+    for module in ("hybrid.hybrid_layer_specs", "mamba.mamba_layer_specs")
+    for name in ("hybrid_stack_spec", "mamba_stack_spec")
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +98,8 @@ class Arguments(ArchitectureArguments):
     """The id that ends a text under `NullTokenizer`; by default the last of `vocab_size`."""
     trust_remote_code: bool = False
     """Whether the Python files that come with a tokenizer may be run."""
+    hybrid_layer_pattern: str | None = None
+    """Hybrid layers: M (Mamba-2), G (Gated DeltaNet), * or + (attention), - (MLP), E (MoE); | ends a stage."""
     spec: list[str] | None = None
     """A module and a name in it: a layer spec of your own, or a function that returns one."""
     bias_gelu_fusion: bool = True
@@ -231,6 +239,8 @@ class Arguments(ArchitectureArguments):
 
     def _conflicts(self) -> Iterator[str]:
         """Yield a message for each setting that contradicts another one, or lacks one that it needs."""
+        if self.spec in _HYBRID_SPECS and not (self.hybrid_layer_pattern or self.hf_model):
+            yield "hybrid_layer_pattern: `spec` names Megatron's hybrid stack, which needs it. Set it."
         if self.bf16 and self.fp16:
             yield "fp16: bf16 is set too. Keep one of the two."
         if self.loss_scale and not self.fp16:
@@ -263,7 +273,7 @@ class Arguments(ArchitectureArguments):
     @property
     def has_own_spec(self) -> bool:
         """Whether `spec` names a layer spec of the user's own."""
-        return self.spec not in (None, [], ["local"])
+        return self.spec not in (None, [], ["local"], *_HYBRID_SPECS)
 
     @property
     def dtype(self) -> torch.dtype:

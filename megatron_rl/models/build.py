@@ -1,4 +1,4 @@
-"""Starts megatron-core's process groups, and builds a `GPTModel` from the arguments and a `ModelSpec`."""
+"""Starts megatron-core's process groups, and builds Megatron's model from the arguments and a `ModelSpec`."""
 
 import inspect
 from collections.abc import Callable
@@ -7,25 +7,21 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.experimental_attention_variant_module_specs import (
-    get_transformer_block_with_experimental_attention_variant_spec,
-)
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
 from megatron_rl.base import compat
-from megatron_rl.base.errors import brief, require
+from megatron_rl.base.errors import require
 from megatron_rl.base.registry import import_object
 from megatron_rl.distributed import ranks
 from megatron_rl.distributed.cpu import enable_cpu
 from megatron_rl.head import torch_kernels
 from megatron_rl.head.chunk import fused_kernels
-from megatron_rl.models import parallelism
+from megatron_rl.models import model_class, parallelism
 from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.layers import local_layer_spec
-from megatron_rl.models.megatron_config import gpt_arguments, transformer_config
+from megatron_rl.models.families.family import Shape
+from megatron_rl.models.layers import local_layer_spec, te_layer_spec
+from megatron_rl.models.megatron_config import transformer_config
 from megatron_rl.models.mixers import MIXERS
 from megatron_rl.models.spec import ModelSpec
 from megatron_rl.schedule.model import Model
@@ -76,26 +72,24 @@ def build_model(
     stages = config.virtual_pipeline_model_parallel_size
     chunks = []
     for stage in range(stages) if stages else [None]:
-        arguments = gpt_arguments(spec.shape) | {
+        layer_spec = megatron_layer_spec(a, spec.shape, config, stage)
+        arguments = model_class.model_arguments(spec.shape, layer_spec, split) | {
             "config": config,
-            "transformer_layer_spec": megatron_layer_spec(a, config, stage),
             "vocab_size": padded_vocab_size,
             "pre_process": parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
             "post_process": parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
             "vp_stage": stage,
         }
         with compat.building_without_apex() as built:
-            model = _call(provider, arguments) if provider else GPTModel(**arguments)
-            require(isinstance(model, GPTModel), f"model_provider: it returned {brief(model)}. Return a GPTModel.")
+            model = _call(provider, arguments) if provider else model_class.constructor(spec.shape)(**arguments)
+            model_class.check_provided(model, spec.shape)
             built.append(model)
         _adjust(model.to(ranks.device()), spec)
         chunks.append(Float16Module(config, model) if a.bf16 or a.fp16 else model)
-    # A subclass with a pass of its own may do anything to its logits.
-    is_plain = all(getattr(type(model), name) is getattr(GPTModel, name) for name in ("forward", "_postprocess"))
-    return Model(chunks, fused=is_plain)
+    return Model(chunks, fused=model_class.has_megatrons_forward(model, spec.shape))
 
 
-def _adjust(model: GPTModel, spec: ModelSpec) -> None:
+def _adjust(model: MegatronModule, spec: ModelSpec) -> None:
     """Apply to a new model what Megatron's config can't express, and mend what Megatron gets wrong."""
     if scaled := spec.scaled_rope():
         model.rotary_pos_emb.inv_freq = scaled[0].to(ranks.device())
@@ -119,15 +113,17 @@ def own_spec(a: Arguments) -> object:
     return import_object(":".join(a.spec or []), "spec") if a.has_own_spec else None
 
 
-def megatron_layer_spec(a: Arguments, config: TransformerConfig, stage: int | None) -> object:
+def megatron_layer_spec(a: Arguments, shape: Shape, config: TransformerConfig, stage: int | None) -> object:
     """Choose the spec of one virtual stage's layers: the user's own, ours in plain torch, or Transformer Engine's."""
     if (own := own_spec(a)) is not None:
         return _call(own, {"config": config, "vp_stage": stage}) if inspect.isfunction(own) else own
+    if shape.pattern:
+        from megatron_rl.models.hybrid.stack import stack_spec  # Older releases of megatron-core can't import it.
+
+        return stack_spec(config, shape.pattern)
     if config.transformer_impl == "local":
         return local_layer_spec(config, vp_stage=stage)
-    if config.experimental_attention_variant:
-        return get_transformer_block_with_experimental_attention_variant_spec(config, vp_stage=stage)
-    return get_gpt_decoder_block_spec(config, use_transformer_engine=True, qk_l2_norm=config.qk_l2_norm, vp_stage=stage)
+    return te_layer_spec(config, vp_stage=stage)
 
 
 def _call(function: Callable[..., T], arguments: dict[str, object]) -> T:

@@ -18,6 +18,7 @@ Block = dict[str, Any]  # the extra arguments that describe a model, by name
 
 # Flags that are no field of the config, or whose default is not the field's. Each has its type and its default.
 FLAGS: dict[str, tuple[object, object]] = {
+    "hybrid_layer_pattern": (str | None, None),
     "squared_relu": (bool, False),
     "quick_geglu": (bool, False),
     "openai_gelu": (bool, False),
@@ -43,6 +44,7 @@ _BY_MICRO_BATCH = "it acts on each micro-batch, so the gradient would depend on 
 _REFUSED = dict.fromkeys(("hidden_dropout", "attention_dropout", "moe_input_jitter_eps"), _RANDOM)
 _REFUSED |= dict.fromkeys(("moe_expert_capacity_factor", "moe_z_loss_coeff", "qk_clip"), _BY_MICRO_BATCH)
 _REFUSED["moe_router_force_load_balancing"] = _RANDOM
+_REFUSED["hybrid_layer_pattern"] = "it is an argument of its own, and no field of transformer_config"
 # These arguments hold a 1 or a 0 for each layer. A number n is short for a pattern of that period.
 PATTERNS: dict[str, PatternRule] = {
     "moe_layer_freq": lambda layer, n: layer % n == 0,
@@ -50,6 +52,7 @@ PATTERNS: dict[str, PatternRule] = {
     **{name: rule for kind in MIXERS for name, rule in kind.patterns.items()},
     "no_rope_freq": lambda layer, n: (layer + 1) % n == 0,
 }
+_CHOOSE_KINDS = ("moe_layer_freq", *(name for kind in MIXERS for name in kind.patterns))
 _MOST_LAYERS = 10_000
 
 
@@ -121,6 +124,8 @@ def _pattern(name: str, value: object) -> int | list[int]:
 def normalised(given: Block, *, layers: int, has_experts: bool, positions: str) -> Block:
     """Give each model one spelling: write the patterns out, and drop defaults and arguments that have no effect."""
     block = dict(given)
+    if block.get("hybrid_layer_pattern"):  # Megatron then takes each layer's kind from the pattern alone.
+        block = {name: value for name, value in block.items() if name not in _CHOOSE_KINDS}
     for name, rule in PATTERNS.items():
         if isinstance(block.get(name), int):
             block[name] = [int(rule(layer, given[name])) for layer in range(layers)]

@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron.core import parallel_state
 
+from megatron_rl.attention.modules import mixing_classes
 from megatron_rl.attention.support import prefix_tree_unsupported_setting
 from megatron_rl.base.errors import require
 from megatron_rl.distributed import ranks
@@ -33,11 +34,7 @@ def unsupported_reasons(model: Model, spec: ModelSpec) -> UnsupportedReasons:
     """
     if spec.unsupported_reason("prefix_tree"):
         return {feature: spec.unsupported_reason(feature) for feature in _ATTENTION_CLASSES}
-    names = set()
-    for chunk in model.unwrapped_chunks():
-        for layer in chunk.decoder.layers:
-            attention = getattr(layer.self_attention, "core_attention", layer.self_attention)
-            names.add(_class_name(type(attention)))
+    names = {_class_name(kind) for chunk in model.unwrapped_chunks() for kind in mixing_classes(chunk)}
     names = names.union(*ranks.all_gather_object(names))
     return {
         "packing": _unsupported_class(names, "packing"),
@@ -54,7 +51,7 @@ def own_layers_unsupported_reason(a: Arguments, spec: ModelSpec, feature: Featur
     parallel_state.set_pipeline_model_parallel_rank(0)
     names = set()
     try:
-        block: Any = megatron_layer_spec(a, config, None)
+        block: Any = megatron_layer_spec(a, spec.shape, config, None)
         for layer in getattr(block, "layer_specs", [block]):
             attention = layer.submodules.self_attention
             core_attention = getattr(getattr(attention, "submodules", None), "core_attention", attention)

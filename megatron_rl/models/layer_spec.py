@@ -1,8 +1,9 @@
-"""The layers that a shape describes: each has a mixer and an MLP."""
+"""The layers that a shape describes: each has a mixer and an MLP, or in a hybrid model one of the two."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from megatron_rl.models.hybrid.pattern import DENSE, EXPERTS
 from megatron_rl.models.mixers import attention_kind, mixer_kind
 from megatron_rl.models.mixers.mixer import Mixer, SoftmaxAttention
 
@@ -46,8 +47,8 @@ class MoE:
 class LayerSpec:
     """One layer's mixer, MLP and attention window. It is derived from the model's `Shape`, and never saved."""
 
-    mixer: Mixer
-    mlp: Dense | MoE
+    mixer: Mixer | None
+    mlp: Dense | MoE | None
     window: int | None
     """The number of earlier tokens that a token attends to, or None for all of them."""
 
@@ -56,11 +57,11 @@ class LayerSpec:
         return isinstance(self.mlp, MoE)
 
     def parameters(self) -> ParameterCount:
-        """Count the parameters of the mixer, the MLP and their two norms."""
-        shape = self.mixer.shape
-        mlp = self.mlp.parameters()
-        norms = 2 * shape.norm_parameters(shape.hidden_size)
-        return ParameterCount(self.mixer.parameters() + mlp.dense + norms, mlp.experts)
+        """Count the parameters of the mixer, the MLP and the norm before each."""
+        mixer = self.mixer.parameters() if self.mixer else 0
+        mlp = self.mlp.parameters() if self.mlp else ParameterCount(0, 0)
+        norms = sum(part.shape.norm_parameters(part.shape.hidden_size) for part in (self.mixer, self.mlp) if part)
+        return ParameterCount(mixer + mlp.dense + norms, mlp.experts)
 
 
 def layers_of(shape: "Shape") -> tuple[LayerSpec, ...]:
@@ -69,8 +70,11 @@ def layers_of(shape: "Shape") -> tuple[LayerSpec, ...]:
     with_window = shape.block.get("window_attn_skip_freq", ["window_size" in shape.block] * shape.num_layers)
     layers = []
     for index in range(shape.num_layers):
-        mixer = mixer_kind(shape.__getitem__, index)(shape)
-        mlp = MoE(shape) if with_experts[index] else Dense(shape)
+        kind = mixer_kind(shape.__getitem__, index)
+        mixer = kind(shape) if kind else None
+        mlp: Dense | MoE | None = MoE(shape) if with_experts[index] else Dense(shape)
+        if shape.pattern:
+            mlp = {DENSE: Dense(shape), EXPERTS: MoE(shape)}.get(shape.pattern[index])
         window = shape["window_size"][0] if with_window[index] else None
         layers.append(LayerSpec(mixer, mlp, window))
     return tuple(layers)
@@ -86,7 +90,7 @@ def mixers_of(shape: "Shape") -> list[Mixer]:
 
     The softmax attention is always among them, since Megatron checks its arguments even where no layer has it.
     """
-    kinds = {mixer_kind(shape.__getitem__, index) for index in range(shape.num_layers)}
+    kinds = {type(layer.mixer) for layer in layers_of(shape) if layer.mixer}
     kinds.add(attention_kind(shape.__getitem__))
     return [kind(shape) for kind in sorted(kinds, key=lambda kind: kind.precedence)]
 

@@ -1,10 +1,14 @@
-"""Layers in plain torch, for machines without Transformer Engine. Megatron's own refuse CP, packing or SP."""
+"""Layer specs: Transformer Engine's, and ours in plain torch, since Megatron's local ones refuse CP, packing or SP."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.experimental_attention_variant_module_specs import (
+    get_transformer_block_with_experimental_attention_variant_spec,
+)
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_layer_local_spec
+from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
@@ -38,8 +42,25 @@ def local_layer_spec(config: TransformerConfig, *, vp_stage: int | None = None) 
         )
     first = get_transformer_layer_offset(config, vp_stage=vp_stage)
     layers = range(first, first + get_num_layers_to_build(config, vp_stage=vp_stage))
-    specs = [_layer(config, mixer_kind(settings, layer), has_experts=_has_experts(config, layer)) for layer in layers]
+    specs = []
+    for layer in layers:
+        mixer = mixer_kind(settings, layer)
+        assert mixer is not None
+        specs.append(local_layer(config, mixer, has_experts=_has_experts(config, layer)))
     return TransformerBlockSubmodules(layer_specs=specs, layer_norm=Norm)
+
+
+def te_layer_spec(config: TransformerConfig, *, vp_stage: int | None) -> TransformerBlockSubmodules:
+    """Make a `transformer_layer_spec` for `GPTModel` with Transformer Engine."""
+    if config.experimental_attention_variant:
+        return get_transformer_block_with_experimental_attention_variant_spec(config, vp_stage=vp_stage)
+    options = {"use_transformer_engine": True, "qk_l2_norm": config.qk_l2_norm, "vp_stage": vp_stage}
+    return get_gpt_decoder_block_spec(config, **options)
+
+
+def te_experts(config: TransformerConfig) -> object:
+    """Make the spec of one layer's router and experts with Transformer Engine."""
+    return get_moe_module_spec(num_experts=config.num_moe_experts, moe_grouped_gemm=config.moe_grouped_gemm)
 
 
 def _has_experts(config: TransformerConfig, layer: int) -> bool:
@@ -49,7 +70,7 @@ def _has_experts(config: TransformerConfig, layer: int) -> bool:
     return PATTERNS["moe_layer_freq"](layer, pattern) if isinstance(pattern, int) else bool(pattern[layer])
 
 
-def _layer(config: TransformerConfig, mixer: type[Mixer], *, has_experts: bool) -> ModuleSpec:
+def local_layer(config: TransformerConfig, mixer: type[Mixer], *, has_experts: bool) -> ModuleSpec:
     """Take Megatron's local spec of one layer, and put our norms and the mixer's module into it."""
     layer = get_gpt_layer_local_spec(
         num_experts=config.num_moe_experts if has_experts else None,

@@ -1,4 +1,4 @@
-"""Makes a `TransformerConfig`, and `GPTModel`'s own arguments, from the run's arguments and a `ModelSpec`."""
+"""Makes a `TransformerConfig` from the run's arguments and a `ModelSpec`."""
 
 import math
 from functools import partial
@@ -64,6 +64,8 @@ def transformer_config(
         options["softmax_scale"] = scaled[1] ** 2 / math.sqrt(shape.kv_channels)
     if use_transformer_engine:
         options |= {"apply_rope_fusion": shape.position_embedding_type == "rope"} | _speed(a)
+    if shape.pattern:
+        options |= {"is_hybrid_model": True, "moe_layer_freq": [int(layer.has_experts) for layer in spec.layers]}
     for mixer in spec.mixers:
         options |= mixer.config_options()
     try:
@@ -74,20 +76,6 @@ def transformer_config(
         vars(config).update({f"yarn_{name}": shape[f"yarn_{name}"] for name in _YARN})
         vars(config).update({f"yarn_{name}": shape[name] for name in _FOR_YARN})
     return config
-
-
-def gpt_arguments(shape: Shape) -> dict[str, object]:
-    """Return the keywords of `GPTModel` that describe the architecture, and that its config doesn't hold."""
-    return {
-        "max_sequence_length": shape.max_position_embeddings,
-        "share_embeddings_and_output_weights": not shape.untie_embeddings_and_output_weights,
-        "position_embedding_type": shape.position_embedding_type,
-        "rotary_base": shape.rotary_base,
-        "rotary_percent": shape["rotary_percent"],
-        "rope_scaling": shape.use_rope_scaling,
-        "rope_scaling_factor": shape.rope_scaling_factor or 8.0,
-        "seq_len_interpolation_factor": shape["rotary_seq_len_interpolation_factor"],
-    }
 
 
 @torch.no_grad()

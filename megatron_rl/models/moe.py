@@ -13,6 +13,7 @@ from megatron.core import parallel_state
 from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
+from megatron_rl.attention.modules import decoder_layers, router_of
 from megatron_rl.distributed.ranks import to_device
 from megatron_rl.objectives.metrics import Metric
 from megatron_rl.schedule.batching.packing import Balance
@@ -21,8 +22,8 @@ from megatron_rl.schedule.model import Model
 
 def moe_layers(model: Model) -> list[MegatronModule]:
     """List this rank's layers that have a router."""
-    layers = [layer for chunk in model.unwrapped_chunks() for layer in chunk.decoder.layers]
-    return [layer for layer in layers if hasattr(layer.mlp, "router")]
+    layers = [layer for chunk in model.unwrapped_chunks() for layer in decoder_layers(chunk)]
+    return [layer for layer in layers if router_of(layer)]
 
 
 def balance_experts(model: Model, coefficient: float) -> None:

@@ -10,13 +10,21 @@ from megatron.core.transformer.pipeline_parallel_layer_layout import PipelinePar
 
 from megatron_rl.base import compat
 from megatron_rl.base.errors import InputError, MissingHereError, raise_all, require, warn
+from megatron_rl.models import model_class
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.families.family import Shape
-from megatron_rl.models.layer_spec import layers_of, mixers_of
+from megatron_rl.models.hybrid.pattern import STAGE_END, stage_sizes
+from megatron_rl.models.layer_spec import Dense, layers_of, mixers_of
 from megatron_rl.models.mixers import MIXERS
 from megatron_rl.models.mixers.mixer import Divisibility
 
 A = TypeVar("A", bound=Arguments)
+
+_OTHER_SPLITS = (
+    "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers", "num_layers_per_virtual_pipeline_stage",
+    "num_virtual_stages_per_pipeline_rank", "pipeline_model_parallel_layout", "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+)  # fmt: skip
 
 
 def fewest_ranks(a: Arguments) -> int:
@@ -83,6 +91,8 @@ def split(a: Arguments, shape: Shape) -> list[int]:
         stages > 1 or not (first or last or size),
         "pipeline_model_parallel_size: virtual or uneven stages need it to be 2 or more. Raise it, or remove them.",
     )
+    if stages > 1 and STAGE_END in (a.hybrid_layer_pattern or ""):
+        return _split_of_pattern(a)
     if stages > 1 and not (first or last) and (described := _described_split(a, layers)):
         return described
     left, middle = layers - sum(first + last), stages - len(first + last)
@@ -100,6 +110,17 @@ def split(a: Arguments, shape: Shape) -> list[int]:
         "Choose a divisor.",
     )
     return [size] * (layers // size)
+
+
+def _split_of_pattern(a: Arguments) -> list[int]:
+    """Count each stage's layers from the pattern's marks, or evenly if they were written for another pipeline."""
+    for name in _OTHER_SPLITS:
+        require(not getattr(a, name), f"{name}: the | in hybrid_layer_pattern set the stages. Remove one of the two.")
+    sizes, stages = stage_sizes(a.hybrid_layer_pattern or ""), a.pipeline_model_parallel_size
+    if len(sizes) % stages == 0:
+        return sizes
+    warn(f"hybrid_layer_pattern: its {len(sizes)} stages don't fit {stages} ranks, so the stages are even. Correct it.")
+    return even_split(sum(sizes), stages)
 
 
 def _described_split(a: Arguments, layers: int) -> list[int] | None:
@@ -158,7 +179,7 @@ def _constraints(a: Arguments, shape: Shape) -> list[Divisibility]:
     for mixer in mixers_of(shape):
         rules += mixer.tp_constraints(tp, a.context_parallel_size)
     widths = {"moe_shared_expert_intermediate_size": shape["moe_shared_expert_intermediate_size"] or 0}
-    if not all(layer.has_experts for layer in layers_of(shape)):
+    if any(isinstance(layer.mlp, Dense) for layer in layers_of(shape)):
         widths = {"ffn_hidden_size": shape.ffn_hidden_size} | widths
     rules += [Divisibility("tensor_model_parallel_size", tp, name, width) for name, width in widths.items()]
     if shape.num_experts:
@@ -181,7 +202,8 @@ def check_layout(a: Arguments, shape: Shape) -> None:
 
 
 def check_release(shape: Shape) -> None:
-    """Raise `MissingHereError` if the installed libraries can't run one of the model's mixers."""
+    """Raise `MissingHereError` if the installed libraries can't build the model, or run one of its mixers."""
+    model_class.check_installed(shape)
     for mixer in mixers_of(shape):
         mixer.check_installed()
 

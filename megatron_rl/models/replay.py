@@ -11,6 +11,7 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
 from torch import Tensor
 
+from megatron_rl.attention.modules import decoder_layers, router_of
 from megatron_rl.base.errors import InputError
 from megatron_rl.distributed.data_parallel import DataParallelGroup
 from megatron_rl.models.moe import moe_layers
@@ -49,7 +50,7 @@ def replay_routes(model: Model, *, packing: bool) -> None:
 
 def chosen_experts(chunk: MegatronModule) -> dict[int, Tensor]:
     """Return by layer the experts [positions on this TP rank, K] of a chunk's latest pass that replayed nothing."""
-    replays = [layer.mlp.router.router_replay for layer in chunk.decoder.layers if hasattr(layer.mlp, "router")]
+    replays = [router.router_replay for layer in decoder_layers(chunk) if (router := router_of(layer))]
     return {replay.layer: replay.get_recorded_indices() for replay in replays}
 
 

@@ -19,6 +19,7 @@ from megatron_rl.models.arguments import ArchitectureArguments, Arguments
 from megatron_rl.models.config_keys import unknown_settings
 from megatron_rl.models.families import FAMILIES
 from megatron_rl.models.families.family import Family, Shape
+from megatron_rl.models.hybrid import pattern
 from megatron_rl.models.layer_spec import LayerSpec, attention_of, layers_of, mixers_of
 from megatron_rl.models.mixers import attention_kind
 from megatron_rl.models.mixers.mixer import Feature, Mixer, SoftmaxAttention
@@ -75,7 +76,7 @@ class ModelSpec:
     @property
     def kind(self) -> str:
         """What messages call this model."""
-        return self.family.model_type if self.family else "a GPT with no Hugging Face family"
+        return self.family.model_type if self.family else "a model with no Hugging Face family"
 
     @property
     def end_ids(self) -> list[int]:
@@ -120,7 +121,7 @@ class ModelSpec:
         for layer in self.layers:
             count = layer.parameters()
             weights += count.dense + count.experts * (shape.moe_router_topk or 0) // (shape.num_experts or 1)
-        return 6 * weights + sum(layer.mixer.flops(length) for layer in self.layers)
+        return 6 * weights + sum(layer.mixer.flops(length) for layer in self.layers if layer.mixer)
 
     def scaled_rope(self) -> tuple[Tensor, float] | None:
         """Compute RoPE's inverse frequencies and the factor on queries and keys, if `hf_config` scales RoPE."""
@@ -198,6 +199,8 @@ def _check_arguments_agree(a: Arguments, extra: extra_arguments.Block, spec: Mod
     for option in fields(ArchitectureArguments):
         if option.name not in _MAY_DIFFER:
             given_and_found[option.name] = (getattr(a, option.name), getattr(shape, option.name))
+    if a.hybrid_layer_pattern is not None:
+        given_and_found["hybrid_layer_pattern"] = (pattern.layer_symbols(a.hybrid_layer_pattern), shape.pattern or "")
     for name in extra:
         given_and_found[name] = (shape.plus(**extra)[name], shape[name])
     if a.position_embedding_type == "yarn" and spec.scaled_rope():
@@ -228,6 +231,8 @@ def with_matching_family(shape: Shape) -> ModelSpec:
 
 def _shape_of(a: Arguments, extra: extra_arguments.Block) -> Shape:
     """Make the shape that Megatron's arguments describe, with Megatron's defaults for those that are not set."""
+    if a.hybrid_layer_pattern is not None:
+        a, extra = _following_the_pattern(a, extra)
     require(a.num_layers, "hf_model: no model is given. Set hf_model, or describe one with num_layers and the like.")
     for name in ("hidden_size", "num_attention_heads"):
         require(getattr(a, name), f"{name}: a model without hf_model needs it. Set it.")
@@ -283,6 +288,23 @@ def _shape_of(a: Arguments, extra: extra_arguments.Block) -> Shape:
     if a.bias_gelu_fusion and has_biases and not has_other_activation:
         extra = extra | {"openai_gelu": True}  # Megatron's fused kernel, its default, computes the tanh form.
     return replace(shape, block=extra)
+
+
+def _following_the_pattern(a: Arguments, extra: extra_arguments.Block) -> tuple[Arguments, extra_arguments.Block]:
+    """Derive from `hybrid_layer_pattern` the arguments that it overrules in Megatron, and refuse what it lacks."""
+    symbols = pattern.layer_symbols(a.hybrid_layer_pattern or "")
+    has_experts = pattern.EXPERTS in symbols
+    require(a.num_experts or not has_experts, "num_experts: the 'E' layers of hybrid_layer_pattern need it. Set it.")
+    require(
+        not (extra.get("multi_latent_attention") and "*" in symbols),
+        "multi_latent_attention: in hybrid_layer_pattern, latent attention is '+' and not '*'. Correct one of them.",
+    )
+    require(
+        not a.use_rope_scaling,
+        "use_rope_scaling: Megatron's HybridModel ignores it, so weights that it trained never saw it. Remove it.",
+    )
+    a = replace(a, num_layers=len(symbols), num_experts=a.num_experts if has_experts else None)
+    return a, extra | {"hybrid_layer_pattern": symbols, "multi_latent_attention": "+" in symbols}
 
 
 def _tokenizer_size(arguments: Arguments) -> int:

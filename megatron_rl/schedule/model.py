@@ -42,7 +42,7 @@ class Model:
         return unwrap(self.chunks[-1]).post_process
 
     def setting(self, name: str) -> int | None:
-        """Return one of `GPTModel`'s own arguments, or None if a user's model lacks it."""
+        """Return one of the arguments of Megatron's model class, or None if a user's model lacks it."""
         return getattr(unwrap(self.chunks[0]), name, None)
 
     def unwrapped_chunks(self) -> list[MegatronModule]:

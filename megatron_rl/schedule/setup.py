@@ -4,6 +4,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig, TransformerLayer
 
+from megatron_rl.attention.modules import mixing_classes
 from megatron_rl.attention.support import check_attention_gradients, is_plain_attention, prefix_tree_unsupported_setting
 from megatron_rl.base import compat
 from megatron_rl.base.errors import InputError, require
@@ -62,10 +63,9 @@ def check_sharing(model: Model) -> None:
         counting is None,
         f"share_prefixes: with {counting}, Megatron's router would count a shared token only once. Turn one off.",
     )
-    for chunk in model.chunks:
-        layers = getattr(getattr(unwrap(chunk), "decoder", None), "layers", [None])
-        for layer in layers:
-            kind = type(getattr(getattr(layer, "self_attention", None), "core_attention", None))
+    for chunk in map(unwrap, model.chunks):
+        has_layers = hasattr(getattr(chunk, "decoder", None), "layers")
+        for kind in mixing_classes(chunk) if has_layers else [type(chunk)]:
             require(
                 is_plain_attention(kind),
                 "share_prefixes: every layer's core_attention must be that of local_layer_spec, Megatron or "

@@ -70,7 +70,7 @@ class TeacherStates:
     def __call__(self, forwarded: MicroBatchOutput) -> None:
         """Keep the states of one micro-batch's loss tokens, on the host. All TP and CP ranks must call it."""
         if not isinstance(forwarded.output, Hidden):
-            raise InputError("A live teacher must be a GPTModel with Megatron's own output layer.")
+            raise InputError("A live teacher must be a model with Megatron's own output layer.")
         source = hidden_source(forwarded.output, forwarded.micro_batch, forwarded.chunk)
         indices_B = torch.tensor(sorted(self._plan[forwarded.number]), dtype=torch.long)
         starts = torch.searchsorted(self._sequence_N, indices_B).tolist()

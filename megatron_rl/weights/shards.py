@@ -24,6 +24,7 @@ _ROLES = {
     "embedding.word_embeddings": "embedding",
     "embedding.position_embeddings": "positions",
     "decoder.final_layernorm": "final_norm",
+    "decoder.final_norm": "final_norm",
     "output_layer": "output",
     "input_layernorm": "attention_norm",
     "pre_mlp_layernorm": "mlp_norm",
@@ -146,7 +147,8 @@ def _rows_of(key: str, rows: int, spec: ModelSpec) -> list[_Rows]:
         return [_Rows(prefix + names[_TENSOR_ROLES[inner]], rows)]
     for mixer in spec.mixers:
         if found := mixer.file_rows(inner, rows):
-            return [_Rows(f"{prefix}{names[found.role]}.weight", found.total, found.start, rows)]
+            kind = "bias" if "bias" in inner else "weight"
+            return [_Rows(f"{prefix}{names[found.role]}.{kind}", found.total, found.start, rows)]
     module, _, kind = re.sub(r"_(weight|bias)$", r".\1", inner).rpartition(".")
     if module == "self_attention.linear_qkv":
         return _rows_of_qkv({role: f"{prefix}{names[role]}.{kind}" for role in "qkv"}, shape)

@@ -23,11 +23,11 @@ def test_the_configs_keys_win_and_the_last_flag_wins():
 
 
 def test_all_problems_come_together_with_the_decisive_one_first():
-    flags = "--min-lr 0.1 --lr-warmup-iters 2000 --use-gated-attention --num-layer 2 --hybrid-override-pattern M*"
+    flags = "--min-lr 0.1 --lr-warmup-iters 2000 --use-gated-attention --num-layer 2 --use-legacy-models"
     with pytest.raises(InputError) as caught:
         prepare_run("tiny", ["--", *flags.split()])
     decisive, unknown, misspelt, *schedule = caught.value.problems
-    assert "hybrid_override_pattern" in decisive and "Did you mean --num-layers?" in misspelt
+    assert "use_legacy_models" in decisive and "Did you mean --num-layers?" in misspelt
     assert "Did you mean" not in unknown and "'rl.ignore_flags=[use-gated-attention,num-layer]'" in unknown
     assert [problem.rpartition(": ")[2] for problem in schedule] == ["min_lr=0 lr_warmup_iters=0"] * 2
     mended = ["min_lr=0", "lr_warmup_iters=0", "rl.ignore_flags=[use-gated-attention,num-layer]"]

@@ -57,6 +57,11 @@ class Shape:
         return replace(self, **own, block=self.block | arguments)
 
     @property
+    def pattern(self) -> str | None:
+        """A hybrid model's symbol for each layer, without stages. It is None if each layer has a mixer and an MLP."""
+        return self["hybrid_layer_pattern"]
+
+    @property
     def most_positions(self) -> int | None:
         """The number of learned positions. It is None for other kinds, which work beyond their training length."""
         return self.max_position_embeddings if self.position_embedding_type == "learned_absolute" else None

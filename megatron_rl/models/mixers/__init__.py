@@ -13,8 +13,10 @@ MIXERS: list[type[Mixer]] = [module.MIXER for module in _MODULES if hasattr(modu
 MIXERS.sort(key=lambda kind: kind.precedence, reverse=True)
 
 
-def mixer_kind(settings: Settings, layer: int) -> type[Mixer]:
-    """Choose the kind of mixer for one layer, counted from 0."""
+def mixer_kind(settings: Settings, layer: int) -> type[Mixer] | None:
+    """Choose the kind of mixer for one layer, counted from 0. Return None for a layer that is an MLP alone."""
+    if pattern := settings("hybrid_layer_pattern"):
+        return next((kind for kind in MIXERS if kind.symbol == pattern[layer]), None)
     return next(kind for kind in MIXERS if kind.is_chosen(settings, layer))
 
 

@@ -13,6 +13,7 @@ class GQA(SoftmaxAttention):
     """Attention in which each group of query heads has one key head and one value head. It is the default mixer."""
 
     name = "grouped-query attention"
+    symbol = "*"
     precedence = 0
     module_roles: ClassVar[Mapping[str, str]] = {
         "self_attention.linear_qkv.layer_norm": "attention_norm",

@@ -56,6 +56,8 @@ class Mixer(ABC):
 
     name: ClassVar[str]
     """What messages call this kind."""
+    symbol: ClassVar[str | None] = None
+    """This kind's symbol in `hybrid_layer_pattern`. With a pattern, it alone chooses the layers' mixers."""
     precedence: ClassVar[int]
     """Where the arguments choose several kinds for a layer, the kind with the highest precedence takes it."""
     needs_sequence_parallel: ClassVar[bool] = False
@@ -93,6 +95,11 @@ class Mixer(ABC):
     @abstractmethod
     def module_spec(cls, config: TransformerConfig, default: ModuleSpec, norm: type[torch.nn.Module]) -> ModuleSpec:
         """Describe the module in plain torch. `default` is Megatron's local attention, and may be changed in place."""
+
+    @classmethod
+    def te_module_spec(cls, config: TransformerConfig, default: ModuleSpec) -> ModuleSpec:
+        """Describe the module with Transformer Engine. `default` is Megatron's own spec, and must stay unchanged."""
+        return default
 
     @classmethod
     def unused_arguments(cls, settings: Settings) -> tuple[str, ...]:

@@ -29,6 +29,7 @@ class MLA(SoftmaxAttention):
     """Attention whose keys and values are expanded from one low-rank vector, with one RoPE key for all heads."""
 
     name = "latent attention"
+    symbol = "+"
     precedence = 1
     needs_sequence_parallel = True
     has_own_rope = True
