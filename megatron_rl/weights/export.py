@@ -45,9 +45,9 @@ class Export:
         self._source_problem = next(filter(None, ranks.all_gather_object(problem)), None)
         if self._source_problem:
             self._source = None
-        layout = self._source.shapes if self._source else file_layout(spec)
+        layout, views = (self._source.shapes, self._source.views) if self._source else (file_layout(spec), family.views)
         shards = [self._in_stored_precision(shard) for shard in shards]
-        self.tensors = WeightGatherer(shards, layout=layout, views=family.views)
+        self.tensors = WeightGatherer(shards, layout=layout, views=views)
         self._untrained: list[str] = []
         if self._source:
             stale_head = self._source.homes.get(tied_names(family)[1])  # a copy of a tied embedding

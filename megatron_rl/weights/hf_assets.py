@@ -15,6 +15,8 @@ from megatron_rl.base.errors import InputError, warn
 from megatron_rl.base.hub import file_names, hub_file, read_json
 from megatron_rl.distributed import ranks
 from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.families import text_config_of
+from megatron_rl.models.families.wrapper import config_sections
 from megatron_rl.models.spec import ModelSpec
 from megatron_rl.text.chat_template import ChatTemplate
 from megatron_rl.text.tokenizer import Tokenizer, as_ids, find_tokenizer
@@ -25,6 +27,7 @@ _MODEL_FILE = re.compile(
     r"(config|generation_config|processor_config|preprocessor_config|video_preprocessor_config)\.json"
     r"|((?i:licen[cs]e|notice)|LICEN[CS]E-[A-Z]+|MODEL_LICENSE|USE_POLICY|USAGE_POLICY)(\.md|\.txt)?"
 )
+_DTYPE_KEYS = {"dtype", "torch_dtype"}
 _TOKENIZER_FILE = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template|tekken)\.json"
     r"|(vocab|merges)\.txt|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
@@ -84,13 +87,16 @@ class HFAssets(Stateful):
         if tokenizer is not None and not self._tokenizer_folder:
             tokenizer.save_pretrained(directory)
         with _edited(directory / "config.json") as stored:
-            for name in stored.keys() & {"dtype", "torch_dtype"} or ["dtype"]:
-                stored[name] = str(a.dtype).removeprefix("torch.")
-            stored.pop("quantization_config", None)  # Beside `load`, the source may be a quantized folder.
-            if "text_config" not in stored:
+            was_tied = text_config_of(stored).get("tie_word_embeddings", type(config)().tie_word_embeddings)
+            if not stored.keys() & _DTYPE_KEYS:
+                stored["dtype"] = None
+            for section in config_sections(stored):
+                section.update(dict.fromkeys(section.keys() & _DTYPE_KEYS, str(a.dtype).removeprefix("torch.")))
+                section.pop("quantization_config", None)
+                if was_tied != config.tie_word_embeddings:
+                    section["tie_word_embeddings"] = config.tie_word_embeddings
+            if not self.spec.has_vision_model:
                 stored["architectures"] = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
-            if stored.get("tie_word_embeddings", type(config)().tie_word_embeddings) != config.tie_word_embeddings:
-                stored["tie_word_embeddings"] = config.tie_word_embeddings
             if tokenizer is not None and config.eos_token_id is None:
                 stored["eos_token_id"] = tokenizer.eos_token_id
         _add_compatibility(directory, self.spec, tokenizer)
@@ -114,7 +120,8 @@ def _add_compatibility(directory: Path, spec: ModelSpec, tokenizer: Tokenizer | 
         for older, newer in config.attribute_map.items():
             if newer in stored:
                 stored.setdefault(older, stored[newer])
-        token_ids = {name: stored.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        text = text_config_of(stored)
+        token_ids = {name: text.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     if tokenizer is None:
         return
     with _edited(directory / "tokenizer_config.json") as stored:
@@ -161,7 +168,7 @@ def _read_files(model: str, where: str, pattern: re.Pattern[str]) -> dict[str, b
         files[name] = path.read_bytes()
         if name.endswith("config.json"):
             # An entry is "module.Class" or a list of those, and an older tokenizer's map is such a list itself.
-            classes = json.dumps(read_json(model, name, where).get("auto_map"))
+            classes = json.dumps([part.get("auto_map") for part in config_sections(read_json(model, name, where))])
             waiting += [f"{module}.py" for module in re.findall(r'"([\w-]+)\.\w+"', classes)]
         elif name.endswith(".py"):
             waiting += [f"{module}.py" for module in get_relative_imports(path)]

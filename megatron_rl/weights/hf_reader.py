@@ -13,16 +13,21 @@ from torch import Tensor
 
 from megatron_rl.base.errors import InputError, require
 from megatron_rl.base.hub import DEQUANTIZE, read_json, weight_files
+from megatron_rl.models.families import WRAPPERS, text_config_of, wrapper_of
 from megatron_rl.models.families.family import Family, Shape
+from megatron_rl.models.families.wrapper import text_name
 from megatron_rl.models.spec import ModelSpec
 
 _COMPARED_ROWS = 4096
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+_TOWERS = "|".join(tower for wrapper in WRAPPERS.values() for tower in wrapper.towers)
+TOWER = re.compile(rf"(model\.)?({_TOWERS})\..*")
 # These take no part in the text model's log-probs: MTP layers, a vision model, heads for other tasks, and buffers that
 # older releases of transformers stored. An export keeps them as they are.
 _UNUSED = re.compile(
-    r"(mtp|model\.visual|visual|score|v_head|value_head)\..*|.*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)"
+    rf"{TOWER.pattern}|(mtp|score|v_head|value_head)\..*|.*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)"
 )
+_STACKED_EXPERTS = re.compile(r".*\.experts\.(gate_up|down)_proj")
 
 
 class SafetensorsReader:
@@ -31,7 +36,8 @@ class SafetensorsReader:
     def __init__(self, model: str, family: Family, where: str = "hf_model", *, download: bool = True) -> None:
         self._family = family
         self._place = f"{where}: {model}"
-        config = family.read_config(read_json(model, "config.json", where))
+        stored = read_json(model, "config.json", where)
+        config, wrapper = family.read_config(text_config_of(stored)), wrapper_of(stored)
         self._is_tied = config.tie_word_embeddings
         self._shape = family.shape(config)
         self._files: dict[str, safetensors.safe_open] = {}
@@ -42,9 +48,27 @@ class SafetensorsReader:
                 raise InputError(f"{where}: {path} is damaged ({error}). Download or copy it again.") from None
             self._files |= dict.fromkeys(file.keys(), file)
         self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name, file in self._files.items()}
-        self.homes = {part: name for name, shape in self.shapes.items() for part in parts_of(family, name, shape)}
+        self._is_transposed = bool(wrapper and wrapper.transposes_experts) and self._has_transposed_experts()
+        blanks = {name: torch.empty(shape, device="meta") for name, shape in self.shapes.items()}
+        self.homes = {part: name for name, blank in blanks.items() for part in self.views(name, blank)}
         """For each plain tensor, the stored one that holds it."""
-        self._views = functools.lru_cache(maxsize=2)(lambda name: family.views(name, self.tensor(name)))
+        self._views = functools.lru_cache(maxsize=2)(lambda name: self.views(name, self.tensor(name)))
+
+    def _has_transposed_experts(self) -> bool:
+        """Tell from their shapes whether stacked experts have rows for their inputs, as Qwen3-VL's are published."""
+        hidden = self._shape.hidden_size
+        # One of a layer's two tensors may be square, and fit either way.
+        return any(
+            shape[2 if found[1] == "gate_up" else 1] != hidden
+            for name, shape in self.shapes.items()
+            if (found := _STACKED_EXPERTS.fullmatch(name)) and len(shape) == 3
+        )
+
+    def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        """Split one stored tensor into views of its plain tensors, which are named as in the text model alone."""
+        if self._is_transposed and _STACKED_EXPERTS.fullmatch(name):
+            tensor = tensor.mT
+        return self._family.views(text_name(name), tensor)
 
     def check(self) -> None:
         """Refuse quantized tensors, and tensors that the model would leave out although they may change its output."""
@@ -100,11 +124,6 @@ def _known_names(family: Family, shape: Shape) -> set[str]:
     elif shape.add_qkv_bias:
         biased = [f"{names['layer']}.{names[role]}" for role in "qkv"]
     return {*modules, *(f"{module}.weight" for module in modules), *(f"{module}.bias" for module in biased)}
-
-
-def parts_of(family: Family, name: str, shape: tuple[int, ...]) -> list[str]:
-    """Name the plain tensors within one stored tensor."""
-    return list(family.views(name, torch.empty(shape, device="meta")))
 
 
 def tied_names(family: Family) -> tuple[str, str]:

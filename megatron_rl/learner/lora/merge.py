@@ -10,6 +10,7 @@ import torch
 from megatron_rl.base.errors import warn
 from megatron_rl.distributed import ranks
 from megatron_rl.learner.lora.adapters import adapters_of
+from megatron_rl.models.families.wrapper import config_sections
 from megatron_rl.schedule.model import Model
 from megatron_rl.weights.shards import Shard
 
@@ -53,7 +54,7 @@ def declare_float32(directory: Path) -> None:
     """Set an export's config.json to float32. Otherwise transformers would round the weights as it loads them."""
     path = directory / "config.json"
     config = json.loads(path.read_bytes())
-    for section in (config, config.get("text_config", {})):
+    for section in config_sections(config):
         for key in section.keys() & {"dtype", "torch_dtype"}:
             section[key] = "float32"
     path.write_text(json.dumps(config, indent=2) + "\n")

@@ -15,11 +15,13 @@ from torch import Tensor
 from megatron_rl.base.errors import InputError, brief, require
 from megatron_rl.base.hub import hub_file
 from megatron_rl.base.options import convert
+from megatron_rl.models.families.wrapper import text_name
+from megatron_rl.weights.hf_reader import TOWER
 
 PREFIX = "base_model.model."
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # In a class that has a vision model too, the text model lies one level deeper.
-TEXT_MODEL, NESTED_TEXT_MODEL, _VISION_MODEL = "model.", "model.language_model.", "model.visual."
+TEXT_MODEL, NESTED_TEXT_MODEL = "model.", "model.language_model."
 
 # Any other setting must be off, as a method that PEFT adds later will be by default.
 _KNOWN_SETTINGS = {
@@ -114,10 +116,12 @@ def load_tensors(file: Path) -> dict[str, Tensor]:
     stored = safetensors.torch.load_file(file)
     tensors = {}
     for name, tensor in stored.items():
-        if name.startswith(PREFIX + _VISION_MODEL) and ".lora_" in name:
+        prefix = PREFIX if name.startswith(PREFIX) else ""
+        inner = name.removeprefix(prefix)
+        if TOWER.fullmatch(inner) and ".lora_" in name:
             # `all-linear` adapts the vision model too. Training on text leaves B at 0 there, so nothing is lost.
             second = stored.get(name.replace(".lora_A.", ".lora_B."))
             if second is not None and not second.any():
                 continue
-        tensors[name.replace(NESTED_TEXT_MODEL, TEXT_MODEL).replace(".base_layer.", ".")] = tensor
+        tensors[prefix + text_name(inner).replace(".base_layer.", ".")] = tensor
     return tensors
