@@ -10,6 +10,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
+from megatron_rl.attention.query_scale import scale_queries
 from megatron_rl.base import compat
 from megatron_rl.base.errors import require
 from megatron_rl.base.registry import import_object
@@ -93,6 +94,9 @@ def _adjust(model: MegatronModule, spec: ModelSpec) -> None:
     """Apply to a new model what Megatron's config can't express, and mend what Megatron gets wrong."""
     if scaled := spec.scaled_rope():
         model.rotary_pos_emb.inv_freq = scaled[0].to(ranks.device())
+    if beta := spec.shape["query_scale_beta"]:
+        require(spec.shape["query_scale_interval"], "query_scale_interval: query_scale_beta needs it. Set it.")
+        scale_queries(model, beta, spec.shape["query_scale_interval"])
     for mixer in spec.mixers:
         mixer.adjust_model(model)
     float32_endings = tuple(ending for kind in MIXERS for ending in kind.float32_parameters)

@@ -12,6 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from megatron_rl.base.errors import brief
 from megatron_rl.models.families.family import Family
+from megatron_rl.models.families.wrapper import Wrapper
 
 # These keys change no log-prob. Quantization is judged when the weights are read, since `load` may replace them.
 _HARMLESS = {
@@ -55,18 +56,15 @@ def unknown_settings(stored: Mapping[str, Any], family: Family, config: PreTrain
     """Yield each setting of config.json that the family neither follows nor knows to be harmless, as "key: value"."""
     fixed = _FIXED | dict(family.fixed_config)
     defaults = type(config)().to_dict()
-    settings = list(stored.items())
-    if "text_config" in family.config_keys:
-        settings += stored.get("text_config", {}).items()
-    for key, value in settings:
-        if value is None or key in family.config_keys or key in _HARMLESS or _HARMLESS_PATTERN.fullmatch(key):
+    for key, value in stored.items():
+        if key in family.config_keys or _is_harmless(key, value):
             continue
         # A key that a newer transformers adds has the model's present behaviour as its default.
         if value != fixed.get(key, defaults.get(key)):
             yield f"{key}: {brief(value)}"
 
     rope = getattr(config, "rope_parameters", None) or {}
-    known = _ROPE_KEYS | _SCALING_KEYS.get(rope.get("rope_type", "default"), set())
+    known = _ROPE_KEYS | family.rope_keys | _SCALING_KEYS.get(rope.get("rope_type", "default"), set())
     for key, value in rope.items():
         if key not in known and value is not None:
             yield f"{key}: {brief(value)} for RoPE of type {rope['rope_type']}"
@@ -74,3 +72,25 @@ def unknown_settings(stored: Mapping[str, Any], family: Family, config: PreTrain
     own_class = (stored.get("auto_map") or {}).get("AutoModelForCausalLM")
     if own_class and str(own_class).rpartition(".")[2] != MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family.model_type]:
         yield f"auto_map: a model class of its own, {brief(own_class)}"
+
+
+def unknown_wrapper_settings(stored: Mapping[str, Any], wrapper: Wrapper) -> Iterator[str]:
+    """Yield each setting of a wrapper's config.json that its text model's settings leave out, as "key: value"."""
+    text = stored["text_config"]
+    known = wrapper.config_keys | {"text_config", "tie_word_embeddings"}
+    for key, value in stored.items():
+        if key not in known and not _is_harmless(key, value) and value != text.get(key):
+            yield f"{key}: {brief(value)} outside text_config"
+    for key, value in wrapper.fixed_text_config.items():
+        if text.get(key, value) != value:
+            yield f"{key}: {brief(text[key])}"
+
+    # Kimi's own code calls transformers' Kimi_K25 classes KimiK25.
+    own_class = (stored.get("auto_map") or {}).get("AutoModelForCausalLM")
+    usual_class = wrapper.model_type.replace("_", "") + "forconditionalgeneration"
+    if own_class and str(own_class).rpartition(".")[2].replace("_", "").lower() != usual_class:
+        yield f"auto_map: a model class of its own, {brief(own_class)}"
+
+
+def _is_harmless(key: str, value: object) -> bool:
+    return value is None or key in _HARMLESS or bool(_HARMLESS_PATTERN.fullmatch(key))

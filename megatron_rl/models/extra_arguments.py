@@ -29,6 +29,8 @@ FLAGS: dict[str, tuple[object, object]] = {
     "yarn_beta_fast": (float, 32.0),
     "yarn_beta_slow": (float, 1.0),
     "yarn_correction_range_round_to_int": (bool, True),
+    "query_scale_beta": (float, 0.0),  # Megatron lacks these two. See attention/query_scale.py.
+    "query_scale_interval": (int | None, None),
     **{name: flag for kind in MIXERS for name, flag in kind.flags.items()},
 }
 # These flags change no result beyond rounding, and apply with Transformer Engine alone.

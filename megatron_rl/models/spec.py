@@ -16,8 +16,8 @@ from megatron_rl.base.hub import hub_file, read_json
 from megatron_rl.base.options import convert
 from megatron_rl.models import extra_arguments
 from megatron_rl.models.arguments import ArchitectureArguments, Arguments
-from megatron_rl.models.config_keys import unknown_settings
-from megatron_rl.models.families import FAMILIES
+from megatron_rl.models.config_keys import unknown_settings, unknown_wrapper_settings
+from megatron_rl.models.families import FAMILIES, WRAPPERS, text_config_of, wrapper_of
 from megatron_rl.models.families.family import Family, Shape
 from megatron_rl.models.hybrid import pattern
 from megatron_rl.models.layer_spec import LayerSpec, attention_of, layers_of, mixers_of
@@ -143,24 +143,32 @@ def read_model_spec(model: str, where: str = "hf_model", *, checks_keys: bool = 
     stored = read_json(model, "config.json", where)
     kind = stored.get("model_type")
     require(kind, f"{where}: {model} is no Hugging Face model. If it is a run's folder, export it, or use `load`.")
-    family = FAMILIES.get(str(kind))
-    if family is None:
+    wrapper = wrapper_of(stored)
+    if wrapper is None and str(kind) not in FAMILIES:
         raise InputError(
-            f"{where}: {model} is of type '{kind}'. The supported types are {', '.join(FAMILIES)}. "
+            f"{where}: {model} is of type '{kind}'. The supported types are {', '.join(FAMILIES | WRAPPERS)}. "
             + _advice_for_other_type(stored)
         )
+    if wrapper and (text_type := wrapper.text_type(stored)) not in wrapper.text_types:
+        raise InputError(
+            f"{where}: {model} holds a text model of type '{text_type}'. Choose a {kind} model whose text model is of "
+            f"type {' or '.join(wrapper.text_types)}."
+        )
     try:
-        config = family.read_config(copy.deepcopy(stored))
+        text = text_config_of(copy.deepcopy(stored))
+        family = FAMILIES[text["model_type"]]
+        config = family.read_config(copy.deepcopy(text))
     except Exception as error:
         raise InputError(f"{where}: cannot read {path}: {error}. Download or export the model again.") from None
     if feature := next(family.unsupported(config), None):
         raise InputError(f"{where}: {model} uses {feature}, which is not supported. {_USE_MEGATRON}")
-    if checks_keys and (unknown := list(unknown_settings(stored, family, config))):
+    unknown = [*unknown_settings(text, family, config), *(unknown_wrapper_settings(stored, wrapper) if wrapper else ())]
+    if checks_keys and unknown:
         raise InputError(
             f"{where}: the config.json of {model} has settings that the {family.model_type} model here would ignore: "
             f"{'; '.join(unknown)}. If they don't change what the model computes, remove them in a local copy."
         )
-    return ModelSpec.from_hf_config(family, config, has_vision_model="text_config" in stored)
+    return ModelSpec.from_hf_config(family, config, has_vision_model=wrapper is not None)
 
 
 def _advice_for_other_type(stored: dict[str, Any]) -> str:

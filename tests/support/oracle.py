@@ -12,6 +12,7 @@ import transformers
 VOCAB = 37
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.5, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}
+QUERY_SCALE = {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.1}
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True, "head_dim": 8}
 TEACHER = {"num_hidden_layers": 5, "hidden_size": 48, "intermediate_size": 40}
 ARCHITECTURES = {
@@ -21,6 +22,7 @@ ARCHITECTURES = {
     "moe": ("qwen3_moe", MOE),
     "moe_unnormalized": ("qwen3_moe", MOE | {"norm_topk_prob": False}),
     "teacher": ("llama", TEACHER),
+    "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": YARN | QUERY_SCALE, "pad_token_id": None}),
     "wide": ("llama", {"vocab_size": 48}),
     "narrow_teacher": ("llama", TEACHER | {"vocab_size": 40}),
 }

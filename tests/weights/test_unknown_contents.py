@@ -84,7 +84,7 @@ def test_the_further_keys_of_published_configs_change_nothing(models, changed, n
         ("deepseek_v3", {"rope_parameters": YARN | {"truncate": False}}, "truncate: false"),
         ("deepseek_v3", {"rope_parameters": YARN | {"rope_type": "default"}}, "factor: 4.0 for RoPE of type default"),
         ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type: 'sigmoid'"),
-        ("qwen3_5", {"text_config": {"attn_output_gate": False}}, "attn_output_gate: False"),
+        ("qwen3_5", {"model_type": "qwen3_5", "text_config": {"attn_output_gate": False}}, "attn_output_gate: False"),
         ("qwen3_5_moe", {"norm_topk_prob": False}, "norm_topk_prob: False"),
     ],
 )

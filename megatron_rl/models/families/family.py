@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from megatron_rl.models.extra_arguments import Block, normalised, value_of
+from megatron_rl.models.families.wrapper import text_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +92,8 @@ class Family(ABC):
     """Whether the weight files hold plain tensors. If not, they hold what transformers holds in memory."""
     config_keys: ClassVar[frozenset[str]]
     """The keys of config.json that `shape` follows or `unsupported` checks. Unknown ones are refused."""
+    rope_keys: ClassVar[frozenset[str]] = frozenset()
+    """The keys of `rope_parameters` that `shape` follows, beyond those of RoPE's type."""
     fixed_config: ClassVar[Mapping[str, object]] = {}
     """Keys that published configs have and transformers ignores, each with the one value that fits this model."""
     float32_tensors: ClassVar[tuple[str, ...]] = ()
@@ -128,4 +131,5 @@ class Family(ABC):
 
     def plain(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Split all of these tensors into views of their plain tensors, by name."""
-        return {part: view for name, tensor in tensors.items() for part, view in self.views(name, tensor).items()}
+        by_tensor = (self.views(text_name(name), tensor) for name, tensor in tensors.items())
+        return {part: view for views in by_tensor for part, view in views.items()}

@@ -1,14 +1,14 @@
 """The text model of Qwen3.5's dense models."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from torch import Tensor
 from transformers import PreTrainedConfig
 
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.families.llama import Llama
 from megatron_rl.models.families.qwen.qwen3 import Qwen3
+from megatron_rl.models.families.wrapper import Wrapper
 from megatron_rl.models.layer_spec import layers_of
 from megatron_rl.models.mixers.gated_delta_net import GatedDeltaNet
 
@@ -25,7 +25,7 @@ class Qwen35(Qwen3):
     other_types: ClassVar[tuple[str, ...]] = ("qwen3_5",)
     has_partial_rope = True
     layer_types = ("full_attention", "linear_attention")
-    config_keys = Llama.config_keys | {*_LINEAR, "text_config", "full_attention_interval"}
+    config_keys = Llama.config_keys | {*_LINEAR, "full_attention_interval"}
     fixed_config: ClassVar[Mapping[str, object]] = {
         "attn_output_gate": True,
         "output_gate_type": "swish",
@@ -45,11 +45,6 @@ class Qwen35(Qwen3):
     }
     float32_tensors = ("linear_attn.A_log", "linear_attn.norm.weight")
 
-    def read_config(self, stored: dict[str, Any]) -> PreTrainedConfig:
-        """Read the text model's config. Published folders also hold a vision model, which an export keeps as it is."""
-        outer = {name: stored[name] for name in stored.keys() & {"tie_word_embeddings", "dtype"}}
-        return super().read_config(stored.get("text_config", stored) | outer)
-
     def shape(self, config: PreTrainedConfig) -> Shape:
         shape = super().shape(config)
         return shape.plus(
@@ -65,8 +60,6 @@ class Qwen35(Qwen3):
         kinds = ["linear_attention" if isinstance(mixer, GatedDeltaNet) else "full_attention" for mixer in mixers]
         return super().options(shape) | {"layer_types": kinds} | {name: shape[name] for name in _LINEAR}
 
-    def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        return super().views(name.replace("model.language_model.", "model."), tensor)
-
 
 FAMILY = Qwen35()
+WRAPPERS = (Wrapper(model_type="qwen3_5", text_types={"qwen3_5_text": "qwen3_5_text"}, towers=("visual",)),)

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.families.qwen.qwen2_moe import EXPERT_KEYS, EXPERT_NAMES, with_qwens_experts
 from megatron_rl.models.families.qwen.qwen3_5 import Qwen35
+from megatron_rl.models.families.wrapper import Wrapper
 
 
 class Qwen35Moe(Qwen35):
@@ -36,3 +37,4 @@ class Qwen35Moe(Qwen35):
 
 
 FAMILY = Qwen35Moe()
+WRAPPERS = (Wrapper(model_type="qwen3_5_moe", text_types={"qwen3_5_moe_text": "qwen3_5_moe_text"}, towers=("visual",)),)
