@@ -25,6 +25,8 @@ class Episode:
     samples: list[Sample] = field(default_factory=list)  # The rewards read the last. All get the episode's reward.
     policy_version: int = -1  # the optimizer steps behind the oldest weights that sampled any of its tokens
     failure: str | None = None  # why rl.episode or rl.rollout failed. The only sample is then the bare prompt.
+    turn_rewards: list[float | None] = field(default_factory=list)  # each reply's own, in the order of their requests
+    malformed_calls: int = 0  # tool calls that could not be parsed, over all replies
 
     # The `RolloutManager` fills these in.
     reward_input: RewardInput = field(init=False, repr=False)  # the decoded text, and each reward's value or failure
@@ -46,6 +48,7 @@ class Episode:
             parts=scored.rewards | scored.metrics,
             tokens=sum(int(sample.live.sum()) for sample in self.samples),
             truncated=scored.truncated,
+            malformed_calls=self.malformed_calls,
             source=self.prompt.source,
             policy_version=self.policy_version,
             failure=scored.failure,
@@ -65,6 +68,7 @@ class EpisodeStats:
     parts: dict[str, float]  # each reward's value, and its other numbers
     tokens: int  # how many the model sampled
     truncated: bool
+    malformed_calls: int
     source: str | None
     policy_version: int
     failure: str | None  # of the user's function, or else of a reward
@@ -110,6 +114,8 @@ def episode_metrics(stats: Sequence[EpisodeStats]) -> dict[str, float]:
         "rollout/response_tokens": statistics.fmean(one.tokens for one in stats),
         "rollout/truncated_fraction": statistics.fmean(one.truncated for one in stats),
     }
+    if any(one.malformed_calls for one in stats):
+        metrics["rollout/malformed_tool_calls"] = sum(one.malformed_calls for one in stats)
     parts = [pair for one in stats for pair in one.parts.items()]
     return metrics | _means(parts) | reward_by_source([one.source for one in scored], rewards)
 
