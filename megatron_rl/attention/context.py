@@ -9,13 +9,20 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from megatron_rl.attention.kernels import AttentionOptions
+from megatron_rl.attention.recurrent.recurrence import Recurrence
 
 
 class SequenceContext(Protocol):
-    """Knows which keys each token of a row attends to: those of other tokens in the row, or of a cache too."""
+    """Knows which tokens come before each token of a row: other tokens in the row, or those of a cache too."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, options: AttentionOptions) -> Tensor:
         """Compute one layer's attention. The inputs and the result are [S, heads, channels].
+
+        Under context parallelism, every CP rank must call it.
+        """
+
+    def scan(self, inputs_SX: Tensor, layer: int, recurrence: Recurrence) -> Tensor:
+        """Compute one recurrent layer's convolution and recurrence, as [S, channels].
 
         Under context parallelism, every CP rank must call it.
         """

@@ -1,9 +1,10 @@
-"""Attention over sequences that lie end to end in one row, or each in a row of its own, in plain torch."""
+"""The context of sequences that lie end to end in one row, and attention in plain torch for any plain rows."""
 
 import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -13,8 +14,10 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
 from megatron_rl.attention import kernels
-from megatron_rl.attention.context import SequenceContext
+from megatron_rl.attention.context import SequenceContext, zigzag
 from megatron_rl.attention.kernels import AttentionOptions
+from megatron_rl.attention.recurrent.recurrence import Recurrence
+from megatron_rl.attention.recurrent.segments import Permutation, Segments
 from megatron_rl.distributed import ranks
 
 
@@ -41,6 +44,11 @@ class PackedParams(PackedSeqParams):
             spans=tuple(spans),
         )
 
+    @cached_property
+    def packed(self) -> "Packed":
+        """The row's context, which all recurrent layers share."""
+        return Packed(self.spans)
+
 
 class Packed:
     """The context of sequences that lie end to end, each attending to itself alone.
@@ -48,7 +56,7 @@ class Packed:
     CP splits each sequence separately, and one all-gather brings all keys and values.
     """
 
-    def __init__(self, spans: Sequence[int], dropout: float) -> None:
+    def __init__(self, spans: Sequence[int], dropout: float = 0.0) -> None:
         self._spans = spans
         self._dropout = dropout
 
@@ -64,6 +72,30 @@ class Packed:
             pair_rows_R = run_R.unflatten(1, shape).transpose(1, 2)
             outputs.append(_attend_in_rows(query_rows, pair_rows_R, options, self._dropout))
         return torch.cat([output.transpose(0, 1).flatten(0, 1) for output in outputs])
+
+    def scan(self, inputs_SX: Tensor, layer: int, recurrence: Recurrence) -> Tensor:
+        """Compute one recurrent layer, with a new state for each sequence. Every CP rank must call it."""
+        return self._segments.scan(recurrence, inputs_SX, self._in_order)
+
+    @cached_property
+    def _segments(self) -> Segments:
+        return Segments(self._spans, [-1] * len(self._spans))
+
+    @cached_property
+    def _in_order(self) -> Permutation | None:
+        size = parallel_state.get_context_parallel_world_size()
+        if size == 1:
+            return None
+        spans = list(zip(itertools.accumulate(self._spans, initial=0), self._spans, strict=False))
+        held = [start + zigzag(span, rank, size) for rank in range(size) for start, span in spans]
+        return Permutation.of(torch.cat(held).argsort())
+
+
+def packed_context(params: PackedSeqParams) -> Packed:
+    """Return the context of a packed row. For a row that the user packed, this waits for the device."""
+    if isinstance(params, PackedParams):
+        return params.packed
+    return Packed([span for span in _spans_of(params) if span])
 
 
 class Attention(torch.nn.Module):

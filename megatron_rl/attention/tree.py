@@ -15,14 +15,17 @@ from torch import Tensor
 from megatron_rl.attention import kernels
 from megatron_rl.attention.context import zigzag
 from megatron_rl.attention.kernels import AttentionOptions
+from megatron_rl.attention.recurrent.recurrence import Recurrence
+from megatron_rl.attention.recurrent.segments import Permutation, Segments
 from megatron_rl.distributed.ranks import to_device
 
 
 class PrefixTree:
     """A row to which each sample adds one branch: its tokens after the `reused` ones that the previous sample has too.
 
-    A branch attends to the tokens that its sample reuses and then, causally, to itself. CP splits the row as a whole,
-    which is `width` positions long, and one all-gather brings all keys and values.
+    A branch attends to the tokens that its sample reuses and then, causally, to itself. In a recurrent layer, it
+    starts from the state after the reused tokens. CP splits the row as a whole, which is `width` positions long, and
+    one all-gather brings all keys and values.
     """
 
     def __init__(
@@ -35,6 +38,8 @@ class PrefixTree:
             paths.append(torch.cat([paths[-1][:common], torch.arange(starts[-2], starts[-1])]))
         # Where each position of the whole row lies once all ranks' slices stand one after another.
         gathered = torch.cat([zigzag(width, rank, cp_size) for rank in range(cp_size)]).argsort()
+        self._gathered = gathered
+        self._samples = [*lengths, width - starts[-1]], [*reused, 0]  # with the padding as a last one
         self.width = width // cp_size
         column_T = gathered[torch.cat(paths)] - cp_rank * self.width
         self.column_T = torch.where((column_T >= 0) & (column_T < self.width), column_T, -1)  # -1: on another rank
@@ -72,6 +77,18 @@ class PrefixTree:
         else:
             output = self._attend_to_gathered(query[:real], torch.cat([key, value], 2), options)
         return F.pad(output, (0, 0, 0, 0, 0, len(query) - real)) if real < len(query) else output
+
+    def scan(self, inputs_SX: Tensor, layer: int, recurrence: Recurrence) -> Tensor:
+        """Compute one recurrent layer, as [S, channels]. Every CP rank must call it."""
+        return self._segments.scan(recurrence, inputs_SX, self._in_order)
+
+    @functools.cached_property
+    def _segments(self) -> Segments:
+        return Segments.of_tree(*self._samples, cut_at_ends=False)
+
+    @functools.cached_property
+    def _in_order(self) -> Permutation | None:
+        return Permutation.of(self._gathered) if self._cp_size > 1 else None
 
     def _attend_to_gathered(self, query: Tensor, pairs: Tensor, options: AttentionOptions) -> Tensor:
         """All-gather the joined keys and values over CP, repeat the shared ones for each branch, and attend."""

@@ -1,31 +1,24 @@
-"""Gated DeltaNet, the linear attention of Qwen3.5."""
+"""Gated DeltaNet, the linear attention of Qwen3-Next and Qwen3.5."""
 
 import dataclasses
-import importlib
-import importlib.util
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import ClassVar
 
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 
-from megatron_rl.base.errors import MissingHereError
+from megatron_rl.attention.recurrent import layers
+from megatron_rl.base.errors import MissingHereError, require
 from megatron_rl.models.mixers.mixer import Divisibility, Feature, FileRows, Mixer, PatternRule, Settings
 
 _STORED_IN_PARTS = re.compile(r"self_attention\.(in_proj|conv1d)\.weight\.(\w+)")
 
 
 def is_in_megatron() -> bool:
-    """Say whether the installed megatron-core has a Gated DeltaNet that we can use."""
+    """Say whether the installed megatron-core takes Gated DeltaNet under CP, and sums its norm's gradient over TP."""
     return any(field.name == "gdn_kernel_backend" for field in dataclasses.fields(TransformerConfig))
-
-
-def has_fused_kernels() -> bool:
-    """Say whether flash-linear-attention can run here."""
-    return importlib.util.find_spec("fla") is not None and torch.cuda.is_available()
 
 
 def _all_but_every_nth(layer: int, period: int) -> bool:
@@ -36,9 +29,10 @@ class GatedDeltaNet(Mixer):
     """A recurrent mixer, whose state has a fixed size and is updated by a gated delta rule."""
 
     name = "Gated DeltaNet"
+    symbol = "G"
     precedence = 2
     patterns: ClassVar[Mapping[str, PatternRule]] = {"linear_attention_freq": _all_but_every_nth}
-    variants = ("gated_delta_net", "gdn")
+    variants = layers.GATED_DELTA_NET_VARIANTS
     module_roles: ClassVar[Mapping[str, str]] = {
         "self_attention.in_proj.layer_norm": "attention_norm",
         "self_attention.out_norm": "linear_norm",
@@ -65,14 +59,25 @@ class GatedDeltaNet(Mixer):
     def module_spec(cls, config: TransformerConfig, default: ModuleSpec, norm: type[torch.nn.Module]) -> ModuleSpec:
         from megatron.core.ssm import gated_delta_net
 
+        variant = config.experimental_attention_variant
+        require(
+            variant in (None, *cls.variants), f"experimental_attention_variant: {variant} needs Transformer Engine."
+        )
         submodules = gated_delta_net.GatedDeltaNetSubmodules(
             in_proj=tensor_parallel.ColumnParallelLinear, out_norm=norm, out_proj=tensor_parallel.RowParallelLinear
         )
-        return ModuleSpec(gated_delta_net.GatedDeltaNet, submodules=submodules)
+        return ModuleSpec(layers.GatedDeltaNet, submodules=submodules)
+
+    @classmethod
+    def te_module_spec(cls, config: TransformerConfig, default: ModuleSpec) -> ModuleSpec:
+        if not layers.is_recurrent_class(default.module):  # Megatron has other variants of it.
+            return default
+        return dataclasses.replace(default, module=layers.GatedDeltaNet)
 
     @classmethod
     def unused_arguments(cls, settings: Settings) -> tuple[str, ...]:
-        return () if settings("experimental_attention_variant") else ("linear_",)
+        is_used = settings("experimental_attention_variant") or "G" in (settings("hybrid_layer_pattern") or "")
+        return () if is_used else ("linear_",)
 
     def parameters(self) -> int:
         shape = self.shape
@@ -90,9 +95,12 @@ class GatedDeltaNet(Mixer):
         return [Divisibility(setting, tp * cp, "linear_num_key_heads", self.shape["linear_num_key_heads"])]
 
     def unsupported_reason(self, feature: Feature) -> str | None:
-        if feature == "packing":
-            return None if has_fused_kernels() else "linear attention without flash-linear-attention"
-        return "linear attention"
+        return "linear attention" if feature == "prefix_tree" else None
+
+    def state_bytes(self, tp: int, itemsize: int) -> int:
+        keys, values = self._channels()
+        convolution = (self.shape["linear_conv_kernel_dim"] - 1) * (2 * keys + values)
+        return (itemsize * convolution + 4 * values * self.shape["linear_key_head_dim"]) // tp
 
     def check_installed(self) -> None:
         if not is_in_megatron():
@@ -100,15 +108,6 @@ class GatedDeltaNet(Mixer):
                 "experimental_attention_variant: linear attention needs megatron-core 0.21, and so Python 3.12. "
                 "Upgrade."
             )
-
-    def config_options(self) -> dict[str, object]:
-        """Choose Megatron's torch kernels where flash-linear-attention can't run, and let Megatron accept that."""
-        if not is_in_megatron() or has_fused_kernels():
-            return {}
-        # Megatron asks for flash-linear-attention whichever kernels it uses.
-        vars(importlib.import_module("megatron.core.ssm.gated_delta_net.common"))["HAVE_FLA"] = True
-        os.environ.setdefault("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")  # Transformer Engine's deterministic mode
-        return {"gdn_kernel_backend": "torch", "deterministic_mode": True}
 
     def small_arguments(self, tp: int, cp: int) -> dict[str, object]:
         return {
@@ -118,17 +117,23 @@ class GatedDeltaNet(Mixer):
             "linear_value_head_dim": 16,
         }
 
-    def file_rows(self, key: str, rows: int) -> FileRows | None:
+    def file_rows(self, key: str, rows: int, roles: Container[str]) -> FileRows | None:
         match = _STORED_IN_PARTS.fullmatch(key)
         if match is None:
             return None
         module, part = match.groups()
         keys, values = self._channels()
-        starts = {"query": 0, "key": keys, "value": 2 * keys}
-        if part not in starts:  # z, beta and alpha each have a tensor of their own.
+        starts = {"query": 0, "key": keys, "value": 2 * keys, "z": 2 * keys + values}
+        if module == "conv1d":
+            return FileRows("linear_conv", starts[part], 2 * keys + values)
+        if "linear_qkvz" in roles:  # Qwen3-Next has two tensors, each with one block for each key head.
+            blocks = self.shape["linear_num_key_heads"]
+            if part in starts:
+                return FileRows("linear_qkvz", starts[part] // blocks, 2 * (keys + values), blocks)
+            return FileRows("linear_beta_alpha", rows // blocks if part == "alpha" else 0, 2 * rows, blocks)
+        if part in ("z", "beta", "alpha"):
             return FileRows(f"linear_{part}", 0, rows)
-        role = "linear_conv" if module == "conv1d" else "linear_qkv"
-        return FileRows(role, starts[part], 2 * keys + values)
+        return FileRows("linear_qkv", starts[part], 2 * keys + values)
 
     def _channels(self) -> tuple[int, int]:
         """Count one token's channels over all heads, as (keys, values)."""
