@@ -11,6 +11,7 @@ from torch import Tensor
 from megatron_rl.attention.context import ContextParams
 from megatron_rl.attention.kernels import AttentionOptions
 from megatron_rl.attention.modules import core_attention_of, decoder_layers
+from megatron_rl.attention.recurrent.hooks import install_recurrent_hooks
 
 
 def install_attention_hooks(chunk: MegatronModule) -> None:
@@ -18,6 +19,7 @@ def install_attention_hooks(chunk: MegatronModule) -> None:
 
     Any other row goes to the layer's own attention. A second call changes nothing.
     """
+    install_recurrent_hooks(chunk)
     for layer in decoder_layers(chunk):
         attention = core_attention_of(layer)
         if attention is None:

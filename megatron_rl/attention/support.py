@@ -7,6 +7,7 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 
 from megatron_rl.attention.modules import decoder_layers, mixer_of, mixing_classes
 from megatron_rl.attention.packed import Attention
+from megatron_rl.attention.recurrent.layers import GATED_DELTA_NET_VARIANTS
 from megatron_rl.base.errors import require
 from megatron_rl.distributed import ranks
 
@@ -33,8 +34,9 @@ def prefix_tree_unsupported_setting(config: TransformerConfig) -> str | None:
         return "attn_logit_softcapping"
     if config.multi_latent_attention and config.apply_rope_fusion:
         return "apply_rope_fusion with multi_latent_attention"
-    names = ("experimental_attention_variant", "attention_dropout", "mrope_section", "fused_single_qkv_rope", "qk_clip")
-    for name in names:
+    if config.experimental_attention_variant not in (None, *GATED_DELTA_NET_VARIANTS):
+        return "experimental_attention_variant"
+    for name in ("attention_dropout", "mrope_section", "fused_single_qkv_rope", "qk_clip"):
         if getattr(config, name, None):
             return name
     return None
@@ -52,6 +54,8 @@ def prefers_prefix_tree(chunks: Sequence[MegatronModule], *, packing: bool) -> b
     for chunk in chunks:
         classes |= mixing_classes(chunk) | {type(mixer) for mixer in map(mixer_of, decoder_layers(chunk)) if mixer}
     own = {_full_name(kind) for kind in classes}
+    if not all(is_plain_attention(kind) for chunk in chunks for kind in mixing_classes(chunk)):
+        own.add("a mixer that knows no prefix trees")
     names = own.union(*ranks.all_gather_object(own, parallel_state.get_pipeline_model_parallel_group()))
     if not all(name.startswith(("megatron.", "megatron_rl.")) for name in names):
         return False

@@ -7,6 +7,7 @@ from typing import Any
 from megatron.core import parallel_state
 
 from megatron_rl.attention.modules import mixing_classes
+from megatron_rl.attention.recurrent.layers import is_recurrent_class
 from megatron_rl.attention.support import prefix_tree_unsupported_setting
 from megatron_rl.base.errors import require
 from megatron_rl.distributed import ranks
@@ -56,7 +57,7 @@ def own_layers_unsupported_reason(a: Arguments, spec: ModelSpec, feature: Featur
             attention = layer.submodules.self_attention
             core_attention = getattr(getattr(attention, "submodules", None), "core_attention", attention)
             module = getattr(core_attention, "module", core_attention)
-            if isinstance(module, type):
+            if isinstance(module, type) and not is_recurrent_class(module):
                 names.add(_class_name(module))
     except Exception:  # The user's function may need the ranks or Transformer Engine. The built model decides then.
         return None

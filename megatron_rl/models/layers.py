@@ -53,7 +53,12 @@ def local_layer_spec(config: TransformerConfig, *, vp_stage: int | None = None) 
 def te_layer_spec(config: TransformerConfig, *, vp_stage: int | None) -> TransformerBlockSubmodules:
     """Make a `transformer_layer_spec` for `GPTModel` with Transformer Engine."""
     if config.experimental_attention_variant:
-        return get_transformer_block_with_experimental_attention_variant_spec(config, vp_stage=vp_stage)
+        block = get_transformer_block_with_experimental_attention_variant_spec(config, vp_stage=vp_stage)
+        for number, layer in enumerate(block.layer_specs, get_transformer_layer_offset(config, vp_stage=vp_stage)):
+            kind = mixer_kind(lambda name: getattr(config, name, None), number)
+            assert kind is not None
+            layer.submodules.self_attention = kind.te_module_spec(config, layer.submodules.self_attention)
+        return block
     options = {"use_transformer_engine": True, "qk_l2_norm": config.qk_l2_norm, "vp_stage": vp_stage}
     return get_gpt_decoder_block_spec(config, **options)
 

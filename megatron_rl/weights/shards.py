@@ -146,9 +146,11 @@ def _rows_of(key: str, rows: int, spec: ModelSpec) -> list[_Rows]:
     if inner in _TENSOR_ROLES:
         return [_Rows(prefix + names[_TENSOR_ROLES[inner]], rows)]
     for mixer in spec.mixers:
-        if found := mixer.file_rows(inner, rows):
+        if found := mixer.file_rows(inner, rows, names):
             kind = "bias" if "bias" in inner else "weight"
-            return [_Rows(f"{prefix}{names[found.role]}.{kind}", found.total, found.start, rows)]
+            starts = range(found.start, found.total, found.total // found.blocks)
+            name = f"{prefix}{names[found.role]}.{kind}"
+            return [_Rows(name, found.total, start, rows // found.blocks) for start in starts]
     module, _, kind = re.sub(r"_(weight|bias)$", r".\1", inner).rpartition(".")
     if module == "self_attention.linear_qkv":
         return _rows_of_qkv({role: f"{prefix}{names[role]}.{kind}" for role in "qkv"}, shape)

@@ -50,7 +50,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("shape", ["one", *(pytest.param(shape, marks=slow) for shape in list(LAYOUTS)[1:])])
 def test_gradients(models, shape, name):
     needs_release(name)
-    balancing = {"moe_aux_loss_coeff": 0.5} if has_experts(name) and name != "qwen3_5_moe" else {}
+    balancing = {"moe_aux_loss_coeff": 0.5} if has_experts(name) else {}
     check(models[name], make_samples(models[name]), ALL_TERMS, LAYOUTS[shape](name), **balancing)
 
 
@@ -175,7 +175,6 @@ def allows(target, spec):
         return False
 
 
-@pytest.mark.skipif(gated_delta_net.has_fused_kernels(), reason="the table is for a machine without those kernels")
 def test_the_manuals_table_is_true(models):
     rows = re.findall(r"^\| `(\w+)` \|[^|]*\| ((?:yes|no) .*) \|$", (ROOT / "docs/models.md").read_text(), re.MULTILINE)
     found = {}

@@ -1,12 +1,14 @@
 """What every kind of mixer must answer. A mixer is the part of a layer through which tokens see each other."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import torch
 from megatron.core.transformer import ModuleSpec, TransformerConfig
+
+from megatron_rl.attention.recurrent.layers import GATED_DELTA_NET_VARIANTS
 
 if TYPE_CHECKING:
     from megatron_rl.models.families.family import Shape
@@ -41,11 +43,15 @@ class CacheShape(NamedTuple):
 
 
 class FileRows(NamedTuple):
-    """Where a part of a Megatron weight lies: from row `start` of the tensor with this `role`, of `total` rows."""
+    """Where a part of a Megatron weight lies: from row `start` of the tensor with this `role`, of `total` rows.
+
+    A tensor with several `blocks` is that many equal blocks, each with an equal run of the part from its row `start`.
+    """
 
     role: str
     start: int
     total: int
+    blocks: int = 1
 
 
 @dataclass(frozen=True)
@@ -130,6 +136,10 @@ class Mixer(ABC):
     def unsupported_reason(self, feature: Feature) -> str | None:
         """Name what rules the feature out, for a message. Return None if the feature is supported."""
 
+    def state_bytes(self, tp: int, itemsize: int) -> int:
+        """Count the bytes of recurrent state that decoding keeps for one sequence, in one layer and on one TP rank."""
+        return 0
+
     def check_installed(self) -> None:  # noqa: B027
         """Raise `MissingHereError` if the installed libraries can't run this kind."""
 
@@ -144,8 +154,8 @@ class Mixer(ABC):
         """Return this kind's own sizes for a test model, as small as the layout allows."""
         return {}
 
-    def file_rows(self, key: str, rows: int) -> FileRows | None:
-        """Locate a weight that Megatron's checkpoints store in parts. Return None for any other key."""
+    def file_rows(self, key: str, rows: int, roles: Container[str]) -> FileRows | None:
+        """Locate a weight that Megatron's checkpoints store in parts, among a family's roles. Other keys give None."""
         return None
 
 
@@ -180,11 +190,11 @@ class SoftmaxAttention(Mixer):
         return [Divisibility("tensor_model_parallel_size", tp, name, size) for name, size in sizes.items()]
 
     def unsupported_reason(self, feature: Feature) -> str | None:
-        if feature == "prefix_tree":
-            for name in ("experimental_attention_variant", "attn_logit_softcapping"):
-                if self.shape[name]:
-                    return name
-        return None
+        if feature != "prefix_tree":
+            return None
+        if self.shape["experimental_attention_variant"] not in (None, *GATED_DELTA_NET_VARIANTS):
+            return "experimental_attention_variant"
+        return "attn_logit_softcapping" if self.shape["attn_logit_softcapping"] else None
 
     def _output_parameters(self) -> int:
         """Count the parameters of the output projection and of the attention sinks."""

@@ -9,6 +9,7 @@ from megatron.core import parallel_state
 
 from megatron_rl.attention.hooks import install_attention_hooks
 from megatron_rl.attention.prefixes import Prefixes
+from megatron_rl.attention.recurrent.hooks import install_recurrent_hooks
 from megatron_rl.attention.support import prefers_prefix_tree, prefix_tree_unsupported_setting
 from megatron_rl.base.errors import require
 from megatron_rl.base.options import at_least
@@ -127,6 +128,8 @@ class Planner:
         chunks = [unwrap(chunk) for chunk in self._model.chunks]
         always_trees = self._model.forward is None and prefers_prefix_tree(chunks, packing=packing)
         if not plan.shares_prefixes and not always_trees:
+            for chunk in chunks:
+                install_recurrent_hooks(chunk)
             return MicroBatches(self._batch, self._lengths, plan.by_rank, self._padding(packing=packing))
         for chunk in chunks:
             install_attention_hooks(chunk)
