@@ -3,6 +3,8 @@
 from megatron.core.transformer import MegatronModule
 from megatron.core.transformer.identity_op import IdentityOp
 
+from megatron_rl.attention.recurrent.layers import is_recurrent
+
 
 def decoder_layers(chunk: MegatronModule) -> list[MegatronModule]:
     """List the layers of an unwrapped chunk. A user's model that has no `decoder` has none."""
@@ -20,7 +22,8 @@ def mixer_of(layer: MegatronModule) -> MegatronModule | None:
 
 def core_attention_of(layer: MegatronModule) -> MegatronModule | None:
     """Return the module that computes a layer's softmax attention, or None if the layer has none."""
-    return getattr(mixer_of(layer), "core_attention", None)
+    mixer = mixer_of(layer)
+    return None if is_recurrent(mixer) else getattr(mixer, "core_attention", None)
 
 
 def router_of(layer: MegatronModule) -> MegatronModule | None:
@@ -29,6 +32,9 @@ def router_of(layer: MegatronModule) -> MegatronModule | None:
 
 
 def mixing_classes(chunk: MegatronModule) -> set[type]:
-    """Collect the classes that mix an unwrapped chunk's tokens: each layer's `core_attention`, or else its mixer."""
+    """Collect the classes that mix an unwrapped chunk's tokens: each layer's `core_attention`, or else its mixer.
+
+    The recurrent mixers that work with every kind of row are left out.
+    """
     modules = [core_attention_of(layer) or mixer_of(layer) for layer in decoder_layers(chunk)]
-    return {type(module) for module in modules if module is not None}
+    return {type(module) for module in modules if module is not None and not is_recurrent(module)}
