@@ -1,28 +1,22 @@
-"""The conversation that an episode function is given. Ids are only appended, so the sampled ids are those trained."""
+"""The conversation that an episode function is given: ask it for replies, or give its address to a client."""
 
-import copy
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from megatron_rl.base.errors import brief, require
+from transformers.utils import get_json_schema
+
+from megatron_rl.base.errors import InputError, brief, require
 from megatron_rl.data.formats import Prompt
-from megatron_rl.text.chat_template import NONCE, Message, Messages
-from megatron_rl.text.encoder import Encoder
+from megatron_rl.rollout.history import History
+from megatron_rl.rollout.keys import Address
+from megatron_rl.rollout.turns import Context, Reply, Turn
+from megatron_rl.text.chat_template import Message, Messages
+from megatron_rl.text.conversation import Conversation
+from megatron_rl.text.encoder import Overlong
 from megatron_rl.text.messages import read_messages
-from megatron_rl.types.sampling import Completion
 
-GenerateTurn = Callable[[Sequence[int], int | None], Awaitable[Completion]]  # takes a context and max_new_tokens
-
-_TURN_MARKER = f"zq{NONCE}said"  # stands in for the model's turn when the template is rendered
-
-
-@dataclass(frozen=True)
-class Reply:
-    """One turn that the model sampled."""
-
-    text: str  # without its end token
-    tokens: list[int]
-    truncated: bool  # by `max_new_tokens` or by `seq_length`
+Tools = Sequence[Mapping[str, Any] | Callable[..., Any]]  # JSON schemas, or functions with type hints and a docstring
 
 
 class Chat:
@@ -33,134 +27,170 @@ class Chat:
 
     reward: float = 0.0  # The sample has it only once the episode has set it.
 
-    def __init__(self, prompt: Prompt, encoder: Encoder, stop_ids: Sequence[int], generate: GenerateTurn) -> None:
+    def __init__(self, prompt: Prompt, history: History, address_of: Callable[[History], Address]) -> None:
         self.prompt = prompt
-        self._encoder = encoder
-        self._stop_ids = stop_ids
-        self._generate = generate
-        self._tokens = list(prompt.tokens)
-        self._mask = [0] * len(prompt.tokens)
-        self._logprobs = [0.0] * len(prompt.tokens)
-        self._turns: Messages = []  # the messages that the ids hold after the prompt
+        self._history = history
+        self._sampler = history.sampler
+        self._address_of = address_of
+        self._tools = prompt.conversation.tools
+        self._last: Turn | None = None  # the latest that `reply` sampled
         self._unsent: Messages = []
-        self._turn_ids: list[int] = []  # of the model's latest turn, which may take several replies
-        self._last: Reply | None = None
+        self._has_asked = False
         self._is_waiting = False
 
-    async def reply(self, *, max_new_tokens: int | None = None) -> Reply:
-        """Sample the model's next turn. If no message was added since the last reply, continue that turn."""
+    @property
+    def base_url(self) -> str:
+        """The address at which an OpenAI or Anthropic client reaches the model. Its replies are this chat's."""
+        return self._address_of(self._history).base_url
+
+    @property
+    def api_key(self) -> str:
+        """The key for `base_url`. It is good for this chat alone, until the episode ends."""
+        return self._address_of(self._history).api_key
+
+    @property
+    def replies(self) -> list[Reply]:
+        """The model's replies so far, to `reply` and to clients, in the order in which they were asked for."""
+        return [turn.reply for turn in self._history.turns()]
+
+    async def reply(self, *, max_new_tokens: int | None = None, tools: Tools | None = None) -> Reply:
+        """Sample the model's next turn. If no message was added since the last reply, continue that turn.
+
+        `tools` holds from this turn on. Changing the tools after the first turn starts another sample.
+        """
         require(
             not self._is_waiting, "chat.reply: this chat is already waiting for a reply. Use chat.new for a second."
         )
-        sent = list(self._unsent)
-        added = self._ids_between_turns() if sent else []
+        if tools is not None:
+            self._tools = self._schemas(tools, "chat.reply")
+        sent, asked_at = list(self._unsent), self._history.clock
+        try:
+            context = self._context(sent)
+        except Overlong:
+            self._has_asked = True
+            self._history.is_full = True
+            return Reply("", [], truncated=True)
         self._is_waiting = True
         try:
-            sampled = await self._generate(self._tokens + added, max_new_tokens)
+            turn = await self._sampler.sample(context, max_new_tokens)
         finally:
             self._is_waiting = False
-        if sampled.tokens:
-            self._tokens += added + sampled.tokens
-            self._mask += [0] * len(added) + [1] * len(sampled.tokens)
-            self._logprobs += [0.0] * len(added) + sampled.logprobs
-            self._record_turn(sent, sampled.tokens)
-        self._last = Reply(self._decode(sampled.tokens), sampled.tokens, sampled.truncated)
-        return self._last
+        self._has_asked = True
+        self._history.add([turn], asked_at)
+        if turn.completion.tokens:
+            self._last = turn
+            del self._unsent[: len(sent)]  # Others may have been added during the wait.
+        return turn.reply
 
     def add_user(self, text: str) -> None:
         """Add a message from the user, which the model reads before its next reply."""
         self._add({"role": "user", "content": str(text)})
 
-    def add_tool(self, text: str, *, name: str = "tool") -> None:
-        """Add a tool's result. Call this once for each tool call in the model's turn."""
-        self._add({"role": "tool", "content": str(text), "name": name, "tool_call_id": f"call{len(self._unsent):05}"})
+    def add_tool(self, text: str, *, name: str | None = None) -> None:
+        """Add a tool's result. Call this once for each of the reply's `tool_calls`, in their order."""
+        number = sum(message["role"] == "tool" for message in self._unsent)
+        calls = _as_message(self._last.reply).get("tool_calls", []) if self._last else []
+        call = calls[number] if number < len(calls) else {"id": _call_id(number), "function": {"name": "tool"}}
+        name = name or call["function"]["name"]
+        self._add({"role": "tool", "content": str(text), "name": name, "tool_call_id": call["id"]})
 
-    def new(self, content: str | Messages) -> "Chat":
-        """Start another conversation in this episode, for instance from a summary. Return both chats to train both."""
+    def new(self, content: str | Messages, *, tools: Tools | None = None) -> "Chat":
+        """Start another conversation in this episode, for instance from a summary. Return both chats to train both.
+
+        It has this chat's tools unless you give others, and an `api_key` of its own.
+        """
         content = content if isinstance(content, str) else read_messages(content, "chat.new", set())
-        conversation = replace(self.prompt.conversation, content=content, notes=set())
-        prompt = replace(self.prompt, conversation=conversation, tokens=self._encoder.prompt(conversation))
-        return Chat(prompt, self._encoder, self._stop_ids, self._generate)
+        conversation = self._conversation(content, self._tools if tools is None else self._schemas(tools, "chat.new"))
+        prompt = replace(self.prompt, conversation=conversation, tokens=self._sampler.encoder.prompt(conversation))
+        return Chat(prompt, History(self._sampler, self._history.options), self._address_of)
 
     def as_sample(self) -> dict[str, object]:
         """Return the conversation so far as a sample's fields, to which you may add your own."""
-        own_reward = {"reward": self.reward} if "reward" in vars(self) else {}
-        return {
-            "tokens": list(self._tokens),
-            "loss_mask": list(self._mask),
-            "sampling_logprobs": list(self._logprobs),
-            "truncated": self._last is not None and self._last.truncated,
-            **own_reward,
-            "transcript": copy.deepcopy({"prompt": self.prompt.conversation.messages, "completion": self._turns}),
-        }
+        samples = self.as_samples()
+        require(len(samples) == 1, f"chat.as_sample: this chat has forked into {len(samples)}. Use chat.as_samples.")
+        return samples[0]
 
-    def _record_turn(self, sent: Messages, sampled: list[int]) -> None:
-        """Keep the messages that went before a reply, and the reply itself, beside their ids."""
-        del self._unsent[: len(sent)]  # Others may have been added during the wait.
-        if sent or not self._turns:
-            self._turns += [{name: value for name, value in one.items() if name != "tool_call_id"} for one in sent]
-            self._turns.append({"role": "assistant"})
-            self._turn_ids = []
-        self._turn_ids += sampled
-        self._turns[-1]["content"] = self._decode(self._turn_ids)
+    def as_samples(self) -> list[dict[str, object]]:
+        """Return a sample for each branch of a conversation that may have forked. The last has the latest reply."""
+        samples = self._history.samples() or [self._bare_prompt()]
+        if self._history.is_full:
+            samples[-1]["truncated"] = True
+        if "reward" in vars(self):
+            samples[-1]["reward"] = self.reward
+        return samples
 
-    def _decode(self, ids: list[int]) -> str:
-        """Decode the model's text, without its end token."""
-        return self._encoder.tokenizer.decode(ids[:-1] if ids and ids[-1] in self._stop_ids else ids)
+    def _context(self, sent: Messages) -> Context:
+        """Tokenize what the model reads next. Only other tools make it tokenize the conversation anew."""
+        if self._last and self._tools == self._last.context.prompt.tools:
+            return self._sampler.extend(self._last, sent)
+        if self._last:
+            return self._sampler.start(self._conversation([*_parsed_messages(self._last), *sent], self._tools))
+        if self._tools == self.prompt.conversation.tools:
+            return Context(self.prompt.conversation, list(self.prompt.tokens))
+        return self._sampler.start(self._conversation(self.prompt.content, self._tools))
+
+    def _conversation(self, content: str | Messages, tools: list[dict[str, object]]) -> Conversation:
+        options = with_tools(self.prompt.conversation.options, tools)
+        return replace(self.prompt.conversation, content=content, options=options, notes=set())
+
+    def _schemas(self, tools: Tools, where: str) -> list[dict[str, object]]:
+        """Bring tools into OpenAI's layout, and refuse them if the model can't be shown them or can't call them."""
+        require(
+            isinstance(tools, list | tuple) and all(callable(tool) or isinstance(tool, Mapping) for tool in tools),
+            f"{where}: tools holds {brief(tools)}. Give a list of JSON schemas or of functions.",
+        )
+        if tools:
+            require(self._sampler.encoder.chats, f"{where}: tools need a chat template. Use a model that has one.")
+            self._sampler.parser.require_tools(where)
+        try:
+            schemas = [dict(tool) if isinstance(tool, Mapping) else get_json_schema(tool) for tool in tools]
+        except Exception as error:
+            raise InputError(f"{where}: {error}. Give the tool type hints, and a docstring with Args.") from None
+        return [one if "function" in one else {"type": "function", "function": one} for one in schemas]
 
     def _add(self, message: Message) -> None:
-        require(self._last, "chat: the model has not spoken yet. Await chat.reply() first, or start with chat.new.")
+        require(
+            self._has_asked, "chat: the model has not spoken yet. Await chat.reply() first, or start with chat.new."
+        )
         self._unsent.append(message)
 
-    def _ids_between_turns(self) -> list[int]:
-        """Return the ids between the model's last token and its next."""
-        unsent = self._encoder.literal_text.mark(self._unsent, is_environment=True)
-        if not self._encoder.chats and isinstance(self.prompt.content, str):
-            return self._encode("".join(message["content"] for message in unsent))
-        turn_end = self._encoder.template.turn_end
-        is_result = unsent[0]["role"] == "tool"
-        ending = turn_end.call if is_result else turn_end.earlier
-        with_calls = is_result and bool(ending)
-        # A template may quote or trim a message, so stand-ins show whether it writes each one.
-        stand_ins = [message | {"content": f"zq{NONCE}added{i}z"} for i, message in enumerate(unsent)]
-        written = self._after_turn(stand_ins, with_calls=with_calls)
-        for message, stand_in in zip(self._unsent, stand_ins, strict=True):
-            require(
-                stand_in["content"] in written,
-                f"chat: the chat template leaves out the {message['role']} message {brief(message['content'])}. Give "
-                "it with chat.add_user, or use a template that has this role.",
-            )
-        text = self._after_turn(unsent, with_calls=with_calls)
-        if not ending or ending not in text:
-            return self._encode(text)
-        ids = self._encode(text[text.index(ending) :])
-        has_ended = self._tokens[-1] == ids[0] or (self._tokens[-1] in self._stop_ids and not turn_end.opens_next)
-        return ids[len(self._encode(ending)) :] if has_ended else ids
-
-    def _after_turn(self, added: Messages, *, with_calls: bool) -> str:
-        """Render the text that follows the model's turn: its ending, the `added` messages and the next turn's start.
-
-        A marker stands in for the model's turn, since the chat template may rewrite that turn.
-        """
-        conversation = self.prompt.conversation
-        before = conversation.messages if conversation.opening is None else conversation.messages[:-1]
-        turn: Message = {"role": "assistant", "content": _TURN_MARKER}
-        if with_calls:
-            calls = [_call_for(message) for message in added if message["role"] == "tool"]
-            turn = {"role": "assistant", "content": "", "tool_calls": calls}
-        options = {**conversation.options, "add_generation_prompt": True}
-        _, found, after = self._encoder.template.render([*before, turn, *added], options).rpartition(_TURN_MARKER)
-        if not found and with_calls:  # It knows no calls, but may still write any role.
-            return self._after_turn(added, with_calls=False)
-        return after if found else ""
-
-    def _encode(self, marked: str) -> list[int]:
-        """Tokenize marked text. Markup within a message stays text, so that a tool's output can't end its own turn."""
-        unmarked = self._encoder.literal_text.unmark(marked)
-        return self._encoder.encode(unmarked.text, unmarked.literals)
+    def _bare_prompt(self) -> dict[str, object]:
+        tokens, messages = self.prompt.tokens, self.prompt.conversation.messages
+        zeros = {name: [0] * len(tokens) for name in ("loss_mask", "sampling_logprobs", "token_turns")}
+        transcript = {"prompt": [dict(message) for message in messages], "completion": []}
+        return {"tokens": list(tokens), **zeros, "truncated": False, "transcript": transcript}
 
 
-def _call_for(result: Message) -> Message:
-    """Make up the tool call that a tool's result answers, since templates expect the pair."""
-    function = {"name": result["name"], "arguments": {"x": _TURN_MARKER}}
-    return {"id": result["tool_call_id"], "type": "function", "function": function}
+def with_tools(options: Mapping[str, object], tools: list[dict[str, object]]) -> dict[str, object]:
+    """Replace the tools among a chat template's variables. No tools means no key: some templates test for it."""
+    others = {name: value for name, value in options.items() if name != "tools"}
+    return others | {"tools": tools} if tools else others
+
+
+def _parsed_messages(last: Turn) -> Messages:
+    """List the conversation through a turn, with the model's reasoning and calls in the fields that templates read."""
+    messages = list(last.context.prompt.messages)
+    opening = ""
+    for turn in (*last.context.earlier_turns(), last):
+        messages += turn.context.messages
+        if turn.continued:
+            messages.pop()
+        else:
+            opening = "" if Conversation(messages).opening is None else messages.pop()["content"]
+        messages.append(_as_message(turn.reply) | {"content": opening + turn.reply.content})
+    return messages
+
+
+def _as_message(reply: Reply) -> Message:
+    message: Message = {"role": "assistant", "content": reply.content}
+    if reply.reasoning:
+        message["reasoning_content"] = reply.reasoning
+    for number, call in enumerate(reply.tool_calls):
+        function = {"name": call.name, "arguments": call.arguments}
+        entry = {"id": call.id or _call_id(number), "type": "function", "function": function}
+        message.setdefault("tool_calls", []).append(entry)
+    return message
+
+
+def _call_id(number: int) -> str:
+    return f"call{number:05}"  # Mistral's templates insist on nine characters.

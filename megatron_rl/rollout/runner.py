@@ -14,11 +14,17 @@ from torch import Tensor
 
 from megatron_rl.base.errors import InputError, brief, require
 from megatron_rl.data.formats import Prompt, located
+from megatron_rl.distributed import event_loop
+from megatron_rl.distributed.between_loops import await_on
 from megatron_rl.rollout.chat import Chat
 from megatron_rl.rollout.episodes import Episode
+from megatron_rl.rollout.history import History
+from megatron_rl.rollout.keys import EpisodeKeys, LazyEndpoint
 from megatron_rl.rollout.routed_experts import RouteRecorder
+from megatron_rl.rollout.turns import CONTEXT_IS_FULL, TurnSampler
 from megatron_rl.samplers.interface import Generate, Sampler
 from megatron_rl.text.encoder import Encoder
+from megatron_rl.text.replies import ReplyParser
 from megatron_rl.text.tokenizer import Tokenizer
 from megatron_rl.types.requests import as_fields, check_requests, seed_of
 from megatron_rl.types.samples import ROUTES, Sample, as_sample
@@ -40,6 +46,7 @@ class EpisodeRunner:
     """Fills in episodes' samples by running the user's function against a sampler, within the limits on length."""
 
     sampler: Sampler
+    endpoint: LazyEndpoint
     encoder: Encoder
     stop_ids: tuple[int, ...]
     stop: tuple[str, ...]
@@ -101,31 +108,58 @@ class EpisodeRunner:
             episode.samples = [routes.added_to(self._truncated(one))]
 
     async def run(self, function: EpisodeFunction, episodes: Sequence[Episode]) -> None:
-        """Fill in each episode with its own call of an episode function. The calls run concurrently."""
-        await asyncio.gather(*(self._run_one(function, episode) for episode in episodes))
+        """Fill in each episode with its own call of an episode function. The calls run concurrently.
+
+        They have an event loop of their own, so that a blocking client in one can't stop the server that it waits for.
+        """
+
+        async def run_all() -> None:
+            await asyncio.gather(*(self._run_one(function, episode) for episode in episodes))
+
+        await await_on(event_loop.loop("episodes"), run_all())
+
+    def close(self) -> None:
+        """Release the endpoint's port, and what the sampler holds."""
+        self.endpoint.close()
+        self.sampler.close()
 
     @cached_property
     def _slots(self) -> asyncio.Semaphore:
         """The limit on concurrent episodes, over all rollouts. The oldest waiting episode gets the next free slot."""
         return asyncio.Semaphore(self.concurrency)
 
+    @cached_property
+    def _parser(self) -> ReplyParser:
+        return ReplyParser(self.encoder.template, self.stop_ids)
+
     async def _run_one(self, function: EpisodeFunction, episode: Episode) -> None:
         prompt = episode.prompt
-        calls = itertools.count()
         versions = []
         routes = RouteRecorder()
         sampler_errors = _SamplerErrors()
 
-        async def generate(context: Sequence[int], max_new_tokens: int | None) -> Completion:
-            request = self._request(episode, context, max_new_tokens, next(calls), episode.index)
+        async def generate(context: Sequence[int], limit: int | None, stop: tuple[str, ...], call: int) -> Completion:
+            request = self._request(episode, context, limit, call, episode.index, stop)
             versions.append(self.policy_version)
+            if request is None:
+                return _no_room()
             with sampler_errors.recorded():
-                completion = (await self.sampler.generate([request]))[0] if request else _no_room()
+                (completion,) = await await_on(event_loop.loop(), self.sampler.generate([request]))
             routes.record(context, completion)
             return completion
 
+        turns = TurnSampler(
+            encoder=self.encoder,
+            parser=self._parser,
+            stop_ids=self.stop_ids,
+            generate=generate,
+            max_new_tokens=self.max_new_tokens,
+            seq_length=self.seq_length,
+        )
+        keys = EpisodeKeys(self.endpoint)
+        chat = Chat(prompt, History(turns, prompt.conversation.options), keys.address_of)
+        result = None
         async with self._slots:
-            chat = Chat(prompt, self.encoder, self.stop_ids, generate)
             limit = asyncio.timeout(self.timeout_seconds)
             try:
                 async with limit:
@@ -134,27 +168,33 @@ class EpisodeRunner:
             except InputError:
                 raise
             except BaseException as error:  # Ctrl-C reaches only the main thread, so even that is the function's own.
-                what = "rl.episode ran past rl.episode_timeout_seconds" if limit.expired() else "rl.episode failed"
-                episode.policy_version = self.policy_version
-                _fail(episode, what, error)
-                return
+                # An agent that lets the error for a full context through has only run out of tokens.
+                if not (chat.replies and CONTEXT_IS_FULL in _messages_of(error)):
+                    what = "ran past rl.episode_timeout_seconds" if limit.expired() else "failed"
+                    episode.policy_version = self.policy_version
+                    _fail(episode, f"rl.episode {what}", error, keys.redacted)
+                    return
             finally:
+                await keys.revoke()
                 sampler_errors.raise_first()
-        if result is None:
-            result = chat
-        parts = result if isinstance(result, list | tuple) else [result]
         require(
-            parts and all(isinstance(part, Chat | Mapping) for part in parts),
-            f"rl.episode: it returned {brief(result)}. Return nothing, a chat, a sample or a list of these; a reward "
-            "goes in chat.reward.",
+            result is not None or chat.replies or not any(turn.completion.tokens for turn in turns.received),
+            "rl.episode: the model spoke only in chats from chat.new, which are not trained unless you return them.",
         )
-        rows = [part.as_sample() if isinstance(part, Chat) else part for part in parts]
-        samples = [self._truncated(as_sample(row, f"rl.episode's sample of {prompt.where}")) for row in rows]
+        where = f"rl.episode's sample of {prompt.where}"
+        samples = [self._truncated(as_sample(row, where)) for row in _rows_of(chat if result is None else result)]
         episode.samples = [routes.added_to(sample) for sample in samples]
         episode.policy_version = min(versions, default=self.policy_version)
+        episode.turn_rewards, episode.malformed_calls = turns.turn_rewards(), turns.malformed_calls()
 
     def _request(
-        self, episode: Episode, context: Sequence[int], max_new_tokens: int | None, call: int, index: int
+        self,
+        episode: Episode,
+        context: Sequence[int],
+        max_new_tokens: int | None,
+        call: int,
+        index: int,
+        stop: tuple[str, ...] = (),
     ) -> SamplingRequest | None:
         """Build a request that is seeded by `call` and `index`, or return None if the context fills the sequence."""
         if len(context) >= self.seq_length:
@@ -163,7 +203,7 @@ class EpisodeRunner:
             tokens=[int(token) for token in context],
             max_new_tokens=min(max_new_tokens or self.max_new_tokens, self.seq_length - len(context)),
             **vars(episode.distribution),
-            stop=self.stop,
+            stop=self.stop + stop,
             stop_ids=self.stop_ids,
             seed=seed_of(*episode.seed, call, index),
             return_routes=self.return_routes,
@@ -223,7 +263,24 @@ def _is_among(sample: Sample, hashes: set[int]) -> bool:
     return hash(tuple(tokens[:end])) in hashes or hash(tuple(tokens)) in hashes
 
 
-def _fail(episode: Episode, what: str, error: BaseException) -> None:
+def _rows_of(result: object) -> list[object]:
+    """List the samples' fields in what an episode function returned."""
+    parts = result if isinstance(result, list | tuple) else [result]
+    require(
+        parts and all(isinstance(part, Chat | Mapping) for part in parts),
+        f"rl.episode: it returned {brief(result)}. Return nothing, a chat, a sample or a list of these; a reward "
+        "goes in chat.reward.",
+    )
+    return [row for part in parts for row in (part.as_samples() if isinstance(part, Chat) else [part])]
+
+
+def _messages_of(error: BaseException) -> str:
+    """Join the messages of an exception and its causes. One that merely came while handling another has no cause."""
+    cause = error.__cause__
+    return str(error) + (_messages_of(cause) if cause and cause is not error else "")
+
+
+def _fail(episode: Episode, what: str, error: BaseException, redacted: Callable[[str], str] = str) -> None:
     """Give an episode the error of the user's function as its failure, and its bare prompt as its sample."""
     prompt = episode.prompt
     zeros = [0] * len(prompt.tokens)
@@ -231,4 +288,4 @@ def _fail(episode: Episode, what: str, error: BaseException) -> None:
     episode.samples = [as_sample(fields, prompt.where)]
     users_frames = error.__traceback__.tb_next if error.__traceback__ else None
     lines = traceback.format_exception(type(error), error, users_frames)
-    episode.failure = f"{prompt.where}: {what}.\n{''.join(lines).rstrip()}"
+    episode.failure = redacted(f"{prompt.where}: {what}.\n{''.join(lines).rstrip()}")
