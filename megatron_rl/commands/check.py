@@ -99,6 +99,11 @@ def _settings_lines(config: Config, plan: ModelPlan, seq_length: int) -> dict[st
     if rl.prompts is not None or rl.eval_prompts is not None:
         lines["lengths"] += f", of which up to {rl.max_new_tokens} are new"
         lines["rewards"] = " + ".join(reward.name for reward in rl.reward_functions) or "none"
+    if rl.episode:
+        lines["endpoint"] = (
+            f"on {rl.endpoint_host}, once an episode asks for chat.base_url\n"
+            f"it samples at the run's temperature, {rl.temperature:g}, whatever a client asks for"
+        )
     if rl.eval_prompts is not None and rl.prompts is None:
         lines["evaluation"] = f"sampler {choose_sampler(config, plan)[0]}"
     return lines

@@ -144,6 +144,8 @@ class RLConfig(DataOptions):
     """Whether an exception in `episode` or `rollout` stops the run, counts as a reward of 0, or is left out."""
     episode_timeout_seconds: float | None = None
     """The time after which a call of `episode` counts as failed, its waits for the sampler included."""
+    endpoint_host: str = "127.0.0.1"
+    """The IP address on which `chat.base_url` listens. Name another for agents in containers, or 0.0.0.0 for all."""
     max_staleness: int = 0
     """How many rollouts sampling may run ahead of training; above 0, importance weights correct for it by default."""
     max_sampler_gap: float = 0.05

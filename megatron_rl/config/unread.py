@@ -11,7 +11,8 @@ _ROLLOUT_KEYS = ("rl.group_size", "rl.prompts_per_rollout", "rl.epochs_per_rollo
 _REWARD_KEYS = ("rl.on_reward_error", "rl.reward_timeout_seconds", "rl.reward_workers")
 _SAMPLING_KEYS = (
     "rl.max_new_tokens", "rl.stop", "rl.sampler", "rl.rollout", "rl.episode", "rl.max_concurrent_episodes",
-    "rl.on_episode_error", "rl.episode_timeout_seconds", "rl.rewards", "rl.answer_column", "rl.save_completions",
+    "rl.endpoint_host", "rl.on_episode_error", "rl.episode_timeout_seconds",
+    "rl.rewards", "rl.answer_column", "rl.save_completions",
     "rl.wandb_completions", *_REWARD_KEYS,
 )  # fmt: skip
 
@@ -46,6 +47,8 @@ def unread_keys(config: Config) -> dict[str, Unread]:
         add(_REWARD_KEYS, "with rl.rewards", "rl.rewards")
     if rl.episode is None and rl.rollout is None:
         add(("rl.on_episode_error",), "with rl.episode or rl.rollout", "rl.episode", "rl.rollout")
+    if rl.episode is None:
+        add(("rl.endpoint_host",), "with rl.episode", "rl.episode")
     if rl.inputs.estimator is None:
         add(("rl.advantage",), "with a loss that takes advantages", "rl.losses")
     if rl.objective.total().couples and len(rl.objective.losses) == 1:

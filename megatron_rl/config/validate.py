@@ -4,6 +4,7 @@ A message starts with its key, so that `build` can add the section and `Origins`
 """
 
 import inspect
+import ipaddress
 from typing import TYPE_CHECKING, Any
 
 from megatron_rl.base.errors import InputError, require
@@ -147,6 +148,10 @@ def _check_episodes(rl: "RLConfig") -> None:
         raise InputError("episode: it takes the place of rl.rollout. Set only one of them.")
     if rl.episode_timeout_seconds and not rl.episode:
         raise InputError("episode_timeout_seconds: it limits calls of rl.episode. Set that, or remove it.")
+    try:
+        ipaddress.ip_address(rl.endpoint_host)
+    except ValueError:
+        raise InputError(f"endpoint_host: {rl.endpoint_host!r} is no IP address. Give one, such as 0.0.0.0.") from None
     if rl.max_staleness and rl.prompts is None:
         raise InputError("max_staleness: nothing is sampled from rl.samples. Remove it.")
     if rl.rollout is not None and not callable(rl.rollout_function):

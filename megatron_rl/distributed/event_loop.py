@@ -1,4 +1,4 @@
-"""The event loop on which a rank's episodes, requests and rewards are awaited, beside the main thread's collectives."""
+"""The event loops on which requests, rewards and episodes are awaited, beside the main thread's collectives."""
 
 import asyncio
 import contextlib
@@ -20,11 +20,12 @@ _MOST_THREADS = 1024  # for `asyncio.to_thread`, whose own limit would make bloc
 
 
 @functools.cache
-def loop() -> asyncio.AbstractEventLoop:
+def loop(name: str = "requests") -> asyncio.AbstractEventLoop:
+    """Return the loop of the samplers and the rewards, or another of this name. Each has its own thread."""
     made = asyncio.new_event_loop()
     made.set_default_executor(ThreadPoolExecutor(_MOST_THREADS, initializer=_use, initargs=(ranks.device(),)))
     made.call_soon(_use, ranks.device())
-    threading.Thread(target=_run_forever, args=(made,), name="episodes", daemon=True).start()
+    threading.Thread(target=_run_forever, args=(made,), name=name, daemon=True).start()
     return made
 
 
@@ -35,7 +36,7 @@ def _run_forever(made: asyncio.AbstractEventLoop) -> None:
             made.run_forever()
 
 
-os.register_at_fork(after_in_child=loop.cache_clear)  # Its thread stays behind.
+os.register_at_fork(after_in_child=loop.cache_clear)  # Their threads stay behind.
 
 
 def submit(work: Coroutine[object, object, T]) -> Future[T]:

@@ -49,6 +49,7 @@ class Episode:
             tokens=sum(int(sample.live.sum()) for sample in self.samples),
             truncated=scored.truncated,
             malformed_calls=self.malformed_calls,
+            forks=len(self.samples) - 1,
             source=self.prompt.source,
             policy_version=self.policy_version,
             failure=scored.failure,
@@ -69,6 +70,7 @@ class EpisodeStats:
     tokens: int  # how many the model sampled
     truncated: bool
     malformed_calls: int
+    forks: int  # its samples beyond the first
     source: str | None
     policy_version: int
     failure: str | None  # of the user's function, or else of a reward
@@ -114,6 +116,8 @@ def episode_metrics(stats: Sequence[EpisodeStats]) -> dict[str, float]:
         "rollout/response_tokens": statistics.fmean(one.tokens for one in stats),
         "rollout/truncated_fraction": statistics.fmean(one.truncated for one in stats),
     }
+    if any(one.forks for one in stats):
+        metrics["rollout/forks"] = sum(one.forks for one in stats)
     if any(one.malformed_calls for one in stats):
         metrics["rollout/malformed_tool_calls"] = sum(one.malformed_calls for one in stats)
     parts = [pair for one in stats for pair in one.parts.items()]

@@ -94,8 +94,8 @@ class RolloutManager:
         return rollout
 
     def close(self) -> None:
-        """Release what the sampler holds, once no further rollout will be finished."""
-        self.runner.sampler.close()
+        """Release what the sampler and the endpoint hold, once no further rollout will be finished."""
+        self.runner.close()
 
     async def _run_in_background(self, episodes: Sequence[Episode]) -> None:
         """Run episodes off the main thread. A rollout function blocks, so it gets a thread of its own."""

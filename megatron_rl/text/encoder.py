@@ -68,15 +68,7 @@ class Encoder:
         for index, message in enumerate(messages[:-1]):
             if message["role"] == "assistant":
                 messages[index] = message | {"content": self._without_end_token(message["content"], marked.notes)}
-        prompting = {**options, "add_generation_prompt": True}
-        if opening is None:
-            text = self.template.render(messages, prompting)
-        elif opening.lstrip().startswith(THINK) or not (opening.strip() or "reasoning_content" in messages[-1]):
-            # A template would take reasoning that is still open for the answer, and put empty reasoning before it.
-            text = continued(self.template.render(messages[:-1], prompting), opening)
-        else:
-            field = "content" if opening.strip() else "reasoning_content"
-            text = self.template.render(messages, {**options, "continue_final_message": field})
+        text = self.render_prompt(Conversation(messages, options=options))
         if opening is not None:
             conversation.notes.add(Note.CONTINUED)
         unmarked = self._unmarked(text, conversation)
@@ -85,6 +77,18 @@ class Encoder:
                 self.template, messages[:-1] if opening is not None else messages, options, conversation.notes
             )
         return PromptText(unmarked.text, literals=unmarked.literals)
+
+    def render_prompt(self, conversation: Conversation) -> str:
+        """Apply the chat template up to where the model starts to generate. The messages are taken as they are."""
+        messages, options, opening = conversation.messages, conversation.options, conversation.opening
+        prompting = {**options, "add_generation_prompt": True}
+        if opening is None:
+            return self.template.render(messages, prompting)
+        if opening.lstrip().startswith(THINK) or not (opening.strip() or "reasoning_content" in messages[-1]):
+            # A template would take reasoning that is still open for the answer, and put empty reasoning before it.
+            return continued(self.template.render(messages[:-1], prompting), opening)
+        field = "content" if opening.strip() else "reasoning_content"
+        return self.template.render(messages, {**options, "continue_final_message": field})
 
     def tokenize(self, prompts: Sequence[PromptText]) -> list[list[int]]:
         """Tokenize many rendered prompts at once, which is several times as fast as one by one."""
@@ -158,7 +162,7 @@ class Encoder:
     def _unmarked(self, rendered: str, conversation: Conversation) -> Unmarked:
         """Remove the markers from a rendered conversation, check its length, and note what the template did to it."""
         unmarked = self.literal_text.unmark(rendered)
-        self._check_length(unmarked.text)
+        self.check_length(unmarked.text)
         self._note_template(conversation, unmarked.text)
         if unmarked.literals:
             conversation.notes.add(Note.LITERAL_TOKENS)
@@ -176,7 +180,7 @@ class Encoder:
         if conversation.system:
             start = start if has_start else ""
             text = f"{start}{conversation.system}\n\n{text.removeprefix(start)}"
-        self._check_length(text)
+        self.check_length(text)
         return PromptText(text, add_special_tokens=not has_start)
 
     def _left_open(self, tokens: list[int], prompt: PromptText) -> list[int]:
@@ -187,7 +191,7 @@ class Encoder:
 
     def _raw_sample(self, conversation: Conversation, completion: str) -> dict[str, Sequence[float]]:
         """Tokenize a prompt, its completion and an end token, without a chat template."""
-        self._check_length(completion)
+        self.check_length(completion)
         asked, answered = self.prompt(conversation), self._encode(completion)["input_ids"]
         end = self.tokenizer.eos_token_id
         said = self._encode(completion.rstrip())["input_ids"]
@@ -303,7 +307,7 @@ class Encoder:
         if (tag := self.template.tags.match(given)) and text.count(tag[0]) > given.count(tag[0]):
             conversation.notes.add(Note.RENDERED)
 
-    def _check_length(self, text: str) -> None:
+    def check_length(self, text: str) -> None:
         """Raise `Overlong` if a text is surely over the limit. Counting in pieces bounds the memory."""
         if self._limit is None or len(text) <= _PIECE_CHARS:
             return

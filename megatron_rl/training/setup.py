@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from megatron_rl.distributed import ranks
 from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.models.features import own_layers_unsupported_reason
 from megatron_rl.rewards.scorer import RewardScorer
+from megatron_rl.rollout.keys import Endpoint, LazyEndpoint
 from megatron_rl.rollout.manager import RolloutManager
 from megatron_rl.rollout.runner import EpisodeRunner
 from megatron_rl.samplers.registry import SamplerContext, build_sampler
@@ -97,6 +99,12 @@ def _given_weights_dir(rl: RLConfig) -> Path | None:
     return Path(options.weights_dir).expanduser() if name in SERVERS and options.weights_dir else None
 
 
+def _start_endpoint(host: str) -> Endpoint:
+    from megatron_rl.server.endpoint import HTTPEndpoint  # Few runs need its imports.
+
+    return HTTPEndpoint(host)
+
+
 def _build_manager(
     config: Config, plan: ModelPlan, data: RunData, replica: ranks.Replica, timer: PhaseTimer, weights_dir: Path
 ) -> RolloutManager | None:
@@ -116,6 +124,7 @@ def _build_manager(
     )
     runner = EpisodeRunner(
         sampler=build_sampler(name, options, context),
+        endpoint=LazyEndpoint(partial(_start_endpoint, rl.endpoint_host)),
         encoder=data.encoder,
         stop_ids=stop_ids(config, plan.spec.end_ids, data.encoder.tokenizer),
         stop=rl.stop_strings,

@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 from support.chats import SCHEMA, byte_tokenizer, template
+from support.scripted import new_chat
 
-from megatron_rl import Chat, Completion, InputError
+from megatron_rl import Completion, InputError
 from megatron_rl.data.formats import Prompt
 from megatron_rl.text.conversation import Conversation
 from megatron_rl.text.encoder import Encoder
@@ -36,7 +37,7 @@ def run_chat(source, said, add, *, ended=True, **options):
         return chat.as_sample()
 
     prompt = Prompt(conversation, encoder.prompt(conversation), {}, None, "row 1")
-    sample = asyncio.run(episode(Chat(prompt, encoder, stops, ask)))
+    sample = asyncio.run(episode(new_chat(prompt, encoder, ask, stops)))
     assert sample["tokens"] == asked[1] + turns[1]
     assert [token for token, live in zip(sample["tokens"], sample["loss_mask"], strict=True) if live] == [
         *turns[0],

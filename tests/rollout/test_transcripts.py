@@ -6,8 +6,9 @@ import pickle
 
 import pytest
 from support.chats import assistant, byte_tokenizer, template, user
+from support.scripted import new_chat
 
-from megatron_rl import Chat, Completion, InputError
+from megatron_rl import Completion, InputError
 from megatron_rl.data.formats import Prompt
 from megatron_rl.rewards.function import as_rewards
 from megatron_rl.rewards.inputs import names_reasoning_tag, read_response
@@ -26,7 +27,7 @@ def respond(episode, *said, name="qwen3", content="Q", change=dict):
         return Completion(tokens=tokens, logprobs=[-1.0] * len(tokens), truncated=not tokens)
 
     prompt = Prompt(Conversation(content), encoder.prompt(Conversation(content)), {}, None, "row 1")
-    chat = Chat(prompt, encoder, stop_ids, ask)
+    chat = new_chat(prompt, encoder, ask, stop_ids)
     chat = asyncio.run(episode(chat)) or chat
     sample = as_sample(change(json.loads(json.dumps(chat.as_sample()))), "row 1")
     return pickle.loads(pickle.dumps(read_response(prompt, sample, encoder.tokenizer, stop_ids)))

@@ -19,8 +19,9 @@ from support.chats import (
     template,
     user,
 )
+from support.scripted import new_chat
 
-from megatron_rl import Chat, Completion, InputError
+from megatron_rl import Completion, InputError
 from megatron_rl.data.columns import DataOptions, prompt_of, sample_of
 from megatron_rl.data.formats import Prompt, SampleFormat
 from megatron_rl.data.tables import Row
@@ -73,9 +74,7 @@ def episode_ids(chat_encoder, add, first="Query"):
         return Completion(tokens=tokens, logprobs=[-1.0] * len(tokens), truncated=False)
 
     async def episode():
-        chat = Chat(
-            Prompt(Conversation("Q"), [1], {}, None, "row 1"), chat_encoder, chat_encoder.template.stop_ids, ask
-        )
+        chat = new_chat(Prompt(Conversation("Q"), [1], {}, None, "row 1"), chat_encoder, ask)
         chat = chat.new(first)
         await chat.reply()
         add(chat)
