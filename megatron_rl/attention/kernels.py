@@ -25,6 +25,7 @@ from megatron_rl.distributed.ranks import to_device
 # All but cuDNN's, which torch prefers from Hopper on. It builds a plan for each new shape, and ours seldom repeat.
 ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
+MOST_FLASH_CHANNELS = 256  # in a head. For wider ones, torch has only its memory-efficient kernel.
 _QUERY_BLOCK = 1024  # the most queries under one explicit mask, so that the mask stays small
 
 
@@ -68,7 +69,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, options:
 
 
 def _may_fuse(query: Tensor, options: AttentionOptions) -> bool:
-    if not query.is_cuda or query.dtype == torch.float32:
+    if not query.is_cuda or query.dtype == torch.float32 or query.shape[-1] > MOST_FLASH_CHANNELS:
         return False
     return _flash_works(query.dtype, query.shape[-1], options.window is not None, options.sinks_H is not None)
 

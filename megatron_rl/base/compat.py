@@ -36,6 +36,11 @@ def define_missing_names() -> None:
     vars(importlib.import_module("megatron.core.transformer.moe.moe_utils")).setdefault("te_general_gemm", None)
 
 
+def submodules_of(mlp_spec: Any) -> Any:
+    """Return the submodules in the spec of a layer's MLP: a `ModuleSpec` in megatron-core 0.16, and then a partial."""
+    return mlp_spec.keywords["submodules"] if isinstance(mlp_spec, functools.partial) else mlp_spec.submodules
+
+
 def has_transformer_engine() -> bool:
     """Say whether Transformer Engine can run here, in a release that megatron-core supports."""
     if importlib.util.find_spec("transformer_engine") is None or not torch.cuda.is_available():

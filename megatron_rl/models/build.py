@@ -20,6 +20,7 @@ from megatron_rl.head import torch_kernels
 from megatron_rl.head.chunk import fused_kernels
 from megatron_rl.models import model_class, parallelism
 from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.extensions.build import extend_layers, extend_model
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.layers import local_layer_spec, te_layer_spec
 from megatron_rl.models.megatron_config import transformer_config
@@ -84,6 +85,7 @@ def build_model(
         with compat.building_without_apex() as built:
             model = _call(provider, arguments) if provider else model_class.constructor(spec.shape)(**arguments)
             model_class.check_provided(model, spec.shape)
+            extend_model(model, spec.shape)
             built.append(model)
         _adjust(model.to(ranks.device()), spec)
         chunks.append(Float16Module(config, model) if a.bf16 or a.fp16 else model)
@@ -125,9 +127,8 @@ def megatron_layer_spec(a: Arguments, shape: Shape, config: TransformerConfig, s
         from megatron_rl.models.hybrid.stack import stack_spec  # Older releases of megatron-core can't import it.
 
         return stack_spec(config, shape.pattern)
-    if config.transformer_impl == "local":
-        return local_layer_spec(config, vp_stage=stage)
-    return te_layer_spec(config, vp_stage=stage)
+    layer_spec = local_layer_spec if config.transformer_impl == "local" else te_layer_spec
+    return extend_layers(layer_spec(config, vp_stage=stage), shape, config, stage)
 
 
 def _call(function: Callable[..., T], arguments: dict[str, object]) -> T:

@@ -11,6 +11,7 @@ from megatron.core.transformer import TransformerConfig
 
 from megatron_rl.base.errors import InputError, brief, noted_in, raise_all, require
 from megatron_rl.base.options import convert
+from megatron_rl.models.extensions import arguments as extensions
 from megatron_rl.models.mixers import MIXERS, attention_kind
 from megatron_rl.models.mixers.mixer import PatternRule
 
@@ -21,6 +22,7 @@ FLAGS: dict[str, tuple[object, object]] = {
     "hybrid_layer_pattern": (str | None, None),
     "squared_relu": (bool, False),
     "quick_geglu": (bool, False),
+    "tanh_geglu": (bool, False),  # a gated MLP with the tanh form of GELU
     "openai_gelu": (bool, False),
     "rotary_percent": (float, 1.0),
     "rotary_seq_len_interpolation_factor": (float | None, None),
@@ -32,6 +34,7 @@ FLAGS: dict[str, tuple[object, object]] = {
     "query_scale_beta": (float, 0.0),  # Megatron lacks these two. See attention/query_scale.py.
     "query_scale_interval": (int | None, None),
     **{name: flag for kind in MIXERS for name, flag in kind.flags.items()},
+    **extensions.FLAGS,
 }
 # These flags change no result beyond rounding, and apply with Transformer Engine alone.
 SPEED = (

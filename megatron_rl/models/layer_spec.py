@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from megatron_rl.models.extensions.arguments import layer_parameters, layer_shape, windowed
 from megatron_rl.models.hybrid.pattern import DENSE, EXPERTS
 from megatron_rl.models.mixers import attention_kind, mixer_kind
 from megatron_rl.models.mixers.mixer import Mixer, SoftmaxAttention
@@ -57,22 +58,24 @@ class LayerSpec:
         return isinstance(self.mlp, MoE)
 
     def parameters(self) -> ParameterCount:
-        """Count the parameters of the mixer, the MLP and the norm before each."""
+        """Count the parameters of the mixer, the MLP, the norm before each, and any extensions."""
         mixer = self.mixer.parameters() if self.mixer else 0
         mlp = self.mlp.parameters() if self.mlp else ParameterCount(0, 0)
         norms = sum(part.shape.norm_parameters(part.shape.hidden_size) for part in (self.mixer, self.mlp) if part)
-        return ParameterCount(mixer + mlp.dense + norms, mlp.experts)
+        added = layer_parameters(self.mlp.shape, has_experts=self.has_experts) if self.mlp else 0
+        return ParameterCount(mixer + mlp.dense + norms + added, mlp.experts)
 
 
 def layers_of(shape: "Shape") -> tuple[LayerSpec, ...]:
     """List a shape's layers in order."""
     with_experts = shape.block.get("moe_layer_freq", [bool(shape.num_experts)] * shape.num_layers)
-    with_window = shape.block.get("window_attn_skip_freq", ["window_size" in shape.block] * shape.num_layers)
+    with_window = windowed(shape)
     layers = []
     for index in range(shape.num_layers):
         kind = mixer_kind(shape.__getitem__, index)
-        mixer = kind(shape) if kind else None
-        mlp: Dense | MoE | None = MoE(shape) if with_experts[index] else Dense(shape)
+        own = layer_shape(shape, index)
+        mixer = kind(own) if kind else None
+        mlp: Dense | MoE | None = MoE(own) if with_experts[index] else Dense(own)
         if shape.pattern:
             mlp = {DENSE: Dense(shape), EXPERTS: MoE(shape)}.get(shape.pattern[index])
         window = shape["window_size"][0] if with_window[index] else None

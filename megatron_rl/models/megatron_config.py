@@ -15,6 +15,7 @@ from megatron_rl.base import compat
 from megatron_rl.base.errors import InputError, require, suggest
 from megatron_rl.models import extra_arguments
 from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.extensions.arguments import extends_layers
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.spec import ModelSpec
 
@@ -66,6 +67,10 @@ def transformer_config(
         options |= {"apply_rope_fusion": shape.position_embedding_type == "rope"} | _speed(a)
     if shape.pattern:
         options |= {"is_hybrid_model": True, "moe_layer_freq": [int(layer.has_experts) for layer in spec.layers]}
+    if extends_layers(shape):
+        options["hetereogenous_dist_checkpoint"] = True  # Layers may differ in size, so they can't be stacked.
+    if shape["moe_branch_norms"]:
+        options["moe_shared_expert_overlap"] = False  # It would run the shared expert without its norms.
     for mixer in spec.mixers:
         options |= mixer.config_options()
     try:
@@ -89,6 +94,7 @@ def _activation(shape: Shape, use_transformer_engine: bool) -> dict[str, object]
     chosen = {
         "swiglu": F.silu if shape.swiglu else None,
         "quick_geglu": quick_gelu if shape["quick_geglu"] else None,
+        "tanh_geglu": partial(F.gelu, approximate="tanh") if shape["tanh_geglu"] else None,
         "squared_relu": squared_relu if shape["squared_relu"] else None,
         "openai_gelu": partial(F.gelu, approximate="tanh") if shape["openai_gelu"] else None,
     }

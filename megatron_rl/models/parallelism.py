@@ -12,6 +12,7 @@ from megatron_rl.base import compat
 from megatron_rl.base.errors import InputError, MissingHereError, raise_all, require, warn
 from megatron_rl.models import model_class
 from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.extensions import arguments as extensions
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.hybrid.pattern import STAGE_END, stage_sizes
 from megatron_rl.models.layer_spec import Dense, layers_of, mixers_of
@@ -176,8 +177,8 @@ def _constraints(a: Arguments, shape: Shape) -> list[Divisibility]:
     """List the sizes of the mixers and the MLPs that the layout must split evenly."""
     tp, ep = a.tensor_model_parallel_size, a.expert_model_parallel_size
     rules = []
-    for mixer in mixers_of(shape):
-        rules += mixer.tp_constraints(tp, a.context_parallel_size)
+    for mixer in [*mixers_of(shape), *(layer.mixer for layer in layers_of(shape) if layer.mixer)]:  # Sizes may differ.
+        rules += [rule for rule in mixer.tp_constraints(tp, a.context_parallel_size) if rule not in rules]
     widths = {"moe_shared_expert_intermediate_size": shape["moe_shared_expert_intermediate_size"] or 0}
     if any(isinstance(layer.mlp, Dense) for layer in layers_of(shape)):
         widths = {"ffn_hidden_size": shape.ffn_hidden_size} | widths
@@ -191,6 +192,7 @@ def _constraints(a: Arguments, shape: Shape) -> list[Divisibility]:
 
 def check_layout(a: Arguments, shape: Shape) -> None:
     """Refuse a layout that doesn't fit the model's weights, layers or experts."""
+    extensions.check(shape, has_own_spec=a.has_own_spec)
     check_shards(a, shape)
     split(a, shape)
     experts = shape.num_experts

@@ -60,7 +60,7 @@ def experts_in_transformers(model: torch.nn.Module) -> Iterator[dict[int, Tensor
     chosen: dict[int, Tensor] = {}
     with ExitStack() as stack:
         for name, module in model.named_modules():
-            if found := re.search(r"layers\.(\d+)\.\w+\.experts$", name):
+            if found := re.search(r"layers\.(\d+)\.(?:\w+\.)?experts$", name):
                 stack.enter_context(module.register_forward_pre_hook(partial(_record_choice, chosen, int(found[1]))))
         yield chosen
 

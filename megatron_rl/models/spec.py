@@ -17,6 +17,7 @@ from megatron_rl.base.options import convert
 from megatron_rl.models import extra_arguments
 from megatron_rl.models.arguments import ArchitectureArguments, Arguments
 from megatron_rl.models.config_keys import unknown_settings, unknown_wrapper_settings
+from megatron_rl.models.extensions.arguments import embedding_parameters
 from megatron_rl.models.families import FAMILIES, WRAPPERS, text_config_of, wrapper_of
 from megatron_rl.models.families.family import Family, Shape
 from megatron_rl.models.hybrid import pattern
@@ -112,7 +113,8 @@ class ModelSpec:
         embedding_rows = shape.vocab_size * (2 if shape.untie_embeddings_and_output_weights else 1)
         embedding_rows += shape.most_positions or 0
         in_layers = sum(sum(layer.parameters()) for layer in self.layers)
-        return in_layers + embedding_rows * shape.hidden_size + shape.norm_parameters(shape.hidden_size)
+        embeddings = embedding_rows * shape.hidden_size + sum(embedding_parameters(shape))
+        return in_layers + embeddings + shape.norm_parameters(shape.hidden_size)
 
     def flops_per_token(self, length: float) -> float:
         """Count one token's operations in forward and backward, in a sequence of this length."""
@@ -292,7 +294,7 @@ def _shape_of(a: Arguments, extra: extra_arguments.Block) -> Shape:
             moe_router_topk=a.moe_router_topk or 2,
             moe_router_pre_softmax=bool(a.moe_router_pre_softmax) if is_softmax else None,
         )
-    has_other_activation = a.swiglu or extra.get("quick_geglu") or extra.get("squared_relu")
+    has_other_activation = a.swiglu or any(map(extra.get, ("quick_geglu", "tanh_geglu", "squared_relu")))
     if a.bias_gelu_fusion and has_biases and not has_other_activation:
         extra = extra | {"openai_gelu": True}  # Megatron's fused kernel, its default, computes the tanh form.
     return replace(shape, block=extra)

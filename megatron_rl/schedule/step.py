@@ -80,6 +80,7 @@ class Step:
         self.forward_only = forward_only
         self.num_microbatches = len(micro_batches)
         self.micro_batch_size, self.seq_length = micro_batches.largest
+        self.micro_batch_size *= getattr(model.config, "pipeline_rows", 1)  # Some models' stages pass on further rows.
         forwards = [partial(self._forward, number) for number in range(len(micro_batches))]
         iterators = [iter(forwards) for _ in model.chunks]
         self.data_iterator = iterators if len(iterators) > 1 else iterators[0]

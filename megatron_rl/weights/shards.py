@@ -13,6 +13,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_repl
 from torch import Tensor
 
 from megatron_rl.base.errors import require
+from megatron_rl.models.extensions import arguments as extensions
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.mixers import MIXERS
 from megatron_rl.models.spec import ModelSpec
@@ -31,12 +32,14 @@ _ROLES = {
     "mlp.linear_fc1.layer_norm": "mlp_norm",
     "mlp.router": "router",
     **{module: role for mixer in MIXERS for module, role in mixer.module_roles.items()},
+    **extensions.MODULE_ROLES,
 }
 # Roles whose name is a tensor's, not a module's.
 _TENSOR_ROLES = {
     "mlp.router.expert_bias": "expert_bias",
     "mlp.shared_experts.gate_weight": "shared_expert_gate",
     **{tensor: role for mixer in MIXERS for tensor, role in mixer.tensor_roles.items()},
+    **extensions.TENSOR_ROLES,
 }
 _VALUE_OFFSETS = {role: offset for mixer in MIXERS for role, offset in mixer.value_offsets.items()}
 ADAPTER = "lora."  # before an adapter's key, which is otherwise its name in PEFT's files
@@ -143,6 +146,7 @@ def _rows_of(key: str, rows: int, spec: ModelSpec) -> list[_Rows]:
     prefix, inner = "", key
     if in_layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", key):
         prefix, inner = names["layer"].format(in_layer[1]) + ".", in_layer[2]
+        shape = extensions.layer_shape(shape, int(in_layer[1]))
     if inner in _TENSOR_ROLES:
         return [_Rows(prefix + names[_TENSOR_ROLES[inner]], rows)]
     for mixer in spec.mixers:
@@ -180,6 +184,7 @@ def _rows_of_qkv(names: dict[str, str], shape: Shape) -> list[_Rows]:
     """
     groups, channels = shape.num_query_groups, shape.kv_channels
     heads = shape.num_attention_heads // groups
+    after_queries = extensions.projected_roles(shape)[1:]
     ranges = []
     for group in range(groups):
         if shape["attention_output_gate"]:
@@ -187,5 +192,5 @@ def _rows_of_qkv(names: dict[str, str], shape: Shape) -> list[_Rows]:
             ranges += [_Rows(names["q"], 2 * groups * heads * channels, at * channels, channels) for at in blocks]
         else:
             ranges.append(_Rows(names["q"], groups * heads * channels, group * heads * channels, heads * channels))
-        ranges += [_Rows(names[role], groups * channels, group * channels, channels) for role in "kv"]
+        ranges += [_Rows(names[role], groups * channels, group * channels, channels) for role in after_queries]
     return ranges

@@ -58,6 +58,13 @@ FAMILIES = {
     "qwen3_5_moe": ("qwen3_5_moe_text", LINEAR | SHARED),
 }
 ARCHITECTURES |= FAMILIES
+# Gemma's own tests use its published configs.
+GEMMA = {"head_dim": 8, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"] * 2}
+ARCHITECTURES |= {
+    "gemma3": ("gemma3_text", GEMMA),
+    "gemma4": ("gemma4_text", GEMMA | {"global_head_dim": 16, "hidden_size_per_layer_input": 0}),
+    "gemma4_unified": ("gemma4_unified_text", GEMMA | {"global_head_dim": 16}),
+}
 
 
 class Models:
@@ -299,7 +306,7 @@ def named(model, read=lambda parameter: parameter.grad):
     for name, parameter in model.named_parameters():
         tensor = torch.zeros_like(parameter) if read(parameter) is None else read(parameter).detach()
         stem = name.rpartition(".")[0]
-        if type(model).__name__.startswith("GptOss"):
+        if type(model).__name__.startswith(("GptOss", "Gemma4")):
             tensors[name] = tensor
         elif name.endswith("experts.gate_up_proj"):
             for index, both in enumerate(tensor):

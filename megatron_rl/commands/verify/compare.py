@@ -69,7 +69,9 @@ def compare(config: Config, plan: ModelPlan, dtype: torch.dtype) -> tuple[dict[s
     """Return the relative errors of the loss and of each gradient, and the tolerance. Every rank must call this."""
     ranks.join_world(config.distributed_timeout_minutes)
     chunks = 2 if parallelism.virtual_stages(config, plan.spec.shape) else 1
-    layers = max(2, config.pipeline_model_parallel_size * chunks)
+    stages = config.pipeline_model_parallel_size * chunks
+    fewest = 4 if plan.spec.shape["num_kv_shared_layers"] else 2  # Each kind of layer then has one to share with.
+    layers = math.ceil(fewest / stages) * stages
     shape = small_shape(config, plan.spec.shape, layers=layers, dtype=dtype)
     uneven_rest = 6 if config.rl.objective.total().couples else 5  # Pairs need an even number.
     count = 2 * parallelism.data_parallel_size(config, dist.get_world_size()) + uneven_rest

@@ -15,6 +15,7 @@ from megatron_rl.learner.lora.plan import LoraPlan
 from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.models.arguments import ArchitectureArguments, Arguments
 from megatron_rl.models.build import Provider
+from megatron_rl.models.extensions import arguments as extensions
 from megatron_rl.models.extra_arguments import PATTERNS, Block
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.spec import ModelSpec
@@ -42,6 +43,7 @@ def small_shape(a: Arguments, shape: Shape, *, layers: int, dtype: torch.dtype) 
         further[name] = [first] + [other] * (layers - 1)
     for mixer in ModelSpec(shape).mixers:
         further |= mixer.small_arguments(tp, a.context_parallel_size)
+    further |= extensions.small_arguments(shape, tp=tp, layers=layers, groups=groups)
     small = replace(shape, num_layers=layers, block=further).plus(
         vocab_size=VOCAB,
         hidden_size=32 * tp,
@@ -98,7 +100,7 @@ class Reference(ABC):
         """Draw every weight anew. None is exactly 0 or 1, which could hide a mistake."""
         generator = torch.Generator().manual_seed(seed)
         for name, tensor in tensors.items():
-            is_scale = ("norm" in name or "ln_" in name) and not name.endswith("bias")
+            is_scale = any(part in name for part in ("norm", "ln_", "scal")) and not name.endswith("bias")
             mean = float(is_scale and not self.shape["layernorm_zero_centered_gamma"])
             noise = torch.randn(tensor.shape, generator=generator) * self.shape.hidden_size**-0.5
             tensor.copy_((mean + noise).to(dtype))
@@ -141,7 +143,8 @@ class TransformersReference(Reference):
         return self.module(tokens_BT, use_cache=False).logits.roll(1, 1)
 
     def router_logits(self, tokens_S: Tensor) -> list[Tensor]:
-        return list(self.module(tokens_S[None], output_router_logits=True, use_cache=False).router_logits)
+        recorded = self.module(tokens_S[None], output_router_logits=True, use_cache=False).router_logits
+        return [one.log() if self._family.records_router_probabilities else one for one in recorded]
 
     def gradients(self, loss: Tensor) -> dict[str, Tensor]:
         names, parameters = zip(*self.module.named_parameters(), strict=True)

@@ -70,7 +70,7 @@ class Shape:
     @property
     def is_gated(self) -> bool:
         """Whether the MLP has a gate beside its up projection."""
-        return self.swiglu or self["quick_geglu"]
+        return self.swiglu or self["quick_geglu"] or self["tanh_geglu"]
 
     def norm_parameters(self, width: int) -> int:
         """Count the parameters of one norm over `width` channels."""
@@ -96,6 +96,8 @@ class Family(ABC):
     """The keys of `rope_parameters` that `shape` follows, beyond those of RoPE's type."""
     fixed_config: ClassVar[Mapping[str, object]] = {}
     """Keys that published configs have and transformers ignores, each with the one value that fits this model."""
+    records_router_probabilities: ClassVar[bool] = False
+    """Whether the `router_logits` that transformers returns have been through a softmax."""
     float32_tensors: ClassVar[tuple[str, ...]] = ()
     """The endings of the names of the tensors that a half-precision model holds in float32."""
 

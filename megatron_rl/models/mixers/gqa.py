@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 
+from megatron_rl.models.extensions.arguments import projected_roles
 from megatron_rl.models.mixers.mixer import CacheShape, Settings, SoftmaxAttention
 
 
@@ -40,8 +41,10 @@ class GQA(SoftmaxAttention):
         query_rows = shape.num_attention_heads * shape.kv_channels
         gate_rows = query_rows if shape["attention_output_gate"] else 0
         has_bias = shape.add_qkv_bias or shape.add_bias_linear
-        projection = (query_rows + gate_rows + self.cache_shape().channels) * (shape.hidden_size + has_bias)
-        norms = 2 * shape.norm_parameters(shape.kv_channels) if shape.qk_layernorm else 0
+        roles = projected_roles(shape)
+        key_and_value_rows = (len(roles) - 1) * shape.num_query_groups * shape.kv_channels
+        projection = (query_rows + gate_rows + key_and_value_rows) * (shape.hidden_size + has_bias)
+        norms = (1 + ("k" in roles)) * shape.norm_parameters(shape.kv_channels) if shape.qk_layernorm else 0
         return projection + norms + self._output_parameters()
 
     def cache_shape(self) -> CacheShape:
