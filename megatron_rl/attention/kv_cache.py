@@ -1,168 +1,149 @@
-"""The keys and values of this rank's heads and layers, and the context of a decoding step, which attends to them.
+"""What decoding keeps of earlier tokens on this rank, and the context of a decoding step, which reads and extends it.
 
-Axis suffixes: B running sequences, P their prompts, G the sequences of one prompt, L cached positions, H this rank's
-key heads, Q the query heads of each key head, C channels, X any last axis.
+An attention layer keeps pages of keys and values. A recurrent layer keeps one slot of state for each sequence. Which
+sequence has which page or slot is decided in decoding/.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_rl.attention import kernels
+from megatron_rl.attention import paged
 from megatron_rl.attention.kernels import AttentionOptions
-from megatron_rl.attention.prefixes import Prefixes
-from megatron_rl.attention.tree import PrefixTree
-from megatron_rl.base import compat
+from megatron_rl.attention.paged import PAGE_TOKENS, PageTable, Span
+from megatron_rl.attention.recurrent.recurrence import Recurrence, State
+from megatron_rl.attention.recurrent.segments import Segments
 from megatron_rl.distributed import ranks
 from megatron_rl.distributed.ranks import to_device
 
+BLANK_SLOT = 0  # It holds the state before any token, and no sequence ever takes it.
+
 
 class KVCache:
-    """Dense rows of keys and values, each `length` positions long, for the layers with the given numbers."""
+    """The pages and slots of this rank's layers. A layer gets its tensors when it first runs, in its own shapes."""
 
-    def __init__(self, layers: Sequence[int], rows: int, length: int) -> None:
-        self._layer_index = {number: index for index, number in enumerate(layers)}
-        self._rows = rows
-        self._length = length
-        self._tensors: list[Tensor] = []  # the keys and the values: [layers, rows, H, length, C]
+    def __init__(self) -> None:
+        self.pages = 1
+        self.slots = 1
+        self._pairs: dict[int, Tensor] = {}  # by layer: [entries, key heads, the key's and then the value's channels]
+        self._states: dict[int, State] = {}
 
-    def allocate_like(self, key_THC: Tensor, value_THC: Tensor) -> None:
-        """Allocate the cache for keys and values with these heads, channels and dtype, unless that has been done."""
-        if self._tensors:
+    def pairs(self, layer: int, key_THC: Tensor, value_THC: Tensor) -> Tensor:
+        """Return the entries of an attention layer that has keys and values like these."""
+        if layer not in self._pairs:
+            shape = (self.pages * PAGE_TOKENS, key_THC.shape[1], key_THC.shape[2] + value_THC.shape[2])
+            self._pairs[layer] = torch.empty(shape, dtype=key_THC.dtype, device=ranks.device())
+        return self._pairs[layer]
+
+    def states(self, layer: int, recurrence: Recurrence, dtype: torch.dtype) -> State:
+        """Return the slots of a recurrent layer whose activations have this dtype."""
+        if layer not in self._states:
+            self._states[layer] = recurrence.new_state(self.slots, dtype)
+        return self._states[layer]
+
+    def page_bytes(self) -> list[int]:
+        """List the bytes of one page in each attention layer that has run."""
+        return [pairs.nbytes // self.pages for pairs in self._pairs.values()]
+
+    def slot_bytes(self) -> list[int]:
+        """List the bytes of one slot in each recurrent layer that has run."""
+        return [sum(part.nbytes for part in state) // self.slots for state in self._states.values()]
+
+    def grow(self, pages: int, slots: int) -> None:
+        """Make room for this many pages and slots. One layer at a time is held twice."""
+        if pages <= self.pages and slots <= self.slots:
             return
-        for like in (key_THC, value_THC):
-            shape = (len(self._layer_index), self._rows, like.shape[1], self._length, like.shape[2])
-            # Zeros, since an attention weight of 0 would not cancel a NaN.
-            self._tensors.append(torch.zeros(shape, dtype=like.dtype, device=ranks.device()))
-
-    def write(self, layer: int, row_T: Tensor, position_T: Tensor, key_THC: Tensor, value_THC: Tensor) -> None:
-        """Put each token's key and value at its row and position."""
-        keys, values = self._tensors
-        keys[self._layer_index[layer]][row_T, :, position_T] = key_THC
-        values[self._layer_index[layer]][row_T, :, position_T] = value_THC
-
-    def read(self, layer: int, rows: int, length: int) -> tuple[Tensor, Tensor]:
-        """Return the keys and values of the first rows and positions, as views [rows x H, length, C]."""
-        keys, values = self._tensors
-        where = (self._layer_index[layer], slice(rows), slice(None), slice(length))
-        return keys[where].flatten(0, 1), values[where].flatten(0, 1)
-
-    def move(self, source: int, target: int, length: int) -> None:
-        """Copy the first `length` positions of one row to another, in every layer."""
-        for tensor in self._tensors:
-            tensor[:, target, :, :length] = tensor[:, source, :, :length]
+        self.pages, self.slots = max(pages, self.pages), max(slots, self.slots)
+        for layer in self._pairs:
+            self._pairs[layer] = _extended(self._pairs[layer], self.pages * PAGE_TOKENS)
+        for layer in self._states:
+            self._states[layer] = State(*(_extended(part, self.slots) for part in self._states[layer]))
+        torch.cuda.empty_cache()  # Or torch would keep the smaller tensors' memory, which NCCL may need.
 
 
-class Prefill:
-    """The layout of new prompts, whose keys go to the cache's rows from `first_row` on.
-
-    The prompts form a prefix tree, so a prefix that they share is computed once.
-    """
-
-    def __init__(self, prompts: Sequence[Sequence[int]], first_row: int) -> None:
-        inputs = [np.array(prompt, dtype=np.int64) for prompt in prompts]
-        prefixes = Prefixes(inputs)
-        order = prefixes.ordered(range(len(inputs)))
-        self.tree = PrefixTree([len(inputs[i]) for i in order], prefixes.reused(order), prefixes.computed(order))
-        self.ids_S = self.tree.lay_out(torch.from_numpy(np.concatenate([inputs[i] for i in order])))
-        self.row_T = to_device(first_row + torch.tensor(order)[self.tree.slot_T])
-        self.position_T = to_device(self.tree.position_T)
-        self.column_T = to_device(self.tree.column_T)
+def _extended(tensor: Tensor, rows: int) -> Tensor:
+    if rows == len(tensor):
+        return tensor
+    larger = tensor.new_empty(rows, *tensor.shape[1:])
+    larger[: len(tensor)] = tensor
+    return larger
 
 
 class Cached:
-    """The context of one decoding step. The row holds a token of each sequence, then any new prompts, then padding.
+    """The context of one decoding step. Its row holds the spans, those of a single token first, and then padding.
 
-    A sequence attends to its prompt's row of one cache, and then to its own row of the other. All sequences of a prompt
-    read that prompt's row in one product.
+    A sequence that starts within another's page gets copies of those entries: `copied_entries` has the source of each.
+    A source may be written in this same step. Likewise, `copied_slots` has the source of each new sequence's state.
     """
 
     def __init__(
         self,
-        prompts: KVCache,
-        responses: KVCache,
-        *,
-        prompt_lengths: Sequence[int],
-        prompt_rows: Sequence[int],
-        response_lengths: Sequence[int],
-        prefill: Prefill | None,
+        cache: KVCache,
+        spans: Sequence[Span],
+        copied_entries: Mapping[int, int],
+        copied_slots: Mapping[int, int],
         width: int,
     ) -> None:
-        self._prompts = prompts
-        self._responses = responses
-        self._prefill = prefill
-        members = []  # each sequence's index within its prompt's group
-        group_sizes = [0] * len(prompt_lengths)
-        for row in prompt_rows:
-            members.append(group_sizes[row])
-            group_sizes[row] += 1
-        self._num_prompts = len(prompt_lengths)
-        self._largest_group = max(group_sizes, default=0)
-        self._longest_prompt = max(prompt_lengths, default=0)
-        self._longest_response = max(response_lengths, default=0) + 1  # with this step's token
-
-        cached = [prompt_lengths[row] for row in prompt_rows]
-        columns = to_device(torch.tensor([prompt_rows, members, cached, response_lengths], dtype=torch.long))
-        self._prompt_B, self._member_B, cached_B, self._written_B = columns
-        self._row_B = torch.arange(len(members), device=columns.device)
-        position_B = cached_B + self._written_B
-        in_prompt = torch.arange(self._longest_prompt, device=columns.device)
-        in_response = torch.arange(self._longest_response, device=columns.device)
-        is_empty = [in_prompt >= cached_B[:, None], in_response > self._written_B[:, None]]
-        self._is_empty_B11L = torch.cat(is_empty, 1)[:, None, None]
-        distances = [position_B[:, None] - in_prompt, self._written_B[:, None] - in_response]
-        self._distance_B11L = torch.cat(distances, 1)[:, None, None]
-
-        positions = torch.cat([position_B, prefill.tree.position_S]) if prefill else position_B
-        self.position_S = F.pad(positions, (0, width - len(positions)))
-        self.position_limit = self._longest_prompt + self._longest_response
+        self._cache = cache
+        self._spans = spans
+        self._copied_slots = _targets_and_sources(copied_slots)
+        self._written: set[int] = set()
+        self.table = PageTable(spans)
+        self._entry_T = to_device(torch.from_numpy(self.table.entry_T))
+        self._copied_entries = _targets_and_sources(copied_entries)
+        position_T = self.table.position_T
+        self.position_S = to_device(torch.from_numpy(np.pad(position_T, (0, width - len(position_T)))))
+        self.position_limit = int(position_T.max(initial=0)) + 1
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int, options: AttentionOptions) -> Tensor:
-        """Add one layer's new keys and values to the caches, and compute its attention, as [S, heads, channels]."""
-        count = len(self._row_B)
-        if not count:
+        """Add one layer's new keys and values to the cache, and compute its attention, as [S, heads, channels].
+
+        A layer that reuses an earlier layer's keys and values passes that one's number, and adds nothing.
+        """
+        pairs = self._cache.pairs(layer, key, value)
+        if not self._spans:
             return query.new_zeros(*query.shape[:2], value.shape[2])
-        self._prompts.allocate_like(key, value)
-        self._responses.allocate_like(key, value)
-        prefill_outputs = []
-        if prefill := self._prefill:  # First, since the new prompts' sequences start in this same step.
-            new = slice(count, count + prefill.tree.width)
-            keys, values = key[new][prefill.column_T], value[new][prefill.column_T]
-            self._prompts.write(layer, prefill.row_T, prefill.position_T, keys, values)
-            prefill_outputs.append(prefill.tree.attend(query[new], key[new], value[new], layer, options))
-        self._responses.write(layer, self._row_B, self._written_B, key[:count], value[:count])
-        query_BHQC = query[:count].unflatten(1, (key.shape[1], -1))
-        output = self._attend_to_caches(query_BHQC, layer, options).flatten(1, 2)
-        if count == len(query):
-            return output
-        output = torch.cat([output, *prefill_outputs])
-        return F.pad(output, (0, 0, 0, 0, 0, len(query) - len(output)))
+        if layer not in self._written:
+            self._written.add(layer)
+            pairs.index_copy_(0, self._entry_T, torch.cat([key, value], 2)[: len(self._entry_T)])
+            _copy_rows(pairs, self._copied_entries)
+        return paged.attend(query, pairs, self.table, options)
 
-    def _attend_to_caches(self, query_BHQC: Tensor, layer: int, options: AttentionOptions) -> Tensor:
-        shape_BHQ = query_BHQC.shape[:3]
-        prompt_keys, prompt_values = self._prompts.read(layer, self._num_prompts, self._longest_prompt)
-        own_keys, own_values = self._responses.read(layer, len(query_BHQC), self._longest_response)
-        with_prompt = self._by_sequence(compat.float_product(self._by_prompt(query_BHQC), prompt_keys.mT), shape_BHQ)
-        with_own = compat.float_product(query_BHQC.flatten(0, 1), own_keys.mT).view(*shape_BHQ, -1)
-        weights_BHQL = kernels.decoding_weights(
-            query_BHQC, [with_prompt, with_own], self._is_empty_B11L, self._distance_B11L, options
-        )
-        from_prompt = self._by_prompt(weights_BHQL[..., : self._longest_prompt]) @ prompt_values
-        from_own = weights_BHQL[..., self._longest_prompt :].flatten(0, 1) @ own_values
-        return self._by_sequence(from_prompt, shape_BHQ) + from_own.view(*shape_BHQ, -1)
+    def scan(self, inputs_SX: Tensor, layer: int, recurrence: Recurrence) -> Tensor:
+        """Run a recurrent layer over each span, from its sequence's state, which this updates. Return [S, channels]."""
+        states = self._cache.states(layer, recurrence, inputs_SX.dtype)
+        for part in states:
+            _copy_rows(part, self._copied_slots)
+        slot_B, singles, prefills = self._for_scans
+        tokens = len(self._entry_T)
+        outputs = []
+        if singles:
+            outputs.append(recurrence.step(inputs_SX[:singles], states, slot_B[:singles]))
+        if prefills is not None:
+            initial = State(*(part.index_select(0, slot_B[singles:]) for part in states))
+            output, final = prefills.prefill(recurrence, inputs_SX[singles:tokens], initial)
+            outputs.append(output)
+            for part, rows in zip(states, final, strict=True):
+                part.index_copy_(0, slot_B[singles:], rows)
+        if tokens < len(inputs_SX):
+            outputs.append(inputs_SX.new_zeros(len(inputs_SX) - tokens, recurrence.output_channels))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
-    def _by_prompt(self, values_BHQX: Tensor) -> Tensor:
-        """Regroup values as [P x H, G x Q, X], with zeros where a prompt has fewer sequences than the largest group."""
-        _, heads, queries, last = values_BHQX.shape
-        values_PHGQX = values_BHQX.new_zeros(self._num_prompts, heads, self._largest_group, queries, last)
-        values_PHGQX[self._prompt_B, :, self._member_B] = values_BHQX
-        return values_PHGQX.view(self._num_prompts * heads, self._largest_group * queries, last)
+    @cached_property
+    def _for_scans(self) -> tuple[Tensor, int, Segments | None]:
+        """Each span's slot, the number of spans of a single token, and the segments of the others."""
+        slot_B = to_device(torch.tensor([span.slot for span in self._spans], dtype=torch.long))
+        lengths = [span.length for span in self._spans if span.length > 1]
+        return slot_B, len(self._spans) - len(lengths), Segments(lengths, [-1] * len(lengths)) if lengths else None
 
-    def _by_sequence(self, values: Tensor, shape_BHQ: torch.Size) -> Tensor:
-        """Regroup values [P x H, G x Q, X] as [B, H, Q, X]."""
-        _, heads, queries = shape_BHQ
-        values_PHGQX = values.view(self._num_prompts, heads, self._largest_group, queries, values.shape[2])
-        return values_PHGQX[self._prompt_B, :, self._member_B]
+
+def _targets_and_sources(copied: Mapping[int, int]) -> Tensor | None:
+    return to_device(torch.tensor([list(copied), list(copied.values())])) if copied else None
+
+
+def _copy_rows(tensor: Tensor, copied_2N: Tensor | None) -> None:
+    if copied_2N is not None:
+        tensor.index_copy_(0, copied_2N[0], tensor.index_select(0, copied_2N[1]))

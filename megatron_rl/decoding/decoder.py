@@ -1,132 +1,184 @@
 """The decoding loop of one replica, over TP, PP and EP."""
 
 import itertools
-import math
-from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 from megatron_rl.attention.context import ContextParams
 from megatron_rl.attention.hooks import install_attention_hooks
+from megatron_rl.attention.kv_cache import KVCache
+from megatron_rl.attention.paged import PAGE_TOKENS
+from megatron_rl.base.errors import require
+from megatron_rl.decoding import sizing
+from megatron_rl.decoding.batch import DecodeBatch
 from megatron_rl.decoding.expert_log import ExpertLog
-from megatron_rl.decoding.scheduler import DecodeBatch, PromptGroup, Scheduler
+from megatron_rl.decoding.scheduler import Generation, Scheduler, StepPlan
 from megatron_rl.distributed import ranks
+from megatron_rl.distributed.host_groups import ensure_host_groups
 from megatron_rl.head.draw import draw
 from megatron_rl.schedule.batching.packing import experts_span_replicas, row_multiple
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.output_layer import Hidden, run_chunk, unwrap
+from megatron_rl.types.requests import check_requests
 from megatron_rl.types.sampling import Completion, Decodes, SamplingRequest
 
 
 class Decoder:
-    """Generates completions with this rank's replica of a model. It holds no device memory between rollouts.
+    """Generates completions with this rank's replica of a model. All ranks of the replica make the same calls.
 
-    A rollout is `add` for each request, `start`, `step` for as long as `has_work`, and `release`. All ranks of a
-    replica add the same requests.
+    A request may be added or aborted at any time, and joins at the next `step`. The cache exists only between `start`
+    and `release`, and the weights must not change in between. Unfinished requests outlast `release`: they keep the
+    tokens and log-probs that they have drawn, and go on from a cache that the next weights compute.
 
-    The pipeline stages form a ring, and there is a `Scheduler` for each stage. At each tick every stage runs one chunk
-    on one scheduler's batch, and all stages pass their outputs on at once. So no stage idles while every scheduler has
-    work, and all ranks meet each collective in the same order.
+    The pipeline stages form a ring, with a batch under way for each stage. At each tick every stage runs one chunk on
+    one batch, and all stages pass their outputs on at once. So no stage idles while there are enough requests, and all
+    ranks meet each collective in the same order.
     """
 
-    def __init__(self, model: Model, vocab_size: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        vocab_size: int,
+        *,
+        most_positions: int | None,
+        unsupported_reason: str | None,
+        load_tokenizer: Callable[[], Decodes],
+    ) -> None:
         self._model = model
         self._vocab_size = vocab_size
+        self._most_positions = most_positions
+        self._unsupported_reason = unsupported_reason
+        self._load_tokenizer = load_tokenizer
+        # Replicas that hold parts of the same experts must all take every step, with or without work of their own.
+        self.in_lockstep = bool(model.config.num_moe_experts) and experts_span_replicas(model.config)
         self._ids = itertools.count()
-        self._requests: dict[int, SamplingRequest] = {}
-        self._schedulers: list[Scheduler] = []
-        self._batches: list[DecodeBatch | None] = []  # each scheduler's, on its way through the model
+        self._scheduler = Scheduler()
+        self._expert_log = ExpertLog(model.config) if model.replays_routes else None
+        self._bytes_by_layer: tuple[list[int], list[int]] | None = None  # of a page, and of a slot
+        self._batch_size = 0
+        self._cache: KVCache | None = None
+        self._batches: list[DecodeBatch | None] = []  # on their way through the model
         self._received: Tensor | None = None  # the input of this stage's next tick
-        self._expert_log: ExpertLog | None = None
         self._evaluating = ExitStack()
 
+    @property
+    def has_requests(self) -> bool:
+        """Whether this replica has unfinished requests."""
+        return len(self._scheduler) > 0
+
+    def check(self, requests: Sequence[SamplingRequest]) -> None:
+        """Refuse requests that this model can't complete. Any rank or thread may call it alone."""
+        obstacle = self._unsupported_reason
+        require(obstacle is None, f"sample: the sharded sampler can't decode with {obstacle}. Use another sampler.")
+        require(
+            self._model.replays_routes or not any(request.return_routes for request in requests),
+            "return_routes: the routers note their choices only with router_replay=True. Give the Engine that.",
+        )
+        check_requests(requests, self._vocab_size, self._most_positions)
+        if any(request.stop for request in requests):
+            self._load_tokenizer()
+
     def add(self, request: SamplingRequest) -> int:
-        """Queue a request, and return the id under which `step` will give its completion."""
-        assert not self._schedulers, "The caches are sized at `start`, so requests are added before it."
+        """Queue a request that has passed `check`, and return the id under which `step` will give its completion."""
         request_id = next(self._ids)
-        self._requests[request_id] = request
+        self._scheduler.add(Generation(request_id, request, self._load_tokenizer() if request.stop else None))
+        if self._expert_log is not None:
+            self._expert_log.add(request_id, request)
         return request_id
 
-    def start(self, batch_size: int, tokenizer: Decodes | None) -> None:
-        """Put the model in evaluation mode, and size the caches for up to `batch_size` of the requests at a time.
+    def abort(self, request_id: int) -> None:
+        """Drop a request, unless it has finished."""
+        self._scheduler.remove(request_id)
+        if self._expert_log is not None:
+            self._expert_log.remove(request_id)
 
-        Every rank must call it, even with no request. Only stop strings need the `tokenizer`.
+    def start(self, batch_size: int) -> None:
+        """Get ready to run up to `batch_size` requests at a time, with an empty cache that may grow into free memory.
+
+        Every rank must call it, even with no request.
         """
-        config = self._model.config
+        require(batch_size >= 1, f"batch_size: must be at least 1, got {batch_size}.")
+        self.check([])
+        self.release()
+        ensure_host_groups()
+        self._batch_size = batch_size
         self._pipeline = parallel_state.get_pipeline_model_parallel_group()
         self._tensor_group = parallel_state.get_tensor_model_parallel_group()
-        # Replicas that hold parts of the same experts must all take every step, with or without work of their own.
-        self._in_lockstep = bool(config.num_moe_experts) and experts_span_replicas(config)
         self._evaluating.enter_context(self._model.evaluating())
-        layers = []
         for chunk in self._model.unwrapped_chunks():
             install_attention_hooks(chunk)
-            layers += [layer.layer_number for layer in chunk.decoder.layers]
-
-        groups: dict[tuple[int, ...], PromptGroup] = {}
-        for request_id, request in self._requests.items():
-            prompt = tuple(request.tokens)
-            groups.setdefault(prompt, PromptGroup(prompt)).waiting.append((request_id, request))
-        queue = deque(groups.values())
-        # A group stays with one scheduler, so with few groups some schedulers stay empty.
-        stages = self._pipeline.size()
-        used = max(1, min(stages, len(queue)))
-        largest_group = max((len(group.waiting) for group in queue), default=0)
-        size = min(math.ceil(batch_size / used), math.ceil(len(queue) / used) * largest_group)
-        self._schedulers = [Scheduler(layers, queue, size if n < used else 0, tokenizer) for n in range(stages)]
-        self._batches = [None] * stages
-        if any(request.return_routes for request in self._requests.values()):
-            self._expert_log = ExpertLog(config, self._requests)
-        if stages > 1:  # NCCL sets a group up at its first call, which all of the group must make.
-            dist.all_reduce(torch.zeros(1, device=ranks.device()), group=self._pipeline)
+        self._cache = KVCache()
+        self._batches = [None] * self._pipeline.size()
+        if self._bytes_by_layer is None:
+            self._bytes_by_layer = self._measure_layers(self._cache)
+        own = sizing.cache_limits(sizing.free_bytes(), *self._bytes_by_layer)
+        least = ranks.to_device(torch.tensor(own))
+        dist.all_reduce(least, dist.ReduceOp.MIN, parallel_state.get_model_parallel_group())
+        self._scheduler.reset_cache(sizing.CacheLimits(*least.tolist()))
 
     def has_work(self) -> bool:
         """Say whether another step is due. Every rank must call it, since replicas may have to step together."""
-        has_work = any(scheduler.has_work for scheduler in self._schedulers)
-        if not self._in_lockstep:
-            return has_work
-        count = torch.tensor(int(has_work), device=ranks.device())
+        if not self.in_lockstep:
+            return self.has_requests
+        count = ranks.to_device(torch.tensor(len(self._scheduler)))
         dist.all_reduce(count, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
         return bool(count)
 
-    @torch.no_grad()
     def step(self) -> dict[int, Completion]:
         """Move every batch once around the ring, and return the completions that this finished, by id.
 
-        Every rank for which `has_work` was true must call it.
+        All ranks of the replica must call it, and with `in_lockstep` every rank.
         """
+        require(self._cache is not None, "step: the decoder was not started, or has been released since. Call start.")
         finished: dict[int, Completion] = {}
         for tick in range(self._pipeline.size() * len(self._model.chunks)):
+            if tick < len(self._batches):
+                plan = self._scheduler.plan(self._batch_size, len(self._batches))
+                self._batches[tick] = self._lay_out(plan) if plan.spans or self.in_lockstep else None
             finished |= self._tick(tick)
-        if finished and self._expert_log is not None:
-            return self._expert_log.with_routes(finished)
-        return finished
+        return finished if self._expert_log is None else self._expert_log.with_routes(finished)
 
     def release(self) -> None:
-        """Drop all requests, free the caches, and put the model back in the mode that it had before `start`."""
-        self._requests = {}
-        self._schedulers = []
-        self._batches = []
-        self._received = None
-        self._expert_log = None
+        """Free the cache, and put the model back in the mode that it had before `start`. No rank communicates."""
+        if self._cache is not None:
+            self._scheduler.reset_cache(sizing.CacheLimits(0, 0))
+            if self._expert_log is not None:
+                self._expert_log.drop_entries()
+            self._cache, self._batches, self._received = None, [], None
+            torch.cuda.empty_cache()
         self._evaluating.close()
 
+    def _measure_layers(self, cache: KVCache) -> tuple[list[int], list[int]]:
+        """Run a row of padding, in which each layer shows what it caches. Every rank must call it."""
+        if self._pipeline.size() > 1:  # NCCL sets a group up at its first call, which all of the group must make.
+            dist.all_reduce(torch.zeros(1, device=ranks.device()), group=self._pipeline)
+        self._batches[0] = DecodeBatch(StepPlan(), cache, row_multiple(self._model.config))
+        for tick in range(self._pipeline.size() * len(self._model.chunks)):
+            self._tick(tick)
+        self._batches[0] = None
+        return cache.page_bytes(), cache.slot_bytes()
+
+    def _lay_out(self, plan: StepPlan) -> DecodeBatch:
+        """Grow the cache to what the plan needs, and make the model's input."""
+        assert self._cache is not None
+        pools = (self._scheduler.cache.pages, self._scheduler.cache.slots)
+        self._cache.grow(*(sizing.capacity(pool.size, pool.limit) for pool in pools))
+        if self._expert_log is not None:
+            self._expert_log.grow(self._cache.pages * PAGE_TOKENS)
+        return DecodeBatch(plan, self._cache, row_multiple(self._model.config))
+
+    @torch.no_grad()
     def _tick(self, tick: int) -> dict[int, Completion]:
         """Run one chunk on each stage, and return what was finished by the batch that left the last chunk."""
         stage, stages = self._pipeline.rank(), self._pipeline.size()
         depth = stages * len(self._model.chunks)
-        # How many chunks each scheduler's batch has been through. That of scheduler n enters the model at tick n.
+        # How many chunks each batch has been through. Batch n enters the model at tick n.
         levels = [(tick - number) % depth for number in range(stages)]
-        if tick < stages:
-            entering = self._schedulers[tick]
-            is_due = entering.has_work or self._in_lockstep
-            self._batches[tick] = entering.next_batch(row_multiple(self._model.config)) if is_due else None
-
         current = (tick - stage) % stages
         output = self._forward(self._batches[current], levels[current] // stages)
         is_final = levels[current] == depth - 1
@@ -136,7 +188,7 @@ class Decoder:
         self._received = self._send_and_receive(sent, arriving)
         if depth - 1 not in levels:
             return {}
-        return self._draw_tokens(self._schedulers[levels.index(depth - 1)], output if is_final else None)
+        return self._draw_tokens(self._batches[levels.index(depth - 1)], output if is_final else None)
 
     def _forward(self, batch: DecodeBatch | None, chunk_number: int) -> Hidden | Tensor | None:
         if batch is None:
@@ -162,7 +214,8 @@ class Decoder:
             positions = arriving.input_ids.numel()
             if config.sequence_parallel:
                 positions //= config.tensor_model_parallel_size
-            received = torch.empty(positions, 1, config.hidden_size, dtype=config.pipeline_dtype, device=ranks.device())
+            shape = (positions, getattr(config, "pipeline_rows", 1), config.hidden_size)
+            received = torch.empty(shape, dtype=config.pipeline_dtype, device=ranks.device())
             peer = dist.get_global_rank(self._pipeline, (stage - 1) % stages)
             messages.append(dist.P2POp(dist.irecv, received, peer, self._pipeline))
         if messages:
@@ -170,36 +223,33 @@ class Decoder:
                 message.wait()
         return received
 
-    def _draw_tokens(self, scheduler: Scheduler, output: Hidden | Tensor | None) -> dict[int, Completion]:
-        """Draw a token for each running request, and return the finished ones. All ranks of the replica must call it.
+    def _draw_tokens(self, batch: DecodeBatch | None, output: Hidden | Tensor | None) -> dict[int, Completion]:
+        """Draw a token for the batch's requests, and return the finished ones. All ranks of the replica must call it.
 
         Only the last stage has an `output`, and it tells the others. This is a batch's one wait for the device.
         """
-        running = scheduler.running
-        if not running:
+        if batch is None or not batch.drawing:
             return {}
         if output is not None:
-            uniforms = [one.generator.random() for one in running]
-            logits_BW = self._logits(output, len(running))
-            drawn_B2 = draw(logits_BW, uniforms, [one.request for one in running], self._tensor_group)
+            uniforms = [one.generator.random() for one in batch.drawing]
+            logits_BW = self._logits(output, batch.row_B)
+            drawn_B2 = draw(logits_BW, uniforms, [one.request for one in batch.drawing], self._tensor_group)
         else:
-            drawn_B2 = torch.empty(len(running), 2, dtype=torch.float64, device=ranks.device())
+            drawn_B2 = torch.empty(len(batch.drawing), 2, dtype=torch.float64, device=ranks.device())
         if self._pipeline.size() > 1:
             dist.broadcast(drawn_B2, group_src=self._pipeline.size() - 1, group=self._pipeline)
-        return scheduler.append_tokens(drawn_B2.tolist())
+        return self._scheduler.append_tokens(batch.drawing, drawn_B2.tolist())
 
-    def _logits(self, output: Hidden | Tensor, count: int) -> Tensor:
-        """Return this rank's shard of the logits at the first `count` positions. All TP ranks must call it."""
+    def _logits(self, output: Hidden | Tensor, row_B: Tensor) -> Tensor:
+        """Return this rank's shard of the logits at these positions of the row. All TP ranks must call it."""
         group = self._tensor_group
         if isinstance(output, Hidden):
             states_SBH = output.states_SBH
             if output.layer.sequence_parallel:
                 states_SBH = tensor_parallel.gather_from_sequence_parallel_region(states_SBH, group=group)
-            logits_BW = F.linear(states_SBH[:count, 0], output.weight)
-            if output.scale != 1:
-                logits_BW *= output.scale
+            logits_BW = output.logits(states_SBH[row_B, 0])
         else:
-            logits_BW = output[0, :count]
+            logits_BW = output[0, row_B]
         real_ids = max(0, self._vocab_size - group.rank() * logits_BW.shape[1])  # The rest pad the vocabulary.
         logits_BW[:, real_ids:] = -torch.inf
         return logits_BW

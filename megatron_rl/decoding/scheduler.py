@@ -1,151 +1,207 @@
-"""Decides which requests go through the model together. Every rank of a replica makes the same decisions."""
+"""Decides which tokens go through the model together. Every rank of a replica makes the same decisions."""
 
-from collections import deque
+import itertools
+import math
+from array import array
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from megatron_rl.attention.kv_cache import Cached, KVCache, Prefill
-from megatron_rl.distributed.ranks import to_device
+from megatron_rl.attention.kv_cache import BLANK_SLOT
+from megatron_rl.attention.paged import PAGE_TOKENS, Span
+from megatron_rl.decoding import sizing
+from megatron_rl.decoding.prefix_cache import Prefix, PrefixCache
 from megatron_rl.types.sampling import Completion, Decodes, SamplingRequest
 
-# The most tokens of new prompts in one step, which bounds its activations. A longer prompt goes alone.
-MAX_PREFILL_TOKENS = 8192
+
+class Generation:
+    """An unfinished request, with the tokens that it has drawn so far and its part of the cache."""
+
+    def __init__(self, request_id: int, request: SamplingRequest, tokenizer: Decodes | None) -> None:
+        self.id = request_id
+        self.request = request
+        self.tokenizer = tokenizer
+        self.generator = np.random.default_rng(request.seed)
+        self.prompt_hash = hash(tuple(request.tokens))
+        self.tokens = list(request.tokens)  # and then those that are drawn
+        self.drawn: list[int] = []
+        self.logprobs: list[float] = []
+        self.may_lead = True
+        self.forget_cache()
+
+    def forget_cache(self) -> None:
+        self.computed = 0  # how many tokens are in the cache, or in a step that is under way
+        self.pages = array("i")
+        self.slot = BLANK_SLOT
+        self.awaits_draw = False  # Under PP, other steps are planned before this one's token is known.
+        self.leads = False  # It stops before its prompt's last token, to leave its whole group the state there.
 
 
-@dataclass(eq=False)
-class PromptGroup:
-    """The requests that have the same prompt, which is cached once for all of them."""
+@dataclass
+class StepPlan:
+    """The tokens of one step, and what its new sequences copy from the cache, as each target's source."""
 
-    prompt: tuple[int, ...]
-    waiting: deque[tuple[int, SamplingRequest]] = field(default_factory=deque)  # with their ids
-    running: int = 0
-
-    @property
-    def cached(self) -> tuple[int, ...]:
-        """The prompt without its last token, which is each sequence's first input."""
-        return self.prompt[:-1]
-
-
-@dataclass(eq=False)
-class RunningRequest:
-    """A request that is being decoded, with the tokens that it has drawn so far."""
-
-    id: int
-    request: SamplingRequest
-    group: PromptGroup
-    generator: np.random.Generator
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-
-    @property
-    def last_token(self) -> int:
-        """The model's next input for this request."""
-        return self.tokens[-1] if self.tokens else self.group.prompt[-1]
-
-
-@dataclass(frozen=True)
-class DecodeBatch:
-    """The model's input for one decoding step."""
-
-    input_ids: Tensor
-    context: Cached
-    progress: list[tuple[int, int]]  # each running request's id, and how many tokens it has drawn
-    prompts: list[tuple[int, ...]]  # by their row in the cache
-    prefill: Prefill | None
+    spans: dict[Generation, Span] = field(default_factory=dict)
+    copied_entries: dict[int, int] = field(default_factory=dict)
+    copied_slots: dict[int, int] = field(default_factory=dict)
+    prefill_tokens: int = 0
 
 
 class Scheduler:
-    """Keeps up to `size` requests running, and owns their caches for the layers with the given numbers.
+    """Runs requests in their order of arrival, as many at a time as the batch and the cache have room for.
 
-    All schedulers of a replica take groups from the same `queue`. A running request's or a prompt's row in its cache
-    is its index in its list.
+    When the cache is full, the newest running request goes back to waiting. It keeps the tokens that it has drawn, and
+    later computes again whichever of its pages were evicted. The oldest request always goes on.
+
+    Steps must go through each layer in the order in which they were planned, since a page counts as written, or as
+    free again, from the moment of planning.
     """
 
-    def __init__(self, layers: Sequence[int], queue: deque[PromptGroup], size: int, tokenizer: Decodes | None) -> None:
-        requests = [request for group in queue for _, request in group.waiting]
-        self.running: list[RunningRequest] = []
-        self._groups: list[PromptGroup] = []
-        self._queue = queue
-        self._size = min(size, len(requests))
-        self._tokenizer = tokenizer
-        longest_prompt = max((len(group.cached) for group in queue), default=0)
-        longest_response = max((request.max_new_tokens for request in requests), default=0)
-        self._prompts = KVCache(layers, min(size, len(queue)), longest_prompt)
-        self._responses = KVCache(layers, self._size, longest_response)
+    def __init__(self) -> None:
+        self.cache = PrefixCache(sizing.CacheLimits(sizing.UNLIMITED, sizing.UNLIMITED))
+        self._waiting: OrderedDict[int, Generation] = OrderedDict()
+        self._running: dict[int, Generation] = {}
 
-    @property
-    def has_work(self) -> bool:
-        """Whether this scheduler has unfinished requests, or could take some from the queue."""
-        return bool(self._groups or (self._queue and self._size))
+    def __len__(self) -> int:
+        return len(self._waiting) + len(self._running)
 
-    def next_batch(self, multiple: int) -> DecodeBatch:
-        """Start the waiting requests that there is room for, and lay out one step, padded to a `multiple`."""
-        first_new = len(self._groups)
-        self._admit()
-        new_prompts = [group.cached for group in self._groups[first_new:]]
-        prefill = Prefill(new_prompts, first_new) if any(new_prompts) else None
-        ids_S = torch.tensor([one.last_token for one in self.running], dtype=torch.long)
-        if prefill is not None:
-            ids_S = torch.cat([ids_S, prefill.ids_S])
-        width = -(-max(1, len(ids_S)) // multiple) * multiple
-        rows = {group: row for row, group in enumerate(self._groups)}
-        context = Cached(
-            self._prompts,
-            self._responses,
-            prompt_lengths=[len(group.cached) for group in self._groups],
-            prompt_rows=[rows[one.group] for one in self.running],
-            response_lengths=[len(one.tokens) for one in self.running],
-            prefill=prefill,
-            width=width,
-        )
-        progress = [(one.id, len(one.tokens)) for one in self.running]
-        input_ids = to_device(F.pad(ids_S, (0, width - len(ids_S))))[None]
-        return DecodeBatch(input_ids, context, progress, [group.prompt for group in self._groups], prefill)
+    def add(self, generation: Generation) -> None:
+        self._waiting[generation.id] = generation
 
-    def _admit(self) -> None:
-        """Start waiting requests until the batch is full, or its prefill is."""
-        prefill_tokens = 0
-        group = next((group for group in self._groups if group.waiting), None)
-        while len(self.running) < self._size:
-            if group is None or not group.waiting:
-                if not self._queue:
-                    return
-                if prefill_tokens and prefill_tokens + len(self._queue[0].cached) > MAX_PREFILL_TOKENS:
-                    return
-                group = self._queue.popleft()
-                self._groups.append(group)
-                prefill_tokens += len(group.cached)
-            request_id, request = group.waiting.popleft()
-            self.running.append(RunningRequest(request_id, request, group, np.random.default_rng(request.seed)))
-            group.running += 1
+    def remove(self, request_id: int) -> None:
+        """Forget a request, unless it has finished. What it computed stays in the cache."""
+        if request_id in self._running:
+            self._vacate(self._running[request_id])
+        self._waiting.pop(request_id, None)
 
-    def append_tokens(self, drawn: list[list[float]]) -> dict[int, Completion]:
-        """Give each running request its new token and that token's log-prob, and return the finished ones by id.
+    def reset_cache(self, limits: sizing.CacheLimits) -> None:
+        """Start an empty cache. The running requests wait again, and any step under way must be dropped."""
+        self.cache = PrefixCache(limits)
+        self._waiting = OrderedDict(self._running | self._waiting)
+        self._running = {}
+        for one in self._waiting.values():
+            one.forget_cache()
 
-        The last row of a cache moves into a row that becomes free, so that the rows in use stay dense.
-        """
+    def plan(self, batch_size: int, stages: int) -> StepPlan:
+        """Plan the next step. Each of the pipeline's `stages` has one under way, with its part of the `batch_size`."""
+        plan = StepPlan()
+        most = math.ceil(min(batch_size, len(self)) / stages)
+        for one in list(self._running.values()):
+            if len(plan.spans) < most and not one.awaits_draw and self._make_room(one):
+                self._add_span(one, plan)
+        self._admit(plan, min(most - len(plan.spans), batch_size - len(self._running)))
+        for one in reversed(plan.spans):
+            if one.leads and one.computed == len(one.tokens) - 1:
+                self._preempt(one)
+        # Single tokens first, and sequences of similar lengths together.
+        plan.spans = dict(sorted(plan.spans.items(), key=lambda pair: (pair[1].length > 1, -pair[1].start)))
+        return plan
+
+    def append_tokens(self, drawing: Sequence[Generation], drawn: list[list[float]]) -> dict[int, Completion]:
+        """Give each request its new token and that token's log-prob, and return the finished ones by id."""
         finished = {}
-        for row in reversed(range(len(self.running))):
-            one = self.running[row]
-            one.tokens.append(int(drawn[row][0]))
-            one.logprobs.append(drawn[row][1])
-            stopped = one.request.is_stopped(one.tokens, self._tokenizer)
-            if stopped or len(one.tokens) == one.request.max_new_tokens:
-                finished[one.id] = Completion(tokens=one.tokens, logprobs=one.logprobs, truncated=not stopped)
-                one.group.running -= 1
-                last = self.running.pop()
-                if last is not one:
-                    self.running[row] = last
-                    self._responses.move(len(self.running), row, len(last.tokens))
-        for row in reversed(range(len(self._groups))):
-            if not (self._groups[row].running or self._groups[row].waiting):
-                last_group = self._groups.pop()
-                if row < len(self._groups):
-                    self._groups[row] = last_group
-                    self._prompts.move(len(self._groups), row, len(last_group.cached))
+        for one, (token, logprob) in zip(drawing, drawn, strict=True):
+            if one.id not in self._running and one.id not in self._waiting:  # It was aborted meanwhile.
+                continue
+            one.awaits_draw = False
+            one.tokens.append(int(token))
+            one.drawn.append(int(token))
+            one.logprobs.append(logprob)
+            stopped = one.request.is_stopped(one.drawn, one.tokenizer)
+            if stopped or len(one.drawn) == one.request.max_new_tokens:
+                finished[one.id] = Completion(tokens=one.drawn, logprobs=one.logprobs, truncated=not stopped)
+                self.remove(one.id)
         return finished
+
+    def _make_room(self, one: Generation) -> bool:
+        """Give a running request a page for its next token, if it needs one. Say whether it is still running."""
+        if len(one.tokens) > len(one.pages) * PAGE_TOKENS:
+            while one.id in self._running and len(self._running) > 1 and self.cache.pages.room < 1:
+                self._preempt(next(reversed(self._running.values())))
+            if one.id in self._running:
+                one.pages.append(self.cache.pages.take())
+        return one.id in self._running
+
+    def _admit(self, plan: StepPlan, places: int) -> None:
+        """Start up to `places` waiting requests, until the step's prefill or the cache is full."""
+        if places < 1:
+            return
+        candidates = list(itertools.islice(self._waiting.values(), places + 1))
+        group_sizes = Counter(one.prompt_hash for one in candidates)
+        led = {one.prompt_hash for one in self._running.values() if one.leads}
+        sources = []
+        for one in candidates[:places]:
+            if one.awaits_draw or plan.prefill_tokens >= sizing.MAX_PREFILL_TOKENS:
+                break
+            if one.prompt_hash in led:
+                continue
+            prefix = self.cache.match(one.tokens[:-1])  # The last token must be computed, for its logits.
+            self.cache.pages.hold(prefix.pages)
+            self.cache.slots.hold([prefix.slot])
+            sources.append(prefix)
+            if not self._has_room_for(one, prefix):
+                break
+            self._start(one, prefix, plan)
+            is_first_of_group = group_sizes[one.prompt_hash] > 1 and not one.drawn and one.may_lead
+            if self.cache.is_recurrent and is_first_of_group and prefix.length < len(one.tokens) - 1:
+                one.leads, one.may_lead = True, False
+                led.add(one.prompt_hash)
+            self._add_span(one, plan)
+        for prefix in sources:  # Only now, so that nothing in this step overwrites what it copies from.
+            self.cache.pages.drop(prefix.pages)
+            self.cache.slots.drop([prefix.slot])
+
+    def _has_room_for(self, one: Generation, prefix: Prefix) -> bool:
+        """Say whether a request's tokens fit, with a page to spare for each running request. A lone one always does."""
+        pages = sizing.pages_for(len(one.tokens)) - prefix.length // PAGE_TOKENS + len(self._running)
+        return not self._running or (pages <= self.cache.pages.room and self.cache.slots.room > 0)
+
+    def _start(self, one: Generation, prefix: Prefix, plan: StepPlan) -> None:
+        """Give a waiting request the full pages of its prefix, and pages of its own for the rest."""
+        self._running[one.id] = self._waiting.pop(one.id)
+        full, rest = divmod(prefix.length, PAGE_TOKENS)
+        self.cache.pages.hold(prefix.pages[:full])
+        own = [self.cache.pages.take() for _ in range(sizing.pages_for(len(one.tokens)) - full)]
+        one.pages = array("i", prefix.pages[:full] + own)
+        one.computed = prefix.length
+        for offset in range(rest):
+            source = prefix.pages[full] * PAGE_TOKENS + offset
+            # All copies of a step happen at once, so a copy of a copy goes back to the original.
+            plan.copied_entries[own[0] * PAGE_TOKENS + offset] = plan.copied_entries.get(source, source)
+        if self.cache.is_recurrent:
+            one.slot = self.cache.slots.take()
+            plan.copied_slots[one.slot] = prefix.slot
+
+    def _add_span(self, one: Generation, plan: StepPlan) -> None:
+        """Put as many of a running request's uncomputed tokens into the step as fit."""
+        length = len(one.tokens) - one.leads - one.computed
+        is_prefill = length > 1 or not one.drawn
+        if is_prefill:
+            length = min(length, sizing.MAX_PREFILL_TOKENS - plan.prefill_tokens)
+            plan.prefill_tokens += length
+        if not length:
+            return
+        plan.spans[one] = Span(one.computed, length, one.pages, one.slot)
+        one.computed += length
+        one.awaits_draw = one.computed == len(one.tokens)
+        if is_prefill:  # At once, so that the rest of its group can start in this same step.
+            self.cache.insert(one.tokens[: one.computed], one.pages)
+
+    def _preempt(self, one: Generation) -> None:
+        """Make a running request the first that waits."""
+        self._vacate(one)
+        self._waiting[one.id] = one
+        self._waiting.move_to_end(one.id, last=False)
+
+    def _vacate(self, one: Generation) -> None:
+        """Stop running a request, and leave its pages and its state to the cache."""
+        del self._running[one.id]
+        self.cache.insert(one.tokens[: one.computed], one.pages, one.slot)
+        self.cache.pages.drop(one.pages)
+        if one.slot != BLANK_SLOT:
+            self.cache.slots.drop([one.slot])
+        awaits_draw = one.awaits_draw
+        one.forget_cache()
+        one.awaits_draw = awaits_draw

@@ -1,8 +1,8 @@
-"""What the samplers that decode in the training process have in common: their options, and a queue of requests."""
+"""A queue of requests, for a sampler that decodes them a batch at a time in the training process."""
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import TypeVar
@@ -16,16 +16,16 @@ T = TypeVar("T")
 
 _QueuedCall = tuple[Sequence[SamplingRequest], asyncio.Future[list[Completion]]]
 
-_QUIET_SECONDS = 0.005  # Requests that follow each other this closely are decoded together.
-_IDLE_SECONDS = 0.02
+QUIET_SECONDS = 0.005  # Requests that follow each other this closely are decoded together.
+IDLE_SECONDS = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
 class LocalOptions:
-    """The keys under `rl.sampler.sharded` and `rl.sampler.embedded`."""
+    """The keys under `rl.sampler.embedded`."""
 
     batch_size: int = 64
-    """The sequences in flight, in each replica of the model."""
+    """The sequences in flight, on each rank."""
 
     def __post_init__(self) -> None:
         at_least(self, 1, "batch_size")
@@ -47,7 +47,6 @@ class LocalSampler(Sampler):
         return await answer
 
     def _generate_blocking(self, requests: Sequence[SamplingRequest]) -> list[Completion]:
-        # Bypassing the queue keeps the ranks in step, so that their n-th calls are decoded at the same time.
         return self.decode(requests)
 
     def _serve_until(self, future: Future[T]) -> None:
@@ -57,22 +56,26 @@ class LocalSampler(Sampler):
             calls = event_loop.run(self._take_queue())
             if is_done and not calls:
                 return
-            # Even with no requests, since other ranks may be waiting to decode theirs.
             completions = self.decode([request for requests, _ in calls for request in requests])
             event_loop.loop().call_soon_threadsafe(_deliver, calls, completions)
             if not calls:
-                wait([future], _IDLE_SECONDS)
+                wait([future], IDLE_SECONDS)
 
     async def _take_queue(self) -> list[_QueuedCall]:
         """Wait until the queue has stopped growing, and take all that it holds."""
-        count = -1
-        while count != len(self._queue):
-            count = len(self._queue)
-            await asyncio.sleep(_QUIET_SECONDS)
-            for _ in range(8):  # An answer takes some turns of the loop to become the next episode's request.
-                await asyncio.sleep(0)
+        await until_quiet(self._queue, QUIET_SECONDS)
         calls, self._queue = self._queue, []
-        return calls
+        return [(requests, answer) for requests, answer in calls if not answer.cancelled()]
+
+
+async def until_quiet(queue: Sized, seconds: float) -> None:
+    """Return once a queue has not grown for this long, and for some turns of the event loop."""
+    count = -1
+    while count != len(queue):
+        count = len(queue)
+        await asyncio.sleep(seconds)
+        for _ in range(8):  # An answer takes some turns of the loop to become the next episode's request.
+            await asyncio.sleep(0)
 
 
 def _deliver(calls: Sequence[_QueuedCall], completions: list[Completion]) -> None:

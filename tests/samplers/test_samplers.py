@@ -92,8 +92,8 @@ class Allocations(TorchDispatchMode):
 def test_no_rank_holds_more_than_its_shard(models):
     for shapes in on_ranks(4, largest_tensors, models["llama"], **layout(tp=2, pp=2)[1]):
         assert not any({37, 40} & set(shape) for shape in shapes if len(shape) > 1)  # the vocabulary, and padded
-        # Two of four layers, and one of two heads: the prompt once, and four responses.
-        assert {shape for shape in shapes if len(shape) == 5} >= {(2, 1, 1, 2, 8), (2, 4, 1, 3, 8)}
+        # One of two heads, with its key and its value, in four pages of 16 tokens and in no more.
+        assert max(shape for shape in shapes if shape[1:] == (1, 16)) == (64, 1, 16)
 
 
 def first_tokens(model, distribution, **options):
