@@ -13,10 +13,15 @@ import megatron_rl
 from megatron_rl.config.schema import Config, RLConfig
 from megatron_rl.samplers.local import LocalOptions
 from megatron_rl.samplers.servers.remote import ServerOptions
+from megatron_rl.samplers.sharded import ShardedOptions
 
 NOTICE = "`python docs/generate.py` writes this page from the source."
 KINDS = {bool: "true or false", int: "integer", float: "number", str: "text", object: "see meaning"}
-SAMPLERS = {"rl.sampler.sharded.": LocalOptions, "rl.sampler.sglang.": ServerOptions}
+SAMPLERS = {
+    "rl.sampler.sharded.": ShardedOptions,
+    "rl.sampler.embedded.": LocalOptions,
+    "rl.sampler.sglang.": ServerOptions,
+}
 GIVEN_TO_USERS = {"Chat", "Tokens"}  # Users never construct these.
 INTERNAL = {
     "Advantage": ["among_peers"],
@@ -76,8 +81,8 @@ def section(prefix, cls):
 def config_reference():
     return (
         "# Config reference\n\nEvery key of a [config](configuration.md), one a row. An empty default means unset. "
-        "[Objectives](objectives.md) has the options\nof the losses and advantages. `embedded` takes the options of "
-        f"`sharded`, and `vllm` those of `sglang`.\n{NOTICE}\n\n{section('', Config)}\n"
+        "[Objectives](objectives.md) has the options\nof the losses and advantages. `vllm` takes the options of "
+        f"`sglang`.\n{NOTICE}\n\n{section('', Config)}\n"
     )
 
 

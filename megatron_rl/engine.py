@@ -3,7 +3,7 @@
 import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.runner import Runner
 from megatron_rl.text import tokenizer
 from megatron_rl.text.encoder import Encoder
-from megatron_rl.types.requests import as_fields, check_requests, requests_for, what_is_asked
+from megatron_rl.types.requests import as_fields, requests_for, what_is_asked
 from megatron_rl.types.samples import Sample
 from megatron_rl.types.sampling import Completion, SamplingRequest
 from megatron_rl.types.tinker import as_adam_params, as_samples, is_datum, lined_up
@@ -95,9 +95,14 @@ class Engine:
         self.vocab_size = plan.vocab_size
         self._arguments = plan.arguments
         self._spec = plan.spec
-        self._decoding_unsupported_reason = policy.unsupported["prefix_tree"]
         self._learner = Learner(plan, policy)
-        self._decoder = Decoder(self._policy, self.vocab_size)
+        self._decoder = Decoder(
+            self._policy,
+            self.vocab_size,
+            most_positions=options.most_positions,
+            unsupported_reason=policy.unsupported["prefix_tree"],
+            load_tokenizer=cache(partial(tokenizer.load_tokenizer, plan.arguments)),
+        )
         self._sample_calls = itertools.count()
         if torch.cuda.is_available():
             gc.collect()  # Reference cycles from building would hold whole weights on the GPU for some steps.
@@ -112,6 +117,11 @@ class Engine:
         """The number of DP ranks, which is the number of parts that `local=True` splits a global batch into."""
         return parallel_state.get_data_parallel_world_size()
 
+    @property
+    def decoder(self) -> Decoder:
+        """What `decode` runs, for a sampler that adds requests while others run. Training releases its cache."""
+        return self._decoder
+
     def sample(
         self,
         prompts: Iterable[Sequence[int]],
@@ -124,7 +134,7 @@ class Engine:
         stop: str | Sequence[str] = (),
         stop_ids: Iterable[int] | None = None,
         seed: int | None = None,
-        batch_size: int = 64,
+        batch_size: int = 256,
     ) -> list[dict[str, Any]]:
         """Draw `num_samples` answers to each prompt from the current weights, as samples that lack only a `reward`.
 
@@ -158,29 +168,23 @@ class Engine:
         return samples
 
     def decode(
-        self, requests: Sequence[SamplingRequest], *, batch_size: int = 64, local: bool = False
+        self, requests: Sequence[SamplingRequest], *, batch_size: int = 256, local: bool = False
     ) -> list[Completion]:
         """Complete requests that each have their own settings, with up to `batch_size` in flight on a DP rank."""
-        obstacle = self._decoding_unsupported_reason
-        require(obstacle is None, f"sample: the sharded sampler can't decode with {obstacle}. Use another sampler.")
-        require(
-            self._policy.replays_routes or not any(request.return_routes for request in requests),
-            "return_routes: the routers note their choices only with router_replay=True. Give the Engine that.",
-        )
-        require(batch_size >= 1, f"batch_size: must be at least 1, got {batch_size}.")
-        check_requests(requests, self.vocab_size, self._runner.options.most_positions)
-        stop_tokenizer = (
-            tokenizer.load_tokenizer(self._arguments) if any(request.stop for request in requests) else None
-        )
+        decoder = self._decoder
+        decoder.check(requests)
+        require(not decoder.has_requests, "decode: the decoder has unfinished requests. Finish or abort them first.")
         split = ReplicaSplit(requests, local=local)
         finished: dict[int, Completion] = {}
+        ids = [decoder.add(request) for request in split.own]
         try:
-            ids = [self._decoder.add(request) for request in split.own]
-            self._decoder.start(batch_size, stop_tokenizer)
-            while self._decoder.has_work():
-                finished |= self._decoder.step()
+            decoder.start(batch_size)
+            while decoder.has_work():
+                finished |= decoder.step()
         finally:
-            self._decoder.release()
+            decoder.release()
+            for request_id in ids:  # After an error, some are unfinished.
+                decoder.abort(request_id)
         return split.all_gather([finished[request_id] for request_id in ids])
 
     def forward(self, samples: Iterable[object], *, local: bool = False) -> list[Tensor]:
@@ -271,6 +275,7 @@ class Engine:
         Tinker's `adam_params` replace the policy's settings for this one step.
         """
         require(adam_params is None or lr is None, "lr: adam_params has a learning rate too. Keep one of the two.")
+        self._decoder.release()
         return self._learner.step(lr, None if adam_params is None else as_adam_params(adam_params))
 
     def save_state(self, path: str | Path, *, extra: Callable[[Path], None] | None = None) -> None:
@@ -282,6 +287,7 @@ class Engine:
 
     def load_state(self, path: str | Path) -> None:
         """Resume from a folder that `save_state` wrote, or from a run's newest checkpoint, under any layout."""
+        self._decoder.release()
         self._learner.load(checkpoint.find_checkpoint(path, "load_state"))
 
     def export(self, directory: str | Path, *, adapter: bool = False, float32: bool = False) -> None:
@@ -308,6 +314,7 @@ class Engine:
 
         The critic's weights may be given in another call than the policy's.
         """
+        self._decoder.release()
         self._learner.set_weights(weights)
 
     def gradients(self) -> dict[str, Tensor]:
@@ -345,6 +352,7 @@ class Engine:
 
     @property
     def _runner(self) -> Runner:
+        self._decoder.release()  # A pass needs the cache's memory, and the model's own mode.
         return self._learner.runner
 
     @property

@@ -49,7 +49,8 @@ def _attend(
     scale = getattr(layer.self_attention, "softmax_scale", layer.config.softmax_scale)
     sinks_H = getattr(layer.self_attention.core_attention, "softmax_offset", None)
     options = AttentionOptions.of(layer.config, layer.layer_number, scale, sinks_H)
-    return params.context.attend(query, key, value, layer.layer_number, options).flatten(1)[:, None]
+    number = getattr(layer.self_attention, "kv_layer_number", layer.layer_number)  # It may reuse an earlier one's keys.
+    return params.context.attend(query, key, value, number, options).flatten(1)[:, None]
 
 
 class _LayerRopeHook:

@@ -36,6 +36,7 @@ class AttentionOptions:
     scale: float | None = None
     window: int | None = None  # how many earlier keys a query sees
     sinks_H: Tensor | None = None  # for each head, the logit of one more key, whose value is 0
+    softcap: float | None = None  # A score s becomes softcap * tanh(s / softcap).
 
     @classmethod
     def of(
@@ -153,26 +154,6 @@ def causal(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions,
     lengths = Lengths([query.shape[2]] * rows, [key.shape[2]] * rows)
     query, key, value = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
     return in_one_call(query, key, value, lengths, options).unflatten(0, (rows, -1)).transpose(1, 2)
-
-
-def decoding_weights(
-    query_BHQC: Tensor, products: list[Tensor], is_empty_B11L: Tensor, distance_B11L: Tensor, options: AttentionOptions
-) -> Tensor:
-    """Turn the float32 products of single queries with cached keys into attention weights [B, H, Q, L].
-
-    The `products`, one for each cache, together cover L places. `is_empty_B11L` marks the places that hold no key, and
-    `distance_B11L` is how far each key lies before its query. There are H key heads, with Q query heads each.
-    """
-    is_hidden_B11L = is_empty_B11L
-    if options.window is not None:
-        is_hidden_B11L = is_empty_B11L | (distance_B11L > options.window)
-    scores_BHQL = torch.cat(products, 3).mul_(options.scale or query_BHQC.shape[3] ** -0.5)
-    scores_BHQL.masked_fill_(is_hidden_B11L, -torch.inf)
-    if options.sinks_H is not None:
-        shape_BHQ = query_BHQC.shape[:3]
-        sinks_BHQ1 = options.sinks_H.float().view(*shape_BHQ[1:], 1).expand(*shape_BHQ, 1)
-        scores_BHQL = torch.cat([scores_BHQL, sinks_BHQ1], 3)
-    return scores_BHQL.softmax(3).to(query_BHQC.dtype)[..., : is_empty_B11L.shape[3]]
 
 
 @sdpa_kernel(ATTENTION_BACKENDS)

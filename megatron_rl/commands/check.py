@@ -1,6 +1,7 @@
 """`megatron-rl check`: the plan of a run, from arithmetic alone."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -197,6 +198,8 @@ def check(run: PreparedRun, world: int, gpu_memory: float | None = None) -> int:
     if gpu_memory is None and torch.cuda.is_available():
         gpu_memory = torch.cuda.get_device_properties(0).total_memory / GIB
     work = workload_of(run, world, on_gpu=gpu_memory is not None, has_data=has_data)
+    if gpu_memory is not None:
+        work = replace(work, gpu_bytes=gpu_memory * GIB)
     if work.config.dtype != config.dtype:
         lines["model"] += "; bfloat16 on the GPUs"
     say(format_lines(lines | memory_lines(work)) + "".join(f"\nNot checked here: {note}" for note in notes))

@@ -2,7 +2,8 @@
 
 `Sampler`, in interface.py, is what a rollout calls. To add one, subclass it and list it in `SAMPLERS`, in registry.py.
 
-- A `LocalSampler` decodes in the training process, with the sharded model or with an embedded transformers model.
+- The `ShardedSampler` feeds the Engine's `Decoder`, a step at a time.
+- A `LocalSampler` decodes whole batches in the training process, as the embedded transformers model does.
 - The samplers in servers/ call SGLang or vLLM over HTTP.
 
 This folder may use the engine and the folders below it. It knows nothing of episodes or rewards.

@@ -18,7 +18,7 @@ from megatron_rl.samplers.interface import Sampler
 from megatron_rl.samplers.local import LocalOptions
 from megatron_rl.samplers.servers.remote import SERVERS, ServerOptions, ServerSampler
 from megatron_rl.samplers.servers.server import Server
-from megatron_rl.samplers.sharded import ShardedSampler
+from megatron_rl.samplers.sharded import ShardedOptions, ShardedSampler
 from megatron_rl.types.sampling import Decodes
 
 
@@ -44,7 +44,7 @@ class SamplerKind:
     build: Callable[[Any, SamplerContext], Sampler]
 
 
-def _sharded(options: LocalOptions, run: SamplerContext) -> Sampler:
+def _sharded(options: ShardedOptions, run: SamplerContext) -> Sampler:
     return ShardedSampler(options.batch_size, run.replica)
 
 
@@ -59,7 +59,7 @@ def _remote(server: type[Server], options: ServerOptions, run: SamplerContext) -
 
 
 SAMPLERS = {
-    "sharded": SamplerKind(LocalOptions, _sharded),
+    "sharded": SamplerKind(ShardedOptions, _sharded),
     "embedded": SamplerKind(LocalOptions, _embedded),
     **{name: SamplerKind(ServerOptions, partial(_remote, server)) for name, server in SERVERS.items()},
 }

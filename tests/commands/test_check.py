@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from support.commands import Command
@@ -10,7 +11,8 @@ from support.ranks import new_engine, on_ranks
 from megatron_rl import InputError
 from megatron_rl.commands import check
 from megatron_rl.config.files import shipped_names
-from megatron_rl.training.memory.estimate import GIB, estimate
+from megatron_rl.training.memory.estimate import GIB, estimate, with_reserve
+from megatron_rl.training.memory.report import verdict
 from megatron_rl.training.memory.workload import workload_of
 from megatron_rl.training.prepare import prepare_run
 
@@ -94,10 +96,14 @@ def test_the_peak_is_the_fullest_phase_on_the_datas_own_lengths(tmp_path):
     work = workload_of(prepare_run("qwen3_8b", [*overrides, f"rl.prompts={path}"]), 8, on_gpu=True)
     found = estimate(work, work.worst)
     assert work.worst.longest == 512 + 4096
-    cache = 36 * 1024 * 2 * (64 * 4096 + 16 * 512)  # layers x channels x bytes x positions
-    assert found.phases["sampling"]["sampler's cache"] == cache
     assert found.peak - sum(found.held.values()) == max(sum(parts.values()) for parts in found.phases.values())
-    assert sum(found.held.values()) + cache == pytest.approx(53 * GIB, rel=0.02)
+    # A rollout's tokens would not fit, so the cache takes nearly all that is free.
+    assert 68 * GIB < with_reserve(found.peak) < 80 * GIB
+    assert "room for 1" in verdict(work, 80 * GIB)[1]
+    # With room for all, it follows the tokens: layers x channels x bytes x positions.
+    tokens = 36 * 1024 * 2 * work.config.prompts_per_rollout // 4 * (512 + work.config.rl.group_size * 4096)
+    cache = estimate(replace(work, gpu_bytes=1000 * GIB), work.worst).phases["sampling"]["sampler's cache"]
+    assert tokens < cache < 1.3 * tokens
 
 
 def test_a_refusal_is_no_note(models, tmp_path):

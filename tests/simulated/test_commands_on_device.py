@@ -71,13 +71,11 @@ def out_of_memory(folder, target, call, ranks, *overrides):
 
 
 def target(name):
-    from megatron_rl.decoding.scheduler import Scheduler
+    from megatron_rl.decoding.decoder import Decoder
     from megatron_rl.learner.optimizer import Optimizer
     from megatron_rl.schedule.loss_hook import LossHook
 
-    return {"sampling": (Scheduler, "__init__"), "training": (LossHook, "__call__"), "update": (Optimizer, "step")}[
-        name
-    ]
+    return {"sampling": (Decoder, "start"), "training": (LossHook, "__call__"), "update": (Optimizer, "step")}[name]
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def test_each_is_noticed(model):
         "loss fields on the host": "host and device tensors",
         "bounds on the host": "_flash_attention_forward: host and device tensors",
         "temperatures on the host": "host and device tensors",
-        "cache on the host": "a host tensor with device indices",
+        "cache on the host": "index_copy_: host and device tensors",
         "numpy": "numpy() of a device tensor",
         "all-reduce of a host tensor": "NCCL allreduce_: a host tensor",
         "item": "_local_scalar_dense",

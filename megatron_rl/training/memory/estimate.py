@@ -7,6 +7,8 @@ from megatron_rl.training.memory.stage import Parts, Stage, total
 from megatron_rl.training.memory.workload import Lengths, Workload
 
 GIB = 2**30
+_RESERVE_FACTOR = 1.05
+_RESERVE_BYTES = 2 * GIB
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,25 @@ def estimate(work: Workload, lengths: Lengths) -> Estimate:
 
 def with_reserve(tensor_bytes: float) -> float:
     """Add what a GPU needs beside the tensors: CUDA's context, NCCL's buffers, and gaps between allocations."""
-    return 1.05 * tensor_bytes + 2 * GIB
+    return _RESERVE_FACTOR * tensor_bytes + _RESERVE_BYTES
+
+
+def sequences_in_cache(work: Workload) -> int:
+    """Count the longest sequences that the sharded sampler's cache has room for, on the stage with the least."""
+    stages = [Stage(work, number) for number in range(work.config.pipeline_model_parallel_size)]
+    return min(sampling.sequences_in_cache(stage, work.worst, _free_bytes(stage)) for stage in stages)
+
+
+def _free_bytes(stage: Stage) -> float:
+    """Count the bytes of tensors that fit a GPU beside the reserve and what is always held."""
+    return max(0.0, (stage.work.gpu_bytes - _RESERVE_BYTES) / _RESERVE_FACTOR - total(weights.held(stage)))
 
 
 def _estimate_stage(stage: Stage, lengths: Lengths) -> Estimate:
     sampler = stage.work.sampler
     phases = {"training": training_pass.peak(stage, lengths), "loading": weights.while_loading(stage)}
     if sampler == "sharded":
-        phases["sampling"] = sampling.sharded_peak(stage, lengths)
+        phases["sampling"] = sampling.sharded_peak(stage, lengths, _free_bytes(stage))
     if sampler == "embedded":
         phases["sampling"] = sampling.embedded_peak(stage, lengths)
     if sampler not in (None, "sharded"):

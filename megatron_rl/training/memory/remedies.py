@@ -27,7 +27,7 @@ _STAGE_SPLITS = (
 
 def fits(work: Workload, gpu_bytes: float) -> bool:
     """Say whether the run's worst case, with the reserve, fits GPUs of this size."""
-    return with_reserve(estimate(work, work.worst).peak) <= gpu_bytes
+    return with_reserve(estimate(replace(work, gpu_bytes=gpu_bytes), work.worst).peak) <= gpu_bytes
 
 
 def remedies(work: Workload, gpu_bytes: float, count: int = 3) -> list[str]:

@@ -1,6 +1,8 @@
 """The estimate in words: the plan's lines, whether the run fits, and what to do if it doesn't."""
 
-from megatron_rl.training.memory.estimate import GIB, estimate, with_reserve
+from dataclasses import replace
+
+from megatron_rl.training.memory.estimate import GIB, estimate, sequences_in_cache, with_reserve
 from megatron_rl.training.memory.remedies import remedies
 from megatron_rl.training.memory.stage import Parts
 from megatron_rl.training.memory.workload import Workload
@@ -22,9 +24,12 @@ def memory_lines(work: Workload) -> dict[str, str]:
 
 def verdict(work: Workload, gpu_bytes: float) -> tuple[bool, str]:
     """Say whether the worst case fits GPUs of this size, and if not, with which overrides it would."""
+    work = replace(work, gpu_bytes=gpu_bytes)
     needed = with_reserve(estimate(work, work.worst).peak)
     figures = f"At worst it needs {needed / GIB:.1f} GiB, with the reserve for CUDA and NCCL."
     if needed <= gpu_bytes:
+        if work.sampler == "sharded" and (room := sequences_in_cache(work)) < work.sampler_batch:
+            figures += f" The sampler's cache has room for {room:,} of the longest sequences at a time."
         return True, f"The run fits GPUs of {gpu_bytes / GIB:.4g} GiB. {figures}"
     return False, f"The run doesn't fit GPUs of {gpu_bytes / GIB:.4g} GiB. {figures}\n{advice(work, gpu_bytes)}"
 

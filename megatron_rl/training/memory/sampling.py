@@ -2,29 +2,67 @@
 
 import math
 
-from megatron_rl.decoding.scheduler import MAX_PREFILL_TOKENS
-from megatron_rl.training.memory.activations import bytes_of_layers, kv_channels
+from megatron_rl.attention.paged import PAGE_TOKENS
+from megatron_rl.decoding import sizing
+from megatron_rl.models.mixers.mixer import SoftmaxAttention
+from megatron_rl.training.memory.activations import bytes_of_layers
 from megatron_rl.training.memory.stage import Parts, Stage, total
 from megatron_rl.training.memory.workload import Lengths, Workload
 
+_MOST_TURNS = 100  # of an episode: a guess
 
-def sharded_peak(stage: Stage, lengths: Lengths) -> Parts:
-    """Estimate the bytes that the sharded sampler adds at its peak, in a rollout or in an evaluation."""
-    work, shape = stage.work, stage.work.shape
-    prompt, new_tokens = lengths.longest_prompt, stage.config.rl.max_new_tokens
-    cache_per_token = stage.itemsize * len(stage.layers) * kv_channels(work, work.spec)
+
+def sharded_peak(stage: Stage, lengths: Lengths, free: float) -> Parts:
+    """Estimate the bytes that the sharded sampler adds at its peak, in a rollout or in an evaluation.
+
+    Its cache keeps every token that it sees, as far as the `free` bytes allow, and one whole sequence in any case.
+    """
+    work, rl = stage.work, stage.config.rl
+    prompt, new_tokens = lengths.longest_prompt, rl.max_new_tokens
+    page_bytes, slot_bytes = _cache_bytes_by_layer(stage)
+    limits = sizing.cache_limits(free, page_bytes, slot_bytes)
     widest = max(layer.forward for layer in bytes_of_layers(work, work.spec, stage.layers, is_worst=lengths.is_worst))
     peaks = []
     for prompts, group_size in _requests(work, lengths, replicas=work.world // (stage.tp * stage.pp)):
-        schedulers = min(stage.pp, prompts)  # one for each stage, so that none idles
-        sequences = min(math.ceil(work.sampler_batch / schedulers), math.ceil(prompts / schedulers) * group_size)
-        cached_tokens = schedulers * (sequences * new_tokens + min(sequences, prompts) * prompt)
-        prefill_tokens = min(math.ceil(sequences / group_size) * prompt, max(MAX_PREFILL_TOKENS, prompt))
-        attention_scores = sequences * shape.num_attention_heads / stage.tp * (prompt + new_tokens)
-        in_layers = (sequences + prefill_tokens) * widest + 20 * attention_scores
+        prompts *= 1 + rl.max_staleness
+        # A group shares its prompt's full pages. The last page may be nearly full, and each sequence has its own.
+        pages = prompts * (prompt // PAGE_TOKENS + group_size * sizing.pages_for(PAGE_TOKENS - 1 + new_tokens))
+        pages = max(min(pages, limits.pages), sizing.pages_for(prompt + new_tokens))
+        has_turns = rl.episode or rl.rollout  # Each turn leaves a state.
+        slots = min(1 + prompts * (1 + group_size) * (_MOST_TURNS if has_turns else 1), limits.slots)
+        cache = sizing.capacity(pages, limits.pages) * sizing.while_growing(page_bytes)
+        cache += sizing.capacity(slots, limits.slots) * sizing.while_growing(slot_bytes)
+
+        sequences = math.ceil(min(work.sampler_batch, prompts * group_size) / stage.pp)  # in one stage's batch
+        tokens = sequences + min(min(sequences, prompts) * prompt, sizing.MAX_PREFILL_TOKENS)
+        in_layers = sizing.step_width(tokens, 1, on_gpu=work.on_gpu) * widest
+        in_layers += 4 * sequences * max(slot_bytes, default=0)  # Torch's recurrence works on copies of the states.
+        if not work.on_gpu:  # Torch's attention copies one layer's keys and values.
+            in_layers += sequences * sizing.pages_for(prompt + new_tokens) * max(page_bytes, default=0)
         in_head = sequences * stage.vocab * _bytes_per_logit(stage) if stage.is_last else 0
-        peaks.append({"sampler's cache": cached_tokens * cache_per_token, "decoding": max(in_layers, in_head)})
+        peaks.append({"sampler's cache": cache, "decoding": max(in_layers, in_head)})
     return max(peaks, key=total)
+
+
+def sequences_in_cache(stage: Stage, lengths: Lengths, free: float) -> int:
+    """Count the longest sequences that the sharded sampler's cache holds in `free` bytes, if they share nothing."""
+    limits = sizing.cache_limits(free, *_cache_bytes_by_layer(stage))
+    pages = sizing.pages_for(lengths.longest_prompt + stage.config.rl.max_new_tokens)
+    return max(1, min(limits.pages // pages, limits.slots - 1))
+
+
+def _cache_bytes_by_layer(stage: Stage) -> tuple[list[float], list[float]]:
+    """List the bytes of a page in each of this rank's attention layers, and of a slot in each recurrent one."""
+    page_bytes: list[float] = []
+    slot_bytes: list[float] = []
+    for number in stage.layers:
+        mixer = stage.work.spec.layers[number].mixer
+        if isinstance(mixer, SoftmaxAttention):
+            cache = mixer.cache_shape()
+            page_bytes.append(PAGE_TOKENS * stage.itemsize * cache.channels / min(stage.tp, cache.heads))
+        elif mixer is not None:
+            slot_bytes.append(mixer.state_bytes(stage.tp, stage.itemsize))
+    return page_bytes, slot_bytes
 
 
 def embedded_peak(stage: Stage, lengths: Lengths) -> Parts:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from megatron_rl.config.schema import Config
 from megatron_rl.models import parallelism
@@ -12,6 +13,8 @@ from megatron_rl.models.spec import ModelSpec
 from megatron_rl.training.data import RunData
 from megatron_rl.training.prepare import PreparedRun
 from megatron_rl.training.setup import choose_sampler
+
+_USUAL_GPU_BYTES = 80 * 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,7 @@ class Workload:
     trained_fraction: float  # of the parameters. Below 1, the adapters are what is trained.
     packing: bool
     on_gpu: bool
+    gpu_bytes: float  # The sharded sampler's cache grows only as far as these allow.
     uses_transformer_engine: bool
     held_out_prompts: int
     expected: Lengths
@@ -90,6 +94,7 @@ def workload_of(run: PreparedRun, world: int, *, on_gpu: bool, has_data: bool = 
         trained_fraction=plan.lora.parameters / plan.spec.parameters() if plan.lora else 1.0,
         packing=rl.packing and not plan.spec.unsupported_reason("packing"),
         on_gpu=on_gpu,
+        gpu_bytes=torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else _USUAL_GPU_BYTES,
         # Where it can't be told, the plain layers are assumed, which take more.
         uses_transformer_engine=config.transformer_impl == "transformer_engine"
         or parallelism.uses_transformer_engine(config),

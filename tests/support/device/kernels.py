@@ -1,7 +1,9 @@
 """Stand-ins for the operators that only CUDA has, with the checks of the real ones."""
 
+import copy
 import functools
 import itertools
+from unittest import mock
 
 import torch
 
@@ -102,6 +104,16 @@ def flash_backward(
         grads[1][seen] = by_key_head(scores_grad.mT @ q)
         grads[2][seen] = by_key_head(weights.mT @ upstream)
     return tuple(grads)
+
+
+def paged_attention(with_torch):
+    """Make one launch of the torch version, whose index tensors then count as no memory."""
+
+    def attend(query, cache, table, options):
+        with mock.patch("megatron_rl.attention.paged.to_device", lambda tensor: tensor):
+            return with_torch(query, cache, copy.copy(table), options)
+
+    return as_kernel("paged attention", attend)
 
 
 def addmm(total, left, right, out_dtype, *, beta=1, alpha=1, out):

@@ -205,6 +205,7 @@ def _patch_cuda():
         stream=lambda _: contextlib.nullcontext(),
         device_of=lambda _: contextlib.nullcontext(),
         is_current_stream_capturing=lambda: False,
+        mem_get_info=lambda *_: (properties().total_memory - LEDGER.live_bytes, properties().total_memory),
         memory_allocated=lambda *_: LEDGER.live_bytes,
         max_memory_allocated=lambda *_: LEDGER.peak_bytes,
         reset_peak_memory_stats=lambda *_: LEDGER.reset_peak(),
@@ -246,6 +247,7 @@ def _patch_fused_functions():
     from triton.runtime.interpreter import GridExecutor
 
     from megatron_rl.attention import kernels as attention_kernels
+    from megatron_rl.attention import paged, paged_triton
 
     rms_norm = F.rms_norm
 
@@ -257,6 +259,8 @@ def _patch_fused_functions():
     F.rms_norm = fused_rms_norm
     fused_bias_swiglu.HAVE_TRITON = False  # Megatron's own kernel saves the same, and is slow to interpret.
     GridExecutor.__call__ = kernels.as_kernel("triton", GridExecutor.__call__)
+    # The interpreter is slow, and multiplies bfloat16 wrongly. tests/simulated/test_decoding_on_device.py runs it.
+    paged_triton.interpreted, paged_triton.attend = paged_triton.attend, kernels.paged_attention(paged.with_torch)
     attention_kernels.causal_lower_right = lambda q, k: torch.ones(q, k, dtype=torch.bool, device=CUDA).tril(k - q)
 
 
