@@ -12,10 +12,6 @@ from megatron_rl.base.errors import InputError, MissingHereError, require
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-DEQUANTIZE = (
-    "Name the bf16 model that it was made from, or a bf16 copy: for many formats transformers writes one if you load "
-    "the model with its quantization config's dequantize=True, and call save_pretrained."
-)
 
 
 def hub_file(model: str, name: str, where: str, *, download: bool = True) -> Path | None:
@@ -58,11 +54,7 @@ def file_names(model: str, where: str) -> list[str]:
 
 def weight_files(model: str, where: str = "hf_model", *, download: bool = True) -> list[Path]:
     """Find a model's safetensors files. Without `download`, return none unless all of them are on this machine."""
-    config = read_json(model, "config.json", where)
     names = file_names(model, where)
-    is_modelopt = "hf_quant_config.json" in names and _has_quantized_weights(model, where)
-    if is_modelopt or config.get("quantization_config"):
-        raise InputError(f"{where}: {model} holds quantized weights, which can't be trained. {DEQUANTIZE}")
     if "adapter_config.json" in names and any(name.startswith("adapter_model.") for name in names):
         raise InputError(
             f"{where}: {model} holds a PEFT adapter too, which transformers would apply. Move the adapter's files to "
@@ -83,11 +75,6 @@ def weight_files(model: str, where: str = "hf_model", *, download: bool = True) 
         elif download or name not in names:
             raise MissingHereError(f"{where}: {model} has no {name} here. Download or copy the model's weights.")
     return paths if len(paths) == len(wanted) else []
-
-
-def _has_quantized_weights(model: str, where: str) -> bool:
-    """Say whether ModelOpt has quantized the weights. It says so in a file of its own, not in config.json."""
-    return bool(read_json(model, "hf_quant_config.json", where).get("quantization", {}).get("quant_algo"))
 
 
 def _local_folder(model: str, where: str) -> Path | None:

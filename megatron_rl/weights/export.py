@@ -15,10 +15,12 @@ from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from megatron_rl.base.errors import InputError, warn
-from megatron_rl.base.files import Staged, require_unused
+from megatron_rl.base.files import Staged, require_unused, staged
 from megatron_rl.distributed import ranks
-from megatron_rl.models.spec import ModelSpec
-from megatron_rl.weights.gather import WeightGatherer
+from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.spec import ModelSpec, read_model_spec
+from megatron_rl.weights.gather import WeightGatherer, split_by_size
+from megatron_rl.weights.hf_assets import HFAssets
 from megatron_rl.weights.hf_reader import SafetensorsReader, tied_names
 from megatron_rl.weights.shards import Shard
 
@@ -29,7 +31,8 @@ _SMALLEST_FILE_BYTES = 2**29
 class Export:
     """Writes a model's tensors in the form that its source folder has. Every rank must make it.
 
-    Tensors of the source that the model has no use for, such as MTP layers, are copied as they are.
+    Tensors of the source that the model has no use for, such as MTP layers, are copied as they are, or in bf16 if
+    they are quantized.
     """
 
     def __init__(self, shards: Sequence[Shard], spec: ModelSpec, source: str | None) -> None:
@@ -45,13 +48,15 @@ class Export:
         self._source_problem = next(filter(None, ranks.all_gather_object(problem)), None)
         if self._source_problem:
             self._source = None
-        layout, views = (self._source.shapes, self._source.views) if self._source else (file_layout(spec), family.views)
+        layout = self._source.files.shapes if self._source else file_layout(spec)
+        views = self._source.views if self._source else family.views
         shards = [self._in_stored_precision(shard) for shard in shards]
         self.tensors = WeightGatherer(shards, layout=layout, views=views)
-        self._untrained: list[str] = []
+        self._untrained: dict[str, int] = {}  # the size of each in bytes
         if self._source:
             stale_head = self._source.homes.get(tied_names(family)[1])  # a copy of a tied embedding
-            self._untrained = sorted(layout.keys() - self.tensors.specs.keys() - {stale_head})
+            names = sorted(layout.keys() - self.tensors.specs.keys() - {stale_head})
+            self._untrained = {name: self._source.files.nbytes(name) for name in names}
 
     def _in_stored_precision(self, shard: Shard) -> Shard:
         """Give a weight that a 16-bit batch keeps in float32 its source's type, which vLLM's sparse updates expect."""
@@ -77,21 +82,14 @@ class Export:
         ranks.on_first_rank(begin)
         try:
             writers = [rank for rank, sees in enumerate(ranks.all_gather_object(staging.path.is_dir())) if sees]
-            total = sum(map(self.tensors.nbytes, self.tensors.specs))
-            limit = min(_FILE_BYTES, max(_SMALLEST_FILE_BYTES, -(-total // len(writers))))
-            batches = self.tensors.split_by_size(list(self.tensors.specs), limit)
-            names = [f"model-{number + 1:05}-of-{len(batches):05}.safetensors" for number in range(len(batches))]
-            files = dict(zip(names if len(batches) > 1 else ["model.safetensors"], batches, strict=True))
+            sizes = {name: self.tensors.nbytes(name) for name in self.tensors.specs} | self._untrained
+            share = -(-sum(sizes.values()) // len(writers))
+            files = _plan_files(sizes, min(_FILE_BYTES, max(_SMALLEST_FILE_BYTES, share)))
             with ranks.all_ranks_raise():
-                own_sizes = self._write_files(staging.path, files, writers)
-            sizes = ranks.all_gather_object(own_sizes)
+                self._write_files(staging.path, files, writers)
 
             def commit() -> None:
-                if len(files) > 1:
-                    places = {name: file for file, batch in files.items() for name in batch}
-                    places |= dict.fromkeys(self._untrained, names[-1])
-                    index = {"metadata": {"total_size": sum(sizes)}, "weight_map": places}
-                    (staging.path / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+                _write_index(staging.path, files, sizes)
                 write_assets(staging.path)
                 staging.commit()
 
@@ -100,27 +98,57 @@ class Export:
             if ranks.is_first():
                 staging.discard()
 
-    def _write_files(self, directory: Path, files: Mapping[str, list[str]], writers: list[int]) -> int:
-        """Receive and write this rank's files, and return their size in bytes. Every rank must call this."""
+    def _write_files(self, directory: Path, files: Mapping[str, list[str]], writers: list[int]) -> None:
+        """Receive and write this rank's files. Every rank must call this."""
         owners = {file: writers[number % len(writers)] for number, file in enumerate(files)}
-        buckets = self.tensors.gather_buckets({name: owners[file] for file, batch in files.items() for name in batch})
+        trained = {file: [name for name in batch if name not in self._untrained] for file, batch in files.items()}
+        buckets = self.tensors.gather_buckets({name: owners[file] for file in files for name in trained[file]})
         waiting = [file for file in files if owners[file] == dist.get_rank()]
         held: dict[str, Tensor] = {}
-        written = 0
         try:
             for bucket in buckets:
                 held |= {name: tensor.cpu() for name, tensor in bucket.items()}
-                while waiting and files[waiting[0]][-1] in held:
+                while waiting and all(name in held for name in trained[waiting[0]]):
                     file = waiting.pop(0)
-                    tensors = {name: held.pop(name) for name in files[file]}
-                    if self._source and file == list(files)[-1]:
-                        tensors |= {name: self._source.tensor(name) for name in self._untrained}
+                    tensors = {name: held.pop(name) for name in trained[file]}
+                    if self._source:
+                        tensors |= {
+                            name: self._source.files.tensor(name) for name in files[file] if name not in tensors
+                        }
                     write_tensors(directory / file, tensors)
-                    written += sum(tensor.nbytes for tensor in tensors.values())
         finally:
             for _ in buckets:  # The other ranks are still sending.
                 pass
-        return written
+
+
+def write_unquantized(model: str, directory: Path) -> None:
+    """Write a bf16 copy of a quantized folder, one file at a time. It builds no model, and needs just one rank."""
+    require_unused(directory)
+    spec = read_model_spec(model)
+    source = SafetensorsReader(model, spec.require_family("export"))
+    source.check()
+    sizes = {name: source.files.nbytes(name) for name in source.files.shapes}
+    files = _plan_files(sizes, _FILE_BYTES)
+    with staged(directory, folder=True) as staging:
+        for file, names in files.items():
+            write_tensors(staging / file, {name: source.files.tensor(name) for name in names})
+        _write_index(staging, files, sizes)
+        HFAssets(Arguments(hf_model=model, bf16=True), spec).write_in(staging)
+
+
+def _plan_files(sizes: Mapping[str, int], limit: int) -> dict[str, list[str]]:
+    """Assign tensors of these sizes, in order, to files of up to `limit` bytes, which are named as in transformers."""
+    batches = split_by_size(sizes, sizes.__getitem__, limit)
+    if len(batches) == 1:
+        return {"model.safetensors": batches[0]}
+    return {f"model-{number:05}-of-{len(batches):05}.safetensors": names for number, names in enumerate(batches, 1)}
+
+
+def _write_index(directory: Path, files: Mapping[str, list[str]], sizes: Mapping[str, int]) -> None:
+    if len(files) > 1:
+        places = {name: file for file, names in files.items() for name in names}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+        (directory / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:

@@ -113,7 +113,7 @@ def _add_compatibility(directory: Path, spec: ModelSpec, tokenizer: Tokenizer | 
     """Add what other programs need: the older spellings of transformers 4, and the tokens at which to stop."""
     config = _hf_config_of(spec)
     with _edited(directory / "config.json") as stored:
-        if "rope_parameters" in stored:
+        if "rope_theta" in (stored.get("rope_parameters") or {}):  # Gemma has one for each type of layer instead.
             scaling = dict(config.rope_parameters)
             stored["rope_theta"] = scaling.pop("rope_theta")
             stored["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling

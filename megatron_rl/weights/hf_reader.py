@@ -4,22 +4,21 @@ A stored tensor is one as the files have it. A plain tensor is the weight or bia
 outputs. Most families store plain tensors; others fuse, stack or transpose them.
 """
 
-import functools
+import math
 import re
 
-import safetensors
 import torch
 from torch import Tensor
 
 from megatron_rl.base.errors import InputError, require
-from megatron_rl.base.hub import DEQUANTIZE, read_json, weight_files
+from megatron_rl.base.hub import read_json
 from megatron_rl.models.families import WRAPPERS, text_config_of, wrapper_of
 from megatron_rl.models.families.family import Family, Shape
 from megatron_rl.models.families.wrapper import text_name
 from megatron_rl.models.spec import ModelSpec
+from megatron_rl.weights.hf_files import WeightFiles
 
 _COMPARED_ROWS = 4096
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 _TOWERS = "|".join(tower for wrapper in WRAPPERS.values() for tower in wrapper.towers)
 TOWER = re.compile(rf"(model\.)?({_TOWERS})\..*")
 # These take no part in the text model's log-probs: MTP layers, a vision model, heads for other tasks, and buffers that
@@ -31,28 +30,36 @@ _STACKED_EXPERTS = re.compile(r".*\.experts\.(gate_up|down)_proj")
 
 
 class SafetensorsReader:
-    """The `WeightReader` for a folder's files. They are mapped, so a rank touches only the slices that it copies."""
+    """The `WeightReader` for a folder's files. A rank reads only the tensors, and the experts, that it holds a part of.
 
-    def __init__(self, model: str, family: Family, where: str = "hf_model", *, download: bool = True) -> None:
+    Quantized tensors are decoded into `dtype`, and only the last one is kept.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        family: Family,
+        where: str = "hf_model",
+        *,
+        download: bool = True,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
         self._family = family
         self._place = f"{where}: {model}"
         stored = read_json(model, "config.json", where)
         config, wrapper = family.read_config(text_config_of(stored)), wrapper_of(stored)
         self._is_tied = config.tie_word_embeddings
         self._shape = family.shape(config)
-        self._files: dict[str, safetensors.safe_open] = {}
-        for path in weight_files(model, where, download=download):
-            try:
-                file = safetensors.safe_open(path, framework="pt")
-            except safetensors.SafetensorError as error:
-                raise InputError(f"{where}: {path} is damaged ({error}). Download or copy it again.") from None
-            self._files |= dict.fromkeys(file.keys(), file)
-        self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name, file in self._files.items()}
+        self.files = WeightFiles(model, where, download=download, dtype=dtype)
         self._is_transposed = bool(wrapper and wrapper.transposes_experts) and self._has_transposed_experts()
-        blanks = {name: torch.empty(shape, device="meta") for name, shape in self.shapes.items()}
-        self.homes = {part: name for name, blank in blanks.items() for part in self.views(name, blank)}
+        self.homes: dict[str, str] = {}
         """For each plain tensor, the stored one that holds it."""
-        self._views = functools.lru_cache(maxsize=2)(lambda name: self.views(name, self.tensor(name)))
+        self._places: dict[str, Tensor] = {}  # For each plain tensor, a view without data that says where it lies.
+        for name, shape in self.files.shapes.items():
+            views = self.views(name, torch.empty(shape, device="meta"))
+            self.homes |= dict.fromkeys(views, name)
+            self._places |= views
+        self._last: dict[tuple[str, range | None], Tensor] = {}
 
     def _has_transposed_experts(self) -> bool:
         """Tell from their shapes whether stacked experts have rows for their inputs, as Qwen3-VL's are published."""
@@ -60,7 +67,7 @@ class SafetensorsReader:
         # One of a layer's two tensors may be square, and fit either way.
         return any(
             shape[2 if found[1] == "gate_up" else 1] != hidden
-            for name, shape in self.shapes.items()
+            for name, shape in self.files.shapes.items()
             if (found := _STACKED_EXPERTS.fullmatch(name)) and len(shape) == 3
         )
 
@@ -71,7 +78,7 @@ class SafetensorsReader:
         return self._family.views(text_name(name), tensor)
 
     def check(self) -> None:
-        """Refuse quantized tensors, and tensors that the model would leave out although they may change its output."""
+        """Refuse tensors that can't be decoded, or that the model would leave out though they may change its output."""
         known = _known_names(self._family, self._shape)
         in_layer = re.compile(re.escape(self._family.names["layer"]).replace(r"\{\}", r"(\d+)") + r"\.")
         unknown = []
@@ -80,9 +87,7 @@ class SafetensorsReader:
             # DeepSeek and GLM store an MTP layer as one more after the last.
             if _UNUSED.fullmatch(part) or (layer and int(layer[1]) >= self._shape.num_layers):
                 continue
-            dtype = self._files[name].get_slice(name).get_dtype()
-            if dtype not in _FLOAT_TYPES:
-                raise InputError(f"{self._place} has {name} quantized to {dtype}, which can't be trained. {DEQUANTIZE}")
+            self.files.require_floats(name)
             if re.sub(r"\.\d+\.", ".{}.", part) not in known:
                 unknown.append(name)
         if unknown:
@@ -90,10 +95,6 @@ class SafetensorsReader:
                 f"{self._place} has {len(unknown)} tensor(s) that its config.json gives no place, such as "
                 f"{', '.join(unknown[:3])}. Correct the config, or save the model without them if they do nothing."
             )
-
-    def tensor(self, name: str) -> Tensor:
-        """Return a tensor exactly as the files store it."""
-        return self._files[name].get_tensor(name)
 
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         """Return a plain tensor. Refuse files that lack it, or that have it in another shape than `shape`."""
@@ -104,12 +105,26 @@ class SafetensorsReader:
         if found == head and head not in self.homes and self._is_tied:
             found = embedding
         require(found in self.homes, f"{self._place} has no tensor {name}. Its config.json doesn't fit its weights.")
-        tensor = self._views(self.homes[found])[found]
+        place = self._places[found]
         require(
-            shape in (None, tensor.shape),
-            f"{self._place} has {found} in shape {list(tensor.shape)}, but its config.json implies {shape}.",
+            shape in (None, place.shape),
+            f"{self._place} has {found} in shape {list(place.shape)}, but its config.json implies {shape}.",
         )
-        return tensor
+        return self._view(self.homes[found], place)
+
+    def _view(self, name: str, place: Tensor) -> Tensor:
+        """Read the view of a stored tensor that `place` describes. Of a stack, read only the entries that it spans."""
+        shape, start, entries = self.files.shapes[name], int(place.storage_offset()), None
+        if len(shape) == 3:
+            entry_size = math.prod(shape[1:])
+            last = start + sum((size - 1) * stride for size, stride in zip(place.shape, place.stride(), strict=True))
+            entries = range(start // entry_size, last // entry_size + 1)
+            start %= entry_size
+        if (name, entries) not in self._last:
+            self._last.clear()  # This frees the last tensor before the next is decoded.
+            self._last[name, entries] = self.files.tensor(name, entries)
+        tensor = self._last[name, entries]
+        return tensor.as_strided(place.shape, place.stride(), tensor.storage_offset() + start)
 
 
 def _known_names(family: Family, shape: Shape) -> set[str]:

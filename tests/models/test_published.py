@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import published
 from support.parity import EP2, RECOMPUTED
-from support.published import CONFIGS, shrunk
+from support.published import CONFIGS, KIMI, MINISTRAL, QWEN_VL, QWEN_VL_MOE, small, write_published
 from support.ranks import layout
 
 from megatron_rl import InputError
@@ -15,14 +15,6 @@ from megatron_rl.models.spec import read_model_spec, with_matching_family
 from megatron_rl.weights.hf_reader import SafetensorsReader, check_weights
 
 slow = pytest.mark.slow
-MINISTRAL, KIMI = "mistralai/Ministral-3-3B-Base-2512", "moonshotai/Kimi-K2.5"
-QWEN_VL, QWEN_VL_MOE = "Qwen/Qwen3-VL-2B-Instruct", "Qwen/Qwen3-VL-30B-A3B-Instruct"
-SMALL_TEXT = {"model_type": "mistral", "rope_theta": 1e9, "rope_parameters": None, "tie_word_embeddings": False}
-SMALL = {"text_config": CONFIGS[MINISTRAL]["text_config"] | SMALL_TEXT, "tie_word_embeddings": False}
-CONFIGS = CONFIGS | {
-    "zai-org/GLM-4.6": CONFIGS["zai-org/GLM-4.5-Air"] | {"use_qk_norm": True, "routed_scaling_factor": 2.5},
-    "mistralai/Mistral-Small-3.1": CONFIGS[MINISTRAL] | SMALL,
-}
 # The billions of parameters in each text model, as its publisher gives them. MTP layers don't count.
 BILLIONS = {
     "meta-llama/Llama-3.1-8B": 8.03, "meta-llama/Llama-3.2-1B-Instruct": 1.24, "Qwen/Qwen2.5-3B-Instruct": 3.09,
@@ -43,37 +35,12 @@ NAMES = {
     MINISTRAL: ["language_model.model.embed_tokens.weight", "multi_modal_projector.linear_1.weight"],
     "mistralai/Mistral-Small-3.1": ["language_model.lm_head.weight", "vision_tower.ln_pre.weight"],
 }
-KIMI_TOWER = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-
-
-def small(name, **sizes):
-    config = shrunk(CONFIGS[name], tower=KIMI_TOWER if name == KIMI else {}, **sizes)
-    if name == MINISTRAL:  # The samples then reach the fourth step of the queries' scale.
-        config["text_config"]["rope_parameters"]["original_max_position_embeddings"] = 7
-    if name == KIMI:
-        config["projection_hidden_size"] = 16
-    if name in (QWEN_VL, QWEN_VL_MOE):
-        config["text_config"]["rope_scaling"]["mrope_section"] = [4, 2, 2]
-    return config
-
-
-def write(name, folder, **sizes):
-    published.write(small(name, **sizes), folder)
-    tensors = published.tensors_in(folder)
-    if name == QWEN_VL_MOE:  # Its files hold each expert's matrices transposed.
-        stacked = published.load(folder).state_dict()
-        tensors |= {key: tensor.mT for key, tensor in stacked.items() if ".experts." in key}
-    if name == KIMI:  # transformers saves the text model's layers under the name of the tower's.
-        tensors = {key.replace(".model.blocks.", ".model.layers."): tensor for key, tensor in tensors.items()}
-    published.rewrite(folder, tensors)
-    assert tensors.keys() >= set(NAMES.get(name, ()))
-    return str(folder)
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("published")
-    return lambda name: str(root / name) if (root / name).exists() else write(name, root / name)
+    return lambda name: str(root / name) if (root / name).exists() else write_published(name, root / name)
 
 
 def spec_of(config, folder):
@@ -90,6 +57,7 @@ def test_the_config_at_full_size_is_understood(tmp_path, name):
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[slow] * (name not in NAMES)) for name in CONFIGS])
 def test_gradients_samples_and_export(folders, name):
+    assert published.tensors_in(folders(name)).keys() >= set(NAMES.get(name, ()))
     metrics, config = published.check(folders(name), layout())
     assert metrics["tokens/computed"] < 0.8 * metrics["tokens/given"]
     for key in ("model_type", "architectures", "vision_config"):
@@ -148,7 +116,7 @@ def test_a_wrappers_setting_that_would_be_ignored_is_refused(tmp_path, name, out
 
 
 def test_a_wrappers_tensor_that_is_no_towers_is_refused(tmp_path):
-    write(MINISTRAL, tmp_path)
+    write_published(MINISTRAL, tmp_path)
     stray = "language_model.model.layers.0.self_attn.q_proj.bias"
     published.rewrite(tmp_path, published.tensors_in(tmp_path) | {stray: torch.ones(64)})
     with pytest.raises(InputError, match=re.escape(stray)):

@@ -16,6 +16,14 @@ from support.ranks import new_engine, on_ranks
 from support.trees import FOREST
 
 CONFIGS = yaml.safe_load((ROOT / "tests/reference/published_configs.yaml").read_text())
+MINISTRAL, KIMI = "mistralai/Ministral-3-3B-Base-2512", "moonshotai/Kimi-K2.5"
+QWEN_VL, QWEN_VL_MOE = "Qwen/Qwen3-VL-2B-Instruct", "Qwen/Qwen3-VL-30B-A3B-Instruct"
+# These two are their relatives' configs, with the values that differ.
+CONFIGS["zai-org/GLM-4.6"] = CONFIGS["zai-org/GLM-4.5-Air"] | {"use_qk_norm": True, "routed_scaling_factor": 2.5}
+CONFIGS["mistralai/Mistral-Small-3.1"] = CONFIGS[MINISTRAL] | {
+    "text_config": CONFIGS["mistralai/Mistral-7B-v0.3"] | {"head_dim": 128, "rope_theta": 1e9},
+    "tie_word_embeddings": False,
+}
 _TEXT_SIZES = {
     "vocab_size": oracle.VOCAB, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "head_dim": 16,
     "num_attention_heads": 4, "num_key_value_heads": 2, "sliding_window": 5, "moe_intermediate_size": 12,
@@ -78,6 +86,30 @@ def write(config, folder, centred_norms=()):
     for section in (config, config.get("text_config", {})):
         section.pop("quantization_config", None)
     Path(folder, "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+def small(name, **sizes):
+    """Shrink one of `CONFIGS`."""
+    tower = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = shrunk(CONFIGS[name], tower=tower if name == KIMI else {}, **sizes)
+    if name == MINISTRAL:  # The samples then reach the fourth step of the queries' scale.
+        config["text_config"]["rope_parameters"]["original_max_position_embeddings"] = 7
+    if name == KIMI:
+        config["projection_hidden_size"] = 16
+    if name in (QWEN_VL, QWEN_VL_MOE):
+        config["text_config"]["rope_scaling"]["mrope_section"] = [4, 2, 2]
+    return config
+
+
+def write_published(name, folder, **sizes):
+    """Write one of `CONFIGS`, shrunk, with its publisher's tensors where transformers saves others."""
+    tensors = tensors_in(write(small(name, **sizes), folder))
+    if name == QWEN_VL_MOE:  # Each expert's matrices are transposed.
+        tensors |= {key: tensor.mT for key, tensor in load(folder).state_dict().items() if ".experts." in key}
+    if name == KIMI:  # transformers saves the text model's layers under the name of the tower's.
+        tensors = {key.replace(".model.blocks.", ".model.layers."): tensor for key, tensor in tensors.items()}
+    rewrite(folder, tensors)
     return str(folder)
 
 
