@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -173,11 +174,8 @@ def test_gradients_samples_and_export(folders, case, shape):
 
 
 def exported_in_bf16(folder, out, **options):
-    export_module._FILE_BYTES, before = 6_000, export_module._FILE_BYTES  # The MTP layer then has a file of its own.
-    try:
+    with mock.patch.object(export_module, "_FILE_BYTES", 6_000):  # The MTP layer then has a file of its own.
         new_engine(folder, bf16=True, **options).export(out)
-    finally:
-        export_module._FILE_BYTES = before
 
 
 def test_a_bf16_run_exports_bf16_with_the_mtp_layer_decoded(folders, tmp_path):

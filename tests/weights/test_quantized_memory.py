@@ -79,7 +79,6 @@ def test_loading_takes_the_shards_and_one_matrix(tmp_path, encoding):
     published.rewrite(tmp_path, tensors)
     ((shards, growth, seconds),) = on_ranks(1, growth_while_loading, str(tmp_path))
     (tmp_path / "model.safetensors").unlink()
-    print(
-        f"{encoding}: shards {shards / MIB:.0f}, matrix {largest / MIB:.0f}, growth {growth / MIB:.0f} MiB; {seconds:.1f} s"
-    )
+    print(f"{encoding}, in MiB: shards {shards / MIB:.0f}, largest matrix {largest / MIB:.0f}", end=", ")
+    print(f"peak beyond the shards {growth / MIB:.0f}. Loading took {seconds:.1f} s.")
     assert largest / 2 < growth < largest + BUFFERS
