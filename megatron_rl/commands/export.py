@@ -1,4 +1,4 @@
-"""`megatron-rl export`: a run's checkpoint as a Hugging Face folder."""
+"""`megatron-rl export`: a run's checkpoint as a Hugging Face folder, or a quantized model in bf16."""
 
 import json
 from dataclasses import replace
@@ -17,11 +17,21 @@ from megatron_rl.models.spec import read_model_spec
 from megatron_rl.training.reporting.terminal import say
 from megatron_rl.training.run_folder import checkpoints
 from megatron_rl.weights import checkpoint
+from megatron_rl.weights.export import write_unquantized
 from megatron_rl.weights.hf_assets import copy_assets
+from megatron_rl.weights.quantization import read_quantization
 
 
 def export(run_dir: Path, out: Path, adapter: bool = False, float32: bool = False) -> None:
-    """Export a run's newest checkpoint, or the checkpoint that `run_dir` itself is, on a single rank."""
+    """Export a run's newest checkpoint, or the checkpoint that `run_dir` itself is, on a single rank.
+
+    If `run_dir` is the folder of a quantized Hugging Face model, write that model in bf16.
+    """
+    if run_dir.is_dir() and read_quantization(str(run_dir), "export"):
+        require(not (adapter or float32), f"{run_dir} is a quantized model, which is copied in bf16. Give no flag.")
+        write_unquantized(str(run_dir), out)
+        say(f"Wrote {run_dir} in bf16 to {out}.")
+        return
     found = [run_dir] if (run_dir / checkpoint.MANIFEST).is_file() else list(checkpoints(run_dir).values())
     require(found, f"{run_dir} holds no checkpoint. Name the folder that a run's `save` names.")
     require_unused(out)

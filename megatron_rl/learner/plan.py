@@ -214,6 +214,6 @@ def _load_folder(model: Model, spec: ModelSpec, folder: str, where: str) -> None
     """Load a Hugging Face folder's weights into a model. Every rank must call this."""
     family = spec.require_family(where)
     with ranks.all_ranks_raise():
-        reader = SafetensorsReader(folder, family, where)
+        reader = SafetensorsReader(folder, family, where, dtype=model.config.params_dtype)
         reader.check()
         load_weights(shards_of(model, spec), reader)

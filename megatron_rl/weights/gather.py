@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -60,30 +60,18 @@ class WeightGatherer:
             queues.setdefault(rank, []).append(name)
         # The receivers take turns, so that each bucket keeps all of them busy.
         names = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*queues.values())))
-        for bucket in self.split_by_size(list(names), BUCKET_BYTES):
+        for bucket in split_by_size(names, self.nbytes, BUCKET_BYTES):
             yield self._exchange({name: receivers[name] for name in bucket})
 
     def all_gather(self) -> Iterator[tuple[str, Tensor]]:
         """Yield every whole tensor with its name, on every rank. Every rank must iterate to the end."""
-        for names in self.split_by_size(list(self.specs), BUCKET_BYTES):
+        for names in split_by_size(self.specs, self.nbytes, BUCKET_BYTES):
             bucket = self._exchange(dict.fromkeys(names, 0))
             for name in names:
                 whole = bucket.pop(name) if ranks.is_first() else self._empty(name)
                 if dist.get_world_size() > 1:
                     dist.broadcast(whole, src=0)
                 yield name, whole
-
-    def split_by_size(self, names: Sequence[str], limit: int) -> list[list[str]]:
-        """Split the names, in order, into batches of up to `limit` bytes. A larger tensor is a batch by itself."""
-        batches: list[list[str]] = []
-        held = 0
-        for name in names:
-            if not batches or held + self.nbytes(name) > limit:
-                batches.append([])
-                held = 0
-            batches[-1].append(name)
-            held += self.nbytes(name)
-        return batches
 
     def _empty(self, name: str) -> Tensor:
         shape, dtype = self.specs[name]
@@ -121,3 +109,16 @@ class WeightGatherer:
             for place, raw in zip(places, arrived.split([place.nbytes for place in places]), strict=True):
                 place.copy_(raw.clone().view(place.dtype).view(place.shape))  # A copy, since bytes may be unaligned.
         return wholes
+
+
+def split_by_size(names: Iterable[str], nbytes: Callable[[str], int], limit: int) -> list[list[str]]:
+    """Split tensors' names, in order, into batches of up to `limit` bytes. A larger tensor is a batch by itself."""
+    batches: list[list[str]] = []
+    held = 0
+    for name in names:
+        if not batches or held + nbytes(name) > limit:
+            batches.append([])
+            held = 0
+        batches[-1].append(name)
+        held += nbytes(name)
+    return batches

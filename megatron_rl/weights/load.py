@@ -50,8 +50,9 @@ def load_weights(shards: Iterable[Shard], reader: WeightReader) -> None:
     """Fill each shard from the reader's whole tensors. Vocabulary padding is set to 0."""
     for shard in shards:
         shard.weight.zero_()
-        for piece in shard.pieces:
+        for piece in sorted(shard.pieces, key=lambda piece: piece.name):  # A reader may keep only its last tensor.
             values = reader.read(piece.name, piece.shape)[piece.of_whole()]
             if piece.value_offset:
                 values = values.float() - piece.value_offset
             piece.of_shard(shard.weight).copy_(values)
+            del values

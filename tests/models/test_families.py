@@ -130,12 +130,12 @@ def test_a_published_folder_is_read_and_exported_in_its_own_form(models, tmp_pat
     assert read_model_spec(str(tmp_path / "out")).shape == read_model_spec(models[name]).shape
 
 
-def test_quantized_weights_are_refused_with_the_remedy(models, tmp_path):
+def test_an_unknown_quantization_is_refused_by_name(models, tmp_path):
     folder = shutil.copytree(models["gpt_oss"], tmp_path / "model")
-    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "gptq"}}
     (folder / "config.json").write_text(json.dumps(config))
     options = [f"hf_model={folder}", "tokenizer_type=NullTokenizer", "vocab_size=8", "rl.prompts=generated:successors"]
-    assert "dequantize=True" in train(tmp_path, *options, "seq_length=64", config="base", code=2)
+    assert "'gptq'" in train(tmp_path, *options, "seq_length=64", config="base", code=2)
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[slow] * (name != "gpt_oss")) for name in FAMILIES])

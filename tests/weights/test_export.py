@@ -1,6 +1,7 @@
 """Weights out to a Hugging Face folder."""
 
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,11 +17,11 @@ from megatron_rl import InputError
 def exported(model, samples, out, **options):
     from megatron_rl.weights import export
 
-    export._FILE_BYTES = 20_000
     engine = new_engine(model, lr=0.0, **options)
     engine.forward_backward(samples, "cross_entropy")
     engine.optim_step()
-    engine.export(out)
+    with mock.patch.object(export, "_FILE_BYTES", 20_000):
+        engine.export(out)
     with pytest.raises(InputError, match="nothing is ever overwritten"):
         engine.export(out)
     return engine.forward(samples), new_engine(out, **options).forward(samples)

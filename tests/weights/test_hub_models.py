@@ -74,6 +74,7 @@ def test_a_refusal_gives_the_hubs_own_answer(server):
 
 
 def test_a_cached_model_works_offline_and_another_is_named_as_missing(server):
+    read_model_spec(NAME)
     files = hub.weight_files(NAME)
     hub._list_repository.cache_clear()
     with mock.patch.object(constants, "HF_HUB_OFFLINE", True):

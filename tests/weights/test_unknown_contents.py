@@ -116,7 +116,7 @@ def test_another_type_of_model_gets_advice_that_fits_it(changed, config, advice)
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        ({"files": {"hf_quant_config.json": '{"quantization": {"quant_algo": "FP8"}}'}}, "holds quantized weights"),
+        ({"files": {"hf_quant_config.json": '{"quantization": {"quant_algo": "NVFP4"}}'}}, "ModelOpt.*NVFP4"),
         ({"tensors": {f"{QUERY}.weight": torch.ones(32, 32).to(torch.float8_e4m3fn)}}, "quantized to F8_E4M3"),
         ({"tensors": {f"{QUERY}.weight": torch.ones(32, 32, dtype=torch.int8)}}, "q_proj.weight quantized to I8"),
         ({"tensors": {f"{QUERY}.weight_scale": torch.ones(1)}}, "no place, such as .*q_proj.weight_scale"),
