@@ -14,7 +14,8 @@ from support.sampling_server import SamplingServer
 
 from megatron_rl.base.errors import InputError
 from megatron_rl.distributed import event_loop
-from megatron_rl.samplers.servers.remote import SERVERS, ServerOptions, ServerSampler
+from megatron_rl.samplers.servers.options import ServerOptions
+from megatron_rl.samplers.servers.remote import SERVERS, ServerSampler
 from megatron_rl.training.prepare import prepare_run
 from megatron_rl.training.setup import match_nccl_to_servers
 from megatron_rl.types.sampling import SamplingRequest

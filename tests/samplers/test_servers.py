@@ -13,7 +13,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from megatron_rl.base.errors import InputError
 from megatron_rl.base.options import build
 from megatron_rl.distributed import event_loop
-from megatron_rl.samplers.servers.remote import SERVERS, ServerOptions, ServerSampler
+from megatron_rl.samplers.servers.options import ServerOptions
+from megatron_rl.samplers.servers.remote import SERVERS, ServerSampler
 from megatron_rl.types.sampling import SamplingRequest
 
 VOCAB, EOS = 8, 2

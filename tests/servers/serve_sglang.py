@@ -6,6 +6,7 @@ import sys
 import types
 from pathlib import Path
 
+import gpu_stand_ins
 import numpy as np
 import torch
 
@@ -50,7 +51,7 @@ torch.ops.sgl_kernel.murmur_hash32_cpu = types.SimpleNamespace(default=murmur_ha
 
 # Importing every architecture takes most of the start.
 models = Path(importlib.util.find_spec("sglang").origin).parent / "srt/models"
-others = {path.stem for path in models.glob("*.py")} - {"llama", "qwen2", "qwen3", "qwen3_moe"}
+others = {path.stem for path in models.glob("*.py")} - {"llama", "qwen2", "qwen3", "qwen3_classification", "qwen3_moe"}
 os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(others)
 
 # LoRA pins host memory, which needs an accelerator.
@@ -64,6 +65,20 @@ def unpinned(make):
 torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
 # So does the store of routed experts.
 torch.cuda.cudart = lambda: types.SimpleNamespace(cudaHostRegister=lambda *args: 0)
+
+from sglang.srt.managers.scheduler_components import weight_updater  # noqa: E402
+from sglang.srt.utils import patch_torch  # noqa: E402
+
+
+def before_releasing_weights(model, export_buffers=weight_updater._export_static_state):
+    gpu_stand_ins.open_ipc_handles()
+    if "--enable-weights-cpu-backup" not in sys.argv:
+        gpu_stand_ins.discard_weights(model)
+    return export_buffers(model)
+
+
+weight_updater._export_static_state = before_releasing_weights
+patch_torch._device_from_maybe_uuid = [gpu_stand_ins.GPU_UUID].index
 
 if __name__ == "__main__":
     from sglang.launch_server import run_server

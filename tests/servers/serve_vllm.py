@@ -3,6 +3,7 @@
 Its spawned processes import this file too.
 """
 
+import gpu_stand_ins
 import torch
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
@@ -42,6 +43,17 @@ _cpu_ops.cpu_fused_moe = experts
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **kwargs: None
 _cpu_ops.cpu_attn_reshape_and_cache = store
 _cpu_ops.cpu_attention_with_kv_cache = attend
+
+from vllm.v1.worker.cpu_worker import CPUWorker  # noqa: E402
+
+
+def sleep(worker, level=1):
+    gpu_stand_ins.open_ipc_handles()
+    if level == 2:
+        gpu_stand_ins.discard_weights(worker.get_model())
+
+
+CPUWorker.sleep = sleep
 
 if __name__ == "__main__":
     from vllm.entrypoints.cli.main import main

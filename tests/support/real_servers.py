@@ -12,7 +12,11 @@ from pathlib import Path
 
 import httpx
 import pytest
+import torch
+import transformers
 
+from megatron_rl.config.load import load_config
+from megatron_rl.text.tokenizer import load_tokenizer
 from support import ROOT
 from support.ranks import free_port
 
@@ -20,15 +24,41 @@ HOME = Path(os.environ.get("MEGATRON_RL_TEST_SERVERS", Path(sys.prefix) / "serve
 # For the trainer too.
 ENVIRONMENT = {"SGLANG_ADMIN_API_KEY": "test-admin-key", "VLLM_API_KEY": "test-key", "GLOO_SOCKET_IFNAME": "lo"}
 _READY = {"sglang": "/model_info", "vllm": "/health"}
+_FLAGS = {
+    "sglang": "--context-length 1024 --model-path",
+    "vllm": "--max-model-len 1024 --logprobs-mode processed_logprobs --middleware vllm_auth.RequireKey",
+}
+_SERVER_ENVIRONMENT = {
+    "SGLANG_HOST_IP": "127.0.0.1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT / "launch"),
+}  # fmt: skip
+
+
+def save_model(folder, kind, **sizes):
+    """Like `tiny`'s model, but with heads as wide as the servers need."""
+    sizes |= {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    config = kind(vocab_size=8, bos_token_id=None, eos_token_id=7, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    load_tokenizer(load_config("tiny").config).save_pretrained(folder)
+    return folder
+
+
+def command_of(kind):
+    """Return the words that start a real server on a CPU, before its model and address."""
+    if not (HOME / kind / ".installed").exists():
+        pytest.skip(f"{kind} is not in {HOME}. `make test-all` installs it.")
+    return [str(ROOT / "tests/servers/serve.sh"), kind, str(HOME / kind)]
 
 
 class RealServer:
+    """A server as a user would start it, for `urls`."""
+
     def __init__(self, kind, model, folder, *flags):
-        if not (HOME / kind / ".installed").exists():
-            pytest.skip(f"{kind} is not in {HOME}. `make test-all` installs it.")
         self.kind, self.folder, port = kind, folder, free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", folder / f"{kind}-{port}.log"
-        self._command = [ROOT / "tests/servers/serve.sh", kind, HOME / kind, model, str(port), *flags]
+        address = ["--host", "127.0.0.1", "--port", str(port)]
+        self._command = [*command_of(kind), *_FLAGS[kind].split(), model, *address, "--dtype", "float32", *flags]
 
     def __enter__(self):
         self.start()
@@ -39,7 +69,9 @@ class RealServer:
 
     def start(self):
         self._scratch = tempfile.mkdtemp(dir="/tmp")  # A socket's path there must be short.
-        environment = os.environ | ENVIRONMENT | {"TMPDIR": self._scratch}
+        environment = os.environ | ENVIRONMENT | _SERVER_ENVIRONMENT | {"TMPDIR": self._scratch}
+        # Its TCP store would listen on every interface.
+        environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self._scratch}/store"
         with self.log.open("a") as log:
             self._process = subprocess.Popen(
                 self._command, env=environment, stdout=log, stderr=log, start_new_session=True

@@ -13,7 +13,7 @@ import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -22,7 +22,7 @@ GENERATE = {"sglang": "/generate", "vllm": "/inference/v1/generate"}
 NEUTRAL = {"top_p": 1, "top_k": -1, "min_p": 0, "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
 
 # Building a model changes process-wide state in torch and transformers.
-_BUILDING = threading.Lock()
+BUILDING = threading.Lock()
 
 
 class BadRequestError(Exception):
@@ -66,10 +66,13 @@ class SamplingServer:
 
     def start(self):
         with self._engine:
-            self._model, self._cache, self.version = _read(self.model_dir), {}, "default"
+            self._model, self._cache, self.version = self._read_model(), {}, "default"
         self._listener = _Listener(("127.0.0.1", self._port), _Handler)
         self._listener.owner, self._port = self, self._listener.server_port
         threading.Thread(target=self._listener.serve_forever, args=(0.01,), daemon=True).start()
+
+    def _read_model(self):
+        return _read(self.model_dir)
 
     def stop(self):
         listener, self._listener = self._listener, None
@@ -216,7 +219,7 @@ class SamplingServer:
 
 
 def _read(folder):
-    with _BUILDING:
+    with BUILDING:
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, local_files_only=True).eval()
 
 
@@ -249,7 +252,9 @@ class _Handler(BaseHTTPRequestHandler):
         if path in owner.keys and given != f"Bearer {owner.keys[path]}":
             reply = 401, {"error": f"Unauthorized: {given}"}
         else:
-            reply = owner.answer(self.connection, path, json.loads(sent or "{}"))
+            reply = owner.answer(
+                self.connection, path, dict(parse_qsl(urlsplit(self.path).query)) | json.loads(sent or "{}")
+            )
         if reply is None:
             self.close_connection = True
             return

@@ -14,30 +14,20 @@ import transformers
 from support import oracle
 from support.commands import ONE_RANK, Command, gain, history, wait_until
 from support.ranks import new_engine, on_ranks
-from support.real_servers import ENVIRONMENT, RealServer
+from support.real_servers import ENVIRONMENT, RealServer, save_model
 
 from megatron_rl.config.load import load_config
 from megatron_rl.distributed import event_loop
-from megatron_rl.samplers.servers.remote import SERVERS, ServerOptions, ServerSampler
-from megatron_rl.text.tokenizer import load_tokenizer
+from megatron_rl.samplers.servers.options import ServerOptions
+from megatron_rl.samplers.servers.remote import SERVERS, ServerSampler
 from megatron_rl.types.sampling import SamplingRequest
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 
-def saved(folder, kind, **sizes):
-    """Like `tiny`'s model, but with heads as wide as the servers need."""
-    sizes |= {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    torch.manual_seed(0)
-    config = kind(vocab_size=8, bos_token_id=None, eos_token_id=7, **sizes)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    load_tokenizer(load_config("tiny").config).save_pretrained(folder)
-    return folder
-
-
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return saved(tmp_path_factory.mktemp("served") / "model", transformers.LlamaConfig)
+    return save_model(tmp_path_factory.mktemp("served") / "model", transformers.LlamaConfig)
 
 
 @pytest.fixture(scope="module")
@@ -156,7 +146,7 @@ def test_vllm_follows_patches_through_a_resume_and_its_restart(tmp_path, model):
 
 
 def test_sglang_samples_from_the_adapter_alone_also_after_a_restart(tmp_path, model):
-    flags = ["--enable-lora", "--lora-backend", "torch_native", "--max-lora-rank", "8", "--lora-target-modules", "all"]
+    flags = ["--enable-lora", "--max-lora-rank", "8", "--lora-target-modules", "all"]
     with RealServer("sglang", model, tmp_path, *flags) as server:
         server.wait()
         command = start(tmp_path, model, server, {}, "rl.lora.rank=8", "lr=0.02", "train_iters=12")
@@ -191,7 +181,7 @@ def test_vllm_samples_from_the_adapter_alone(tmp_path, model):
 def with_experts(request, tmp_path_factory):
     sizes = {"moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 2}
     folder = tmp_path_factory.mktemp("experts")
-    model = saved(folder / "moe", transformers.Qwen3MoeConfig, norm_topk_prob=True, head_dim=32, **sizes)
+    model = save_model(folder / "moe", transformers.Qwen3MoeConfig, norm_topk_prob=True, head_dim=32, **sizes)
     with RealServer(request.param, model, folder, "--enable-return-routed-experts") as server:
         server.wait()
         yield model, server

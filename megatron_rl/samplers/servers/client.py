@@ -30,9 +30,16 @@ class RefusedError(InputError):
 
 
 class Client:
-    """An HTTP client of one server, with no proxy or redirect. Keys come from the environment, and are never shown."""
+    """An HTTP client of one server. It follows no redirect, uses a proxy only with `use_proxy`, and shows no key.
 
-    def __init__(self, url: str, timeout_seconds: float, remedy: str) -> None:
+    Keys come from the environment. A server that the run started has one for all its routes, which is `secret`.
+    """
+
+    def __init__(
+        self, url: str, timeout_seconds: float, remedy: str, secret: str | None = None, *, use_proxy: bool = False
+    ) -> None:
+        self._secret = secret
+        self._use_proxy = use_proxy
         self.url = url
         self.timeout_seconds = timeout_seconds
         self._remedy = remedy
@@ -46,9 +53,9 @@ class Client:
 
     async def send(self, path: str, body: object = None, *, key: str, retries_500: bool = False) -> bytes:
         """GET a path, or POST `body` to it. `key` names the environment variable with the bearer token, if any."""
-        secret = os.environ.get(key, "").strip()
+        secret = self._secret or os.environ.get(key, "").strip()
         require(secret.isascii() and secret.isprintable(), f"{key}: it holds characters that no key has. Correct it.")
-        connection = self._idle.pop() if self._idle else _connection()
+        connection = self._idle.pop() if self._idle else _connection(self._use_proxy)
         try:
             response = await connection.request(
                 "GET" if body is None else "POST",
@@ -128,9 +135,9 @@ def notice(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
-def _connection() -> httpx.AsyncClient:
+def _connection(use_proxy: bool) -> httpx.AsyncClient:
     # Both servers close a connection that has been idle for 5 s.
-    return httpx.AsyncClient(verify=_certificates(), trust_env=False, limits=httpx.Limits(keepalive_expiry=2))
+    return httpx.AsyncClient(verify=_certificates(), trust_env=use_proxy, limits=httpx.Limits(keepalive_expiry=2))
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import base64
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,14 @@ class ServerInfo:
     broadcast_problem: str | None = None  # why it can't take weights by broadcast, with the remedy
 
 
+@dataclass(frozen=True)
+class IPCHandles:
+    """Lets another process on the same GPU read a bucket's tensors in place."""
+
+    gpu_uuid: str
+    arguments: dict[str, tuple[Any, ...]]  # for torch's `rebuild_cuda_tensor`, by the tensor's name
+
+
 class Server(ABC):
     """One inference server. Every method may raise `TransientError`.
 
@@ -53,9 +61,9 @@ class Server(ABC):
     group_type: type[BroadcastGroup]
     max_stop_strings: int
 
-    def __init__(self, url: str, timeout_seconds: float) -> None:
+    def __init__(self, url: str, timeout_seconds: float, secret: str | None = None) -> None:
         self.url = url
-        self.client = Client(url, timeout_seconds, self.remedy)
+        self.client = Client(url, timeout_seconds, self.remedy, secret)
         self.has_tokenizer = True
 
     def _stop_strings(self, request: SamplingRequest) -> list[str]:
@@ -95,8 +103,11 @@ class Server(ABC):
         """Resume generation after `pause`."""
 
     @abstractmethod
-    async def load_folder(self, folder: Path, weight_version: str) -> None:
-        """Load the Hugging Face weights in a folder, under this version. The server must be paused."""
+    async def load_folder(self, folder: Path, weight_version: str, *, began_blank: bool = False) -> None:
+        """Load the Hugging Face weights in a folder, under this version. The server must be paused or asleep.
+
+        With `began_blank`, the server was started without weights, and must be told that these are real ones.
+        """
 
     @abstractmethod
     async def join(self, group: BroadcastGroup, first_rank: int) -> None:
@@ -108,7 +119,7 @@ class Server(ABC):
 
     @abstractmethod
     async def begin_buckets(self) -> None:
-        """Prepare to receive weights in buckets. The server must be paused."""
+        """Prepare to receive weights in buckets. The server must be paused or asleep."""
 
     @abstractmethod
     async def receive(self, group: BroadcastGroup, bucket: Mapping[str, Tensor], weight_version: str) -> None:
@@ -117,6 +128,28 @@ class Server(ABC):
     @abstractmethod
     async def end_buckets(self, weight_version: str) -> None:
         """Finish an update in buckets, after which the weights have this version."""
+
+    @abstractmethod
+    async def receive_in_place(
+        self, bucket: Mapping[str, Tensor], handles: Sequence[IPCHandles], weight_version: str
+    ) -> None:
+        """Have the server read one bucket by CUDA IPC. `handles` has an entry for each of its ranks, in order."""
+
+    @abstractmethod
+    async def check_ready(self, seq_length: int) -> None:
+        """Raise a `TransientError` while the server starts, and an `InputError` if its cache is below `seq_length`."""
+
+    @abstractmethod
+    async def sleep(self, *, keep_weights: bool) -> None:
+        """Abort any request, and free the GPUs. The weights are discarded, or with `keep_weights` moved to the host."""
+
+    @abstractmethod
+    async def wake_weights(self) -> None:
+        """Take back the memory of the weights after `sleep`. Discarded ones hold anything until they are sent."""
+
+    @abstractmethod
+    async def wake_cache(self) -> None:
+        """Take back the memory of the KV cache after `wake_weights`, and go on sampling."""
 
 
 def not_finite(url: str) -> InputError:

@@ -1,17 +1,23 @@
 """The requests that an SGLang server is sent, and how its replies are read."""
 
+import base64
 import contextlib
 import os
-from collections.abc import Mapping
+import pickle
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import tenacity
 from torch import Tensor
+from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
 from megatron_rl.base.errors import brief, require
 from megatron_rl.samplers.servers.broadcast import BroadcastGroup, TorchGroup
 from megatron_rl.samplers.servers.client import RefusedError, TransientError
 from megatron_rl.samplers.servers.server import (
+    IPCHandles,
     Server,
     ServerInfo,
     ServerReply,
@@ -22,6 +28,8 @@ from megatron_rl.samplers.servers.server import (
     retry_if_aborted,
 )
 from megatron_rl.types.sampling import SamplingRequest
+
+_DEVICE_ARGUMENT = 6  # of `rebuild_cuda_tensor`
 
 
 class SGLang(Server):
@@ -100,10 +108,9 @@ class SGLang(Server):
     async def resume(self) -> None:
         await self._admin_call("/continue_generation")
 
-    async def load_folder(self, folder: Path, weight_version: str) -> None:
-        await self._admin_call(
-            "/update_weights_from_disk", model_path=str(folder), weight_version=weight_version, flush_cache=True
-        )
+    async def load_folder(self, folder: Path, weight_version: str, *, began_blank: bool = False) -> None:
+        source = {"model_path": str(folder), "load_format": "auto" if began_blank else None}
+        await self._admin_call("/update_weights_from_disk", **source, weight_version=weight_version, flush_cache=True)
 
     async def join(self, group: BroadcastGroup, first_rank: int) -> None:
         await self._admin_call("/init_weights_update_group", **group.join_arguments(first_rank))
@@ -128,6 +135,51 @@ class SGLang(Server):
     async def end_buckets(self, weight_version: str) -> None:
         await self._admin_call("/end_weight_update")
 
+    async def receive_in_place(
+        self, bucket: Mapping[str, Tensor], handles: Sequence[IPCHandles], weight_version: str
+    ) -> None:
+        payloads = []
+        for of_rank in handles:
+            named = [(name, _PickledAsTensor(of_rank.arguments[name], of_rank.gpu_uuid)) for name in bucket]
+            payloads.append(base64.b64encode(pickle.dumps(named)).decode())
+        await self._admin_call(  # Sleep has flushed the cache.
+            "/update_weights_from_tensor",
+            serialized_named_tensors=payloads,
+            weight_version=weight_version,
+            flush_cache=False,
+        )
+
+    async def check_ready(self, seq_length: int) -> None:
+        await self.client.send("/ready", key="SGLANG_API_KEY")
+        longest = (await self.info()).seq_length
+        require(
+            longest >= seq_length,
+            f"SGLang's cache holds {longest} tokens, but seq_length is {seq_length}. Raise the sampler's "
+            "tensor_parallel_size, or lower seq_length.",
+        )
+
+    async def sleep(self, *, keep_weights: bool) -> None:
+        # The pause also holds back /health, which needs no key and would sample from freed memory.
+        await self._admin_call("/pause_generation", mode="abort")
+        await self._release_memory()  # Its flag --enable-weights-cpu-backup decides whether the weights are kept.
+
+    # It refuses until it is idle, which it becomes a moment after its last reply.
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type(RefusedError),
+        wait=tenacity.wait_fixed(0.1),
+        stop=tenacity.stop_after_delay(30),
+        reraise=True,
+    )
+    async def _release_memory(self) -> None:
+        await self._admin_call("/release_memory_occupation")
+
+    async def wake_weights(self) -> None:
+        await self._admin_call("/resume_memory_occupation", tags=["weights"])
+
+    async def wake_cache(self) -> None:
+        await self._admin_call("/resume_memory_occupation", tags=["kv_cache", "cuda_graph"])
+        await self.resume()
+
     async def _admin_call(self, path: str, **body: object) -> None:
         """Post to an endpoint that needs the admin key, and raise if the server reports no success."""
         try:
@@ -138,3 +190,13 @@ class SGLang(Server):
             raise
         if not (reply or {}).get("success", True):
             raise RefusedError(f"{self.url}{path}: {brief(reply, 400)}. {self.remedy}")
+
+
+class _PickledAsTensor:
+    """Unpickles as the tensor of an IPC handle. SGLang finds the GPU by its UUID, since it numbers GPUs differently."""
+
+    def __init__(self, arguments: tuple[Any, ...], gpu_uuid: str) -> None:
+        self._arguments = (*arguments[:_DEVICE_ARGUMENT], gpu_uuid, *arguments[_DEVICE_ARGUMENT + 1 :])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuild_cuda_tensor, self._arguments

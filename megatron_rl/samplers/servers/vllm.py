@@ -1,8 +1,10 @@
 """The requests that a vLLM server is sent, and how its replies are read."""
 
+import base64
 import contextlib
 import io
-from collections.abc import Mapping
+import pickle
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from megatron_rl.base.errors import require
 from megatron_rl.samplers.servers.broadcast import BroadcastGroup, VLLMGroup
 from megatron_rl.samplers.servers.client import RefusedError, TransientError
 from megatron_rl.samplers.servers.server import (
+    IPCHandles,
     Server,
     ServerInfo,
     ServerReply,
@@ -101,7 +104,10 @@ class VLLM(Server):
     async def resume(self) -> None:
         await self._call("/resume", {})
 
-    async def load_folder(self, folder: Path, weight_version: str) -> None:
+    async def load_folder(self, folder: Path, weight_version: str, *, began_blank: bool = False) -> None:
+        if began_blank:
+            real = {"load_config": {"load_format": "auto"}}
+            await self._call("/collective_rpc", {"method": "update_config", "kwargs": {"overrides": real}})
         # Loading and versioning are two calls. A restart between them would give the initial weights our version.
         await self._call("/update_weight_version", {"new_version": f"loading {weight_version}"})
         await self._call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
@@ -138,6 +144,27 @@ class VLLM(Server):
     async def end_buckets(self, weight_version: str) -> None:
         await self._call("/finish_weight_update", {"weight_version": weight_version})
         await self._flush_prefix_cache()
+
+    async def receive_in_place(
+        self, bucket: Mapping[str, Tensor], handles: Sequence[IPCHandles], weight_version: str
+    ) -> None:
+        names, dtypes, shapes = describe_bucket(bucket)
+        by_gpu = [{of_rank.gpu_uuid: of_rank.arguments[name] for of_rank in handles} for name in names]
+        update = {"names": names, "dtype_names": dtypes, "shapes": shapes}
+        pickled = base64.b64encode(pickle.dumps(by_gpu)).decode()
+        await self._call("/update_weights", {"update_info": update | {"ipc_handles_pickled": pickled}})
+
+    async def check_ready(self, seq_length: int) -> None:
+        await self.weight_version()  # It listens only once its engine is up, and exits if its cache is too small.
+
+    async def sleep(self, *, keep_weights: bool) -> None:
+        await self._call(f"/sleep?level={1 if keep_weights else 2}&mode=abort", {})
+
+    async def wake_weights(self) -> None:
+        await self._call("/wake_up?tags=weights", {})
+
+    async def wake_cache(self) -> None:
+        await self._call("/wake_up", {})  # all that still sleeps
 
     async def _flush_prefix_cache(self) -> None:
         if not (await self._call("/reset_prefix_cache?reset_running_requests=true", {}))["success"]:

@@ -1,0 +1,1 @@
+../../../../launch/vllm_auth.py

@@ -1,0 +1,94 @@
+"""The options of the samplers that use servers, whether the run starts them or is given their addresses."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+from urllib.parse import urlsplit
+
+from megatron_rl.base.errors import brief, require
+from megatron_rl.base.options import at_least
+
+# The flags that place a server, guard it, or decide what it returns, in both servers' spellings.
+_RESERVED_FLAGS = (
+    "--host", "--port", "--uds", "--api-key", "--admin-api-key", "--model", "--model-path", "--load-format",
+    "--tensor-parallel-size", "--tp-size", "--tp", "-tp", "--pipeline-parallel-size", "--pp-size", "-pp",
+    "--data-parallel-size", "--dp-size", "--dp", "-dp", "--max-model-len", "--context-length", "--logprobs-mode",
+)  # fmt: skip
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    """The keys under `rl.sampler.sglang` and `rl.sampler.vllm`."""
+
+    urls: list[str] | None = None
+    """The address of each server that you started, and no load balancer's. Without any, the run starts its own."""
+    command: list[str] | None = None
+    """How the run starts a server: another Python, further flags, both, or a whole command. The run adds its flags."""
+    tensor_parallel_size: int | None = None
+    """The GPUs of each server that the run starts. By default the fewest on which the weights leave room to sample."""
+    max_concurrency: int | None = None
+    """How many requests each rank has in flight to each server. By default 256, or 64 with `urls`."""
+    timeout_seconds: float = 1800.0
+    """The wait for one reply, and for a server that the run starts."""
+    retries: int = 40
+    """How often a request is repeated; the default's pauses add up to about 8 minutes, enough for a restart."""
+    weights: Literal["ipc", "shared_memory", "disk", "broadcast", "sparse_disk", "adapter"] | None = None
+    """How new weights reach the servers. By default `ipc`, or `disk` with `urls`, or `adapter` with LoRA."""
+    weights_dir: str | None = None
+    """With `urls`, a folder at the same path on the servers; by default sampler_weights in the run's folder."""
+    broadcast_host: str | None = None
+    """The first rank's address, as the servers reach it; by default its address towards the first server."""
+
+    def __post_init__(self) -> None:
+        at_least(self, 1, "max_concurrency", "tensor_parallel_size")
+        at_least(self, 0, "retries")
+        require(
+            0 < self.timeout_seconds <= 1e6,
+            f"timeout_seconds: {self.timeout_seconds} is out of range. Set it above 0 and at most 1000000.",
+        )
+        if self.urls is None:
+            self._check_own_servers()
+        else:
+            self._check_given_servers(self.urls)
+
+    @property
+    def given_flags(self) -> set[str]:
+        """The flags in `command`, without their values, and with hyphens for underscores."""
+        return {word.partition("=")[0].replace("_", "-") for word in self.command or () if word.startswith("-")}
+
+    def _check_own_servers(self) -> None:
+        for name in ("weights_dir", "broadcast_host"):
+            require(getattr(self, name) is None, f"{name}: it is for the servers in urls. Set those, or remove it.")
+        require(
+            self.weights in (None, "ipc", "shared_memory", "adapter"),
+            f"weights: {self.weights} is for the servers in urls. Set those, or remove it.",
+        )
+        require(self.command is None or any(self.command[:1]), "command: it is empty. Name a program, or remove it.")
+        for flag in _RESERVED_FLAGS:
+            require(
+                flag not in self.given_flags,
+                f"command: the run decides {flag} itself. Remove it. A server's size is tensor_parallel_size, and its "
+                "context is seq_length.",
+            )
+
+    def _check_given_servers(self, urls: list[str]) -> None:
+        require(urls, "urls: the list is empty. Give a server's address, or remove it to have the run start its own.")
+        for url in urls:
+            require(_is_address(url), f"urls: {brief(url)} is not a server's address. Write it as http://HOST:PORT.")
+        require(len({url.rstrip("/") for url in urls}) == len(urls), "urls: a server is listed twice. List each once.")
+        own = "is for servers that the run starts. Remove it, or remove urls."
+        for name in ("command", "tensor_parallel_size"):
+            require(getattr(self, name) is None, f"{name}: it {own}")
+        require(self.weights not in ("ipc", "shared_memory"), f"weights: {self.weights} {own}")
+        require(self.weights_dir != "", "weights_dir: the path is empty. Name a folder, or remove the option.")
+        way, other = ("broadcast", "weights_dir") if self.weights == "broadcast" else ("disk", "broadcast_host")
+        require(getattr(self, other) is None, f"{other}: weights go by {way}, so it is not used. Remove it.")
+
+
+def _is_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        reachable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return reachable and url.isascii() and not re.search(r"[\s@?#]", url)
