@@ -12,7 +12,7 @@ from pathlib import Path
 import megatron_rl
 from megatron_rl.config.schema import Config, RLConfig
 from megatron_rl.samplers.local import LocalOptions
-from megatron_rl.samplers.servers.remote import ServerOptions
+from megatron_rl.samplers.servers.options import ServerOptions
 from megatron_rl.samplers.sharded import ShardedOptions
 
 NOTICE = "`python docs/generate.py` writes this page from the source."
@@ -25,6 +25,7 @@ SAMPLERS = {
 GIVEN_TO_USERS = {"Chat", "Tokens"}  # Users never construct these.
 INTERNAL = {
     "Advantage": ["among_peers"],
+    "Engine": ["learner"],
     "Loss": ["as_term"],
     "Objective": ["total", "inputs"],
     "SamplingRequest": ["is_stopped"],

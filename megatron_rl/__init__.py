@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from megatron_rl.objectives.tokens import Tokens
     from megatron_rl.rewards.calls import register_reward
     from megatron_rl.rollout.chat import Chat
+    from megatron_rl.samplers.servers.colocated.for_engine import start_servers
     from megatron_rl.schedule.hooks import Hooks
     from megatron_rl.schedule.step import forward_step
     from megatron_rl.types.sampling import Completion, SamplingRequest
@@ -31,7 +32,7 @@ __all__ = [
     "Advantage", "Chat", "Completion", "Engine", "Hooks", "InputError", "Loss", "Metric", "Objective", "Projection",
     "SamplingRequest", "Tokens", "compute_advantages", "enable_cpu", "forward_step", "local_layer_spec",
     "logprobs_and_entropy", "logprobs_at", "loss_defaults", "masked_mean", "masked_sum", "register_advantage",
-    "register_loss", "register_reward", "top_k_logprobs", "verify",
+    "register_loss", "register_reward", "start_servers", "top_k_logprobs", "verify",
 ]  # fmt: skip
 
 # Loaded on first use, so that the head and the objectives don't wait seconds for Megatron and transformers.
@@ -50,6 +51,7 @@ _HOMES = {
     "objectives.tokens": "Tokens",
     "rewards.calls": "register_reward",
     "rollout.chat": "Chat",
+    "samplers.servers.colocated.for_engine": "start_servers",
     "schedule.hooks": "Hooks",
     "schedule.step": "forward_step",
     "types.sampling": "Completion SamplingRequest",

@@ -122,6 +122,11 @@ class Engine:
         """What `decode` runs, for a sampler that adds requests while others run. Training releases its cache."""
         return self._decoder
 
+    @property
+    def learner(self) -> Learner:
+        """All that is trained, for samplers that borrow its memory. It is internal."""
+        return self._learner
+
     def sample(
         self,
         prompts: Iterable[Sequence[int]],
@@ -135,11 +140,13 @@ class Engine:
         stop_ids: Iterable[int] | None = None,
         seed: int | None = None,
         batch_size: int = 256,
+        sampler: Callable[[Sequence[SamplingRequest]], list[Completion]] | None = None,
     ) -> list[dict[str, Any]]:
         """Draw `num_samples` answers to each prompt from the current weights, as samples that lack only a `reward`.
 
         A sample's `group` is its prompt's number. `temperature` is the Engine's by default, and 0 is greedy. `stop_ids`
-        are the model's by default. With no `seed`, each call draws anew.
+        are the model's by default. With no `seed`, each call draws anew. A `sampler` from `start_servers` has vLLM or
+        SGLang draw them.
         """
         trained_at = self._runner.options.temperature
         template = SamplingRequest(
@@ -161,7 +168,7 @@ class Engine:
             requests = requests_for(prompts, template, num_samples, seed_parts)
             columns |= what_is_asked(requests)
         mark = {} if template.is_whole_at(trained_at) else {"other_distribution": True}
-        completions = self.decode(requests, batch_size=batch_size)
+        completions = sampler(requests) if sampler else self.decode(requests, batch_size=batch_size)
         samples = []
         for number, (request, completion) in enumerate(zip(requests, completions, strict=True)):
             samples.append(as_fields(request.tokens, completion) | {"group": number // num_samples} | mark)

@@ -1,5 +1,6 @@
 """Give out a policy's current weights: as a folder, in buckets for a server, or into a transformers model."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from megatron_rl.learner.lora.state import write_adapter
 from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.schedule.model import Model
 from megatron_rl.weights.export import Export
-from megatron_rl.weights.gather import WeightGatherer
+from megatron_rl.weights.gather import BUCKET_BYTES, WeightGatherer
 from megatron_rl.weights.shards import Shard, shards_of
 
 
@@ -60,6 +61,18 @@ class Exporter:
         self._model.wait_for_gather()
         gatherer = self._export.tensors
         return gatherer.gather_buckets(dict.fromkeys(gatherer.specs, 0))
+
+    def all_gather_buckets(self, *, merged: bool = True) -> Iterator[dict[str, Tensor]]:
+        """Gather the weights onto every rank, a bucket at a time. Every rank must iterate to the end.
+
+        Without `merged`, these are the frozen weights under the adapters.
+        """
+        self._model.wait_for_gather()
+        frozen = [shard for shard in self.shards if not shard.weight.requires_grad]
+        gatherer = (self._export if merged else Export(frozen, self._plan.spec, self._plan.arguments.hf_model)).tensors
+        tensors = gatherer.all_gather()
+        for names in gatherer.split_by_size(list(gatherer.specs), BUCKET_BYTES):
+            yield dict(itertools.islice(tensors, len(names)))
 
     def copy_to(self, destination: Mapping[str, Tensor]) -> None:
         """Copy the merged weights into a transformers model's `state_dict()` on every rank."""

@@ -12,6 +12,7 @@ from megatron_rl.learner.critic import Critic
 from megatron_rl.learner.exporter import Exporter
 from megatron_rl.learner.lora import adapters
 from megatron_rl.learner.lora.state import AdapterWeights, ReferenceAdapters
+from megatron_rl.learner.offload import Offloader
 from megatron_rl.learner.optimizer import Optimizer
 from megatron_rl.learner.plan import ModelPlan, Policy
 from megatron_rl.learner.teachers import MovingAverage, teacher_mixtures
@@ -29,11 +30,13 @@ class Learner:
     Learners whose plans have `lora` may be given the same `Policy`, and then hold its frozen weights only once. Its
     modules run one Learner's adapters at a time. Each method and property here switches to this Learner's, so with
     several Learners, ask again for `model`, `runner`, `optimizer` or `exporter` after using another one.
+
+    Each also brings back what `offloader` has moved to the host. `exporter` and `export` bring back only the weights.
     """
 
     def __init__(self, plan: ModelPlan, policy: Policy) -> None:
         a = plan.arguments
-        self._plan = plan
+        self.plan = plan
         # The copy has the same modules, but gets DDP wrappers of its own.
         self._model = model = copy.copy(policy.model)
         self._adapters = adapters.adapt(model, plan.spec, plan.lora, a.seed) if plan.lora else []
@@ -54,6 +57,9 @@ class Learner:
         self._exporter = Exporter(plan, model)
         self._assets = HFAssets(a, plan.spec)
         self.parts = self._checkpoint_parts()
+        self._teachers = list(frozen.values())
+        optimizers = [self._optimizer, *([self._critic.optimizer] if self._critic and self._critic.optimizer else [])]
+        self.offloader = Offloader(model, optimizers, self._other_weights)
 
     @property
     def model(self) -> Model:
@@ -76,7 +82,8 @@ class Learner:
     @property
     def exporter(self) -> Exporter:
         """Gathers the current weights under their Hugging Face names."""
-        self._activate()
+        self.offloader.onload_weights()
+        self._switch_adapters()
         return self._exporter
 
     @property
@@ -116,21 +123,33 @@ class Learner:
     def gradients(self) -> dict[str, Tensor]:
         """Gather the unclipped gradient of every trained weight, the critic's included."""
         require(self._optimizer.has_gradients, "gradients: there are none. Call forward_backward first.")
-        gradients = named_tensors.gradients_of(self.optimizer, self._plan.spec)
+        gradients = named_tensors.gradients_of(self.optimizer, self.plan.spec)
         if self._critic:
             gradients |= self._critic.gradients()
         return gradients
 
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Set the policy's weights, the critic's, or both, from whole tensors that are named as in `gradients`."""
+        self._activate()
         if self._critic:
             weights = self._critic.take_weights(weights)
             if not weights:
                 return
-        require(not self._plan.lora, "set_weights: the base is frozen. Start from lora.adapter instead.")
-        named_tensors.set_weights(self.optimizer, self._plan.spec, weights)
+        require(not self.plan.lora, "set_weights: the base is frozen. Start from lora.adapter instead.")
+        named_tensors.set_weights(self.optimizer, self.plan.spec, weights)
+
+    def _other_weights(self) -> list[Tensor]:
+        """List this rank's weights of the reference, the teachers and the critic. Every rank must call it."""
+        critic = self._critic.optimizer.model if self._critic and self._critic.optimizer else None
+        models = [self._reference.own_model, *self._teachers, self._average.model, critic]
+        return [weight for model in models if model for weight in model.parameters()] + self._average.masters
 
     def _activate(self) -> None:
+        """Make all of this Learner usable. No rank communicates."""
+        self.offloader.onload()
+        self._switch_adapters()
+
+    def _switch_adapters(self) -> None:
         """Take the base's modules over from another Learner, if one used them last. No rank communicates."""
         if self._adapters and not self._adapters[0].is_active:
             adapters.activate(self._model, self._adapters)
@@ -138,7 +157,7 @@ class Learner:
 
     def _checkpoint_parts(self) -> list[Stateful]:
         """List a checkpoint's parts in the order of loading. The optimizer must come after the weights."""
-        plan = self._plan
+        plan = self.plan
         parts: list[Stateful] = []
         if plan.lora:
             parts.append(AdapterWeights(self._model, plan.lora, plan.arguments))

@@ -173,6 +173,11 @@ class Reference(Stateful):
         self._blank = blank
         self._model: Model | None = None
 
+    @property
+    def own_model(self) -> Model | None:
+        """The reference if it has been built, and has weights of its own."""
+        return self._model
+
     def model(self) -> Model:
         """Return the reference, and build it on first use. Every rank must call this."""
         if self._base is not None:

@@ -100,6 +100,11 @@ class MovingAverage(Stateful):
         self._tau = options.tau if options else 0.0
         self._masters = {p: p.detach().float() for p in self.model.parameters()} if self.model else {}
 
+    @property
+    def masters(self) -> list[torch.Tensor]:
+        """This rank's part of the float32 average."""
+        return list(self._masters.values())
+
     @torch.no_grad()
     def follow(self, student: Model) -> None:
         """Move the average towards the student by `tau`. Every rank must call this."""

@@ -1,8 +1,9 @@
 """Starts and finishes rollouts. A rank runs and scores whole groups, and learns only the stats of the others."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -34,6 +35,17 @@ class RolloutManager:
     runs_ahead: bool  # whether a started rollout goes on while the main thread trains
     on_reward_error: str
     on_episode_error: str
+
+    @contextmanager
+    def sampling(self, policy: Engine, version: int) -> Iterator[None]:
+        """Let rollouts start and finish on the weights after `version` steps. Every rank must enter it.
+
+        The policy must not be used within, since the sampler may have its memory.
+        """
+        self.use_weights(policy, version)
+        # Waking the sampler and putting it to sleep count as weights, and nothing between them does.
+        with self.timer.phase("weights"), self.runner.sampler.awake(), self.timer.phase("scoring"):
+            yield
 
     def use_weights(self, policy: Engine, version: int) -> None:
         """Give the sampler the weights after `version` optimizer steps, unless it has them. Every rank must call it."""

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from megatron_rl.base.errors import InputError
@@ -29,6 +30,13 @@ class Sampler(ABC):
     @abstractmethod
     def update_weights(self, policy: Engine) -> None:
         """Sample with the policy's current weights from now on. Every rank must call it."""
+
+    def awake(self) -> AbstractContextManager[None]:
+        """Return a rollout's context, in which the sampler may have the trainer's memory. Every rank must enter it.
+
+        `update_weights` comes before it, and `run_until` and `run_blocking` within it.
+        """
+        return nullcontext()
 
     def run_until(self, future: Future[T]) -> T:
         """Serve requests until each rank's future is done, and return this rank's result. Every rank must call it."""

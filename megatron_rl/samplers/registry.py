@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,14 @@ from megatron_rl.base.errors import InputError, require, suggest
 from megatron_rl.base.options import build
 from megatron_rl.base.registry import named
 from megatron_rl.distributed import ranks
-from megatron_rl.models.spec import ModelSpec
+from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.samplers.embedded import EmbeddedSampler
 from megatron_rl.samplers.interface import Sampler
 from megatron_rl.samplers.local import LocalOptions
-from megatron_rl.samplers.servers.remote import SERVERS, ServerOptions, ServerSampler
-from megatron_rl.samplers.servers.server import Server
+from megatron_rl.samplers.servers import remote
+from megatron_rl.samplers.servers.colocated import commands
+from megatron_rl.samplers.servers.colocated import sampler as colocated
+from megatron_rl.samplers.servers.options import ServerOptions
 from megatron_rl.samplers.sharded import ShardedOptions, ShardedSampler
 from megatron_rl.types.sampling import Decodes
 
@@ -26,13 +27,14 @@ from megatron_rl.types.sampling import Decodes
 class SamplerContext:
     """What a sampler may need to know of the run, besides its own options."""
 
-    spec: ModelSpec
+    plan: ModelPlan
     dtype: torch.dtype
     vocab_size: int
     seq_length: int
     tokenizer: Decodes
     replica: ranks.Replica
     weights_dir: Path  # where weights for servers are written
+    log_dir: Path  # for the servers that the run starts
     max_staleness: int
 
 
@@ -42,6 +44,10 @@ class SamplerKind:
 
     options: type  # the dataclass of the keys under its name
     build: Callable[[Any, SamplerContext], Sampler]
+    # Fills in the defaults that depend on the model, and refuses a model that the sampler can't serve.
+    resolve: Callable[[Any, ModelPlan], Any] = lambda options, plan: options
+    # Raises a `MissingHereError` if this machine lacks something that the sampler needs.
+    check_installed: Callable[[Any], None] = lambda options: None
 
 
 def _sharded(options: ShardedOptions, run: SamplerContext) -> Sampler:
@@ -49,19 +55,34 @@ def _sharded(options: ShardedOptions, run: SamplerContext) -> Sampler:
 
 
 def _embedded(options: LocalOptions, run: SamplerContext) -> Sampler:
-    return EmbeddedSampler(run.spec, run.dtype, run.vocab_size, options.batch_size, run.tokenizer)
+    return EmbeddedSampler(run.plan.spec, run.dtype, run.vocab_size, options.batch_size, run.tokenizer)
 
 
-def _remote(server: type[Server], options: ServerOptions, run: SamplerContext) -> Sampler:
-    return ServerSampler(
-        server, options, run.weights_dir, run.seq_length, run.tokenizer, max_staleness=run.max_staleness
-    )
+def _servers(name: str) -> SamplerKind:
+    """Describe the sampler of one kind of server, which the run starts itself unless it is given `urls`."""
+
+    def build_sampler(options: ServerOptions, run: SamplerContext) -> Sampler:
+        if options.urls is None:
+            return colocated.ColocatedSampler(name, options, run.plan, run.seq_length, run.tokenizer, run.log_dir)
+        kind = remote.SERVERS[name]
+        return remote.ServerSampler(
+            kind, options, run.weights_dir, run.seq_length, run.tokenizer, max_staleness=run.max_staleness
+        )
+
+    def resolve(options: ServerOptions, plan: ModelPlan) -> ServerOptions:
+        return (colocated if options.urls is None else remote).with_default_weights(name, options, plan)
+
+    def check_installed(options: ServerOptions) -> None:
+        if options.urls is None:
+            commands.check_installed(name, options)
+
+    return SamplerKind(ServerOptions, build_sampler, resolve, check_installed)
 
 
 SAMPLERS = {
     "sharded": SamplerKind(ShardedOptions, _sharded),
     "embedded": SamplerKind(LocalOptions, _embedded),
-    **{name: SamplerKind(ServerOptions, partial(_remote, server)) for name, server in SERVERS.items()},
+    **{name: _servers(name) for name in remote.SERVERS},
 }
 
 

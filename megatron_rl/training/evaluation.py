@@ -58,10 +58,10 @@ def _evaluate_prompts(
     size = options.samples_per_prompt
     seed = (config.seed, EVALUATION_SEEDS)
     distribution = options.distribution(config.rl.temperature)
-    manager.use_weights(engine, version=step)
-    with ranks.all_ranks_raise():
-        started = manager.start(dataset.take, range(len(dataset)), size, seed, distribution)
-    rollout = manager.finish(started, with_texts=len(dataset) * size)
+    with manager.sampling(engine, version=step):
+        with ranks.all_ranks_raise():
+            started = manager.start(dataset.take, range(len(dataset)), size, seed, distribution)
+        rollout = manager.finish(started, with_texts=len(dataset) * size)
     metrics = _reward_metrics(rollout.stats, options.pass_threshold)
     for name, rows in dataset.sets.items():
         if name is not None and rows:

@@ -57,9 +57,9 @@ class Trainer:
             with self.timer.phase("sampling"):
                 self.data_state.set_pending([stages.read(config, self.data["samples"], self.data_state, replica)])
             return
-        self.queue.manager.use_weights(self.engine, version=step - 1)
         with self.timer.phase("scoring"):  # Sampling and rewards are timed as phases of their own within it.
-            batch = stages.generate(config, self.data, self.queue, step)
+            with self.queue.manager.sampling(self.engine, version=step - 1):
+                batch = stages.generate(config, self.data, self.queue, step)
             batch = stages.score(config, self.engine, batch, replica)
             self.data_state.set_pending(stages.split_into_updates(config, batch, replica))
 
@@ -86,7 +86,7 @@ def train(run: PreparedRun) -> None:
     with explaining_out_of_memory(run), naming_phase("loading"):
         engine = Engine(**config.engine_options)
         replica = ranks.Replica.of(engine.data_parallel_rank)
-        manager = build_rollout_manager(config, plan, data, replica, timer, folder.path / "sampler_weights")
+        manager = build_rollout_manager(config, plan, data, replica, timer, folder.path)
         data.read_all()  # on every rank, before the first reads it alone
         start = ranks.on_first_rank(folder.claim)
         if start:

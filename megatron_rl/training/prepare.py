@@ -14,6 +14,7 @@ from megatron_rl.data.index import Index
 from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.models import parallelism
 from megatron_rl.models.spec import ModelSpec
+from megatron_rl.samplers.registry import SAMPLERS
 from megatron_rl.samplers.servers.remote import SERVERS
 from megatron_rl.training.data import RunData
 
@@ -75,6 +76,8 @@ def check_machine(config: Config, plan: ModelPlan, *, download: bool = True) -> 
     for key, package in (("tensorboard_dir", "tensorboard"), ("wandb_project", "wandb")):
         if getattr(config, key) and importlib.util.find_spec(package) is None:
             raise MissingHereError(f"{key}: this needs its package. Run `pip install {package}`, or set it to null.")
+    sampler, options = config.rl.sampler_options
+    SAMPLERS[sampler].check_installed(options)
     plan.check_weights(download=download)
 
 

@@ -1,16 +1,16 @@
 """Build a run's `RolloutManager` from its config: the sampler, the rollout or episode function, and the rewards."""
 
+import hashlib
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.base.errors import InputError, require
+from megatron_rl.base.errors import InputError
 from megatron_rl.base.timer import PhaseTimer
 from megatron_rl.config.schema import Config, RLConfig
 from megatron_rl.distributed import ranks
@@ -20,7 +20,7 @@ from megatron_rl.rewards.scorer import RewardScorer
 from megatron_rl.rollout.keys import Endpoint, LazyEndpoint
 from megatron_rl.rollout.manager import RolloutManager
 from megatron_rl.rollout.runner import EpisodeRunner
-from megatron_rl.samplers.registry import SamplerContext, build_sampler
+from megatron_rl.samplers.registry import SAMPLERS, SamplerContext, build_sampler
 from megatron_rl.samplers.servers.remote import SERVERS
 from megatron_rl.text.tokenizer import stop_ids
 from megatron_rl.training.data import RunData
@@ -41,14 +41,7 @@ def choose_sampler(config: Config, plan: ModelPlan) -> tuple[str, Any]:
             )
     if name != "sharded":
         plan.spec.require_family("rl.sampler")
-    if name in SERVERS:
-        servers_have_base = plan.lora and config.hf_model and not config.load
-        require(
-            options.weights != "adapter" or servers_have_base,
-            f"rl.sampler.{name}.weights: an adapter needs rl.lora on hf_model's own weights. Set it to disk.",
-        )
-        options = replace(options, weights=options.weights or ("adapter" if servers_have_base else "disk"))
-    return name, options
+    return name, SAMPLERS[name].resolve(options, plan)
 
 
 def match_nccl_to_servers(rl: RLConfig) -> None:
@@ -62,13 +55,16 @@ def match_nccl_to_servers(rl: RLConfig) -> None:
 
 
 def build_rollout_manager(
-    config: Config, plan: ModelPlan, data: RunData, replica: ranks.Replica, timer: PhaseTimer, weights_dir: Path
+    config: Config, plan: ModelPlan, data: RunData, replica: ranks.Replica, timer: PhaseTimer, run_dir: Path
 ) -> RolloutManager | None:
     """Build a training run's manager, or None if it has no prompts.
 
-    Servers get their weights through `weights_dir`, unless the config names another folder.
+    The servers' weights and logs go in `run_dir`. In a `weights_dir`, which runs may share, each has its own folder.
     """
-    return _build_manager(config, plan, data, replica, timer, _given_weights_dir(config.rl) or weights_dir)
+    weights_dir = run_dir / "sampler_weights"
+    if given := _given_weights_dir(config.rl):
+        weights_dir = given / f"{run_dir.name}-{hashlib.sha256(bytes(run_dir.resolve())).hexdigest()[:8]}"
+    return _build_manager(config, plan, data, replica, timer, weights_dir, run_dir / "servers")
 
 
 @contextmanager
@@ -77,14 +73,14 @@ def evaluation_rollout_manager(
 ) -> Iterator[RolloutManager | None]:
     """Build a manager that can work beside a training run of the same config. Every rank must enter this.
 
-    Servers get their weights through a new folder, which is removed at the end.
+    The servers' weights and logs go in a new folder, which is removed at the end.
     """
     run_dir = Path(config.save).expanduser().resolve()
     name = ranks.on_first_rank(lambda: f".{run_dir.name}-eval-weights-{uuid.uuid4().hex[:8]}")
     folder = (_given_weights_dir(config.rl) or run_dir.parent) / name
     manager = None
     try:
-        manager = _build_manager(config, plan, data, replica, PhaseTimer(), folder)
+        manager = _build_manager(config, plan, data, replica, PhaseTimer(), folder, folder)
         yield manager
     finally:
         if manager:
@@ -106,20 +102,27 @@ def _start_endpoint(host: str) -> Endpoint:
 
 
 def _build_manager(
-    config: Config, plan: ModelPlan, data: RunData, replica: ranks.Replica, timer: PhaseTimer, weights_dir: Path
+    config: Config,
+    plan: ModelPlan,
+    data: RunData,
+    replica: ranks.Replica,
+    timer: PhaseTimer,
+    weights_dir: Path,
+    log_dir: Path,
 ) -> RolloutManager | None:
     rl = config.rl
     if rl.prompts is None and rl.eval_prompts is None:
         return None
     name, options = choose_sampler(config, plan)
     context = SamplerContext(
-        spec=plan.spec,
+        plan=plan,
         dtype=config.dtype,
         vocab_size=plan.vocab_size,
         seq_length=data.seq_length,
         tokenizer=data.encoder.tokenizer,
         replica=replica,
         weights_dir=weights_dir,
+        log_dir=log_dir,
         max_staleness=rl.max_staleness,
     )
     runner = EpisodeRunner(
