@@ -23,11 +23,12 @@ _NO_MIXER = {"input_layernorm": IdentityOp, "self_attention": IdentityOp, "self_
 _NO_MLP = {"pre_mlp_layernorm": IdentityOp, "mlp": IdentityOp, "mlp_bda": IdentityFuncOp}
 
 
-def stack_spec(config: TransformerConfig, symbols: str) -> ModuleSpec:
-    """Describe each kind of layer among `symbols`. Both forms have the checkpoint keys of Megatron's own spec."""
-    is_local = config.transformer_impl == "local"
+def stack_spec(config: TransformerConfig, *, is_local: bool) -> ModuleSpec:
+    """Describe each kind of layer that the config allows. Both forms have the checkpoint keys of Megatron's spec."""
+    symbols = {kind.symbol for kind in MIXERS if kind.symbol} - {"*" if config.multi_latent_attention else "+"}
+    symbols |= {DENSE, EXPERTS} if config.num_moe_experts else {DENSE}
     describe = _local_layer if is_local else _te_layer
-    layers = {_FIELDS[symbol]: describe(config, symbol) for symbol in set(symbols)}
+    layers = {_FIELDS[symbol]: describe(config, symbol) for symbol in symbols}
     final_norm = {"final_norm": Norm} if is_local else {}
     return ModuleSpec(HybridStack, submodules=HybridStackSubmodules(**layers, **final_norm))
 
