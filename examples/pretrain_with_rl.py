@@ -14,7 +14,11 @@ from megatron.core.datasets import utils as dataset_utils
 from megatron.core.enums import ModelType
 from megatron.core.num_microbatches_calculator import get_current_running_global_batch_size, get_num_microbatches
 from megatron.training import get_args, get_tokenizer, get_train_state, pretrain
-from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
+from megatron.training.argument_utils import (
+    gpt_config_from_args,
+    hybrid_config_from_args,
+    pretrain_cfg_container_from_args,
+)
 from megatron.training.arguments import parse_and_validate_args
 from megatron.training.callbacks import Callback
 from megatron.training.global_vars import set_run_config
@@ -73,6 +77,16 @@ def local_layers(model, vp_stage):
     return megatron_rl.local_layer_spec(model.transformer, vp_stage=vp_stage)
 
 
+def model_config(args):
+    is_local = args.transformer_impl == "local" and args.spec is None
+    model = hybrid_config_from_args(args) if args.hybrid_layer_pattern else gpt_config_from_args(args)
+    if is_local and args.hybrid_layer_pattern:
+        model.hybrid_stack_spec = megatron_rl.local_layer_spec(model.transformer)
+    elif is_local:
+        model.transformer_layer_spec = local_layers
+    return model
+
+
 def main():
     args = parse_and_validate_args(add_arguments)
     if args.rerun_mode != "disabled" or args.iterations_to_skip:
@@ -82,10 +96,7 @@ def main():
 
     # Otherwise the stages would expect every micro-batch to be --micro-batch-size by --seq-length.
     args.variable_seq_lengths = args.pipeline_model_parallel_size > 1
-    model = gpt_config_from_args(args)
-    if args.transformer_impl == "local" and args.spec is None:
-        model.transformer_layer_spec = local_layers
-    config = pretrain_cfg_container_from_args(args, model)
+    config = pretrain_cfg_container_from_args(args, model_config(args))
     set_run_config(config)
 
     # No Megatron dataset is used, and the wheel lacks the Makefile with which `pretrain` would build their helpers.

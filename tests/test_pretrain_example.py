@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
+from support import oracle
+from support.commands import Command, gain, history
 from support.oracle import assert_tensors_match
 from support.pretrain_on_cpu import run_example
 from support.ranks import World, new_engine, on_ranks
@@ -54,10 +56,11 @@ def make_samples():
 SAMPLES = make_samples()
 
 
-def read_weights(folder, iteration):
+def read_weights(folder, iteration, endings="weight"):
     reader = dcp.FileSystemReader(folder / f"iter_{iteration:07}")
     entries = reader.read_metadata().state_dict_metadata
-    weights = {name: torch.empty(entry.size) for name, entry in entries.items() if name.endswith("weight")}
+    sizes = {name: entry.size for name, entry in entries.items() if isinstance(entry, dcp.TensorStorageMetadata)}
+    weights = {name: torch.empty(size) for name, size in sizes.items() if name.endswith(endings)}
     dcp.load(weights, storage_reader=reader, no_dist=True)
     return weights
 
@@ -156,6 +159,50 @@ def test_megatron_training_loads_our_checkpoint_of_its_own(world, flags, tmp_pat
         for run in ("run", "again")
     )
     torch.testing.assert_close(after, before, atol=0, rtol=0)
+
+
+NEMOTRON = """
+    --hybrid-layer-pattern M*|EM- --pipeline-model-parallel-size 2 --position-embedding-type none --squared-relu
+    --untie-embeddings-and-output-weights --mamba-head-dim 8 --mamba-num-groups 2 --mamba-state-dim 4 --num-experts 4
+    --moe-ffn-hidden-size 16 --moe-shared-expert-intermediate-size 16 --moe-router-score-function sigmoid
+    --moe-router-enable-expert-bias --moe-router-bias-update-rate 0 --moe-token-dispatcher-type alltoall
+"""
+RL = """
+save: rl
+lr: 1.0e-2
+optimizer: adam
+train_iters: 12
+global_batch_size: 64
+micro_batch_size: 32
+save_interval: 12
+rl: {prompts: 'generated:successors', rewards: {regex: {pattern: '^1'}}, group_size: 32, max_new_tokens: 2}
+"""
+
+
+@pytest.mark.slow
+def test_a_hybrid_model_goes_from_megatron_training_to_rl_and_back(world, flags, tmp_path):
+    pretraining = [*flags, *NEMOTRON.split(), "--losses", '{"cross_entropy": {}}']
+    output = world.run(run_example, [*pretraining, "--train-iters", "3"])[-1]
+    (tmp_path / "rl.yaml").write_text(RL)
+    script = [*FLAGS.split(), *NEMOTRON.split()]
+
+    # With a rate of 0, RL leaves the second iteration's weights as they are. transformers then has the third's loss.
+    start = ["load=run/iter_0000002", "save=unchanged", "lr=0", "train_iters=1", "pipeline_model_parallel_size=1"]
+    Command(tmp_path, "train", "rl.yaml", *start, "--", *script).wait()
+    Command(tmp_path, "export", "unchanged", "exported").wait()
+    wanted, _ = oracle.expected(str(tmp_path / "exported"), (SAMPLES * 2)[2 * BATCH : 3 * BATCH], {"cross_entropy": {}})
+    assert logged(output, 3)["last_loss"] == pytest.approx(wanted["loss"], abs=1e-5)
+
+    Command(tmp_path, "train", "rl.yaml", "--", *script, "--load", "run").wait()
+    lines = history(tmp_path / "rl")
+    assert gain(lines) > 0.2 and max(line["policy_drift_abs_p_mean"] for line in lines) < 1e-5
+
+    again = ["--load", str(tmp_path / "rl"), "--save", str(tmp_path / "again"), "--finetune", "--lr", "0"]
+    world.run(run_example, pretraining + again)
+    theirs = read_weights(tmp_path / "again", 2, endings="")
+    ours = read_weights(tmp_path / "rl", 12, endings="")
+    torch.testing.assert_close(theirs, {name: ours[name] for name in theirs}, atol=0, rtol=0)
+    assert {"decoder.layers.3.mixer.A_log", "decoder.final_norm.weight"} <= theirs.keys()
 
 
 def refusal(flags):

@@ -41,6 +41,13 @@ def submodules_of(mlp_spec: Any) -> Any:
     return mlp_spec.keywords["submodules"] if isinstance(mlp_spec, functools.partial) else mlp_spec.submodules
 
 
+def define_latent_projection(linear: type[torch.nn.Module]) -> None:
+    """Let Megatron's MoE layer build its latent projections from `linear`, where Transformer Engine is absent."""
+    names = vars(importlib.import_module("megatron.core.transformer.moe.moe_layer"))
+    if not names["HAVE_TE"]:
+        names.update(HAVE_TE=True, TELinear=linear)
+
+
 def has_transformer_engine() -> bool:
     """Say whether Transformer Engine can run here, in a release that megatron-core supports."""
     if importlib.util.find_spec("transformer_engine") is None or not torch.cuda.is_available():

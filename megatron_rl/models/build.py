@@ -123,10 +123,6 @@ def megatron_layer_spec(a: Arguments, shape: Shape, config: TransformerConfig, s
     """Choose the spec of one virtual stage's layers: the user's own, ours in plain torch, or Transformer Engine's."""
     if (own := own_spec(a)) is not None:
         return _call(own, {"config": config, "vp_stage": stage}) if inspect.isfunction(own) else own
-    if shape.pattern:
-        from megatron_rl.models.hybrid.stack import stack_spec  # Older releases of megatron-core can't import it.
-
-        return stack_spec(config, shape.pattern)
     layer_spec = local_layer_spec if config.transformer_impl == "local" else te_layer_spec
     return extend_layers(layer_spec(config, vp_stage=stage), shape, config, stage)
 

@@ -57,7 +57,11 @@ PATTERNS: dict[str, PatternRule] = {
     **{name: rule for kind in MIXERS for name, rule in kind.patterns.items()},
     "no_rope_freq": lambda layer, n: (layer + 1) % n == 0,
 }
-_CHOOSE_KINDS = ("moe_layer_freq", *(name for kind in MIXERS for name in kind.patterns))
+_CHOOSE_KINDS = (
+    "moe_layer_freq",
+    "experimental_attention_variant",
+    *(name for kind in MIXERS for name in kind.patterns),
+)
 _MOST_LAYERS = 10_000
 
 

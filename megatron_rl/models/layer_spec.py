@@ -41,7 +41,9 @@ class MoE:
         dense = shape.num_experts * (shape.hidden_size + shape.add_bias_linear)  # the router
         if shared_width := shape["moe_shared_expert_intermediate_size"]:
             dense += _mlp_parameters(shape, shared_width) + shape.hidden_size * shape["moe_shared_expert_gate"]
-        return ParameterCount(dense, shape.num_experts * _mlp_parameters(shape, shape.moe_ffn_hidden_size))
+        if latent := shape["moe_latent_size"]:  # The routed experts then work between two projections.
+            dense += 2 * latent * shape.hidden_size + (latent + shape.hidden_size) * shape.add_bias_linear
+        return ParameterCount(dense, shape.num_experts * _mlp_parameters(shape, shape.moe_ffn_hidden_size, latent))
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,8 @@ def mixers_of(shape: "Shape") -> list[Mixer]:
     return [kind(shape) for kind in sorted(kinds, key=lambda kind: kind.precedence)]
 
 
-def _mlp_parameters(shape: "Shape", width: int) -> int:
+def _mlp_parameters(shape: "Shape", width: int, channels: int | None = None) -> int:
+    channels = channels or shape.hidden_size
     rows = width * (2 if shape.is_gated else 1)
-    biases = rows + shape.hidden_size if shape.add_bias_linear else 0
-    return shape.hidden_size * (rows + width) + biases
+    biases = rows + channels if shape.add_bias_linear else 0
+    return channels * (rows + width) + biases

@@ -26,8 +26,13 @@ _FUSED_MLP_NORM = ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
 FUSED_NORMS = (*(pair for kind in reversed(MIXERS) for pair in kind.fused_norms), _FUSED_MLP_NORM)
 
 
-def local_layer_spec(config: TransformerConfig, *, vp_stage: int | None = None) -> TransformerBlockSubmodules:
-    """Make a `transformer_layer_spec` for `GPTModel` in plain torch, with CP, sequence parallelism and packing."""
+def local_layer_spec(
+    config: TransformerConfig, *, vp_stage: int | None = None
+) -> TransformerBlockSubmodules | ModuleSpec:
+    """Make a `transformer_layer_spec` for `GPTModel` in plain torch, with CP, sequence parallelism and packing.
+
+    If the config has `is_hybrid_model`, the result is a `hybrid_stack_spec` for `HybridModel`.
+    """
 
     def settings(name: str) -> Any:
         return getattr(config, name, None)
@@ -40,6 +45,8 @@ def local_layer_spec(config: TransformerConfig, *, vp_stage: int | None = None) 
             f"local_layer_spec has no soft-capping, and of the experimental attention variants {names} alone. Use "
             "Transformer Engine."
         )
+    if config.is_hybrid_model:
+        return _hybrid_stack_spec(config, is_local=True)
     first = get_transformer_layer_offset(config, vp_stage=vp_stage)
     layers = range(first, first + get_num_layers_to_build(config, vp_stage=vp_stage))
     specs = []
@@ -50,8 +57,10 @@ def local_layer_spec(config: TransformerConfig, *, vp_stage: int | None = None) 
     return TransformerBlockSubmodules(layer_specs=specs, layer_norm=Norm)
 
 
-def te_layer_spec(config: TransformerConfig, *, vp_stage: int | None) -> TransformerBlockSubmodules:
-    """Make a `transformer_layer_spec` for `GPTModel` with Transformer Engine."""
+def te_layer_spec(config: TransformerConfig, *, vp_stage: int | None) -> TransformerBlockSubmodules | ModuleSpec:
+    """Make what `local_layer_spec` does, with Transformer Engine's modules."""
+    if config.is_hybrid_model:
+        return _hybrid_stack_spec(config, is_local=False)
     if config.experimental_attention_variant:
         block = get_transformer_block_with_experimental_attention_variant_spec(config, vp_stage=vp_stage)
         for number, layer in enumerate(block.layer_specs, get_transformer_layer_offset(config, vp_stage=vp_stage)):
@@ -61,6 +70,12 @@ def te_layer_spec(config: TransformerConfig, *, vp_stage: int | None) -> Transfo
         return block
     options = {"use_transformer_engine": True, "qk_l2_norm": config.qk_l2_norm, "vp_stage": vp_stage}
     return get_gpt_decoder_block_spec(config, **options)
+
+
+def _hybrid_stack_spec(config: TransformerConfig, *, is_local: bool) -> ModuleSpec:
+    from megatron_rl.models.hybrid.stack import stack_spec  # Older releases of megatron-core can't import it.
+
+    return stack_spec(config, is_local=is_local)
 
 
 def te_experts(config: TransformerConfig) -> object:
@@ -90,10 +105,26 @@ def local_layer(config: TransformerConfig, mixer: type[Mixer], *, has_experts: b
     fused_norms = list(mixer.fused_norms)
     if has_experts:
         compat.define_missing_names()
+        compat.define_latent_projection(_LatentProjection)
     else:
         fused_norms.append(_FUSED_MLP_NORM)
     parts.sharded_state_dict_keys_map = dict(fused_norms)  # Checkpoints follow Transformer Engine's names.
     return layer
+
+
+class _LatentProjection(torch.nn.Module):
+    """A projection before or after the routed experts, under `moe_latent_size`. Every TP rank holds all of it."""
+
+    def __init__(self, inputs: int, outputs: int, *, config: TransformerConfig, bias: bool, **given: Any) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.empty(outputs, inputs, dtype=config.params_dtype))
+        given["init_method"](self.weight)
+        self.bias = torch.nn.Parameter(torch.zeros(outputs, dtype=config.params_dtype)) if bias else None
+        for parameter in self.parameters():
+            vars(parameter)["sequence_parallel"] = config.sequence_parallel  # Megatron then sums the gradient over TP.
+
+    def forward(self, states: Tensor) -> tuple[Tensor, None]:
+        return F.linear(states, self.weight, self.bias), None
 
 
 class Norm(torch.nn.Module):

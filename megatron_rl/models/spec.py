@@ -20,8 +20,9 @@ from megatron_rl.models.config_keys import unknown_settings, unknown_wrapper_set
 from megatron_rl.models.extensions.arguments import embedding_parameters
 from megatron_rl.models.families import FAMILIES, WRAPPERS, text_config_of, wrapper_of
 from megatron_rl.models.families.family import Family, Shape
-from megatron_rl.models.hybrid import pattern
-from megatron_rl.models.layer_spec import LayerSpec, attention_of, layers_of, mixers_of
+from megatron_rl.models.hybrid import pairs, pattern
+from megatron_rl.models.hybrid.arguments import following_the_pattern
+from megatron_rl.models.layer_spec import Dense, LayerSpec, attention_of, layers_of, mixers_of
 from megatron_rl.models.mixers import attention_kind
 from megatron_rl.models.mixers.mixer import Feature, Mixer, SoftmaxAttention
 from megatron_rl.text.tokenizer import as_ids, load_tokenizer
@@ -74,6 +75,12 @@ class ModelSpec:
         """The mixer of the layers that have softmax attention."""
         return attention_of(self.shape)
 
+    @cached_property
+    def hf_shape(self) -> Shape:
+        """The shape with transformers' layers. It differs from `shape` where a hybrid model has each of them as two."""
+        has_whole_layers = self.family and self.hf_config and not self.family.shape(self.hf_config).pattern
+        return pairs.joined(self.shape) if has_whole_layers else self.shape
+
     @property
     def kind(self) -> str:
         """What messages call this model."""
@@ -98,7 +105,7 @@ class ModelSpec:
         assert self.family is not None and self.hf_config is not None
         hf_config = copy.deepcopy(self.hf_config)
         hf_config.tie_word_embeddings = False
-        return self.from_hf_config(self.family, hf_config, has_vision_model=self.has_vision_model)
+        return replace(self, shape=self.shape.plus(untie_embeddings_and_output_weights=True), hf_config=hf_config)
 
     def unsupported_reason(self, feature: Feature) -> str | None:
         """Name what rules a feature out in this model's mixers. Return None if all of them support it."""
@@ -194,12 +201,17 @@ def find_model_spec(a: Arguments, *, has_provider: bool = False, folder_spec: Mo
     extra = extra_arguments.typed(a.transformer_config)
     if a.hf_model is not None:
         spec = folder_spec or read_model_spec(a.hf_model)
+        if a.hybrid_layer_pattern is not None and not spec.shape.pattern:
+            spec = replace(spec, shape=pairs.in_pairs(spec.shape))
         _check_arguments_agree(a, extra, spec)
         return spec
     shape = _shape_of(a, extra)
     if a.has_own_spec or has_provider:  # The user's layers may compute anything.
         return ModelSpec(shape)
-    return with_matching_family(shape)
+    spec = with_matching_family(shape)
+    if spec.family is None and pairs.is_in_pairs(shape.pattern):
+        return replace(with_matching_family(pairs.joined(shape)), shape=shape)
+    return spec
 
 
 def _check_arguments_agree(a: Arguments, extra: extra_arguments.Block, spec: ModelSpec) -> None:
@@ -210,7 +222,8 @@ def _check_arguments_agree(a: Arguments, extra: extra_arguments.Block, spec: Mod
         if option.name not in _MAY_DIFFER:
             given_and_found[option.name] = (getattr(a, option.name), getattr(shape, option.name))
     if a.hybrid_layer_pattern is not None:
-        given_and_found["hybrid_layer_pattern"] = (pattern.layer_symbols(a.hybrid_layer_pattern), shape.pattern or "")
+        given_and_found["hybrid_layer_pattern"] = (pattern.layer_symbols(a.hybrid_layer_pattern), shape.pattern)
+        del given_and_found["num_layers"]  # The pattern overrules it.
     for name in extra:
         given_and_found[name] = (shape.plus(**extra)[name], shape[name])
     if a.position_embedding_type == "yarn" and spec.scaled_rope():
@@ -232,7 +245,7 @@ def with_matching_family(shape: Shape) -> ModelSpec:
             nearest = ModelSpec.in_family(family, shape)
             assert nearest.hf_config is not None
             found = nearest.shape
-            if all(layer.has_experts for layer in layers_of(shape)):
+            if not any(isinstance(layer.mlp, Dense) for layer in layers_of(shape)):
                 found = found.plus(ffn_hidden_size=shape.ffn_hidden_size)  # No layer uses it.
             if found == shape and not any(family.unsupported(nearest.hf_config)):
                 return replace(nearest, shape=shape)
@@ -242,7 +255,7 @@ def with_matching_family(shape: Shape) -> ModelSpec:
 def _shape_of(a: Arguments, extra: extra_arguments.Block) -> Shape:
     """Make the shape that Megatron's arguments describe, with Megatron's defaults for those that are not set."""
     if a.hybrid_layer_pattern is not None:
-        a, extra = _following_the_pattern(a, extra)
+        a, extra = following_the_pattern(a, extra)
     require(a.num_layers, "hf_model: no model is given. Set hf_model, or describe one with num_layers and the like.")
     for name in ("hidden_size", "num_attention_heads"):
         require(getattr(a, name), f"{name}: a model without hf_model needs it. Set it.")
@@ -298,23 +311,6 @@ def _shape_of(a: Arguments, extra: extra_arguments.Block) -> Shape:
     if a.bias_gelu_fusion and has_biases and not has_other_activation:
         extra = extra | {"openai_gelu": True}  # Megatron's fused kernel, its default, computes the tanh form.
     return replace(shape, block=extra)
-
-
-def _following_the_pattern(a: Arguments, extra: extra_arguments.Block) -> tuple[Arguments, extra_arguments.Block]:
-    """Derive from `hybrid_layer_pattern` the arguments that it overrules in Megatron, and refuse what it lacks."""
-    symbols = pattern.layer_symbols(a.hybrid_layer_pattern or "")
-    has_experts = pattern.EXPERTS in symbols
-    require(a.num_experts or not has_experts, "num_experts: the 'E' layers of hybrid_layer_pattern need it. Set it.")
-    require(
-        not (extra.get("multi_latent_attention") and "*" in symbols),
-        "multi_latent_attention: in hybrid_layer_pattern, latent attention is '+' and not '*'. Correct one of them.",
-    )
-    require(
-        not a.use_rope_scaling,
-        "use_rope_scaling: Megatron's HybridModel ignores it, so weights that it trained never saw it. Remove it.",
-    )
-    a = replace(a, num_layers=len(symbols), num_experts=a.num_experts if has_experts else None)
-    return a, extra | {"hybrid_layer_pattern": symbols, "multi_latent_attention": "+" in symbols}
 
 
 def _tokenizer_size(arguments: Arguments) -> int:

@@ -32,8 +32,11 @@ def with_checked_routes(sample: Sample, config: TransformerConfig) -> Sample:
         routes_TLK = torch.as_tensor(sample[ROUTES]).cpu()
     except (TypeError, ValueError, RuntimeError):
         raise InputError(f"{sample.where}: {ROUTES} is no array. {remedy}") from None
-    if routes_TLK.shape[1:] == (config.num_layers * config.moe_router_topk,):  # as SGLang sends them
-        routes_TLK = routes_TLK.unflatten(1, wanted[1:])
+    if routes_TLK.ndim == 2 and routes_TLK.shape[1] % config.moe_router_topk == 0:  # as SGLang sends them
+        routes_TLK = routes_TLK.unflatten(1, (-1, config.moe_router_topk))
+    is_in_pairs = config.is_hybrid_model and all(layer % 2 for layer in _moe_layers(config))
+    if is_in_pairs and routes_TLK.ndim == 3 and 2 * routes_TLK.shape[1] == config.num_layers:
+        routes_TLK = routes_TLK.repeat_interleave(2, 1)  # A server counts a mixer and the MLP after it as one layer.
     fits = routes_TLK.shape[1:] == wanted[1:] and len(routes_TLK) in (sample.length - 1, sample.length)
     require(
         fits and not routes_TLK.is_floating_point(),

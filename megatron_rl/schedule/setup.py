@@ -39,6 +39,11 @@ def refuse_unsupported(model: Model) -> None:
             "overlap_moe_expert_parallel_comm: its schedule runs the output layer and the loss itself, so the hooks "
             "can't. Turn it off."
         )
+    for name in ("linear_cp_layout", "attention_cp_layout"):
+        require(
+            config.context_parallel_size == 1 or getattr(config, name, "zigzag") == "zigzag",
+            f"{name}: the hooks give each CP rank its tokens in the zigzag order. Set it to zigzag.",
+        )
     gathers_late = getattr(getattr(model.chunks[0], "ddp_config", None), "overlap_param_gather", False)
     if gathers_late and config.mtp_num_layers:
         raise InputError(
@@ -106,7 +111,8 @@ def _has_dropout(model: Model) -> bool:
     layers_are_random = config.hidden_dropout or config.attention_dropout or has_jitter
     for chunk in model.chunks:
         for module in chunk.modules():
-            if module.training and isinstance(module, TransformerLayer) and layers_are_random:
+            is_layer = isinstance(module, TransformerLayer) or hasattr(module, "mamba_bda")
+            if module.training and is_layer and layers_are_random:
                 return True
             if module.training and isinstance(module, torch.nn.Dropout) and module.p > 0:
                 return True

@@ -22,6 +22,7 @@ from megatron_rl.distributed import ranks
 from megatron_rl.models.layers import FUSED_NORMS
 from megatron_rl.schedule.model import Model
 from megatron_rl.weights import migrations, torch_dist
+from megatron_rl.weights.gpt_and_hybrid import with_stored_layers
 
 MANIFEST = "megatron_rl.json"
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -226,6 +227,7 @@ def load_model(directory: Path, model: Model, vocab_size: int, where: str) -> No
         f"{where}: {directory} holds adapters alone. Export it with --adapter, and name that folder in lora.adapter.",
     )
     entries = sharded(model, by_layer=any(key.startswith("decoder.layers.0.") for key in stored))
+    entries = with_stored_layers(entries, model, stored, where)
     weights = {key for key in stored if key.startswith(("embedding.", "decoder.", "output_layer."))}
     used = {part.key for entry in entries.values() for part in parts(_under_stored_key(entry, stored))}
     unused = sorted(key for key in weights.difference(*ranks.all_gather_object(used)) if _EXTRA_STATE not in key)

@@ -31,6 +31,8 @@ _ROLES = {
     "pre_mlp_layernorm": "mlp_norm",
     "mlp.linear_fc1.layer_norm": "mlp_norm",
     "mlp.router": "router",
+    "mlp.fc1_latent_proj": "latent_in",
+    "mlp.fc2_latent_proj": "latent_out",
     **{module: role for mixer in MIXERS for module, role in mixer.module_roles.items()},
     **extensions.MODULE_ROLES,
 }
@@ -145,7 +147,8 @@ def _rows_of(key: str, rows: int, spec: ModelSpec) -> list[_Rows]:
     names, shape = spec.family.names, spec.shape
     prefix, inner = "", key
     if in_layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", key):
-        prefix, inner = names["layer"].format(in_layer[1]) + ".", in_layer[2]
+        number = int(in_layer[1]) * spec.hf_shape.num_layers // shape.num_layers
+        prefix, inner = names["layer"].format(number) + ".", in_layer[2]
         shape = extensions.layer_shape(shape, int(in_layer[1]))
     if inner in _TENSOR_ROLES:
         return [_Rows(prefix + names[_TENSOR_ROLES[inner]], rows)]

@@ -26,7 +26,7 @@ slow = pytest.mark.slow
 
 
 def needs_release(name):
-    if name.startswith("qwen3_5") and not gated_delta_net.is_in_megatron():
+    if name.startswith(("qwen3_5", "nemotron_h")) and not gated_delta_net.is_in_megatron():
         pytest.skip("needs megatron-core 0.21")
 
 

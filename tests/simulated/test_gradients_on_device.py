@@ -50,6 +50,13 @@ def test_on_two_ranks(model, kind, options, with_te):
     assert_right(model(kind), on_device(2, gradients_of, model(kind), with_te=with_te, **options))
 
 
+@pytest.mark.skipif(compat.megatron_minor() < 21, reason="needs megatron-core 0.21")
+@pytest.mark.slow
+@pytest.mark.parametrize("with_te", [False, True])
+def test_a_hybrid_model(model, with_te):
+    assert_right(model("nemotron"), on_device(1, gradients_of, model("nemotron"), with_te=with_te))
+
+
 def with_the_addmm_of_torch_2_9(model):
     from support.device import kernels
     from support.device.ledger import LEDGER

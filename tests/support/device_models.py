@@ -19,6 +19,12 @@ _KINDS = {
     "window": ("mistral", {"sliding_window": 8}),
     # Every token goes to both experts, so that rounding can't reroute one.
     "sinks": ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 8}),
+    "nemotron": (
+        "nemotron_h",
+        _EXPERTS
+        | {"hybrid_override_pattern": "ME*-", "mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 16}
+        | {"n_groups": 2, "n_routed_experts": 2, "moe_shared_expert_intermediate_size": 32, "moe_latent_size": 32},
+    ),
     "latent": (
         "deepseek_v3",
         _EXPERTS | _LATENT | {"num_key_value_heads": 4, "n_routed_experts": 2, "n_group": 1, "topk_group": 1},

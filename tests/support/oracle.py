@@ -40,6 +40,9 @@ SHARED = {
     "shared_expert_intermediate_size": 12,
 }
 GPT_OSS = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8, "sliding_window": 5, "swiglu_limit": 1.0}
+MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 6, "ssm_state_size": 4, "n_groups": 2, "chunk_size": 8}
+LATENT_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12, "moe_latent_size": 20}
+LATENT_EXPERTS |= {"moe_shared_expert_intermediate_size": 24, "routed_scaling_factor": 2.5}
 FAMILIES = {
     "mistral": ("mistral", {"sliding_window": 6, "head_dim": 16}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
@@ -54,6 +57,7 @@ FAMILIES = {
     ),
     "glm4_moe": ("glm4_moe", ROUTED | {"attention_bias": True, "use_qk_norm": True, "head_dim": 16}),
     "gpt_oss": ("gpt_oss", GPT_OSS),
+    "nemotron_h": ("nemotron_h", MAMBA | LATENT_EXPERTS | {"hybrid_override_pattern": "ME*-", "head_dim": 16}),
     "qwen3_5": ("qwen3_5_text", LINEAR | {"tie_word_embeddings": True}),
     "qwen3_5_moe": ("qwen3_5_moe_text", LINEAR | SHARED),
 }
@@ -311,8 +315,8 @@ def named(model, read=lambda parameter: parameter.grad):
         elif name.endswith("experts.gate_up_proj"):
             for index, both in enumerate(tensor):
                 tensors[f"{stem}.{index}.gate_proj.weight"], tensors[f"{stem}.{index}.up_proj.weight"] = both.chunk(2)
-        elif name.endswith("experts.down_proj"):
-            tensors |= {f"{stem}.{index}.down_proj.weight": one for index, one in enumerate(tensor)}
+        elif name.endswith(("experts.up_proj", "experts.down_proj")):
+            tensors |= {f"{stem}.{index}{name.removeprefix(stem)}.weight": one for index, one in enumerate(tensor)}
         else:
             tensors[name] = tensor
     if type(model).__name__.startswith("Mixtral"):

@@ -170,6 +170,9 @@ def use_layout(options):
 
     layout = {name: value for name, value in options.items() if "parallel_size" in name or "virtual" in name}
     layout = {name: value for name, value in layout.items() if value != 1 or "expert_t" in name or "virtual" in name}
+    stages = (options.get("hybrid_layer_pattern") or "").count("|") + 1
+    if stages > layout.get("pipeline_model_parallel_size", stages):
+        layout["virtual_stages"] = stages
     if layout != _layout:
         parallel_state.destroy_model_parallel()
         # Megatron only forgets its groups, and each gloo group has threads that poll.

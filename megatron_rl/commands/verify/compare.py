@@ -28,6 +28,7 @@ from megatron_rl.models.arguments import ArchitectureArguments, Arguments
 from megatron_rl.models.extra_arguments import SPEED
 from megatron_rl.models.families import FAMILIES
 from megatron_rl.models.families.family import Shape
+from megatron_rl.models.hybrid import pairs
 from megatron_rl.models.spec import ModelSpec
 from megatron_rl.training.prepare import PreparedRun, prepare_run
 from megatron_rl.training.reporting.terminal import say
@@ -36,7 +37,7 @@ _REPLACED = {option.name for option in dataclasses.fields(ArchitectureArguments)
     "hf_model", "load", "teacher", "teachers", "tokenizer_type", "tokenizer_model",
     "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers", "pipeline_model_parallel_layout",
     "num_virtual_stages_per_pipeline_rank", "account_for_embedding_in_pipeline_split",
-    "account_for_loss_in_pipeline_split", "vocab_file",
+    "account_for_loss_in_pipeline_split", "vocab_file", "hybrid_layer_pattern", "num_layers_per_virtual_pipeline_stage",
 }  # fmt: skip
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
@@ -72,7 +73,7 @@ def compare(config: Config, plan: ModelPlan, dtype: torch.dtype) -> tuple[dict[s
     stages = config.pipeline_model_parallel_size * chunks
     fewest = 4 if plan.spec.shape["num_kv_shared_layers"] else 2  # Each kind of layer then has one to share with.
     layers = math.ceil(fewest / stages) * stages
-    shape = small_shape(config, plan.spec.shape, layers=layers, dtype=dtype)
+    shape = small_shape(config, plan.spec.hf_shape, layers=layers, dtype=dtype)
     uneven_rest = 6 if config.rl.objective.total().couples else 5  # Pairs need an even number.
     count = 2 * parallelism.data_parallel_size(config, dist.get_world_size()) + uneven_rest
     with tempfile.TemporaryDirectory() as folder:  # Each rank writes its own, equal, copy.
@@ -82,8 +83,13 @@ def compare(config: Config, plan: ModelPlan, dtype: torch.dtype) -> tuple[dict[s
         wanted_loss, wanted = models.loss_and_gradients(batch)
         if isinstance(models.policy, MegatronReference):
             models.policy.close()
-        options = _engine_options(config, plan, dtype)
+        options = _engine_options(config, dtype)
         options.update(keywords)
+        if plan.spec.hf_shape != plan.spec.shape:
+            shape = pairs.in_pairs(shape)
+            options["hybrid_layer_pattern"] = shape.pattern
+        if chunks > 1:
+            options["num_layers_per_virtual_pipeline_stage"] = shape.num_layers // stages
         engine = Engine(**options)
     whole = models.policy.weights if isinstance(models.policy, MegatronReference) else {}
     if whole:
@@ -147,17 +153,16 @@ def _small_teacher(
     """Build a small frozen teacher, whatever the real one's kind. With no Hugging Face type, it is a Llama."""
     if spec.family is None:
         spec = ModelSpec.from_hf_config(FAMILIES["llama"], transformers.LlamaConfig())
-    shape = small_shape(a, spec.shape, layers=layers, dtype=dtype)
+    shape = small_shape(a, spec.hf_shape, layers=layers, dtype=dtype)
     return TransformersReference(spec, shape, folder, dtype=dtype, seed=seed)
 
 
-def _engine_options(config: Config, plan: ModelPlan, dtype: torch.dtype) -> dict[str, Any]:
+def _engine_options(config: Config, dtype: torch.dtype) -> dict[str, Any]:
     """Return the config's keywords for the Engine, without its models, and with its limits scaled down."""
     return {name: value for name, value in config.engine_options.items() if name not in _REPLACED} | {
         "bf16": dtype == torch.bfloat16,
         "fp16": dtype == torch.float16,
         "loss_scale": 256 if dtype == torch.float16 else None,
-        "num_layers_per_virtual_pipeline_stage": parallelism.virtual_stages(config, plan.spec.shape) and 1,
         "recompute_num_layers": config.recompute_num_layers and 1,
         "make_vocab_size_divisible_by": 8,
         # fp8's rounding would pass for a mismatch.

@@ -1,5 +1,6 @@
 """The small, unsharded models that `verify` takes for the truth: transformers' if it has one, or else Megatron's."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import fields, replace
 from pathlib import Path
@@ -32,11 +33,16 @@ def small_shape(a: Arguments, shape: Shape, *, layers: int, dtype: torch.dtype) 
     groups = tp * (2 if per_group == 1 else 1)
     sizes = {
         "moe_shared_expert_intermediate_size": 16 * tp,
+        "moe_latent_size": 24,
         "window_size": [6, 0],
         "moe_router_num_groups": 4,
         "moe_router_group_topk": 2 if dtype == torch.float32 else 4,
     }
     further: Block = {name: sizes.get(name, value) for name, value in shape.block.items()}
+    if shape.pattern:  # Every kind of layer, in as many layers on each stage as that takes.
+        kinds = "".join(dict.fromkeys(shape.pattern))
+        layers *= math.ceil(len(kinds) / layers)
+        further["hybrid_layer_pattern"] = (kinds * layers)[:layers]
     for name in PATTERNS.keys() & further.keys():  # One layer like the first, and the rest of the other kind.
         first = further[name][0]
         other = 1 - first if 1 - first in further[name] else first
@@ -165,7 +171,9 @@ class MegatronReference(Reference):
 
     def __init__(self, a: Arguments, shape: Shape, provider: Provider | None, *, dtype: torch.dtype) -> None:
         self.shape = shape
-        alone = Arguments(spec=a.spec, transformer_impl=a.transformer_impl if a.has_own_spec else "local")
+        alone = Arguments(transformer_impl="local")
+        if a.has_own_spec:
+            alone = Arguments(spec=a.spec, transformer_impl=a.transformer_impl)
         parallel_state.destroy_model_parallel()
         plan = ModelPlan.from_spec(alone, ModelSpec(shape), provider=provider)
         plan.initialize()

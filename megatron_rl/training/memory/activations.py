@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from megatron_rl.models.layer_spec import LayerSpec
 from megatron_rl.models.spec import ModelSpec
 from megatron_rl.training.memory.workload import Workload
 
@@ -22,12 +23,10 @@ class LayerBytes:
 
 def bytes_of_layers(work: Workload, spec: ModelSpec, layers: Sequence[int], *, is_worst: bool) -> list[LayerBytes]:
     """Count a token's bytes in each of these layers. A rank with no layers is counted as if it had the first."""
-    has_experts = [layer.has_experts for layer in spec.layers]
-    by_kind = {kind: _layer_bytes(work, spec, has_experts=kind, is_worst=is_worst) for kind in set(has_experts)}
-    return [by_kind[has_experts[layer]] for layer in layers or [0]]
+    return [_layer_bytes(work, spec, spec.layers[layer], is_worst=is_worst) for layer in layers or [0]]
 
 
-def _layer_bytes(work: Workload, spec: ModelSpec, *, has_experts: bool, is_worst: bool) -> LayerBytes:
+def _layer_bytes(work: Workload, spec: ModelSpec, layer: LayerSpec, *, is_worst: bool) -> LayerBytes:
     config, shape = work.config, spec.shape
     itemsize, tp = config.dtype.itemsize, config.tensor_model_parallel_size
     hidden = shape.hidden_size
@@ -45,15 +44,16 @@ def _layer_bytes(work: Workload, spec: ModelSpec, *, has_experts: bool, is_worst
         attention += keys_values * config.context_parallel_size
 
     inner, routed = shape.ffn_hidden_size / tp, 0.0
-    if has_experts:
+    if layer.has_experts:
         imbalance = min(config.expert_model_parallel_size, _EXPERT_IMBALANCE) if is_worst else 1
         chosen = (shape.moe_router_topk or 1) * imbalance
         inner = (chosen * (shape.moe_ffn_hidden_size or 0) + (shape["moe_shared_expert_intermediate_size"] or 0)) / tp
         # A token's copies for its experts, and the router's scores.
-        routed = 2 * chosen * stream * (config.expert_tensor_parallel_size or tp) + 4 * (shape.num_experts or 0)
+        routed_width = stream * (shape["moe_latent_size"] or hidden) / hidden
+        routed = 2 * chosen * routed_width * (config.expert_tensor_parallel_size or tp) + 4 * (shape.num_experts or 0)
     # The first product's output and the second's input; and unless it is fused, the activation's own parts.
     is_fused = work.uses_transformer_engine and shape.swiglu and not shape.add_bias_linear
-    gated_copies = (3 if is_fused else 5) + has_experts
+    gated_copies = (3 if is_fused else 5) + layer.has_experts
     mlp = inner * (gated_copies if shape.is_gated else 2 + shape.add_bias_linear)
 
     norms = (4 if work.on_gpu else 6) * stream  # The two norms' inputs and outputs.
@@ -65,6 +65,10 @@ def _layer_bytes(work: Workload, spec: ModelSpec, *, has_experts: bool, is_worst
         mlp += 2 * inner
         if work.uses_transformer_engine:
             norms += 2 * stream * 4 / itemsize  # Adapters compute the norms again, in float32.
+    if layer.mixer is None:
+        norms, attention, queries, keys_values = norms / 2, 0, 0, 0
+    if layer.mlp is None:
+        norms, mlp, inner = norms / 2, 0, 0
     widest = max(attention, mlp + routed)
     return LayerBytes(
         stream=itemsize * stream,

@@ -9,6 +9,7 @@ from typing import Any
 from megatron_rl.base import compat
 from megatron_rl.base.errors import InputError
 from megatron_rl.models import parallelism
+from megatron_rl.models.hybrid.pattern import stage_sizes
 from megatron_rl.training.memory.estimate import estimate, with_reserve
 from megatron_rl.training.memory.workload import Workload
 
@@ -65,6 +66,9 @@ def _layouts(work: Workload) -> Iterator[Overrides]:
             cleared = {key: getattr(type(config), key) for key in _STAGE_SPLITS if getattr(config, key)}
             overrides |= cleared
         tp, pp, cp, _ = sizes
+        marked_stages = len(stage_sizes(config.hybrid_layer_pattern or ""))
+        if marked_stages > 1 and marked_stages % pp and "pipeline_model_parallel_size" in overrides:
+            continue
         if tp > 1 and not config.sequence_parallel:
             overrides["sequence_parallel"] = True
         if tp * pp * cp < work.world and config.optimizer == "adam" and not config.use_distributed_optimizer:
