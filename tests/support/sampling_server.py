@@ -127,7 +127,12 @@ class SamplingServer:
         if path in ("/pause_generation", "/continue_generation"):
             return {"status": "ok"}
         if path == "/server_info":
-            return {"max_req_input_len": self.max_length - 6, "tp_size": 1, "device": "cpu"} | self.info
+            return {
+                "max_req_input_len": self.max_length - 6,
+                "tp_size": 1,
+                "device": "cpu",
+                "model_path": str(self.model_dir),
+            } | self.info
         if path == "/model_info":
             return {"weight_version": self.version}
         if path == "/update_weights_from_disk":
@@ -154,6 +159,7 @@ class SamplingServer:
             return {"weight_version": self.version}
         if path == "/server_info":
             config = {"model_config": {"logprobs_mode": self.logprobs_mode, "max_model_len": self.max_length}}
+            config["model_config"]["model"] = str(self.model_dir)
             config["parallel_config"] = {"world_size": 1, "data_parallel_size": 1}
             return {"vllm_config": config | {"device_config": {"device": "cpu"}}}
         if path in ("/pause", "/resume", "/finish_weight_update"):

@@ -28,6 +28,7 @@ from megatron_rl.samplers.servers.weight_sync import (
     WeightSync,
 )
 from megatron_rl.types.sampling import Decodes, SamplingRequest
+from megatron_rl.weights.quantization import read_quantization
 
 SERVERS: dict[str, type[Server]] = {"sglang": SGLang, "vllm": VLLM}
 
@@ -59,10 +60,12 @@ class ServerSampler(HTTPSampler):
         tokenizer: Decodes | None = None,
         *,
         max_staleness: int = 0,
+        hf_model: str | None = None,
     ) -> None:
         super().__init__(options.retries, tokenizer)
         self.servers = [kind(url.rstrip("/"), options.timeout_seconds) for url in options.urls or ()]
         self._seq_length = seq_length
+        self._hf_model = hf_model
         self._weight_sync: WeightSync
         if options.weights == "broadcast":
             self._weight_sync = BroadcastSync(
@@ -128,6 +131,12 @@ class ServerSampler(HTTPSampler):
             longest >= self._seq_length,
             f"{server.url}: it takes sequences of {longest} tokens, but seq_length is {self._seq_length}. "
             f"{server.context_remedy}, or lower seq_length.",
+        )
+        is_readable = info.model_path == self._hf_model or Path(info.model_path, "config.json").is_file()
+        require(
+            not (is_readable and read_quantization(info.model_path, server.url)),
+            f"{server.url}: it holds the quantized weights of {info.model_path}, which can't take our updates. Write a "
+            "bf16 copy with `megatron-rl export MODEL_FOLDER COPY` and start the server on that, or leave urls out.",
         )
         if info.broadcast_problem and isinstance(self._weight_sync, BroadcastSync):
             raise InputError(f"{server.url}: {info.broadcast_problem}, or set the sampler's weights to disk.")

@@ -37,6 +37,7 @@ class ServerInfo:
     seq_length: int  # the longest sequence that it can sample
     ranks: int  # how many of its processes need the weights
     on_gpu: bool
+    model_path: str  # the folder or hub name that it was started from
     has_tokenizer: bool  # Without one it can't stop at a string.
     broadcast_problem: str | None = None  # why it can't take weights by broadcast, with the remedy
 

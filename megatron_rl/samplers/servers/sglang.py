@@ -95,6 +95,7 @@ class SGLang(Server):
             seq_length=info["max_req_input_len"],
             ranks=info["tp_size"],
             on_gpu=info["device"] != "cpu",
+            model_path=info["model_path"],
             has_tokenizer=not info.get("skip_tokenizer_init"),
             broadcast_problem=problem,
         )

@@ -92,6 +92,7 @@ class VLLM(Server):
             seq_length=config["model_config"]["max_model_len"],
             ranks=sizes["world_size"] * sizes["data_parallel_size"],
             on_gpu=config["device_config"]["device"] != "cpu",
+            model_path=config["model_config"]["model"],
             has_tokenizer=not config["model_config"].get("skip_tokenizer_init"),
         )
 

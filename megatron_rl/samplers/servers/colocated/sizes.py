@@ -5,7 +5,7 @@ from megatron_rl.models.spec import ModelSpec
 
 _MOST_FOR_WEIGHTS = 0.45  # of a GPU, for a server's weights. The rest leaves a useful KV cache.
 _MOST_FOR_TRAINER = 1 / 8  # of a GPU. A trainer's larger weights go to the host while the server samples.
-_HEADROOM = 0.1  # of a GPU, for what the trainer can't free after its first step, such as NCCL's buffers
+HEADROOM = 0.1  # of a GPU, for what the trainer can't free after its first step, such as NCCL's buffers
 ACTIVATIONS = 0.08  # of a GPU, for a server's activations and CUDA graphs
 
 
@@ -31,4 +31,4 @@ def offloads_weights(trainer_weight_bytes: float, gpu_bytes: float) -> bool:
 
 def server_bytes(free_bytes: float, gpu_bytes: float) -> float:
     """Return a server's memory on each of its GPUs, given what is free once the trainer has offloaded."""
-    return free_bytes - _HEADROOM * gpu_bytes
+    return free_bytes - HEADROOM * gpu_bytes
