@@ -13,7 +13,7 @@ from megatron_rl.learner.lora.state import write_adapter
 from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.schedule.model import Model
 from megatron_rl.weights.export import Export
-from megatron_rl.weights.gather import BUCKET_BYTES, WeightGatherer
+from megatron_rl.weights.gather import BUCKET_BYTES, WeightGatherer, split_by_size
 from megatron_rl.weights.shards import Shard, shards_of
 
 
@@ -71,7 +71,7 @@ class Exporter:
         frozen = [shard for shard in self.shards if not shard.weight.requires_grad]
         gatherer = (self._export if merged else Export(frozen, self._plan.spec, self._plan.arguments.hf_model)).tensors
         tensors = gatherer.all_gather()
-        for names in gatherer.split_by_size(list(gatherer.specs), BUCKET_BYTES):
+        for names in split_by_size(gatherer.specs, gatherer.nbytes, BUCKET_BYTES):
             yield dict(itertools.islice(tensors, len(names)))
 
     def copy_to(self, destination: Mapping[str, Tensor]) -> None:

@@ -66,7 +66,13 @@ def _servers(name: str) -> SamplerKind:
             return colocated.ColocatedSampler(name, options, run.plan, run.seq_length, run.tokenizer, run.log_dir)
         kind = remote.SERVERS[name]
         return remote.ServerSampler(
-            kind, options, run.weights_dir, run.seq_length, run.tokenizer, max_staleness=run.max_staleness
+            kind,
+            options,
+            run.weights_dir,
+            run.seq_length,
+            run.tokenizer,
+            max_staleness=run.max_staleness,
+            hf_model=run.plan.arguments.hf_model,
         )
 
     def resolve(options: ServerOptions, plan: ModelPlan) -> ServerOptions:

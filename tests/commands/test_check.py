@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 from support.commands import Command
+from support.published import CONFIGS
 from support.ranks import new_engine, on_ranks
 
 from megatron_rl import InputError
@@ -19,7 +20,7 @@ from megatron_rl.training.prepare import prepare_run
 SIZES = {"tiny": (4, 0.0), "llama3_1_8b": (16, 8030), "qwen3_8b": (16, 8191), "qwen3_30b_a3b": (32, 30532)}
 
 
-@pytest.mark.parametrize("name", shipped_names())
+@pytest.mark.parametrize("name", [name for name in shipped_names() if name != "qwen3_8b_gsm8k"])
 def test_check_passes_every_shipped_config(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     prepared, (world, millions) = prepare_run(name), SIZES.get(name, (1, 134.5))
@@ -27,6 +28,19 @@ def test_check_passes_every_shipped_config(name, tmp_path, monkeypatch, capsys):
     assert f"ranks  {world} = " in capsys.readouterr().out
     assert prepared.plan.spec.parameters() / 1e6 == pytest.approx(millions, abs=1)
     assert not any(tmp_path.iterdir())
+
+
+def test_qwen3_8b_fits_one_node_beside_its_own_servers(tmp_path, monkeypatch, capsys):
+    """The folder has the name and the config.json of the hub's model."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "Qwen/Qwen3-8B").mkdir(parents=True)
+    (tmp_path / "Qwen/Qwen3-8B/config.json").write_text(json.dumps(CONFIGS["Qwen/Qwen3-8B"]))
+    prepared = prepare_run("qwen3_8b_gsm8k", reads_weights=False)
+    assert check.check(prepared, 8, gpu_memory=80) == 0
+    output = capsys.readouterr().out
+    assert "8 server(s) at TP 1" in output and "server's weights 15.3" in output and "sleeping server" in output
+    assert "has no package vllm" in output
+    assert check.check(prepared, 8, gpu_memory=24) == 2
 
 
 def test_a_plan_for_1024_gpus():

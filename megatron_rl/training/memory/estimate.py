@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatron_rl.training.memory import sampling, training_pass, weights
+from megatron_rl.training.memory import sampling, servers, training_pass, weights
 from megatron_rl.training.memory.stage import Parts, Stage, total
 from megatron_rl.training.memory.workload import Lengths, Workload
 
@@ -44,6 +44,13 @@ def sequences_in_cache(work: Workload) -> int:
     return min(sampling.sequences_in_cache(stage, work.worst, _free_bytes(stage)) for stage in stages)
 
 
+def sequences_in_server(work: Workload) -> int:
+    """Count the longest sequences that the cache of a server on the training GPUs has room for."""
+    stages = [Stage(work, number) for number in range(work.config.pipeline_model_parallel_size)]
+    spare = min(_free_bytes(stage) - total(servers.while_sampling(stage)) for stage in stages) - servers.SLEEPING_BYTES
+    return 1 + int(spare // servers.bytes_per_sequence(work))
+
+
 def _free_bytes(stage: Stage) -> float:
     """Count the bytes of tensors that fit a GPU beside the reserve and what is always held."""
     return max(0.0, (stage.work.gpu_bytes - _RESERVE_BYTES) / _RESERVE_FACTOR - total(weights.held(stage)))
@@ -59,6 +66,9 @@ def _estimate_stage(stage: Stage, lengths: Lengths) -> Estimate:
     if sampler not in (None, "sharded"):
         phases["sending weights"] = weights.while_sending(stage)
     held = _without_zeros(weights.held(stage))
+    if stage.work.own_servers:
+        held["sleeping server"] = servers.SLEEPING_BYTES
+        phases |= {"sending weights": servers.while_sending(stage), "sampling": servers.while_sampling(stage)}
     return Estimate(held, {name: _without_zeros(parts) for name, parts in phases.items()})
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from megatron_rl.training.memory.estimate import GIB, estimate, sequences_in_cache, with_reserve
+from megatron_rl.training.memory import servers
+from megatron_rl.training.memory.estimate import GIB, estimate, sequences_in_cache, sequences_in_server, with_reserve
 from megatron_rl.training.memory.remedies import remedies
 from megatron_rl.training.memory.stage import Parts
 from megatron_rl.training.memory.workload import Workload
@@ -30,6 +31,10 @@ def verdict(work: Workload, gpu_bytes: float) -> tuple[bool, str]:
     if needed <= gpu_bytes:
         if work.sampler == "sharded" and (room := sequences_in_cache(work)) < work.sampler_batch:
             figures += f" The sampler's cache has room for {room:,} of the longest sequences at a time."
+        if work.own_servers:
+            size = servers.tensor_parallel_size(work)
+            figures += f" It starts {work.world // size} server(s) at TP {size}, each with a cache for about "
+            figures += f"{sequences_in_server(work):,} of the longest sequences."
         return True, f"The run fits GPUs of {gpu_bytes / GIB:.4g} GiB. {figures}"
     return False, f"The run doesn't fit GPUs of {gpu_bytes / GIB:.4g} GiB. {figures}\n{advice(work, gpu_bytes)}"
 

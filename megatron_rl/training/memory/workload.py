@@ -10,6 +10,7 @@ from megatron_rl.config.schema import Config
 from megatron_rl.models import parallelism
 from megatron_rl.models.families.family import Shape
 from megatron_rl.models.spec import ModelSpec
+from megatron_rl.samplers.servers.options import ServerOptions
 from megatron_rl.training.data import RunData
 from megatron_rl.training.prepare import PreparedRun
 from megatron_rl.training.setup import choose_sampler
@@ -36,6 +37,7 @@ class Workload:
     token_budget: int | None
     sampler: str | None
     sampler_batch: int
+    own_servers: ServerOptions | None  # of the servers that the run starts on its GPUs, if any
     spec: ModelSpec
     teachers: tuple[ModelSpec, ...]
     trained_fraction: float  # of the parameters. Below 1, the adapters are what is trained.
@@ -89,6 +91,7 @@ def workload_of(run: PreparedRun, world: int, *, on_gpu: bool, has_data: bool = 
         token_budget=rl.max_tokens_per_micro_batch,
         sampler=sampler,
         sampler_batch=getattr(options, "batch_size", 0),
+        own_servers=options if on_gpu and isinstance(options, ServerOptions) and options.urls is None else None,
         spec=plan.spec,
         teachers=tuple(teacher.spec for teacher in plan.teachers.values()),
         trained_fraction=plan.lora.parameters / plan.spec.parameters() if plan.lora else 1.0,
