@@ -7,6 +7,7 @@ so one layer may have several adapters.
 
 import itertools
 import math
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -19,8 +20,9 @@ from torch import Tensor
 
 from megatron_rl.base.errors import require
 from megatron_rl.distributed import ranks
-from megatron_rl.learner.lora.peft_folder import PREFIX, load_tensors
+from megatron_rl.learner.lora.peft_folder import load_tensors
 from megatron_rl.learner.lora.plan import LoraPlan
+from megatron_rl.learner.lora.stacked import PREFIX
 from megatron_rl.models.spec import ModelSpec
 from megatron_rl.schedule.batching.packing import MicroBatch
 from megatron_rl.schedule.model import Model, Output
@@ -38,6 +40,7 @@ class Adapter(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.name = name
+        self.parts = plan.parts[name]
         self.scale = plan.scale
         self.is_expert = ".experts." in name
         self._sequence_parallel = config.sequence_parallel
@@ -45,7 +48,7 @@ class Adapter(torch.nn.Module):
         if self.is_expert:
             self._group = parallel_state.get_expert_tensor_parallel_group()
         self._is_output = name == "lm_head"
-        self._pieces = sorted(pieces, key=lambda piece: piece.start)  # in the order of B's rows
+        self._pieces = sorted(map(self._in_module, pieces), key=lambda piece: piece.start)  # in the order of B's rows
         rows = len(base) if self._is_output or pieces[0].axis else sum(piece.length for piece in pieces)
         self.axis = None  # The axis along which TP splits the base weight, if it does.
         if self._group.size() > 1 and (self._is_output or (rows, base.shape[1]) != plan.modules[name]):
@@ -53,8 +56,8 @@ class Adapter(torch.nn.Module):
         self.lora_A = torch.nn.Parameter(base.new_zeros(plan.rank, base.shape[1]))
         self.lora_B = torch.nn.Parameter(base.new_zeros(rows, plan.rank))
         self.reference: tuple[Tensor, Tensor] | None = None  # A and B as training began, if they were not fresh
-        self.columns = None  # For each row of B, its column in the layer's output. None if B covers them all.
-        if rows != len(base):
+        self.columns = None  # For each row of B, its column in the layer's output. None if they are the same.
+        if rows != len(base) or any(a.offset > b.offset for a, b in itertools.pairwise(self._pieces)):
             spans = [torch.arange(p.offset, p.offset + p.length) for p in self._pieces]
             self.columns = ranks.to_device(torch.cat(spans))
         for axis, factor in enumerate((self.lora_B, self.lora_A)):
@@ -63,6 +66,14 @@ class Adapter(torch.nn.Module):
             vars(factor)["allreduce"] = getattr(base, "allreduce", True)
             # Each TP rank then uses it on its own tokens, and this mark makes Megatron sum the gradient.
             vars(factor)["sequence_parallel"] = is_replicated and self._sequence_parallel and not self.is_expert
+
+    def _in_module(self, piece: TensorSlice) -> TensorSlice:
+        """Turn a slice of one plain matrix into a slice of the module's weight, which may have several such parts."""
+        if len(self.parts) == 1:
+            return piece
+        rows, columns = piece.shape
+        start = self.parts.index(piece.name) * rows + piece.start
+        return replace(piece, shape=(len(self.parts) * rows, columns), start=start)
 
     def forward(self, states: Tensor, first: Tensor, second: Tensor) -> Tensor:
         """Compute the update with these two factors: the trained A and B, or the reference's."""
@@ -77,7 +88,7 @@ class Adapter(torch.nn.Module):
 
     def update_of(self, piece: TensorSlice) -> Tensor:
         """Compute what merging this adapter adds to a piece of the base weight."""
-        before = sum(other.length for other in self._pieces if other.start < piece.start)
+        before = sum(other.length for other in self._pieces if other.start < self._in_module(piece).start)
         rows = slice(None) if piece.axis else slice(before, before + piece.length)
         return self.scale * self.lora_B.detach()[rows].float() @ self.lora_A.detach().float()
 
@@ -172,6 +183,9 @@ def _input_of_product(layer: MegatronModule, states: Tensor) -> Tensor:
     if weight is None:
         return states
     weight = weight.float() + layer.zero_centered_gamma
+    if layer.config.normalization == "LayerNorm":
+        bias = layer.layer_norm_bias.float()
+        return F.layer_norm(states.float(), weight.shape, weight, bias, layer.eps).to(states.dtype)
     return F.rms_norm(states.float(), weight.shape, weight, layer.eps).to(states.dtype)
 
 
@@ -193,7 +207,7 @@ def adapt(model: Model, spec: ModelSpec, plan: LoraPlan, seed: int) -> list[Adap
     activate(model, by_chunk)
     load_weights([shard for shard in shards_of(model, spec) if shard.weight.requires_grad], plan.reader(seed))
     if plan.file is not None:
-        tensors = load_tensors(plan.file)
+        tensors = load_tensors(plan.file, plan.stacks)
         with ranks.all_ranks_raise():
             _check_base_copies(list(base.values()), tensors)
         set_reference(model, is_adapted=True)
@@ -213,14 +227,15 @@ def activate(model: Model, by_chunk: list[Adapters]) -> None:
 def _hook_adapters(core: MegatronModule, base: dict[Tensor, Shard], plan: LoraPlan) -> Adapters:
     """Make the adapters that the plan has for one chunk, and hook each to its layer's output."""
     adapters = Adapters()
+    owners = {part: name for name, parts in plan.parts.items() for part in parts}
     for path, layer in core.named_modules():
         by_weight: dict[str, list[Adapter]] = {}
         for key, weight in layer.named_parameters(recurse=False):
             pieces = base[weight].pieces
-            names = ["lm_head"] if path == "output_layer" else [p.name.removesuffix(".weight") for p in pieces]
+            names = ["lm_head"] if path == "output_layer" else [owners[p.name] for p in pieces if p.name in owners]
             for name in dict.fromkeys(names):
                 if name in plan.modules:
-                    own = [piece for piece in pieces if piece.name == f"{name}.weight"]
+                    own = [piece for piece in pieces if piece.name in plan.parts[name]]
                     adapter = Adapter(name, weight, own, plan, core.config)
                     adapters.append(adapter)
                     by_weight.setdefault(key, []).append(adapter)

@@ -19,8 +19,7 @@ _NEGLIGIBLE_ERROR = 0.01
 
 def merged(model: Model, shards: list[Shard]) -> list[Shard]:
     """Return the base's shards, which then read as if the adapters were part of them."""
-    adapters = {f"{adapter.name}.weight": adapter for adapter in adapters_of(model)}
-    updates = {name: adapter.update_of for name, adapter in adapters.items()}
+    updates = {part: adapter.update_of for adapter in adapters_of(model) for part in adapter.parts}
     return [replace(shard, updates=updates) for shard in shards if not shard.weight.requires_grad]
 
 

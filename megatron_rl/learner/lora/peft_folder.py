@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,10 @@ from torch import Tensor
 from megatron_rl.base.errors import InputError, brief, require
 from megatron_rl.base.hub import hub_file
 from megatron_rl.base.options import convert
+from megatron_rl.learner.lora.stacked import PREFIX, ExpertStack, unstack
 from megatron_rl.models.families.wrapper import text_name
 from megatron_rl.weights.hf_reader import TOWER
 
-PREFIX = "base_model.model."
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # In a class that has a vision model too, the text model lies one level deeper.
 TEXT_MODEL, NESTED_TEXT_MODEL = "model.", "model.language_model."
@@ -28,7 +28,7 @@ _KNOWN_SETTINGS = {
     # These are read below.
     "peft_type", "task_type", "r", "lora_alpha", "use_rslora", "init_lora_weights",
     # The tensors show what these chose.
-    "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias",
+    "target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern", "bias",
     # These act only through `init_lora_weights`.
     "loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config",
     # These leave the saved model's log-probs as they are.
@@ -51,7 +51,10 @@ class PeftFolder:
 
 
 def read_folder(
-    folder: str, linears: Mapping[str, tuple[int, ...]], embeddings: Mapping[str, tuple[int, ...]]
+    folder: str,
+    linears: Mapping[str, tuple[int, ...]],
+    embeddings: Mapping[str, tuple[int, ...]],
+    stacks: Sequence[ExpertStack],
 ) -> PeftFolder:
     """Check a folder against the shapes of the model's linear layers, and of its embedding and output layer."""
     config_file, file = (hub_file(folder, name, "lora.adapter") for name in (CONFIG, WEIGHTS))
@@ -59,7 +62,7 @@ def read_folder(
         raise InputError(f"lora.adapter: {folder} lacks {CONFIG} or {WEIGHTS}. Name a folder that PEFT has saved.")
     try:
         config = json.loads(config_file.read_bytes())
-        tensors = load_tensors(file)
+        tensors = load_tensors(file, stacks)
     except (ValueError, safetensors.SafetensorError) as error:
         raise InputError(f"lora.adapter: {folder} is damaged ({error!r}). Save it again.") from None
     where = f"lora.adapter: {folder}"
@@ -111,8 +114,8 @@ def _read_config(config: dict[str, Any], where: str) -> tuple[int, float]:
     return rank, alpha / (math.sqrt(rank) if is_stabilized else rank)
 
 
-def load_tensors(file: Path) -> dict[str, Tensor]:
-    """Map the file's tensors, under the names that they would have on the text model's class."""
+def load_tensors(file: Path, stacks: Sequence[ExpertStack]) -> dict[str, Tensor]:
+    """Map the file's tensors, under the names that they would have on the text model's class, expert by expert."""
     stored = safetensors.torch.load_file(file)
     tensors = {}
     for name, tensor in stored.items():
@@ -123,5 +126,5 @@ def load_tensors(file: Path) -> dict[str, Tensor]:
             second = stored.get(name.replace(".lora_A.", ".lora_B."))
             if second is not None and not second.any():
                 continue
-        tensors[prefix + text_name(inner).replace(".base_layer.", ".")] = tensor
-    return tensors
+        tensors[prefix + text_name(inner).replace(".base_layer.weight", ".weight")] = tensor
+    return unstack(tensors, stacks)

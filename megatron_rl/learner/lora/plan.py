@@ -9,23 +9,23 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_rl.base.errors import require, suggest
+from megatron_rl.base.errors import InputError, require, suggest
 from megatron_rl.base.options import at_least, at_most
+from megatron_rl.learner.lora.modules import Linear, find_linears
 from megatron_rl.learner.lora.peft_folder import (
     CONFIG,
     NESTED_TEXT_MODEL,
-    PREFIX,
     TEXT_MODEL,
+    WEIGHTS,
     load_tensors,
     read_folder,
 )
+from megatron_rl.learner.lora.stacked import PREFIX, ExpertStack, stack
 from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.mixers.mixer import SoftmaxAttention
 from megatron_rl.models.spec import ModelSpec
-from megatron_rl.weights.export import blank_model
+from megatron_rl.weights.export import write_tensors
 from megatron_rl.weights.load import MappingReader, WeightReader, generator_for
-
-# The roles of the matrices that take no adapter.
-_NOT_ADAPTED = ("embedding", "positions", "router", "shared_expert_gate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +53,8 @@ class LoraPlan:
     """The rank, scale and modules of one set of adapters."""
 
     modules: dict[str, tuple[int, ...]]  # the shape [out, in] of each adapted module, by its name in transformers
+    parts: dict[str, tuple[str, ...]]  # the plain matrices, all of one size, whose rows make up each module's
+    stacks: list[ExpertStack]  # the layers whose experts have adapters that PEFT's files hold stacked
     targets: list[str]  # as PEFT's config names them
     rank: int
     scale: float
@@ -72,27 +74,38 @@ class LoraPlan:
         """Return the source of the adapters' first values: the PEFT folder if there is one, or else the seed."""
         if self.file is None:
             return _FreshAdapters(seed)
-        return MappingReader(load_tensors(self.file))
+        return MappingReader(load_tensors(self.file, self.stacks))
 
-    def exported_name(self, name: str) -> str:
+    @property
+    def exported_rank(self) -> int:
+        """The rank in an exported folder. It is doubled where separate adapters on gate and up must be stacked."""
+        separate = (f"{layer.name}.{expert}." for layer in self.stacks for expert in range(layer.experts))
+        is_doubled = any(f"{owner}{end}" in self.modules for owner in separate for end in ("gate_proj", "up_proj"))
+        return 2 * self.rank if is_doubled else self.rank
+
+    def write(self, directory: Path, tensors: dict[str, Tensor], base_model: str | None) -> None:
+        """Write whole adapters into a folder, as PEFT loads them on the class that the base's folder names."""
+        rank, targets = self.exported_rank, {"target_modules": self.targets}
+        if self.has_vision_model or self.stacks:
+            # With whole names, PEFT refuses the text model's class, where it would otherwise load none of the tensors.
+            owners = tuple(f"{layer.name}." for layer in self.stacks)
+            targets = {"target_modules": [self._exported(name) for name in self.modules if not name.startswith(owners)]}
+        if self.stacks:
+            tensors = stack(tensors, self.stacks, rank)
+            parameters = [f"{layer.name}.{parameter}" for layer in self.stacks for parameter in layer.shapes]
+            targets["target_parameters"] = [self._exported(name) for name in parameters]
+        alpha = self.scale * rank
+        config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_model}
+        sizes = {"r": rank, "lora_alpha": int(alpha) if alpha.is_integer() else alpha}
+        (directory / CONFIG).write_text(json.dumps({**config, **sizes, **targets}, indent=2) + "\n")
+        write_tensors(directory / WEIGHTS, {self._exported(name): tensor for name, tensor in tensors.items()})
+
+    def _exported(self, name: str) -> str:
         """Rename a module, or an adapter's tensor, for the class that the base's folder names."""
         for prefix in (PREFIX, ""):
             if self.has_vision_model and name.startswith(prefix + TEXT_MODEL):
                 return prefix + NESTED_TEXT_MODEL + name.removeprefix(prefix + TEXT_MODEL)
         return name
-
-    def write_config(self, directory: Path, base_model: str | None) -> None:
-        """Write PEFT's adapter_config.json into a folder."""
-        config: dict[str, object] = {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base_model,
-        }
-        alpha = self.scale * self.rank
-        config |= {"r": self.rank, "lora_alpha": int(alpha) if alpha.is_integer() else alpha}
-        # With whole names, PEFT refuses the text model's class, where it would otherwise load none of the tensors.
-        targets = [self.exported_name(name) for name in self.modules] if self.has_vision_model else self.targets
-        (directory / CONFIG).write_text(json.dumps(config | {"target_modules": targets}, indent=2) + "\n")
 
 
 @dataclass(frozen=True)
@@ -115,54 +128,54 @@ def plan_lora(options: LoraOptions | None, a: Arguments, spec: ModelSpec) -> tup
     if options is None:
         return None, spec
     family = spec.require_family("lora")
+    groups = [layer.mixer.shape.num_query_groups for layer in spec.layers if isinstance(layer.mixer, SoftmaxAttention)]
     require(
-        spec.shape.num_query_groups % a.tensor_model_parallel_size == 0,
+        all(count % a.tensor_model_parallel_size == 0 for count in groups),
         "lora: every TP rank needs a query group of its own. Lower tensor_model_parallel_size.",
     )
     head = family.names["output"]
-    linears = _linear_modules(spec)
+    linears, stacks = find_linears(spec)
     if options.adapter:
         size = (spec.shape.vocab_size, spec.shape.hidden_size)
-        folder = read_folder(options.adapter, linears, {family.names["embedding"]: size, head: size})
+        shapes = {name: linear.shape for name, linear in linears.items()}
+        folder = read_folder(options.adapter, shapes, {family.names["embedding"]: size, head: size}, stacks)
         file, rank, scale, chosen = folder.file, folder.rank, folder.scale, folder.modules
     else:
         file, rank, scale = None, options.rank, (options.alpha or 2 * options.rank) / options.rank
-        chosen = _matching(options.targets, linears) if options.targets else linears.keys() - {head}
+        defaults = {name for name, linear in linears.items() if linear.is_default}
+        chosen = _matching(options.targets, linears) if options.targets else defaults
     require(chosen, f"lora: {spec.kind} has no linear layer that an adapter fits. Train all of its weights.")
+    parts = {name: linears[name].parts for name in sorted(chosen)}
+    covered = [part for own in parts.values() for part in own]
+    require(
+        len(set(covered)) == len(covered),
+        "lora.adapter: it adapts an expert's gate or up both alone and within gate_up_proj. Save it again.",
+    )
     ends = sorted({name.rpartition(".")[2] for name in chosen})
     targets = ends if _matching(ends, linears) == chosen else sorted(chosen)
     if head in chosen and not spec.shape.untie_embeddings_and_output_weights:
         spec = spec.with_untied_head()
-    modules = {name: linears[name] for name in sorted(chosen)}
-    return LoraPlan(modules, targets, rank, scale, file, spec.has_vision_model), spec
+    modules = {name: linears[name].shape for name in parts}
+    owners = {name.rsplit(".", 2)[0] for name in chosen}
+    stacks = [layer for layer in stacks if layer.name in owners]
+    return LoraPlan(modules, parts, stacks, targets, rank, scale, file, spec.has_vision_model), spec
 
 
-def _linear_modules(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    """Find the shape [out, in] of each linear layer that can take an adapter, by its name in transformers."""
-    family = spec.require_family("lora")
-    held = blank_model(spec, torch.float32, torch.device("meta")).state_dict()
-    tensors = family.plain(held)
-    if not family.stores_plain_tensors:  # PEFT has no name for a part of a tensor that the files hold fused.
-        tensors = {name: tensor for name, tensor in held.items() if name in tensors}
-    excluded = tuple(f".{family.names[role].removesuffix('.weight')}" for role in _NOT_ADAPTED if role in family.names)
-    linears = {}
-    for name, tensor in tensors.items():
-        module, _, kind = name.rpartition(".")
-        if kind == "weight" and tensor.ndim == 2 and not f".{module}".endswith(excluded):
-            linears[module] = tuple(tensor.shape)
-    return linears
-
-
-def _matching(targets: list[str], linears: Mapping[str, object]) -> set[str]:
+def _matching(targets: list[str], linears: Mapping[str, Linear]) -> set[str]:
     """Select the linear layers whose names end in one of the targets. Refuse a target that matches none."""
+    by_ending: dict[str, list[str]] = {}
+    for name in linears:
+        by_ending.setdefault(name.rpartition(".")[2], []).append(name)
     chosen: set[str] = set()
     for target in targets:
-        found = {
-            name
-            for name in linears
-            if f".{name}".endswith(f".{target}") or (target == "experts" and ".experts." in name)
-        }
-        known = {name.rpartition(".")[2] for name in linears}
-        require(found, f"lora.targets: the model has no linear layer '{target}'. {suggest(target, known)}")
+        if target == "experts":
+            found = {name for name, linear in linears.items() if ".experts." in name and linear.is_default}
+        else:
+            candidates = by_ending.get(target.rpartition(".")[2], [])
+            found = {name for name in candidates if f".{name}".endswith(f".{target}")}
+        if not found:
+            raise InputError(f"lora.targets: the model has no linear layer '{target}'. {suggest(target, by_ending)}")
         chosen |= found
-    return chosen
+    # Beside gate_up_proj, the targets gate_proj and up_proj mean the dense layers and the shared experts alone.
+    fused_parts = {part for name in chosen if len(linears[name].parts) > 1 for part in linears[name].parts}
+    return {name for name in chosen if f"{name}.weight" not in fused_parts}

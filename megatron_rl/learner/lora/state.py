@@ -9,13 +9,12 @@ from megatron_rl.base.errors import brief, require, warn
 from megatron_rl.base.files import require_unused, staged
 from megatron_rl.distributed import ranks
 from megatron_rl.learner.lora.adapters import adapters_of, set_reference
-from megatron_rl.learner.lora.peft_folder import WEIGHTS
 from megatron_rl.learner.lora.plan import LoraPlan
 from megatron_rl.models.arguments import Arguments
+from megatron_rl.models.spec import ModelSpec
 from megatron_rl.schedule.model import Model
 from megatron_rl.weights import checkpoint
 from megatron_rl.weights.checkpoint import Entries, Manifest, Stateful
-from megatron_rl.weights.export import write_tensors
 from megatron_rl.weights.gather import WeightGatherer
 from megatron_rl.weights.shards import Shard
 
@@ -101,12 +100,11 @@ def write_adapter(directory: Path, shards: list[Shard], plan: LoraPlan, hf_model
     ranks.on_first_rank(lambda: require_unused(directory))
     whole = WeightGatherer([shard for shard in shards if shard.weight.requires_grad])
     buckets = whole.gather_buckets(dict.fromkeys(whole.specs, 0))
-    tensors = {plan.exported_name(name): tensor.cpu() for bucket in buckets for name, tensor in bucket.items()}
+    tensors = {name: tensor.cpu() for bucket in buckets for name, tensor in bucket.items()}
 
     def write() -> None:
         with staged(directory, folder=True) as staging:
-            write_tensors(staging / WEIGHTS, tensors)
-            plan.write_config(staging, None if load else hf_model)
+            plan.write(staging, tensors, None if load else hf_model)
         if load:
             warn(
                 f"{directory} names no base model, since it was trained on the weights in load, {load}. Export those "
@@ -115,3 +113,13 @@ def write_adapter(directory: Path, shards: list[Shard], plan: LoraPlan, hf_model
             )
 
     ranks.on_first_rank(write)
+
+
+def warn_if_peft_drops_experts(plan: LoraPlan, spec: ModelSpec) -> None:
+    """Warn where the servers read a pair of factors for each expert, and PEFT has no rule for stacking those."""
+    has_single_experts = not plan.stacks and any(".experts." in name for name in plan.modules)
+    if has_single_experts and (spec.has_vision_model or not spec.shape.is_gated) and ranks.is_first():
+        warn(
+            "export: vLLM and SGLang read this adapter, but PEFT would leave out its routed experts' part. For "
+            "transformers, export the merged model."
+        )
