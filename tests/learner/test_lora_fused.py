@@ -1,4 +1,4 @@
-"""LoRA where transformers fuses or stacks matrices: GPT-2, and the experts of gpt-oss, Qwen3.5, Qwen3-VL and Gemma 4."""
+"""LoRA where transformers fuses or stacks matrices: GPT-2, and the experts of gpt-oss, Qwen and Gemma 4."""
 
 import functools
 import json
@@ -9,7 +9,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import adapters, oracle, published
+from support import adapters, gemma, oracle, published
 from support.commands import Command
 from support.parity import EP2
 from support.published import KIMI, MINISTRAL, QWEN_VL_MOE
@@ -33,7 +33,7 @@ SP = {"sequence_parallel": True}
 THEIR_TARGETS = {
     "gpt2": {"target_modules": ["c_attn", "c_proj", "c_fc"], "fan_in_fan_out": True},
     "gpt_oss": {"target_modules": "all-linear", "target_parameters": BOTH},
-    "gemma4_moe": {"target_modules": "all-linear", "target_parameters": BOTH},
+    "gemma4_moe": {"target_modules": r"model\.language_model\..*(attn|mlp)\.\w+_proj", "target_parameters": BOTH},
     QWEN_VL_MOE: {"target_modules": ["q_proj", "o_proj"], "target_parameters": BOTH},
     MINISTRAL: {"target_modules": r"model\.language_model\..*_proj"},
 }
@@ -45,6 +45,8 @@ def folders(models, tmp_path_factory):
     def folder(name):
         if name == "qwen3_5_moe" and not gated_delta_net.is_in_megatron():
             pytest.skip("needs megatron-core 0.21")
+        if name == "gemma4_moe":
+            return gemma.folder_of("4-26B-A4B")
         return published.write_published(name, tmp_path_factory.mktemp("model")) if "/" in name else models[name]
 
     return folder
@@ -97,9 +99,10 @@ def check(model, targets, shape, out, run=on_ranks):
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
-        ("gpt2", layout(tp=2)),
-        (QWEN_VL_MOE, layout(tp=2, **SP)),
-        ("gpt_oss", layout(tp=2, expert_tensor_parallel_size=1, **SP, **EP2)),
+        ("gpt2", layout()),
+        pytest.param("gpt2", layout(tp=2), marks=slow),
+        pytest.param(QWEN_VL_MOE, layout(tp=2, **SP), marks=slow),
+        pytest.param("gpt_oss", layout(tp=2, expert_tensor_parallel_size=1, **SP, **EP2), marks=slow),
         pytest.param("gpt_oss", layout(pp=2, cp=2, **EP2), marks=slow),
         pytest.param("gemma4_moe", layout(), marks=slow),
         pytest.param(MINISTRAL, layout(), marks=slow),

@@ -5,13 +5,17 @@ import re
 
 import pytest
 import torch
-from support import published
+from support import oracle, published
+from support.commands import Command, train
 from support.parity import EP2, RECOMPUTED
 from support.published import CONFIGS, KIMI, MINISTRAL, QWEN_VL, QWEN_VL_MOE, small, write_published
 from support.ranks import layout
 
 from megatron_rl import InputError
+from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.spec import read_model_spec, with_matching_family
+from megatron_rl.text.tokenizer import tokenizer_of
+from megatron_rl.weights.hf_assets import HFAssets
 from megatron_rl.weights.hf_reader import SafetensorsReader, check_weights
 
 slow = pytest.mark.slow
@@ -126,3 +130,35 @@ def test_a_wrappers_tensor_that_is_no_towers_is_refused(tmp_path):
 def test_mistral_and_ministral_are_told_apart_by_their_shapes(tmp_path):
     for name, kind in {MINISTRAL: "ministral3", "mistralai/Mistral-7B-v0.1": "mistral"}.items():
         assert with_matching_family(spec_of(CONFIGS[name], tmp_path).shape).kind == kind
+
+
+def test_kimis_own_code_is_copied_into_an_export_and_never_run(tmp_path):
+    folder = write_published(KIMI, tmp_path / "source")
+    modules = ["configuration_kimi_k25", "modeling_kimi_k25", "configuration_deepseek", "modeling_deepseek"]
+    files = {f"{module}.py": "raise SystemExit('It was run.')\n" for module in [*modules, "tokenization_kimi"]}
+    files["tokenizer_config.json"] = json.dumps({"auto_map": {"AutoTokenizer": ["tokenization_kimi.Tokenizer", None]}})
+    for name, text in (files | {"tiktoken.model": "IQ== 0\n"}).items():
+        (tmp_path / "source" / name).write_text(text)
+    HFAssets(Arguments(hf_model=folder), read_model_spec(folder)).write_in(tmp_path / "out")
+    assert {name: (tmp_path / "out" / name).read_text() for name in files} == files
+    with pytest.raises(InputError, match="trust_remote_code"):
+        tokenizer_of(folder, "hf_model")
+
+
+@slow
+def test_a_wrapper_trains_verifies_and_is_exported_with_its_tower(folders, tmp_path):
+    """The embedded sampler holds the text model alone, and an adapter on the tied output layer unties it."""
+    config = {"hf_model": folders(MINISTRAL), "tokenizer_type": "NullTokenizer", "vocab_size": oracle.VOCAB, "lr": 1e-2}
+    config |= {"train_iters": 2, "global_batch_size": 16, "seq_length": 16}
+    rl = {"prompts": "generated:successors", "rewards": {"regex": {"pattern": "[12]"}}, "max_new_tokens": 9}
+    rl |= {"sampler": "embedded", "lora": {"targets": ["q_proj", "lm_head"]}}
+    (tmp_path / "run.yaml").write_text(json.dumps(config | {"rl": rl}))
+    assert max(line["policy_drift_abs_p_mean"] for line in train(tmp_path, config="run.yaml")) < 1e-5
+    assert "All agree" in Command(tmp_path, "verify", "run.yaml").wait()
+    Command(tmp_path, "export", "run", "out").wait()
+    before, after = (published.load(folder).state_dict() for folder in (folders(MINISTRAL), tmp_path / "out"))
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {
+        "lm_head.weight",
+        *(f"model.language_model.layers.{n}.self_attn.q_proj.weight" for n in range(4)),
+    }
