@@ -172,7 +172,9 @@ def tokenizer_of(model: str, where: str, trust_remote_code: bool = False) -> Tok
     )
     path = str(Path(model).expanduser())
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+        # With mistral-common installed, as vLLM has it, Mistral's models would get its class, with no chat template.
+        options = {"trust_remote_code": trust_remote_code, "mistral_format": False}
+        tokenizer = transformers.AutoTokenizer.from_pretrained(path, **options)
         if survives(tokenizer, _SENTENCE) or not hub_file(model, "tokenizer.json", where):
             return tokenizer
         # A tokenizer's class may build its own steps in place of those in the file.

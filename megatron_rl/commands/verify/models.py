@@ -11,8 +11,8 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_rl.distributed import ranks
-from megatron_rl.learner.lora.peft_folder import PREFIX, WEIGHTS
 from megatron_rl.learner.lora.plan import LoraPlan
+from megatron_rl.learner.lora.stacked import factor_names
 from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.models.arguments import ArchitectureArguments, Arguments
 from megatron_rl.models.build import Provider
@@ -138,11 +138,11 @@ class TransformersReference(Reference):
         for name, (rows, columns) in plan.modules.items():
             sizes = ((plan.rank, columns), (rows, plan.rank))
             first, second = ((torch.randn(size, generator=generator) / 16).to(dtype).float() for size in sizes)
-            weights[f"{name}.weight"] += plan.scale * second @ first
-            tensors |= {f"{PREFIX}{name}.lora_A.weight": first, f"{PREFIX}{name}.lora_B.weight": second}
+            for part, own_rows in zip(plan.parts[name], second.chunk(len(plan.parts[name])), strict=True):
+                weights[part] += plan.scale * own_rows @ first
+            tensors.update(zip(factor_names(name), (first, second), strict=True))
         folder.mkdir()
-        write_tensors(folder / WEIGHTS, tensors)
-        plan.write_config(folder, None)
+        replace(plan, stacks=[]).write(folder, tensors, None)  # Stacking would join the adapters of gate and up.
         self._adapters = plan, tensors
 
     def logits(self, tokens_BT: Tensor) -> Tensor:
@@ -159,10 +159,10 @@ class TransformersReference(Reference):
             return self._family.plain(found) if self._family.stores_plain_tensors else found
         (plan, tensors), plain = self._adapters, self._family.plain(found)
         gradients = {}
-        for name in plan.modules:  # By the chain rule, through the merged weight.
-            first, second = (f"{PREFIX}{name}.lora_{letter}.weight" for letter in "AB")
-            gradients[first] = plan.scale * tensors[second].T @ plain[f"{name}.weight"]
-            gradients[second] = plan.scale * plain[f"{name}.weight"] @ tensors[first].T
+        for name, parts in plan.parts.items():  # By the chain rule, through the merged weight.
+            (first, second), whole = factor_names(name), torch.cat([plain[part] for part in parts])
+            gradients[first] = plan.scale * tensors[second].T @ whole
+            gradients[second] = plan.scale * whole @ tensors[first].T
         return gradients
 
 

@@ -119,6 +119,10 @@ class Family(ABC):
         values = {key: value for key, value in stored.items() if "_implementation" not in key}
         return CONFIG_MAPPING[self.model_type].from_dict(values | {"model_type": self.model_type})
 
+    def stacks_expert_adapters(self, *, has_vision_model: bool) -> bool:
+        """Say whether PEFT and vLLM read the experts' LoRA adapters stacked, and not as a pair for each expert."""
+        return not self.stores_plain_tensors
+
     def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """Split one tensor of a weight file, or of a transformers model, into views of its plain tensors, by name."""
         stacked = re.fullmatch(r"(.+)\.mlp\.experts\.(gate_up|down)_proj", name)

@@ -85,7 +85,7 @@ class GPT2(Family):
         name = name.removeprefix("transformer.")
         if re.search(r"\.c_(attn|proj|fc)\.weight", name):
             tensor = tensor.T
-        if ".c_attn." not in name:
+        if not name.endswith((".c_attn.weight", ".c_attn.bias")):
             return {name: tensor}
         return {name.replace("c_attn", role): part for role, part in zip("qkv", tensor.chunk(3), strict=True)}
 

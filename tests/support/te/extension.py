@@ -101,10 +101,15 @@ def te_general_grouped_gemm(
     a_list, transpose_a, b_list, transpose_b, outs, dtype, splits, biases, bias_dtype, single_output, gelu_inputs,
     grad, workspaces, workspace_size, accumulate, *_,
 ):  # fmt: skip
-    assert not any(tensor.numel() for tensor in (*biases, *gelu_inputs))
+    assert not any(tensor.numel() for tensor in gelu_inputs)
     outs = outs[0].split(list(splits)) if single_output else outs
-    for a, b, out in zip(a_list, b_list, outs, strict=True):
-        _store(out, _product(a, transpose_a, b, transpose_b), accumulate)
+    for a, b, out, bias in zip(a_list, b_list, outs, biases, strict=True):
+        product = _product(a, transpose_a, b, transpose_b)
+        if bias.numel() and grad:
+            bias.copy_(b.flatten(0, -2).float().sum(0))
+        elif bias.numel():
+            product += bias
+        _store(out, product, accumulate)
     return biases
 
 

@@ -35,6 +35,9 @@ class Qwen35Moe(Qwen35):
             "shared_expert_intermediate_size": shape["moe_shared_expert_intermediate_size"] or 1,
         }
 
+    def stacks_expert_adapters(self, *, has_vision_model: bool) -> bool:
+        return True
+
 
 FAMILY = Qwen35Moe()
 WRAPPERS = (Wrapper(model_type="qwen3_5_moe", text_types={"qwen3_5_moe_text": "qwen3_5_moe_text"}, towers=("visual",)),)

@@ -29,5 +29,8 @@ class Qwen3Moe(Qwen3):
     def options(self, shape: Shape) -> dict[str, object]:
         return super().options(shape) | options_of_qwens_experts(shape)
 
+    def stacks_expert_adapters(self, *, has_vision_model: bool) -> bool:
+        return has_vision_model
+
 
 FAMILY = Qwen3Moe()
