@@ -20,7 +20,7 @@ Field = Mapping[str, Any]  # of a response template
 Tools = Sequence[Mapping[str, Any]]  # JSON schemas, as OpenAI's API has them
 
 BREAK = "\ufdd0"  # Unicode keeps this for a program's own use. Within a tag, it stops the tag from matching.
-_JSON_TYPES = {
+_JSON_TYPES: dict[str, list[type]] = {
     "object": [dict],
     "array": [list],
     "integer": [int],
@@ -30,6 +30,7 @@ _JSON_TYPES = {
 }
 
 _NAME = r"(?P<name>[\w./-]+)"
+_USABLE_ID = re.compile(r"[A-Za-z0-9]{9}|[\w./-]+:\d+")  # Mistral's, whose templates refuse any other, or Kimi's
 _NAMED = {"name": "{name}", "arguments": "{content}"}
 HARMONY_START = r"(?:<\|start\|>assistant)?"  # The prompt writes this for a turn's first message.
 
@@ -95,7 +96,9 @@ def _as_call(parsed: Mapping[str, Any], tools: Tools) -> ToolCall:
             schema = tool.get("parameters") or {}
             parameters = schema.get("properties", {})
             arguments = {key: _cast(text, _types_of(parameters.get(key), schema)) for key, text in arguments.items()}
-    text = json.dumps([name, arguments, parsed.get("id") or None], ensure_ascii=False, allow_nan=False)
+    given_id = parsed.get("id")
+    usable_id = given_id if isinstance(given_id, str) and _USABLE_ID.fullmatch(given_id) else None
+    text = json.dumps([name, arguments, usable_id], ensure_ascii=False, allow_nan=False)
     return ToolCall(*json.loads(text.replace(BREAK, "").encode()))
 
 
@@ -130,16 +133,9 @@ def _delimiter(field: Field, side: str) -> str:
     return field.get(f"{side}_pattern") or "|".join(map(re.escape, sorted(literals, key=len, reverse=True))) or r"\Z"
 
 
-def _json_object(name: str, opening: str, closing: str, function: object = "{content}") -> CallFormat:
-    """Make a format whose call is one JSON object that holds the name and the arguments."""
-    field = {"open_pattern": opening, "close_pattern": closing, "content": "json", "transform": {"function": function}}
-    return CallFormat(name, opening, closing, field)
-
-
-def _json_list(name: str, opening: str, closing: str) -> CallFormat:
-    """Make a format whose calls are one JSON list of objects."""
-    transform = {"function": {"name": "{name}", "arguments": "{arguments}"}}
-    field = {**_json_object(name, opening, closing).field, "transform": transform, "transform_each": True}
+def _whole_json(name: str, opening: str, closing: str, **more: object) -> CallFormat:
+    """Make a format whose call is a JSON object with the name and the arguments, or a list of such objects."""
+    field = {"open_pattern": opening, "close_pattern": closing, "content": "json", **more}
     return CallFormat(name, opening, closing, field)
 
 
@@ -171,7 +167,7 @@ def _tagged_arguments(name: str, header: str, argument: str, footer: str) -> Cal
     return CallFormat(name, "<tool_call>", "</tool_call>", field)
 
 
-HERMES = _json_object("Hermes", "<tool_call>", "</tool_call>")
+HERMES = _whole_json("Hermes", "<tool_call>", "</tool_call>")
 
 _DEEPSEEK = ("(?:<｜tool▁calls▁begin｜>)?<｜tool▁call▁begin｜>", r"<｜tool▁call▁end｜>(?:\s*<｜tool▁calls▁end｜>)?")
 
@@ -190,11 +186,11 @@ FORMATS = (
         argument=r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>(?:(?!<arg_key>).)*?)</arg_value>",
         footer="",
     ),
-    _json_object(
+    _whole_json(
         "Llama 3",
         opening=r'<\|python_tag\|>|\A\s*(?=\{.*?"parameters"\s*:)',  # Other JSON is an answer.
         closing=r"\Z",
-        function={"name": "{content.name}", "arguments": "{content.parameters}"},
+        transform={"name": "{content.name}", "arguments": "{content.parameters}"},
     ),
     _json_arguments(
         "Harmony",
@@ -222,8 +218,8 @@ FORMATS = (
         "Mistral 3",
         opening=r"\[TOOL_CALLS\]",
         closing=r"(?=\[TOOL_CALLS\])|\Z",
-        header=rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\])?(?P<id>\w*)\[ARGS\]",
+        header=rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\])?(?P<id>[\w:]*)\[ARGS\]",
     ),
-    _json_list("Mistral 7B", r"\[TOOL_CALLS\]", r"\Z"),
-    _json_list("Nemotron-H", "<TOOLCALL>", "</TOOLCALL>"),
+    _whole_json("Mistral 7B", r"\[TOOL_CALLS\]", r"\Z"),
+    _whole_json("Nemotron-H", "<TOOLCALL>", "</TOOLCALL>"),
 )

@@ -15,7 +15,7 @@ from typing import Any
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from megatron_rl.base.errors import InputError, require
+from megatron_rl.base.errors import InputError, require, warn
 from megatron_rl.text.call_formats import (
     BREAK,
     FORMATS,
@@ -142,7 +142,8 @@ class ReplyParser:
         try:
             return own["fields"] if own and load_response_template(own) else {}
         except ValueError as error:
-            raise InputError(f"the tokenizer's response_template can't be read: {error}. Correct it.") from None
+            warn(f"the tokenizer's response_template can't be read, so it is not used: {error}. Update transformers.")
+            return {}
 
     @cached_property
     def _text_fields(self) -> dict[str, Field]:
@@ -208,7 +209,10 @@ class _Grammar:
 
     def read(self, text: str, end: str, tools: Tools) -> ParsedReply:
         """Parse a turn's text. `end` is the end token that followed it, which closes a call in some formats."""
-        content, reasoning, calls, malformed = [], [], [], 0
+        content: list[str] = []
+        reasoning: list[str] = []
+        calls: list[ToolCall] = []
+        malformed = 0
         for field, value in self._split(text):
             if field != "tool_calls" or not self.calls:
                 (reasoning if field in REASONING_FIELDS else content).append(value)

@@ -13,6 +13,7 @@ from support.chats import TEMPLATES, assistant, byte_tokenizer, template, user
 from trl import chat_template_utils as trl_templates
 
 from megatron_rl import InputError
+from megatron_rl.base.errors import SetupWarning
 from megatron_rl.text.call_formats import ToolCall
 from megatron_rl.text.chat_template import ChatTemplate
 from megatron_rl.text.replies import ParsedReply, ReplyParser
@@ -29,8 +30,12 @@ TOOLS = [{"type": "function", "function": {"name": "run_code", "description": "R
 FIRST = {"code": 'if a < b:\n    print("é", {1: [2]})', "name": "007", "tries": 3, "quiet": False}
 SECOND = {"limits": {"seconds": 1.5, "paths": ["a", "b"]}}
 
-# trl has no template of these two formats.
+# trl has no template of these formats.
 WRITTEN_HERE = {
+    "mistral_3_2": "{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}"
+    "[ARGS]{{ c.function.arguments | tojson }}{% endfor %}</s>"
+    "{% else %}[INST]{{ m.content }}[/INST]{% endif %}{% endfor %}",
     "kimi": "{% for m in messages %}<|im_{{ m.role }}|>{{ m.role }}<|im_middle|>"
     "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
     "{% if m.tool_calls %}<|tool_calls_section_begin|>{% for c in m.tool_calls %}<|tool_call_begin|>{{ c.id }}"
@@ -51,7 +56,7 @@ FORMATS = {
     r"deepseekv3_v[56]": "DeepSeek-V3.1",
     r"kimi": "Kimi K2",
     r"gemma4.*|diffusion_gemma": "Gemma 4",
-    r"mistral_(large|medium).*": "Mistral 3",
+    r"mistral_(3_2|large|medium).*": "Mistral 3",
     r"mistral_(7b_v0_3|nemo)": "Mistral 7B",
     r"nemotron_h": "Nemotron-H",
 }
@@ -208,6 +213,18 @@ def test_a_malformed_call_stays_text_and_spoils_no_other(name, bad):
     assert reply == ParsedReply(f"Wait.{bad}".strip(), "", (ToolCall("run_code", arguments),), 1)
 
 
+def test_no_shuffled_turn_raises():
+    generator = random.Random(0)
+    for name in ("qwen3", "qwen3_coder", "glm5", "llama3_1", "gptoss", "deepseekv3", "kimi", "gemma4", "mistral_nemo"):
+        context, sampled = model(name).turn(FIRST | SECOND)
+        for _ in range(60):
+            cuts = [generator.randrange(len(sampled)) for _ in range(3)]
+            ids = sampled[: cuts[0]] + sampled[cuts[1] : cuts[1] + 3] + sampled[cuts[2] :]
+            reply = model(name).parser.parse(context, ids, TOOLS)
+            json.dumps([reply.content, reply.reasoning, *map(vars, reply.tool_calls)], ensure_ascii=False).encode()
+            assert "\ufdd0" not in reply.content + reply.reasoning
+
+
 def test_a_call_counts_only_with_tools_outside_reasoning_and_in_its_own_tokens():
     qwen = model("qwen3")
     assert qwen.parse(f" {GOOD}", tools=None) == ParsedReply(f" {GOOD}")
@@ -243,6 +260,9 @@ def test_what_models_write_unlike_their_templates_is_read():
     assert model("llama3_1").parse(llama).tool_calls == call
     mistral = model("mistral_medium_3_5").parse('[TOOL_CALLS]run_code[CALL_ID]abcdefghi[ARGS]{"tries": 3}</s>')
     assert mistral.tool_calls == (ToolCall("run_code", {"tries": 3}, "abcdefghi"),)
+    for written, kept in (("abcdefghi", "abcdefghi"), ("short", None)):  # The template would refuse the second.
+        text = f'[TOOL_CALLS][{{"name": "f", "arguments": {{}}, "id": "{written}"}}]</s>'
+        assert model("mistral_nemo").parse(text).tool_calls == (ToolCall("f", {}, kept),)
     assert model("kimi").parser.parse(*model("kimi").turn({}), TOOLS).tool_calls[0].id == "functions.run_code:0"
 
 
@@ -287,5 +307,5 @@ def test_a_tokenizers_own_response_template_is_preferred(name, own):
 
 def test_a_response_template_that_does_not_fit_the_chat_template_is_passed_over():
     assert Model("qwen3_coder", response_template=trl_templates.qwen3_template).parser.call_format == "Qwen3-Coder"
-    with pytest.raises(InputError, match="response_template can't be read"):
-        Model("qwen3", response_template={"fields": {}}).parser.require_tools("tools")
+    with pytest.warns(SetupWarning, match="response_template can't be read"):
+        assert Model("qwen3", response_template={"version": 99}).parser.call_format == "Hermes"
