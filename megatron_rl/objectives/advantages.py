@@ -13,6 +13,7 @@ from megatron_rl.base.options import at_least, fraction
 from megatron_rl.base.registry import Registry, instantiate
 from megatron_rl.distributed.data_parallel import ALONE, DataParallelGroup, data_parallel_group_of
 from megatron_rl.objectives.tokens import clamp_log_ratio
+from megatron_rl.objectives.turn_rewards import EpisodeRewards, at_tokens, centered, centered_by_turn
 from megatron_rl.types.samples import Sample
 from megatron_rl.types.tinker import as_samples
 
@@ -39,14 +40,21 @@ class Advantage:
         """Compute the advantages of one group from its rewards, in float64."""
         raise NotImplementedError(f"{type(self).__name__} must define per_group(self, rewards).")
 
+    def per_turn(self, centered_GT: list[Tensor]) -> list[Tensor]:
+        """Compute the advantages of a group that has rewards for turns, from the centered reward of each turn."""
+        raise InputError(
+            f"advantage: {type(self).__name__} compares whole episodes, so it can't credit a reward to a turn. Add the "
+            "turns' rewards to the episode's, or use an advantage such as grpo, rloo or gae."
+        )
+
     def per_sample(self, samples: Sequence[Sample]) -> tuple[Sequence[Tensor], dict[str, float]]:
         """Return one advantage for each sample of the global batch, or one for each token, and any metrics."""
-        return _of_groups(self, samples, ALONE).unbind(), {}
+        return list(map(at_tokens, of_groups(self, samples, ALONE), samples)), {}
 
     def among_peers(self, samples: Sequence[Sample], peers: DataParallelGroup) -> Estimate:
         """Do what `per_sample` does for this rank's part of the global batch. All peers must call it."""
         if is_by_group(self):
-            return Estimate({"advantages": _of_groups(self, samples, peers).unbind()})
+            return Estimate({"advantages": list(map(at_tokens, of_groups(self, samples, peers), samples))})
         everyone, own = peers.join(samples)  # A user's `per_sample` may read anything of any sample.
         values, metrics = self.per_sample(everyone)
         return Estimate({"advantages": values[own]}, metrics)
@@ -70,26 +78,32 @@ def is_by_group(advantage: Advantage) -> bool:
 
 
 def by_group(
-    advantage: Advantage, rewards: Sequence[float], groups: Sequence[Hashable], place: Callable[[int], str]
-) -> Tensor:
+    advantage: Advantage, rewards: Sequence[EpisodeRewards], groups: Sequence[Hashable], place: Callable[[int], str]
+) -> list[Tensor]:
+    """Compute each episode's advantage: one number, or one for each turn if its group has rewards for early turns."""
     members: dict[Hashable, list[int]] = {}
     for index, group in enumerate(groups):
         members.setdefault(group, []).append(index)
-    rewards_B = torch.tensor(rewards, dtype=torch.float64)
-    advantages_B = torch.zeros_like(rewards_B)
+    advantages: dict[int, Tensor] = {}
     for indices in members.values():
         if len(indices) == 1:
             raise InputError(
                 f"{place(indices[0])}: no other sample is in its group, so it has no baseline. "
                 "Give each group at least 2 samples, or give `advantages`."
             )
-        advantages_B[indices] = advantage.per_group(rewards_B[indices]).double()
-    return advantages_B
+        episodes = [rewards[index] for index in indices]
+        if any(any(one.early) for one in episodes):
+            found = advantage.per_turn(centered_by_turn(episodes))
+        else:
+            rewards_G = torch.tensor([one.total for one in episodes], dtype=torch.float64)
+            found = list(advantage.per_group(rewards_G).double().expand_as(rewards_G))
+        advantages.update(zip(indices, found, strict=True))
+    return [advantages[index] for index in range(len(groups))]
 
 
-def _of_groups(advantage: Advantage, samples: Sequence[Sample], peers: DataParallelGroup) -> Tensor:
-    """Compute the advantages of this rank's samples by group. A group may span ranks, so all peers must call it."""
-    everyone, own = peers.join([(float(sample["reward"]), sample["group"]) for sample in samples])
+def of_groups(advantage: Advantage, samples: Sequence[Sample], peers: DataParallelGroup) -> list[Tensor]:
+    """Do what `by_group` does for this rank's samples. A group may span ranks, so all peers must call it."""
+    everyone, own = peers.join([(EpisodeRewards.of(sample), sample["group"]) for sample in samples])
     held = {sample["group"] for sample in samples}
     indices = [index for index, (_, group) in enumerate(everyone) if group in held]
     rewards = [everyone[index][0] for index in indices]
@@ -100,19 +114,16 @@ def _of_groups(advantage: Advantage, samples: Sequence[Sample], peers: DataParal
     ]
 
 
-def _centered(rewards_G: Tensor) -> Tensor:
-    # Measured from the first, so that equal rewards give exact zeros however their mean rounds.
-    shifted_G = rewards_G - rewards_G[0]
-    return shifted_G - shifted_G.mean()
-
-
 @register_advantage("centered")
 @dataclass(frozen=True, kw_only=True)
 class Centered(Advantage):
     """The reward less the group's mean."""
 
     def per_group(self, rewards_G: Tensor) -> Tensor:
-        return _centered(rewards_G)
+        return centered(rewards_G)
+
+    def per_turn(self, centered_GT: list[Tensor]) -> list[Tensor]:
+        return centered_GT
 
 
 @register_advantage("grpo")
@@ -121,7 +132,12 @@ class GRPO(Advantage):
     """The centred reward over the group's standard deviation."""
 
     def per_group(self, rewards_G: Tensor) -> Tensor:
-        return _centered(rewards_G) / (rewards_G.std() + 1e-6)
+        return centered(rewards_G) / (rewards_G.std() + 1e-6)
+
+    def per_turn(self, centered_GT: list[Tensor]) -> list[Tensor]:
+        # One scale serves all turns. The totals' own deviation would not do, since it may be 0 where turns differ.
+        variance = sum(float(turns_T.square().mean()) for turns_T in centered_GT) / (len(centered_GT) - 1)
+        return [turns_T / (math.sqrt(variance) + 1e-6) for turns_T in centered_GT]
 
 
 @register_advantage("rloo")
@@ -130,7 +146,10 @@ class RLOO(Advantage):
     """The reward less the mean of the group's other rewards."""
 
     def per_group(self, rewards_G: Tensor) -> Tensor:
-        return _centered(rewards_G) * len(rewards_G) / (len(rewards_G) - 1)
+        return centered(rewards_G) * len(rewards_G) / (len(rewards_G) - 1)
+
+    def per_turn(self, centered_GT: list[Tensor]) -> list[Tensor]:
+        return [turns_T * len(centered_GT) / (len(centered_GT) - 1) for turns_T in centered_GT]
 
 
 @register_advantage("pass_at_k")

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from megatron_rl.base.options import at_least, fraction
 from megatron_rl.distributed.data_parallel import DataParallelGroup
-from megatron_rl.objectives.advantages import Centered, Estimate, LeanAdvantage, register_advantage
+from megatron_rl.objectives.advantages import Centered, Estimate, LeanAdvantage, of_groups, register_advantage
 from megatron_rl.objectives.metrics import Metric, reduce_metrics
+from megatron_rl.objectives.turn_rewards import EpisodeRewards, at_tokens, to_come
 from megatron_rl.types.batch import TokenBatch
 from megatron_rl.types.samples import Sample
 
@@ -31,11 +32,20 @@ class _Discounted(LeanAdvantage):
     def needs(self) -> tuple[str, ...]:
         return ("reward", "old_logprobs", "reference_logprobs") if self.kl_coef else ("reward",)
 
-    def token_rewards(self, batch: TokenBatch, rewards: Sequence[float]) -> tuple[Tensor, dict[str, float]]:
-        """Put each sample's reward on its last loss token, and subtract every token's log-ratio to the reference."""
-        counts_B = torch.tensor(batch.counts, dtype=torch.long)
-        rewards_N = torch.zeros(len(batch.sequence_N), dtype=torch.float64)
-        rewards_N[counts_B.cumsum(0)[counts_B > 0] - 1] = rewards_N.new_tensor(rewards)[counts_B > 0]
+    def rewards_to_come(self, samples: Sequence[Sample], peers: DataParallelGroup) -> list[Tensor]:
+        """Return, for each sample, what its episode earned from each turn on. All peers must call it."""
+        return [to_come(EpisodeRewards.of(sample)) for sample in samples]
+
+    def token_rewards(self, batch: TokenBatch) -> tuple[Tensor, dict[str, float]]:
+        """Give each loss token its reward, less its log-ratio to the reference. All peers must call it.
+
+        A token gets all that its episode earned before the sample's next loss token, in whichever sample.
+        """
+        parts = [torch.zeros(0, dtype=torch.float64)]
+        for sample, turns_T in zip(batch.samples, self.rewards_to_come(batch.samples, batch.peers), strict=True):
+            parts.append(at_tokens(turns_T, sample).expand(sample.length)[sample.live])
+        to_come_N = torch.cat(parts)
+        rewards_N = to_come_N - _next_in_sample(to_come_N, batch)
         if not self.kl_coef:
             return rewards_N, {}
         kl_N = batch.column("old_logprobs").double() - batch.column("reference_logprobs")
@@ -47,12 +57,9 @@ class _Discounted(LeanAdvantage):
 class ReinforcePlusPlus(_Discounted):
     """The discounted sum of the rewards still to come, whitened. It needs no groups."""
 
-    def rewards(self, samples: Sequence[Sample], peers: DataParallelGroup) -> list[float]:
-        return [float(sample["reward"]) for sample in samples]
-
     def among_peers(self, samples: Sequence[Sample], peers: DataParallelGroup) -> Estimate:
         batch = TokenBatch(samples, peers)
-        rewards_N, metrics = self.token_rewards(batch, self.rewards(samples, peers))
+        rewards_N, metrics = self.token_rewards(batch)
         returns_N = _discounted(rewards_N, batch.counts, self.gamma)
         return Estimate({"advantages": batch.spread(_whitened(returns_N, peers))}, metrics)
 
@@ -66,8 +73,8 @@ class ReinforcePlusPlusBaseline(ReinforcePlusPlus):
     def needs(self) -> tuple[str, ...]:
         return (*super().needs, "group")
 
-    def rewards(self, samples: Sequence[Sample], peers: DataParallelGroup) -> list[float]:
-        return [float(value) for value in Centered().among_peers(samples, peers).fields["advantages"]]
+    def rewards_to_come(self, samples: Sequence[Sample], peers: DataParallelGroup) -> list[Tensor]:
+        return of_groups(Centered(), samples, peers)
 
 
 @register_advantage("gae")
@@ -90,9 +97,8 @@ class GAE(_Discounted):
     def among_peers(self, samples: Sequence[Sample], peers: DataParallelGroup) -> Estimate:
         batch = TokenBatch(samples, peers)
         values_N = batch.column("old_values").double()
-        rewards_N, metrics = self.token_rewards(batch, [float(sample["reward"]) for sample in samples])
-        next_N = torch.zeros_like(values_N)
-        next_N[:-1] = torch.where(batch.sequence_N[1:] == batch.sequence_N[:-1], values_N[1:], 0)
+        rewards_N, metrics = self.token_rewards(batch)
+        next_N = _next_in_sample(values_N, batch)
         advantages_N = _discounted(rewards_N + self.gamma * next_N - values_N, batch.counts, self.gamma * self.lam)
         returns_N = advantages_N + values_N
 
@@ -103,6 +109,13 @@ class GAE(_Discounted):
         if self.whiten:
             advantages_N = _whitened(advantages_N, peers)
         return Estimate({"advantages": batch.spread(advantages_N), "returns": batch.spread(returns_N)}, metrics)
+
+
+def _next_in_sample(values_N: Tensor, batch: TokenBatch) -> Tensor:
+    """Give each loss token the value of the next one, or 0 if it is its sample's last."""
+    next_N = torch.zeros_like(values_N)
+    next_N[:-1] = torch.where(batch.sequence_N[1:] == batch.sequence_N[:-1], values_N[1:], 0)
+    return next_N
 
 
 def _discounted(steps_N: Tensor, counts: Sequence[int], factor: float) -> Tensor:
