@@ -10,11 +10,11 @@ from typing import SupportsFloat
 
 from megatron_rl.base.errors import InputError, brief, require
 from megatron_rl.base.registry import Registry
-from megatron_rl.rewards import builtin
+from megatron_rl.rewards import builtin, services
 
 REWARDS: Registry[Callable[..., object]] = Registry("reward")
 register_reward = REWARDS.register
-for _name, _function in builtin.ALL.items():
+for _name, _function in (builtin.ALL | services.ALL).items():
     register_reward(_name)(_function)
 
 
@@ -22,7 +22,7 @@ for _name, _function in builtin.ALL.items():
 class Call:
     """One call of a reward function, as it is sent to a worker."""
 
-    reward: str  # a registered name or an import path
+    reward: str | Callable[..., object]  # a registered name or an import path, or else a `Service`
     arguments: dict[str, object]
     batch_size: int | None  # None if the function takes a single completion
     keys: tuple[str, ...]  # where a returned dict holds the reward, in order of precedence

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from megatron_rl.base.errors import InputError, require, suggest
 from megatron_rl.base.options import convert
-from megatron_rl.base.registry import location_of, named, short_name
+from megatron_rl.base.registry import location_of, short_name
 from megatron_rl.data.formats import Prompt
 from megatron_rl.rewards import builtin
 from megatron_rl.rewards.calls import REWARDS, Call, ignore
@@ -16,6 +16,7 @@ from megatron_rl.rewards.inputs import RewardInput, names_reasoning_tag
 from megatron_rl.text.cells import column, normalize_name
 from megatron_rl.text.messages import from_json
 
+_OF_AN_EPISODE = ("completion", "completion_ids", "messages", "truncated")  # All other arguments are the row's.
 _TRL_PLURALS = {"prompt": "prompts", "completion": "completions"}
 _VERL_PLURALS = {name: f"{name}s" for name in ("data_source", "solution_str", "ground_truth", "extra_info")}
 
@@ -23,8 +24,9 @@ _VERL_PLURALS = {name: f"{name}s" for name in ("data_source", "solution_str", "g
 class Reward:
     """A configured reward function, with its weight and its options. It is given the arguments that it names.
 
-    The function takes one `completion` or verl's `solution_str`, or else a list of them, such as TRL's `completions`.
-    A worker process finds it under `path`, once it has imported `imports`.
+    The function takes one `completion` or verl's `solution_str`, or a list of them, such as TRL's `completions`, or
+    else a `group`, which is the conversations of one group's episodes. A worker process finds it under `path`, once it
+    has imported `imports`.
     """
 
     def __init__(
@@ -44,7 +46,9 @@ class Reward:
         takes_one = not self._parameters.keys().isdisjoint({"completion", "solution_str"})
         takes_many = not self._parameters.keys().isdisjoint({"completions", "prompts", "solution_strs"})
         self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
-        self.is_batched = not takes_one and (takes_many or self._takes_kwargs)
+        self.takes_group = "group" in self._parameters and not (takes_one or takes_many)  # or else it is a column
+        self.is_batched = not (takes_one or self.takes_group) and (takes_many or self._takes_kwargs)
+        self.concurrency: int | None = None  # its own limit on calls under way
         self.is_length_penalty = self._function is builtin.length_penalty
         self._max_new_tokens = max_new_tokens
         for option in self.options:
@@ -62,6 +66,8 @@ class Reward:
             is_optional = parameter.default is not parameter.empty and not (is_answer and self._is_verl_style)
             if name not in arguments and not is_optional:
                 remedy = "Name its column with rl.answer_column" if is_answer else "Add that column, or set that option"
+                if name == "group":
+                    remedy = "To be given a whole group, take no argument for completions or prompts beside it"
                 raise InputError(
                     f"the reward '{self.name}' takes '{name}', which this row lacks; it has "
                     f"{list(prompt.columns)[:20]}. {remedy}. The model's text is the argument 'completion'."
@@ -69,12 +75,15 @@ class Reward:
         if self._is_builtin:
             self._function(**arguments)
 
+    def check_server(self, seconds: float) -> None:
+        """Find a wrong address or option of the server that the reward asks. A function has no such server."""
+
     def call(self, responses: Sequence[RewardInput], step: int) -> Call:
-        """Prepare a call on these responses, of which there is one unless the reward `is_batched`."""
+        """Prepare a call on these responses, of which there is one unless the reward takes a batch or a group."""
         return Call(
             reward=self.path,
             arguments=self.arguments(responses, step),
-            batch_size=len(responses) if self.is_batched else None,
+            batch_size=len(responses) if self.is_batched or self.takes_group else None,
             keys=("score", "reward") if self._is_verl_style else ("reward", "score"),  # verl only logs a `reward`.
             logs_metrics=self.is_batched and (self._takes_kwargs or "log_metric" in self._parameters),
         )
@@ -83,7 +92,10 @@ class Reward:
         """Collect the keyword arguments that the function takes."""
         rows = [self._available_arguments(response) for response in responses]
         arguments = rows[0]
-        if self.is_batched:
+        if self.takes_group:
+            arguments |= {name: [row[name] for row in rows] for name in _OF_AN_EPISODE}
+            arguments["group"] = [response.messages for response in responses]
+        elif self.is_batched:
             plurals = _TRL_PLURALS | (_VERL_PLURALS if self._is_verl_style else {})
             names = dict.fromkeys(name for row in rows for name in row)
             arguments = {plurals.get(name, name): [row.get(name) for row in rows] for name in names}
@@ -156,17 +168,3 @@ def _verl_arguments(response: RewardInput) -> dict[str, object]:
     }
     truth = next((truth for truth in truths if truth is not None), None)
     return arguments if truth is None else arguments | {"ground_truth": truth}
-
-
-def as_rewards(
-    spec: object, where: str = "rewards", max_new_tokens: int | None = None, imports: Sequence[str] = ()
-) -> list[Reward]:
-    """Find the rewards that a config names. `imports` are the files that it imported first."""
-    rewards = [
-        Reward(convert(str, name, where), options, where, max_new_tokens, imports)
-        for name, options in named(spec or [])
-    ]
-    require(
-        len({reward.name for reward in rewards}) == len(rewards), f"{where}: two rewards have one name. Rename one."
-    )
-    return rewards

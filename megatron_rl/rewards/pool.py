@@ -135,10 +135,13 @@ class RewardPool:
         # They start now, so that their imports overlap the first rollout.
         self._supervisors = [event_loop.submit(self._supervise()) for _ in range(size)]
 
-    def submit(self, call: Call) -> asyncio.Future[Reply]:
-        """Queue a call, from the background loop. Cancelling the future withdraws a call that no worker has yet."""
+    def submit(self, call: Call, window: int | None = None) -> asyncio.Future[Reply]:
+        """Queue a call, from the background loop. Cancelling the future withdraws a call that no worker has yet.
+
+        With a `window`, the call's worker holds no more calls than that at once.
+        """
         reply = asyncio.get_running_loop().create_future()
-        self._queue.append(_Request(next(self._numbers), call, reply, self._window))
+        self._queue.append(_Request(next(self._numbers), call, reply, min(window or self._window, self._window)))
         self._dispatch()
         return reply
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from megatron_rl.base.errors import brief
+from megatron_rl.base.errors import InputError, brief
 from megatron_rl.distributed import event_loop
-from megatron_rl.rewards.calls import Score
+from megatron_rl.rewards.calls import Reply, Score
 from megatron_rl.rewards.function import Reward
 from megatron_rl.rewards.inputs import RewardInput
 from megatron_rl.rewards.pool import RewardPool
@@ -54,13 +54,16 @@ class RewardScorer:
         """Score whole groups of `group_size` neighbours. With `stop_early`, return at the first failure.
 
         A response whose episode failed gets no score. A batch reward still sees it, as an empty completion, since it
-        may find its groups by counting.
+        may find its groups by counting. A reward that takes a `group` sees only the group's other episodes.
         """
         failed_episodes = {id(response) for response in responses if response.failure}
         groups = [responses[start : start + group_size] for start in range(0, len(responses), group_size)]
         groups = [group for group in groups if not all(response.failure for response in group)]
         for reward in self.rewards:
-            if not reward.is_batched:
+            if reward.takes_group:
+                survivors = [[one for one in group if id(one) not in failed_episodes] for group in groups]
+                has_failed = await self._call_each(reward, survivors, step, failed_episodes, stop_early)
+            elif not reward.is_batched:
                 singles = [[response] for response in responses if id(response) not in failed_episodes]
                 has_failed = await self._call_each(reward, singles, step, failed_episodes, stop_early)
             else:
@@ -85,7 +88,7 @@ class RewardScorer:
         self, reward: Reward, batches: Sequence[Batch], step: int, failed_episodes: set[int], stop_early: bool
     ) -> bool:
         """Call a reward once for each batch, and return whether it failed on any response."""
-        replies = [self._pools[reward.is_async].submit(reward.call(batch, step)) for batch in batches]
+        replies = [self._submit(reward, batch, step) for batch in batches]
         has_failed = False
         try:
             for batch, future in zip(batches, replies, strict=True):
@@ -101,6 +104,15 @@ class RewardScorer:
                 future.cancel()
             await asyncio.gather(*replies, return_exceptions=True)  # Or asyncio would log each unread exception.
         return has_failed
+
+    def _submit(self, reward: Reward, batch: Batch, step: int) -> asyncio.Future[Reply]:
+        """Queue one call of a reward. A call that can't be prepared fails as the reward itself would."""
+        try:
+            return self._pools[reward.is_async].submit(reward.call(batch, step), reward.concurrency)
+        except InputError as error:  # A reward model's chat template may refuse a conversation.
+            failed = asyncio.get_running_loop().create_future()
+            failed.set_result(str(error))
+            return failed
 
 
 def _record(reward: Reward, batch: Batch, scores: Sequence[Score], failed_episodes: set[int]) -> bool:

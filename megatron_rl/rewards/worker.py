@@ -200,7 +200,8 @@ class _CallServer:
             logged[str(name)] = float(value)
 
         callbacks = {"log_metric": log_metric} if call.logs_metrics else {}
-        return self._functions[call.reward](**call.arguments | callbacks)
+        function = self._functions[call.reward] if isinstance(call.reward, str) else call.reward
+        return function(**call.arguments | callbacks)
 
     def _announce(self, number: int) -> None:
         """Tell the pool that control has passed to this call, unless it was the last one announced."""
