@@ -20,7 +20,8 @@ from megatron_rl.models.arguments import Arguments
 from megatron_rl.objectives.aggregation import Aggregation
 from megatron_rl.objectives.inputs import Inputs, Role
 from megatron_rl.objectives.objective import Objective
-from megatron_rl.rewards.function import Reward, as_rewards
+from megatron_rl.rewards.function import Reward
+from megatron_rl.rewards.registry import as_rewards
 from megatron_rl.rollout.runner import EpisodeFunction, RolloutFunction
 from megatron_rl.rollout.self_distillation import SelfDistillation
 from megatron_rl.samplers.registry import read_sampler

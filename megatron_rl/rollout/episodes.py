@@ -37,7 +37,7 @@ class Episode:
 
     def stats(self, *, with_texts: bool) -> "EpisodeStats":
         """Summarize the scored episode for the other ranks, optionally with its prompt, completion and answer."""
-        scored = self.reward_input
+        scored, last = self.reward_input, self.samples[-1]
         texts = None
         if with_texts:
             answer = None if self.prompt.answer is None else str(self.prompt.answer)
@@ -45,6 +45,7 @@ class Episode:
         return EpisodeStats(
             reward=self.reward,
             task_reward=self.task_reward,
+            turn_rewards=tuple(last["turn_rewards"].tolist()) if "turn_rewards" in last else (),
             parts=scored.rewards | scored.metrics,
             tokens=sum(int(sample.live.sum()) for sample in self.samples),
             truncated=scored.truncated,
@@ -66,6 +67,7 @@ class EpisodeStats:
 
     reward: float
     task_reward: float
+    turn_rewards: tuple[float, ...]  # which `reward` includes
     parts: dict[str, float]  # each reward's value, and its other numbers
     tokens: int  # how many the model sampled
     truncated: bool
@@ -83,7 +85,15 @@ class EpisodeStats:
         """Describe the episode as a row of the run's saved completions."""
         reward = None if self.unscored else self.reward
         numbers = {"reward": reward, "rewards": self.parts, "length": self.tokens, "truncated": self.truncated}
-        return {"source": self.source, "group": group, **(self.texts or {}), **numbers, "failure": self.failure}
+        turns = {"turn_rewards": list(self.turn_rewards)} if any(self.turn_rewards) else {}
+        return {
+            "source": self.source,
+            "group": group,
+            **(self.texts or {}),
+            **numbers,
+            **turns,
+            "failure": self.failure,
+        }
 
 
 @dataclass(kw_only=True)
@@ -118,6 +128,8 @@ def episode_metrics(stats: Sequence[EpisodeStats]) -> dict[str, float]:
     }
     if any(one.forks for one in stats):
         metrics["rollout/forks"] = sum(one.forks for one in stats)
+    if any(any(one.turn_rewards) for one in scored):
+        metrics["reward/turn_rewards/mean"] = statistics.fmean(sum(one.turn_rewards) for one in scored)
     if any(one.malformed_calls for one in stats):
         metrics["rollout/malformed_tool_calls"] = sum(one.malformed_calls for one in stats)
     parts = [pair for one in stats for pair in one.parts.items()]

@@ -1,15 +1,18 @@
 """Starts and finishes rollouts. A rank runs and scores whole groups, and learns only the stats of the others."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import SupportsFloat
 
 import torch
+from torch import Tensor
 
-from megatron_rl.base.errors import InputError
+from megatron_rl.base.errors import InputError, brief
 from megatron_rl.base.timer import PhaseTimer
 from megatron_rl.data.formats import Prompt
 from megatron_rl.distributed import event_loop, ranks
@@ -19,6 +22,7 @@ from megatron_rl.rewards.scorer import RewardScorer
 from megatron_rl.rollout.chat import Chat
 from megatron_rl.rollout.episodes import Episode, Rollout
 from megatron_rl.rollout.runner import EpisodeFunction, EpisodeRunner, RolloutFunction, single_turn
+from megatron_rl.types.samples import check_turns
 from megatron_rl.types.sampling import Completion, Distribution, SamplingRequest
 
 
@@ -95,8 +99,8 @@ class RolloutManager:
                     sampler.run_until(rollout.scoring)  # Later rollouts may be waiting for the sampler meanwhile.
                 else:
                     event_loop.run(self._score(rollout))
-            for episode in episodes:
-                self._total_reward(episode)
+                for episode in episodes:
+                    self._total_reward(episode)
             stats = {}
             for number, group in rollout.groups.items():
                 stats[number] = [episode.stats(with_texts=episode.index < with_texts) for episode in group]
@@ -149,11 +153,14 @@ class RolloutManager:
     def _total_reward(self, episode: Episode) -> None:
         """Add a scored episode's weighted rewards to those that the user's function set, and give it the total."""
         rewards, values = self.scorer.rewards, episode.reward_input.rewards
+        turn_rewards, has_turn_rewards = _turn_rewards(episode)
         if episode.reward_input.failure:
+            turn_rewards = torch.zeros_like(turn_rewards)
             on_error = self.on_episode_error if episode.failure else self.on_reward_error
             episode.skipped = on_error == "skip"
         else:
             own = [float(sample["reward"]) for sample in episode.samples if "reward" in sample]
+            own += turn_rewards.tolist() if has_turn_rewards else []
             episode.unscored = bool(rewards) and not values and not own
             episode.reward = float(sum(own) + sum(reward.weight * values.get(reward.name, 0) for reward in rewards))
             episode.task_reward = episode.reward
@@ -163,6 +170,24 @@ class RolloutManager:
                     episode.task_reward = round(episode.task_reward - reward.weight * values[reward.name], 12)
         total = torch.tensor(episode.reward, dtype=torch.float64)
         episode.samples = [sample.updated(reward=total) for sample in episode.samples]
+        # Turns without a reward count too, as zeros, unless the user's function built samples that don't mark them.
+        is_marked = all(len(sample.get("token_turns", ())) == sample.length for sample in episode.samples)
+        if has_turn_rewards or (is_marked and len(turn_rewards)):
+            episode.samples = [sample.updated(turn_rewards=turn_rewards) for sample in episode.samples]
+            for sample in episode.samples:
+                check_turns(sample)
+
+
+def _turn_rewards(episode: Episode) -> tuple[Tensor, bool]:
+    """Return the reward of each of an episode's turns, and whether the user's function set any."""
+    if "turn_rewards" in episode.samples[-1]:  # It built its own samples.
+        return episode.samples[-1]["turn_rewards"], True
+    given = [] if episode.failure else episode.turn_rewards
+    for reward in given:
+        if not (reward is None or (isinstance(reward, SupportsFloat) and math.isfinite(reward))):
+            raise InputError(f"{episode.prompt.where}: reply.reward is {brief(reward)}. Set it to a finite number.")
+    values = torch.tensor([float(reward or 0) for reward in given], dtype=torch.float64)
+    return values, any(reward is not None for reward in given)
 
 
 async def _one_turn(chat: Chat) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
+import torch
+
 from megatron_rl.base.errors import require
 from megatron_rl.base.options import convert
 from megatron_rl.config.schema import Config
@@ -13,6 +15,7 @@ from megatron_rl.data.formats import Format, Prompt, PromptFormat, SampleFormat
 from megatron_rl.data.index import Index, make_index
 from megatron_rl.data.preferences import unpaired
 from megatron_rl.objectives.advantages import by_group, is_by_group
+from megatron_rl.objectives.turn_rewards import EpisodeRewards
 from megatron_rl.schedule.teacher import check_teacher
 from megatron_rl.text.encoder import Encoder
 from megatron_rl.text.tokenizer import load_tokenizer
@@ -79,7 +82,13 @@ class RunData:
             for name in sample.keys() & read - {"reward"}:
                 _check_values(sample, name, rl.temperature)
             by_reward = to_train and inputs.estimator and is_by_group(inputs.estimator)
-            return float(sample["reward"]) if by_reward and sample.keys() >= inputs.estimator_needs.keys() else None
+            if not (by_reward and sample.keys() >= inputs.estimator_needs.keys()):
+                return None
+            rewards = EpisodeRewards.of(sample)
+            require(
+                not any(rewards.early), "a file's groups can't have turn_rewards. Store compute_advantages' result."
+            )
+            return rewards.total
 
         dataset = self._open(key, check_and_get_reward, rl.overlong or "stop")
         self._add_group_advantages(dataset)
@@ -91,11 +100,11 @@ class RunData:
         indices = [index for index, reward in enumerate(stats.rewards) if not math.isnan(reward)]
         if not indices:
             return
-        rewards = [stats.rewards[index] for index in indices]
+        rewards = [EpisodeRewards(stats.rewards[index]) for index in indices]
         groups = [stats.groups[index] for index in indices]
         advantage = self._config.rl.objective.advantage
         advantages = by_group(advantage, rewards, groups, lambda member: dataset[indices[member]].where)
-        dataset.amend("advantages", indices, advantages)
+        dataset.amend("advantages", indices, torch.stack(advantages))
 
     def _read_prompts(self, key: str) -> Dataset[Prompt]:
         default_overlong = "skip" if key == "prompts" else "stop"

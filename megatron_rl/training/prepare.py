@@ -67,7 +67,7 @@ def prepare_run(
 
 
 def check_machine(config: Config, plan: ModelPlan, *, download: bool = True) -> None:
-    """Check for the packages and the weights that only the machine which trains needs to have.
+    """Check for the packages, weights and judges that only the machine which trains needs to have.
 
     Without `download`, only the weight files that are already on this machine are checked.
     """
@@ -79,6 +79,8 @@ def check_machine(config: Config, plan: ModelPlan, *, download: bool = True) -> 
     sampler, options = config.rl.sampler_options
     SAMPLERS[sampler].check_installed(options)
     plan.check_weights(download=download)
+    for reward in config.rl.reward_functions:
+        reward.check_server(config.rl.reward_timeout_seconds)
 
 
 def _prepare_again(

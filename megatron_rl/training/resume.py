@@ -12,6 +12,7 @@ from megatron_rl.base.registry import named, short_name
 from megatron_rl.config.load import ResumedSettings, load_config, shipped_recipe
 from megatron_rl.config.megatron_arguments import Layer
 from megatron_rl.distributed import ranks
+from megatron_rl.rewards import services
 from megatron_rl.training import stored_keys as keys
 from megatron_rl.training.identity import by_dotted_key, changed_settings, given_settings, settings_of
 from megatron_rl.training.prepare import PreparedRun, prepare_run
@@ -88,11 +89,15 @@ def _changed_defaults(run: PreparedRun, record: dict[str, Any], file: Path) -> d
 
 
 def _refuse_code(key: str, value: object, file: Path) -> None:
-    """Refuse a recorded loss, advantage or reward that names code to import, as `file.py:name` does."""
+    """Refuse a recorded loss, advantage or reward that names a server, or code as `file.py:name` does."""
     if key in keys.CHOICES:
         for name, _ in named(value):
             require(
                 ":" not in str(name), f"{file}: its {key} names code, which only your config may. Restore the file."
+            )
+            require(
+                name not in services.ALL,
+                f"{file}: its {key} names a server, which only your config may. Restore the file.",
             )
 
 

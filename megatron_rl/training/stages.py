@@ -17,8 +17,10 @@ from megatron_rl.config.schema import Config, RLConfig
 from megatron_rl.data.datasets import Dataset
 from megatron_rl.data.index import NO_GROUP
 from megatron_rl.distributed import ranks
+from megatron_rl.distributed.data_parallel import data_parallel_group_of
 from megatron_rl.engine import Engine
-from megatron_rl.objectives.advantages import Advantage, compute_advantages, is_by_group
+from megatron_rl.objectives.advantages import Advantage, compute_advantages, is_by_group, of_groups
+from megatron_rl.objectives.turn_rewards import EpisodeRewards, at_tokens, centered_by_turn
 from megatron_rl.rollout.episodes import Episode, EpisodeStats, episode_metrics, reward_by_source
 from megatron_rl.training.data import RunData
 from megatron_rl.training.data_state import DataState, Update
@@ -239,19 +241,28 @@ def _without_lone_survivor(left_out: list[bool]) -> list[bool]:
 def _is_informative(group: Group) -> bool:
     """Say whether a group's rewards differ, so that some of its advantages are not 0."""
     counted = [stats for stats, is_out in zip(group, _outside_baseline(group), strict=True) if not is_out]
-    return len({stats.task_reward for stats in counted}) > 1
+    rewards = [EpisodeRewards(stats.task_reward, stats.turn_rewards[:-1]) for stats in counted]
+    if any(any(one.early) for one in rewards):
+        return any(turns_T.any() for turns_T in centered_by_turn(rewards))
+    return len({one.total for one in rewards}) > 1
 
 
 def _with_advantages(
     samples: list[Sample], advantage: Advantage, *, has_loss: bool
 ) -> tuple[list[Sample], dict[str, float]]:
     """Add advantages. Skipped samples stay out of the baseline, and an episode with several samples counts once."""
-    keys = [sample["episode"] for sample in samples] if is_by_group(advantage) else range(len(samples))
-    counted = {key: sample for key, sample in zip(keys, samples, strict=True) if has_loss and not sample["skipped"]}
+    zero = torch.tensor(0.0)
+    counted = {index: sample for index, sample in enumerate(samples) if has_loss and not sample["skipped"]}
+    if is_by_group(advantage):
+        episodes = {sample["episode"]: sample for sample in counted.values()}
+        peers = data_parallel_group_of(local=True)
+        with peers.all_ranks_raise():
+            turns = dict(zip(episodes, of_groups(advantage, list(episodes.values()), peers), strict=True))
+        return [one.updated(advantages=at_tokens(turns.get(one["episode"], zero), one)) for one in samples], {}
     estimated, metrics = compute_advantages(counted.values(), advantage, local=True)
     found = {key: {name: one[name] for name in advantage.gives} for key, one in zip(counted, estimated, strict=True)}
-    zeros = dict.fromkeys(advantage.gives, torch.tensor(0.0))
-    return [sample.updated(**found.get(key, zeros)) for key, sample in zip(keys, samples, strict=True)], metrics
+    zeros = dict.fromkeys(advantage.gives, zero)
+    return [sample.updated(**found.get(index, zeros)) for index, sample in enumerate(samples)], metrics
 
 
 def _completions(size: int, batch: RolloutBatch, replica: ranks.Replica) -> list[dict[str, Any]]:

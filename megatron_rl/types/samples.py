@@ -18,7 +18,10 @@ _PER_TOKEN_OR_SAMPLE = ("advantages", "rollout_is_weights")
 _PER_SAMPLE = ("reward", "distill_mask")
 STORED_TOP_K = ("teacher_topk_ids", "teacher_topk_logprobs")
 _IDS = ("tokens", "targets", "teacher_prompt_tokens", "teacher_topk_ids")
-FIELDS = ("tokens", "teacher_prompt_tokens", "group", *_PER_TOKEN, *_PER_TOKEN_OR_SAMPLE, *_PER_SAMPLE, *STORED_TOP_K)
+FIELDS = (
+    "tokens", "teacher_prompt_tokens", "group", "turn_rewards", "token_turns",
+    *_PER_TOKEN, *_PER_TOKEN_OR_SAMPLE, *_PER_SAMPLE, *STORED_TOP_K,
+)  # fmt: skip
 BEHAVIOUR = ("old_logprobs", "sampling_logprobs")  # of the policy that a ratio is taken against
 ROUTES = "routed_experts"
 OPTIONAL_WEIGHTS = ("rollout_is_weights", "distill_mask")  # 1 where a sample has none
@@ -131,7 +134,27 @@ def as_sample(item: object, where: str) -> Sample:
     mask = fields["loss_mask"].clone() if "loss_mask" in fields else torch.ones(len(fields["tokens"]))
     require((mask.isfinite() & (mask >= 0)).all(), f"{where}: loss_mask must hold finite weights of 0 or more.")
     mask[0] = 0
-    return Sample(fields | {"loss_mask": mask}, where)
+    sample = Sample(fields | {"loss_mask": mask}, where)
+    if "turn_rewards" in sample:
+        check_turns(sample)
+    return sample
+
+
+def check_turns(sample: Sample) -> None:
+    """Refuse `turn_rewards` unless they are finite, and `token_turns` gives each loss token one of their turns."""
+    rewards, where = sample["turn_rewards"], sample.where
+    require(
+        rewards.ndim == 1 and rewards.isfinite().all(),
+        f"{where}: turn_rewards must be a list with one finite number for each turn of the episode.",
+    )
+    require(
+        "token_turns" in sample and sample["token_turns"].shape == (sample.length,),
+        f"{where}: rewards for turns need token_turns, the number of each token's turn, as chat.as_sample() gives it.",
+    )
+    require(
+        (sample["token_turns"][sample.live] < len(rewards)).all(),
+        f"{where}: token_turns goes past the {len(rewards)} turns of turn_rewards. Number the turns from 0.",
+    )
 
 
 def _check_shapes(fields: dict[str, Any], where: str) -> None:
@@ -177,8 +200,8 @@ def as_numbers(value: object, name: str, where: str) -> Tensor:
             numbers = torch.from_numpy(np.array(value, dtype=np.float64))
     except (TypeError, ValueError, OverflowError):
         raise InputError(f"{where}: {name} must hold numbers, in rows of one length; got {brief(value)}.") from None
-    if name not in _IDS:
-        return numbers if name == "reward" else numbers.float()
+    if name not in (*_IDS, "token_turns"):
+        return numbers if name in ("reward", "turn_rewards") else numbers.float()
     if name == "teacher_topk_ids":
         numbers = numbers.nan_to_num(nan=0.0)
     valid = (numbers == numbers.round()) & (numbers >= 0) & (numbers < 2**31)

@@ -9,8 +9,8 @@ from support.chats import byte_tokenizer
 
 from megatron_rl import InputError
 from megatron_rl.data.formats import Prompt
-from megatron_rl.rewards.function import as_rewards
 from megatron_rl.rewards.inputs import RewardInput, read_response
+from megatron_rl.rewards.registry import as_rewards
 from megatron_rl.rewards.scorer import RewardScorer
 from megatron_rl.text.conversation import Conversation
 from megatron_rl.types.samples import as_sample

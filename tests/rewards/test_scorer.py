@@ -17,9 +17,9 @@ from megatron_rl import InputError
 from megatron_rl.config.load import load_config
 from megatron_rl.data.formats import Prompt
 from megatron_rl.rewards.calls import REWARDS
-from megatron_rl.rewards.function import as_rewards
 from megatron_rl.rewards.inputs import RewardInput
 from megatron_rl.rewards.pool import _ReplyReader
+from megatron_rl.rewards.registry import as_rewards
 from megatron_rl.rewards.scorer import RewardScorer
 from megatron_rl.text.conversation import Conversation
 

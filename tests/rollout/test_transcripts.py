@@ -10,8 +10,8 @@ from support.scripted import new_chat
 
 from megatron_rl import Completion, InputError
 from megatron_rl.data.formats import Prompt
-from megatron_rl.rewards.function import as_rewards
 from megatron_rl.rewards.inputs import names_reasoning_tag, read_response
+from megatron_rl.rewards.registry import as_rewards
 from megatron_rl.text.conversation import Conversation
 from megatron_rl.text.encoder import Encoder
 from megatron_rl.types.samples import as_sample
