@@ -51,7 +51,7 @@ def prepared_run_of(tmp_path, flags, *overrides):
         ("*-+-", {}, "both '\\*' and '\\+'"),
         ("*E", {}, "num_experts: the 'E' layers"),
         ("*-", {"multi_latent_attention": True}, "latent attention is '\\+'"),
-        ("G-", {"experimental_attention_variant": "gdn2"}, "gdn2 is not supported"),
+        ("G-", {"experimental_attention_variant": "gdn2"}, "gdn2.? is not supported"),
         ("*-", {"use_rope_scaling": True}, "HybridModel ignores it"),
         ("*-|*-", {"pipeline_model_parallel_size": 2, "decoder_first_pipeline_num_layers": 1}, "Remove one"),
         (

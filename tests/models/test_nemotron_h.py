@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 
 import pytest
 import torch
@@ -33,7 +34,8 @@ def spec_of(config, folder):
 
 @pytest.mark.parametrize(("name", "billions"), [(DENSE, 56), (NANO, 32), (SUPER, 121), (ULTRA, 549), (LIGHTNING, 32)])
 def test_published_configs_are_read_whole(tmp_path, name, billions):
-    assert round(spec_of(CONFIGS[name], tmp_path).parameters() / 1e9) == billions
+    spec = spec_of(CONFIGS[name], tmp_path)
+    assert round(spec.parameters() / 1e9) == billions and spec.hf_config.time_step_limit[1] == math.inf
 
 
 @pytest.mark.parametrize(
@@ -59,6 +61,8 @@ def folders(tmp_path_factory):
         real = CONFIGS[name]
         optional = {"moe_shared_expert_intermediate_size": 24, "moe_latent_size": 20, "attention_head_dim": 16}
         sizes |= {key: size for key, size in optional.items() if real.get(key)}
+        if name == ULTRA:
+            sizes["time_step_limit"] = [0.0, math.inf]  # Its 1e308 overflows in transformers' plain torch.
         key, attention = ("layers_block_type", "attention") if "layers_block_type" in real else (PATTERN, "*")
         start = real[key].index(attention) - 1
         folder = tmp_path_factory.mktemp("nemotron")

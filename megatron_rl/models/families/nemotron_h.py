@@ -1,5 +1,6 @@
 """Nemotron-H, Nemotron Nano 2 and Nemotron 3, dense or with experts."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
@@ -18,7 +19,7 @@ _MAMBA_KEYS = {
     "mamba_num_groups": "n_groups",
 }
 _MAMBA_NORM_EPSILON = 1e-5  # Megatron's gated norm has no other.
-_NO_LIMIT = 1e30  # Published configs spell infinity in several ways.
+_FLOAT32_MAX = 3e38
 
 
 class NemotronH(Family):
@@ -119,7 +120,7 @@ class NemotronH(Family):
             yield "an attention_head_dim other than its head_dim"
         if "M" in config.hybrid_override_pattern:
             lowest, highest = config.time_step_limit
-            if lowest > 0 or highest < _NO_LIMIT:
+            if lowest > 0 or highest < math.inf:
                 yield "a time_step_limit"
             if config.layer_norm_epsilon != _MAMBA_NORM_EPSILON:
                 yield f"a layer_norm_epsilon other than {_MAMBA_NORM_EPSILON}"
@@ -154,10 +155,13 @@ class NemotronH(Family):
         }
 
     def read_config(self, stored: dict[str, Any]) -> PreTrainedConfig:
-        """Read the config, in which transformers 5 writes an infinite limit as {"__float__": "Infinity"}."""
+        """Read the config, with one spelling of an infinite limit.
+
+        transformers 5 writes {"__float__": "Infinity"}. Nemotron 3 Ultra has 1e308, which overflows in transformers.
+        """
         if limits := stored.get("time_step_limit"):
             limits = [float(limit["__float__"] if isinstance(limit, dict) else limit) for limit in limits]
-            stored = stored | {"time_step_limit": limits}
+            stored = stored | {"time_step_limit": [limit if limit < _FLOAT32_MAX else math.inf for limit in limits]}
         return super().read_config(stored)
 
     def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
