@@ -79,7 +79,8 @@ def layers_of(shape: "Shape") -> tuple[LayerSpec, ...]:
         mixer = kind(own) if kind else None
         mlp: Dense | MoE | None = MoE(own) if with_experts[index] else Dense(own)
         if shape.pattern:
-            mlp = {DENSE: Dense(shape), EXPERTS: MoE(shape)}.get(shape.pattern[index])
+            mlps: dict[str, Dense | MoE] = {DENSE: Dense(own), EXPERTS: MoE(own)}
+            mlp = mlps.get(shape.pattern[index])
         window = shape["window_size"][0] if with_window[index] else None
         layers.append(LayerSpec(mixer, mlp, window))
     return tuple(layers)

@@ -254,7 +254,7 @@ def _patch_fused_functions():
     def fused_rms_norm(states, shape, weight=None, eps=None):
         if not is_on_device(states):
             return rms_norm(states, shape, weight, eps)
-        return kernels.FusedRMSNorm.apply(states, weight, eps)
+        return kernels.FusedRMSNorm.apply(states, states.new_ones(shape) if weight is None else weight, eps)
 
     F.rms_norm = fused_rms_norm
     fused_bias_swiglu.HAVE_TRITON = False  # Megatron's own kernel saves the same, and is slow to interpret.
