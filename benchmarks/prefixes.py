@@ -1,4 +1,7 @@
-"""Engine.forward_backward with and without shared prefixes: groups, a multi-turn tree, and nothing to share."""
+"""Engine.forward_backward with and without shared prefixes: groups, a multi-turn tree, and nothing to share.
+
+With --pattern, such as G-G-G-*- or M-M-M-*-, the model is a hybrid one with that hybrid_layer_pattern.
+"""
 
 import statistics
 import sys
@@ -45,11 +48,22 @@ def peak_and_counts(engine, samples):
     return int(torch.tensor(changes).cumsum(0).max()), metrics
 
 
+def hybrid(pattern, hidden):
+    """The recurrent layers have the proportions of Qwen3.5's and Nemotron-H's."""
+    keys, channels = max(1, hidden // 256), min(128, hidden)
+    arguments = {"hybrid_layer_pattern": pattern, "num_layers": len(pattern)}
+    arguments |= {"linear_num_key_heads": keys, "linear_num_value_heads": 2 * keys}
+    arguments |= {"linear_key_head_dim": channels, "linear_value_head_dim": channels}
+    return arguments | {"mamba_num_groups": 1, "mamba_state_dim": channels, "mamba_head_dim": channels // 2}
+
+
 def measure(options):
     model = small_llama(options.hidden, options.layers) | {"micro_batch_size": GROUP}
+    if options.pattern:
+        model |= hybrid(options.pattern, options.hidden)
     engines = {shared: Engine(**model, share_prefixes=shared) for shared in (True, False)}
     rows = []
-    for title, samples in cases(options.prompt, options.response).items():
+    for title, samples in list(cases(options.prompt, options.response).items())[: options.cases]:
         peaks = {shared: peak_and_counts(engine, samples) for shared, engine in engines.items()}
         seconds, gradients = {True: [], False: []}, {}
         for repeat in range(options.repeats):
@@ -66,9 +80,10 @@ def measure(options):
 
 def main():
     parser = new_parser(__doc__)
-    defaults = {"prompt": 896, "response": 128, "hidden": 512, "layers": 2, "repeats": 5}
+    defaults = {"prompt": 896, "response": 128, "hidden": 512, "layers": 2, "repeats": 5, "cases": 3}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=positive, default=default)
+    parser.add_argument("--pattern", help="a hybrid_layer_pattern, in place of --layers")
     options = parser.parse_args()
     rows = measure(options)
     forms = {"case": "", "token_ratio": ".2f", "speed_up": ".2f", "peak_mib": ".0f", "unshared_peak_mib": ".0f"}
@@ -76,9 +91,9 @@ def main():
     write(
         options.out,
         "prefixes",
-        {"settings": {name: getattr(options, name) for name in defaults}, "rows": rows},
-        f"Prompts of {options.prompt} and responses of {options.response} tokens; {options.layers} layers of hidden "
-        f"{options.hidden}.",
+        {"settings": {name: getattr(options, name) for name in [*defaults, "pattern"]}, "rows": rows},
+        f"Prompts of {options.prompt} and responses of {options.response} tokens; {options.pattern or options.layers} "
+        f"layers of hidden {options.hidden}.",
         table(["", "x fewer tokens", "x as fast", "peak, MiB", "unshared", "gradient's relative error"], cells),
     )
     if any(row["error"] > TOLERANCE for row in rows):

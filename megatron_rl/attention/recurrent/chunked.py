@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CHUNK = 64
+CHUNK = 64
 
 
 class Terms(NamedTuple):
@@ -26,7 +26,7 @@ class Terms(NamedTuple):
 def scan(terms: Terms, state_NHKV: Tensor, *, delta_rule: bool) -> tuple[Tensor, Tensor]:
     """Run rows of tokens [N, L, ...] from their states. Return the outputs [N, L, H, V] and the final states."""
     _, length, groups, _ = terms.key.shape
-    size = min(_CHUNK, length)
+    size = min(CHUNK, length)
 
     def in_chunks(values_NLHX: Tensor) -> Tensor:
         """Regroup values as [chunks, N, G, the heads of a group, positions, X]."""

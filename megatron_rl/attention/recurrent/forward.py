@@ -88,4 +88,4 @@ def _scan(recurrence: Recurrence, inputs: Tensor, layer: int, params: PackedSeqP
     if params is not None and params.qkv_format == "thd":
         return packed_context(params).scan(inputs.squeeze(1), layer, recurrence)[:, None]
     outputs = Packed([length * cp_size] * rows).scan(inputs.transpose(0, 1).flatten(0, 1), layer, recurrence)
-    return outputs.unflatten(0, (rows, length)).transpose(0, 1)
+    return outputs.unflatten(0, (rows, length)).transpose(0, 1).contiguous()

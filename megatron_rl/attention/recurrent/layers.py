@@ -239,5 +239,5 @@ class _GatedNorm(_Weight):
 @jit_fuser
 def _gated_group_norm(values: Tensor, gate: Tensor, weight: Tensor, groups: int) -> Tensor:
     gated = (values * F.silu(gate.float())).unflatten(-1, (groups, -1))
-    normalised = F.rms_norm(gated, gated.shape[-1:], eps=MAMBA_NORM_EPSILON)
+    normalised = gated * torch.rsqrt(gated.square().mean(-1, keepdim=True) + MAMBA_NORM_EPSILON)
     return (normalised.flatten(-2) * weight).to(values.dtype)

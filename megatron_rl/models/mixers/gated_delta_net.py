@@ -11,7 +11,15 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig
 
 from megatron_rl.attention.recurrent import layers
 from megatron_rl.base.errors import MissingHereError, require
-from megatron_rl.models.mixers.mixer import Divisibility, Feature, FileRows, Mixer, PatternRule, Settings
+from megatron_rl.models.mixers.mixer import (
+    Divisibility,
+    Feature,
+    FileRows,
+    Mixer,
+    PatternRule,
+    RecurrentShape,
+    Settings,
+)
 
 _STORED_IN_PARTS = re.compile(r"self_attention\.(in_proj|conv1d)\.weight\.(\w+)")
 
@@ -95,12 +103,13 @@ class GatedDeltaNet(Mixer):
         return [Divisibility(setting, tp * cp, "linear_num_key_heads", self.shape["linear_num_key_heads"])]
 
     def unsupported_reason(self, feature: Feature) -> str | None:
-        return "linear attention" if feature == "prefix_tree" else None
+        return None
 
-    def state_bytes(self, tp: int, itemsize: int) -> int:
+    def recurrent_shape(self) -> RecurrentShape:
         keys, values = self._channels()
-        convolution = (self.shape["linear_conv_kernel_dim"] - 1) * (2 * keys + values)
-        return (itemsize * convolution + 4 * values * self.shape["linear_key_head_dim"]) // tp
+        sizes = ("conv_kernel_dim", "num_value_heads", "key_head_dim", "value_head_dim")
+        width, heads, key_channels, value_channels = (self.shape[f"linear_{name}"] for name in sizes)
+        return RecurrentShape(2 * keys + values, width, heads, key_channels, value_channels, "fla")
 
     def check_installed(self) -> None:
         if not is_in_megatron():

@@ -11,7 +11,7 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 
 from megatron_rl.attention.recurrent.layers import MAMBA_CONV_WIDTH, MambaMixer, mamba_heads
-from megatron_rl.models.mixers.mixer import Divisibility, Feature, FileRows, Mixer, Settings
+from megatron_rl.models.mixers.mixer import Divisibility, Feature, FileRows, Mixer, RecurrentShape, Settings
 
 _STORED_IN_PARTS = re.compile(r"mixer\.(in_proj|conv1d)\.(?:weight|bias)\.(\w+)")
 
@@ -79,10 +79,10 @@ class Mamba(Mixer):
     def unsupported_reason(self, feature: Feature) -> str | None:
         return None
 
-    def state_bytes(self, tp: int, itemsize: int) -> int:
-        rows = self._convolution_rows()
-        convolution = (MAMBA_CONV_WIDTH - 1) * sum(rows.values())
-        return (itemsize * convolution + 4 * rows["x"] * self.shape["mamba_state_dim"]) // tp
+    def recurrent_shape(self) -> RecurrentShape:
+        channels, shape = sum(self._convolution_rows().values()), self.shape
+        key_channels, value_channels = shape["mamba_state_dim"], shape["mamba_head_dim"]
+        return RecurrentShape(channels, MAMBA_CONV_WIDTH, self.heads, key_channels, value_channels, "mamba_ssm")
 
     def small_arguments(self, tp: int, cp: int) -> dict[str, object]:
         return {"mamba_num_heads": 2 * tp * cp, "mamba_num_groups": tp, "mamba_head_dim": 16, "mamba_state_dim": 16}
