@@ -21,7 +21,7 @@ test: $(VENV)/.installed-test $(VENV)/transformer-engine/.installed
 	$(PYTEST) -m 'not slow'
 
 # Also the largest layouts, and the tests against outside packages.
-test-all: $(VENV)/.installed-test $(VENV)/transformer-engine/.installed $(SERVERS)
+test-all: $(VENV)/.installed-test $(VENV)/transformer-engine/.installed $(VENV)/recurrent-kernels/.installed $(SERVERS)
 	$(PYTEST)
 
 lint: $(VENV)/.installed-lint
@@ -57,6 +57,12 @@ $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
 # Its Python alone, and off the path: Megatron changes wherever it can import it. See docs/tested.md.
 $(VENV)/transformer-engine/.installed: Makefile | $(VENV)/.installed-test
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) transformer-engine==2.20.2 einops
+	touch $@
+
+# Off the path for the same reason. mamba-ssm is built from its source without the CUDA extension, which Mamba-2 doesn't use.
+$(VENV)/recurrent-kernels/.installed: Makefile | $(VENV)/.installed-test
+	MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE $(BIN)/python -m pip install --quiet --upgrade --no-deps \
+		--no-build-isolation --target $(@D) fla-core==0.6.2 mamba-ssm==2.3.2.post1 einops
 	touch $@
 
 # Each in an environment of its own, since they pin their own torch. See docs/servers.md.

@@ -7,6 +7,8 @@ import sys
 import pytest
 from support import ROOT
 
+from megatron_rl.models.mixers import gated_delta_net
+
 pytestmark = pytest.mark.slow
 
 
@@ -41,6 +43,12 @@ def test_prefixes(tmp_path):
     group, tree, nothing = run("prefixes", tmp_path, "--prompt 56 --response 8 --hidden 32")
     assert min(group["token_ratio"], tree["token_ratio"]) > nothing["token_ratio"] == 1
     assert group["peak_mib"] < group["unshared_peak_mib"]
+
+
+@pytest.mark.skipif(not gated_delta_net.is_in_megatron(), reason="needs megatron-core 0.21")
+def test_prefixes_of_a_hybrid_model(tmp_path):
+    group, _, _ = run("prefixes", tmp_path, "--prompt 56 --response 8 --hidden 32 --pattern MG*-")
+    assert group["token_ratio"] > 1 and group["error"] < 1e-5
 
 
 def test_samplers(tmp_path, models):

@@ -9,6 +9,7 @@ import torch
 from benchmarks.gpu_check.runner import row
 from megatron_rl import Engine
 from megatron_rl.base import compat
+from megatron_rl.models.mixers import gated_delta_net
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.device_models import write_model
@@ -26,6 +27,8 @@ CASES = {
     "sinks, padded": ("sinks", {"share_prefixes": False, "packing": False}),
     "latent attention": ("latent", {}),
 }
+if gated_delta_net.is_in_megatron():
+    CASES["Gated DeltaNet, shared"] = ("delta", {})
 
 
 def samples_for(model):

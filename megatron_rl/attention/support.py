@@ -8,6 +8,7 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron_rl.attention.modules import decoder_layers, mixer_of, mixing_classes
 from megatron_rl.attention.packed import Attention
 from megatron_rl.attention.recurrent.layers import GATED_DELTA_NET_VARIANTS
+from megatron_rl.base import compat
 from megatron_rl.base.errors import require
 from megatron_rl.distributed import ranks
 
@@ -65,6 +66,17 @@ def prefers_prefix_tree(chunks: Sequence[MegatronModule], *, packing: bool) -> b
         return has_sinks or (config.context_parallel_size > 1 and config.window_size is not None)
     # Megatron's unfused RoPE for packed rows makes the host wait in every layer.
     return packing and _full_name(Attention) in names
+
+
+def check_delta_net_gradients(config: TransformerConfig) -> None:
+    """Refuse Gated DeltaNet where Megatron fails to sum the gradient of its output norm over TP."""
+    is_split = config.tensor_model_parallel_size > 1 and not config.sequence_parallel
+    require(
+        not (is_split and config.experimental_attention_variant in GATED_DELTA_NET_VARIANTS)
+        or compat.megatron_minor() >= 21,
+        "sequence_parallel: without it, this megatron-core gives Gated DeltaNet's output norm a wrong gradient under "
+        "TP. Turn it on, or upgrade to megatron-core 0.21.",
+    )
 
 
 def check_attention_gradients(config: TransformerConfig, chunks: Sequence[MegatronModule]) -> None:

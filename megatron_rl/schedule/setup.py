@@ -5,7 +5,12 @@ from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig, TransformerLayer
 
 from megatron_rl.attention.modules import mixing_classes
-from megatron_rl.attention.support import check_attention_gradients, is_plain_attention, prefix_tree_unsupported_setting
+from megatron_rl.attention.support import (
+    check_attention_gradients,
+    check_delta_net_gradients,
+    is_plain_attention,
+    prefix_tree_unsupported_setting,
+)
 from megatron_rl.base import compat
 from megatron_rl.base.errors import InputError, require
 from megatron_rl.objectives.objective import Objective
@@ -129,9 +134,11 @@ def check_gradients(model: Model, objective: Objective, *, allow_dropout: bool, 
     )
     config = model.config
     check_attention_gradients(config, model.chunks)
+    check_delta_net_gradients(config)
     is_split = parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1 or config.sequence_parallel
     is_tied = config.pipeline_model_parallel_size > 1 and model.setting("share_embeddings_and_output_weights")
-    has_head_norms = config.tensor_model_parallel_size > 1 and config.qk_layernorm
+    has_delta_net = config.experimental_attention_variant or "G" in str(model.setting("hybrid_layer_pattern"))
+    has_head_norms = config.tensor_model_parallel_size > 1 and (config.qk_layernorm or has_delta_net)
     needs_finalizing = is_split or is_tied or has_head_norms or config.calculate_per_token_loss
     if needs_finalizing and config.finalize_model_grads_func is None and not manual_grad_sync:
         raise InputError(

@@ -39,9 +39,13 @@ def test_other_families(models, name):
     check(models[name], layout(tp=2, **SP, **GROUPED))
 
 
+def test_gated_delta_net_recomputes_selectively(models):
+    selective = {"recompute_granularity": "selective", "recompute_modules": ["gdn"]}
+    check(models["qwen3_next"], layout(tp=2, **SP, **GROUPED), packing=False, **selective)
+
+
 @pytest.mark.parametrize("packing", [False, True], ids=["padded", "packed"])
 def test_sinks(models, packing):
-    close_te_worlds()  # Qwen3.5 leaves its ranks in deterministic mode, which has no fused attention with sinks.
     check(models["gpt_oss"], layout(tp=2, expert_tensor_parallel_size=1, **SP), packing=packing)
 
 

@@ -8,6 +8,7 @@ from support.device import on_device
 from support.device.commands import run_command
 from support.parity import RECOMPUTED
 
+from megatron_rl.models.mixers import gated_delta_net
 from megatron_rl.training.memory.estimate import estimate
 from megatron_rl.training.memory.weights import CUBLAS_WORKSPACE
 from megatron_rl.training.memory.workload import workload_of
@@ -22,6 +23,7 @@ BY_ROWS = {"micro_batch_size": 4}
 SET_UPS = {
     "dense": (1, "deep", BY_ROWS, SAMPLES),
     "moe": (1, "moe", BY_ROWS, SAMPLES),
+    "delta": (1, "delta", BY_ROWS, SAMPLES),
     "lora": (1, "deep", BY_ROWS, SAMPLES | {"lora": {"rank": 8}}),
     "critic": (1, "dense", BY_ROWS, PROMPTS | {"critic": True, "advantage": "gae", "losses": ["ppo", "value"]}),
     "teacher": (1, "dense", BY_ROWS, SAMPLES | {"losses": "distill", "teacher": "deep"}),
@@ -81,12 +83,14 @@ def measured_and_estimated(folder, size):
         pytest.param(name, with_te, marks=() if (name, with_te) in QUICK else pytest.mark.slow)
         for name in SET_UPS
         for with_te in (False, True)
-        if not (with_te and name in ("float32", "offloaded", "embedded", "dp2", "virtual", "budget", "critic"))
+        if not (with_te and name in ("float32", "offloaded", "embedded", "dp2", "virtual", "budget", "critic", "delta"))
     ],
 )
 def test_the_worst_case_is_never_under_the_peak_and_the_expected_one_is_near(
     model, tmp_path, record_property, name, with_te
 ):
+    if name == "delta" and not gated_delta_net.is_in_megatron():
+        pytest.skip("needs megatron-core 0.21")
     write_config(tmp_path, model, name)
     size = SET_UPS[name][0]
     results = on_device(size, measured_and_estimated, tmp_path, size, with_te=with_te)

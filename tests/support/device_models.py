@@ -12,6 +12,8 @@ _SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "
 _SHAPE |= {"tie_word_embeddings": False, "bos_token_id": None, "eos_token_id": None}
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
+_LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_LINEAR |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _KINDS = {
     "dense": ("qwen3", {}),
     "deep": ("qwen3", {"num_hidden_layers": 4}),
@@ -25,6 +27,7 @@ _KINDS = {
         | {"hybrid_override_pattern": "ME*-", "mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 16}
         | {"n_groups": 2, "n_routed_experts": 2, "moe_shared_expert_intermediate_size": 32, "moe_latent_size": 32},
     ),
+    "delta": ("qwen3_5_text", _LINEAR | {"layer_types": ["full_attention", "linear_attention"]}),
     "latent": (
         "deepseek_v3",
         _EXPERTS | _LATENT | {"num_key_value_heads": 4, "n_routed_experts": 2, "n_group": 1, "topk_group": 1},
@@ -42,6 +45,8 @@ def write_model(folder, kind, **changes):
         model = transformers.AutoModelForCausalLM.from_config(config)
         for name, parameter in model.named_parameters():
             torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.08)
+            if kind == "delta" and name.endswith(("norm.weight", "A_log")) and "linear_attn.norm" not in name:
+                parameter.data -= 3 if "A_log" in name else 1  # Its states last, and its norms are centred on 0.
         model.save_pretrained(path)
     return str(path)
 

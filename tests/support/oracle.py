@@ -69,6 +69,7 @@ ARCHITECTURES |= {
     "gemma4": ("gemma4_text", GEMMA | {"global_head_dim": 16, "hidden_size_per_layer_input": 0}),
     "gemma4_unified": ("gemma4_unified_text", GEMMA | {"global_head_dim": 16}),
 }
+ARCHITECTURES["qwen3_next"] = ("qwen3_next", LINEAR | SHARED | {"mlp_only_layers": [2], "norm_topk_prob": False})
 
 
 class Models:
@@ -87,7 +88,7 @@ class Models:
             )
             biases = [(key, buffer) for key, buffer in model.named_buffers() if key.endswith("correction_bias")]
             for key, parameter in [*model.named_parameters(), *biases]:
-                is_centred = family.startswith("qwen3_5") and "linear_attn.norm" not in key
+                is_centred = family.startswith(("qwen3_5", "qwen3_next")) and "linear_attn.norm" not in key
                 is_scale = ("norm" in key or "ln_" in key) and not key.endswith("bias") and not is_centred
                 torch.nn.init.normal_(parameter, mean=float(is_scale), std=0.12)
             model.save_pretrained(self.folder / name)

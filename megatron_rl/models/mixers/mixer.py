@@ -42,6 +42,17 @@ class CacheShape(NamedTuple):
         return self.heads * (self.key_channels + self.value_channels)
 
 
+class RecurrentShape(NamedTuple):
+    """The sizes of one layer's convolution and recurrence, over all TP ranks."""
+
+    conv_channels: int
+    conv_width: int
+    heads: int
+    key_channels: int
+    value_channels: int
+    kernel_package: str  # as it is imported
+
+
 class FileRows(NamedTuple):
     """Where a part of a Megatron weight lies: from row `start` of the tensor with this `role`, of `total` rows.
 
@@ -136,9 +147,16 @@ class Mixer(ABC):
     def unsupported_reason(self, feature: Feature) -> str | None:
         """Name what rules the feature out, for a message. Return None if the feature is supported."""
 
+    def recurrent_shape(self) -> RecurrentShape | None:
+        """Describe the recurrence, for the memory plan. Return None if this kind has none."""
+        return None
+
     def state_bytes(self, tp: int, itemsize: int) -> int:
         """Count the bytes of recurrent state that decoding keeps for one sequence, in one layer and on one TP rank."""
-        return 0
+        if (shape := self.recurrent_shape()) is None:
+            return 0
+        convolution = itemsize * (shape.conv_width - 1) * shape.conv_channels
+        return (convolution + 4 * shape.heads * shape.key_channels * shape.value_channels) // tp
 
     def check_installed(self) -> None:  # noqa: B027
         """Raise `MissingHereError` if the installed libraries can't run this kind."""

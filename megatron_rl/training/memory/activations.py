@@ -1,9 +1,12 @@
 """The bytes that one token takes in one layer, on one rank."""
 
+import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from megatron_rl.attention.recurrent.chunked import CHUNK
 from megatron_rl.models.layer_spec import LayerSpec
+from megatron_rl.models.mixers.mixer import RecurrentShape
 from megatron_rl.models.spec import ModelSpec
 from megatron_rl.training.memory.workload import Workload
 
@@ -69,13 +72,31 @@ def _layer_bytes(work: Workload, spec: ModelSpec, layer: LayerSpec, *, is_worst:
         norms, attention, queries, keys_values = norms / 2, 0, 0, 0
     if layer.mlp is None:
         norms, mlp, inner = norms / 2, 0, 0
-    widest = max(attention, mlp + routed)
+    in_backward = 3 * queries + 2 * keys_values
+    recurrent = layer.mixer.recurrent_shape() if layer.mixer else None
+    if recurrent:
+        attention, in_backward = _recurrent_channels(work, recurrent)
+    widest = max(attention + (in_backward / 2 if recurrent else 0), mlp + routed)
     return LayerBytes(
         stream=itemsize * stream,
         saved=itemsize * (norms + attention + mlp + routed),
         forward=itemsize * (3 * stream + hidden + widest),
-        backward=itemsize * (2 * stream + hidden + max(3 * inner + routed, 3 * queries + 2 * keys_values)),
+        backward=itemsize * (2 * stream + hidden + max(3 * inner + routed, in_backward)),
     )
+
+
+def _recurrent_channels(work: Workload, shape: RecurrentShape) -> tuple[float, float]:
+    """Count this rank's channels that a recurrent mixer saves, and those that its backward pass adds."""
+    itemsize, tp = work.config.dtype.itemsize, work.config.tensor_model_parallel_size
+    keys, values = shape.key_channels, shape.value_channels
+    # Around the convolution and its activation; and around the gated norm, mostly in float32.
+    saved = 3 * shape.conv_channels + shape.heads * values * (1 + 18 / itemsize)
+    states = keys * values / CHUNK  # one for each chunk
+    if work.on_gpu and itemsize == 2 and importlib.util.find_spec(shape.kernel_package):
+        saved += shape.heads * (2 * keys + CHUNK)
+        return saved / tp, shape.heads * (4 * states + 6 * (keys + values)) / tp
+    # Plain torch saves nothing more, and then computes all again in float32, on rows that are padded.
+    return saved / tp, shape.heads * (5 * states + 10 * (keys + values) + 8 * CHUNK) * 4 / itemsize / tp
 
 
 def kv_channels(work: Workload, spec: ModelSpec) -> float:
