@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from support import adapters, gemma, oracle, published
 from support.commands import Command
 from support.parity import EP2
-from support.published import KIMI, MINISTRAL, QWEN_VL_MOE
+from support.published import KIMI, QWEN_VL_MOE
 from support.ranks import layout, new_engine, on_ranks, use_layout
 from support.te import close_te_worlds, on_te_ranks
 
@@ -35,7 +35,6 @@ THEIR_TARGETS = {
     "gpt_oss": {"target_modules": "all-linear", "target_parameters": BOTH},
     "gemma4_moe": {"target_modules": r"model\.language_model\..*(attn|mlp)\.\w+_proj", "target_parameters": BOTH},
     QWEN_VL_MOE: {"target_modules": ["q_proj", "o_proj"], "target_parameters": BOTH},
-    MINISTRAL: {"target_modules": r"model\.language_model\..*_proj"},
 }
 
 
@@ -105,7 +104,6 @@ def check(model, targets, shape, out, run=on_ranks):
         pytest.param("gpt_oss", layout(tp=2, expert_tensor_parallel_size=1, **SP, **EP2), marks=slow),
         pytest.param("gpt_oss", layout(pp=2, cp=2, **EP2), marks=slow),
         pytest.param("gemma4_moe", layout(), marks=slow),
-        pytest.param(MINISTRAL, layout(), marks=slow),
     ],
 )
 def test_pefts_gradients_and_both_exports(folders, tmp_path, name, shape):

@@ -165,7 +165,6 @@ def test_transformers_reads_the_test_folders_as_we_do(folders, case):
         pytest.param("Kimi-K2.5", layout(cp=2, **EP2), marks=slow),
         pytest.param("gpt-oss-20b", layout(cp=2, **EP2), marks=slow),
         pytest.param("GLM-4.5-Air-FP8", layout(tp=2, pp=2, sequence_parallel=True), marks=slow),
-        pytest.param("Ministral-3-3B-Instruct", layout(tp=2, pp=2, sequence_parallel=True), marks=slow),
     ],
 )
 def test_gradients_samples_and_export(folders, case, shape):

@@ -33,12 +33,11 @@ def find_linears(spec: ModelSpec) -> tuple[dict[str, Linear], list[ExpertStack]]
     for name, tensor in blank_model(spec, torch.float32, torch.device("meta")).state_dict().items():
         plain = family.views(name, tensor)
         matrices = {part: view for part, view in plain.items() if part.endswith(".weight") and view.ndim == 2}
-        if not matrices or _has_role(family, name, _NOT_ADAPTED):
+        if not matrices or any(_has_role(family, part, _NOT_ADAPTED) for part in matrices):
             continue
         if tensor.ndim == 2:  # GPT-2 holds q, k and v in one module.
-            if not any(_has_role(family, part, _NOT_ADAPTED) for part in matrices):
-                is_default = not _has_role(family, name, _ON_REQUEST)
-                linears[name.removesuffix(".weight")] = _linear(matrices, is_default=is_default)
+            is_default = not _has_role(family, name, _ON_REQUEST)
+            linears[name.removesuffix(".weight")] = _linear(matrices, is_default=is_default)
             continue
         is_gate_up = stacks_adapters and name.endswith(".gate_up_proj")
         # By default an adapter covers a matrix as the family's files hold it.
@@ -50,8 +49,9 @@ def find_linears(spec: ModelSpec) -> tuple[dict[str, Linear], list[ExpertStack]]
             for expert in range(len(tensor)):
                 pair = dict(pairs[2 * expert : 2 * expert + 2])
                 linears[f"{owner}.{expert}.gate_up_proj"] = _linear(pair, is_default=prefers_fused)
-            (_, gate), (_, up) = pairs[:2]
-            stacks.append(ExpertStack(owner, len(tensor), *gate.shape, is_interleaved=up.storage_offset() == 1))
+            first_up = pairs[1][1]
+            width, hidden_size = first_up.shape
+            stacks.append(ExpertStack(owner, len(tensor), width, hidden_size, first_up.storage_offset() == 1))
     return linears, stacks
 
 

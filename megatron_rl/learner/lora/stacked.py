@@ -43,7 +43,8 @@ def stack(tensors: dict[str, Tensor], stacks: Sequence[ExpertStack], rank: int) 
     Adapters on an expert's gate and up become one of twice their rank. Whatever else in a stack has no adapter gets
     zeros, since vLLM needs both parameters.
     """
-    tensors, stacked = dict(tensors), {}
+    tensors = dict(tensors)
+    stacked: dict[str, Tensor] = {}
     like = next(iter(tensors.values()))
     for layer in stacks:
         for parameter, (rows, columns) in layer.shapes.items():

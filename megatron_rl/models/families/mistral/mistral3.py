@@ -27,12 +27,9 @@ class Ministral3(Mistral):
                 yield f"rope_parameters without {key}"
 
     def options(self, shape: Shape) -> dict[str, object]:
-        rope = {
-            "rope_type": "default",
-            "rope_theta": shape.rotary_base,
-            "llama_4_scaling_beta": shape["query_scale_beta"],
-            "original_max_position_embeddings": shape["query_scale_interval"] or 16384,
-        }
+        rope = {"rope_type": "default", "rope_theta": shape.rotary_base}
+        if interval := shape["query_scale_interval"]:
+            rope |= {"llama_4_scaling_beta": shape["query_scale_beta"], "original_max_position_embeddings": interval}
         return super().options(shape) | {"rope_parameters": rope}
 
 
