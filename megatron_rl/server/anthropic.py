@@ -72,7 +72,7 @@ class _ToolChoice(Part):
 
 
 class _ThinkingMode(Part):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: str
 
 
 class _OutputConfig(Body):
@@ -92,6 +92,7 @@ class Request(Body):
     stream: bool = False
     thinking: _ThinkingMode | None = None
     output_config: _OutputConfig = _OutputConfig()
+    thread: Any = None
 
     # The run's own distribution holds, since the loss assumes it.
     temperature: float | None = None
@@ -101,10 +102,15 @@ class Request(Body):
     # These are for a provider's bookkeeping and caches. The last allows it to shorten a history, which we never do.
     metadata: Any = None
     service_tier: Any = None
+    speed: Any = None
+    inference_geo: Any = None
+    diagnostics: Any = None
     cache_control: Any = None
     context_management: Any = None
 
     def read(self) -> ChatRequest:
+        if self.thread:  # At this code, the SDK's tool runner goes on without a thread.
+            raise RefusalError(400, "thread: Send the whole conversation instead.", "thread_unsupported_request")
         system = joined([part for part in self.system if not part.text.startswith(_BILLING_HEADER)], "system")
         messages = [{"role": "system", "content": system}] if system else []
         options: dict[str, object] = {"enable_thinking": self._shows_thinking} if self.thinking else {}
@@ -169,4 +175,5 @@ def describe_full_context(full: ContextFullError) -> str:
 
 def error_body(refusal: RefusalError) -> dict[str, object]:
     kind = _ERRORS.get(refusal.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": refusal.message}}
+    details = {"error_code": refusal.code}
+    return {"type": "error", "error": {"type": kind, "message": refusal.message, "details": details}}

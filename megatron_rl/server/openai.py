@@ -138,6 +138,7 @@ class Request(Body):
     service_tier: Any = None
     safety_identifier: Any = None
     prompt_cache_key: Any = None
+    prompt_cache_options: Any = None
     prompt_cache_retention: Any = None
 
     def read(self) -> ChatRequest:
