@@ -103,13 +103,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         assert not launch.run(measure, (options.episodes, options.repeats, Path(folder)), 1, 10, 1)
         seconds = json.loads((Path(folder) / "found.json").read_text())
-    direct, requests = seconds["chat.reply"], TURNS * options.episodes
-    rows = [
-        [name, f"{taken:.2f}", f"{taken / direct:.2f}x", f"{1000 * (taken - direct) / requests:.1f}"]
-        for name, taken in seconds.items()
-    ]
+    rows = [[name, f"{taken:.1f}", f"{taken / seconds['chat.reply']:.2f}x"] for name, taken in seconds.items()]
     title = f"{options.episodes} episodes of {TURNS} turns, each of up to {TOKENS} tokens."
-    write(options.out, "endpoint", seconds, title, table(["through", "seconds", "ratio", "added ms a request"], rows))
+    results = {"rows": [{"through": name, "seconds": taken} for name, taken in seconds.items()]}
+    write(options.out, "endpoint", results, title, table(["through", "seconds", "ratio"], rows))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,9 @@
 
 import asyncio
 
-from anthropic import Anthropic, beta_tool
+from anthropic import Anthropic, DefaultHttpxClient, beta_tool
+
+HTTP = DefaultHttpxClient(trust_env=False)  # shared, since making one is slow
 
 
 @beta_tool
@@ -19,5 +21,5 @@ def agent(client, question):
 
 
 async def episode(chat):
-    with Anthropic(base_url=chat.base_url, api_key=chat.api_key) as client:
-        await asyncio.to_thread(agent, client, chat.prompt.content)
+    client = Anthropic(base_url=chat.base_url, api_key=chat.api_key, http_client=HTTP)
+    await asyncio.to_thread(agent, client, chat.prompt.content)

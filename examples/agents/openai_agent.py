@@ -2,8 +2,9 @@
 
 import json
 
-from openai import AsyncOpenAI
+from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
+HTTP = DefaultAsyncHttpxClient(trust_env=False)  # shared, since making one is slow
 NUMBERS = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds two numbers.", "parameters": NUMBERS}}]
 
@@ -23,5 +24,5 @@ async def agent(client, messages):
 
 
 async def episode(chat):
-    async with AsyncOpenAI(base_url=chat.base_url, api_key=chat.api_key) as client:
-        await agent(client, [{"role": "user", "content": chat.prompt.content}])
+    client = AsyncOpenAI(base_url=chat.base_url, api_key=chat.api_key, http_client=HTTP)
+    await agent(client, [{"role": "user", "content": chat.prompt.content}])

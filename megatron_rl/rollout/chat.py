@@ -90,7 +90,7 @@ class Chat:
         """Add a tool's result. Call this once for each of the reply's `tool_calls`, in their order."""
         number = sum(message["role"] == "tool" for message in self._unsent)
         calls = _as_message(self._last.reply).get("tool_calls", []) if self._last else []
-        call = calls[number] if number < len(calls) else {"id": _call_id(number), "function": {"name": "tool"}}
+        call: Message = calls[number] if number < len(calls) else {"id": _call_id(number), "function": {"name": "tool"}}
         name = name or call["function"]["name"]
         self._add({"role": "tool", "content": str(text), "name": name, "tool_call_id": call["id"]})
 

@@ -137,8 +137,8 @@ class Request(Body):
         for call in answer.tool_calls:
             blocks.append({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments})
         reason = "tool_use" if answer.tool_calls else "stop_sequence" if turn.stop_string else "end_turn"
-        ending = {"stop_reason": "max_tokens" if turn.completion.truncated else reason}
-        ending |= {"stop_sequence": turn.stop_string}
+        reason = "max_tokens" if turn.completion.truncated else reason
+        ending = {"stop_reason": reason, "stop_sequence": turn.stop_string}
         usage = {"input_tokens": answer.prompt_tokens, "output_tokens": len(turn.completion.tokens)}
         head = {"id": f"msg_{turn.seed:x}", "type": "message", "role": "assistant", "model": self.model, "usage": usage}
         if not self.stream:
@@ -158,9 +158,10 @@ class Request(Body):
 
 def _events_of(block: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Stream a block: it starts empty, and one delta fills it."""
-    kind = block["type"]
+    kind: str = block["type"]
     if kind == "tool_use":
-        empty, delta = block | {"input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+        empty: dict[str, Any] = block | {"input": {}}
+        delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
     else:
         empty, delta = block | {kind: ""}, {"type": f"{kind}_delta", kind: block[kind]}
     yield {"type": "content_block_start", "content_block": empty}

@@ -59,7 +59,7 @@ async def start(routes: Iterable[web.RouteDef], host: str, port: int = 0) -> tup
 def owner_of_key(request: web.Request, owners: Mapping[str, T]) -> T:
     """Return what the request's API key stands for. The key is a bearer token, or in the header x-api-key."""
     bearer = request.headers.get("authorization", "").partition(" ")[2]
-    for key in (request.headers.get("x-api-key"), bearer):
+    for key in (request.headers.get("x-api-key", ""), bearer):
         if key in owners:
             return owners[key]
     raise RefusalError(401, "The API key is wrong, or no longer valid.", "invalid_api_key")

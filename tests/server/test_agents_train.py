@@ -90,7 +90,7 @@ FORKS = """
 def folder(tmp_path):
     write(tmp_path, "run.yaml", CONFIG.format(model=tool_model.save(tmp_path / "model")))
     write(tmp_path, "gap.py", GAP)
-    rows = [{"prompt": f"What is 1 + 2, {name}?", "answer": "3", "agent": name, "task": 1} for name in SDKS]
+    rows = [{"prompt": f"What is 1 + 2, {name}?", "answer": "3", "agent": name, "task": 0} for name in SDKS]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return tmp_path
 
@@ -126,15 +126,16 @@ def test_the_agents_on_the_three_sdks_train_alike_under_either_layout(folder):
 @pytest.mark.skipif(not (VERIFIERS / ".installed").exists(), reason="`make test-all` installs verifiers.")
 def test_an_environment_of_verifiers_trains(folder):
     write(folder, "mine.py", ON_VERIFIERS)
-    environment = {"HOME": str(folder), "PATH": f"{VERIFIERS / 'bin'}{os.pathsep}{os.environ['PATH']}"}
-    environment |= {"UV_CACHE_DIR": str(VERIFIERS / "uv-cache"), "UV_PYTHON": sys.executable}
-    options = ["rl.episode=mine.py:episode", "rl.rewards=null", "global_batch_size=4", *FOUR_RANKS]
+    # Its harness installs itself under HOME, once.
+    environment = {"HOME": str(VERIFIERS / "home"), "PATH": f"{VERIFIERS / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    environment |= {"UV_PYTHON": sys.executable, "PYTHONDONTWRITEBYTECODE": ""}
+    options = ["rl.episode=mine.py:episode", "rl.rewards=null", "global_batch_size=4", "seed=2", *FOUR_RANKS]
     Command(folder, "train", "run.yaml", "save=run", *options, environment=environment).wait()
     (line,) = history(folder / "run")
     assert largest_gap(folder) < 1e-5 and "rollout/forks" not in line
     for row in completions(folder / "run"):
         _, _, last_turn = row["completion"].partition("Now add 1 to that.")
-        assert last_turn and row["reward"] == ("4" in last_turn)
+        assert last_turn and row["reward"] == ("3" in last_turn)
     assert 0 < line["reward/mean"] < 1 and line["grad_norm"] > 0
 
 
@@ -165,6 +166,12 @@ def test_the_endpoint_works_with_the_other_samplers_ahead_of_training(folder, sa
         lines = train(folder, *options, choice, *ONE_RANK, config="run.yaml")
     assert largest_gap(folder) < 1e-5
     assert [line["rollout/forks"] for line in lines] == [2 * 4] * 2
+
+
+def test_self_distillation_is_refused_since_it_would_replace_the_clients_prompt(folder):
+    write(folder, "mine.py", FORKS)
+    options = ["rl.episode=mine.py:episode", f"hf_model={folder / 'model'}"]
+    assert "a client of chat.base_url sends its own" in train(folder, *options, config="self_distill", code=2)
 
 
 @pytest.mark.parametrize("name", [*SDKS, "verifiers_env"])
