@@ -21,7 +21,8 @@ test: $(VENV)/.installed-test $(VENV)/transformer-engine/.installed
 	$(PYTEST) -m 'not slow'
 
 # Also the largest layouts, and the tests against outside packages.
-test-all: $(VENV)/.installed-test $(VENV)/transformer-engine/.installed $(VENV)/recurrent-kernels/.installed $(SERVERS)
+test-all: $(VENV)/.installed-test $(VENV)/transformer-engine/.installed $(VENV)/recurrent-kernels/.installed \
+	$(VENV)/verifiers/.installed $(SERVERS)
 	$(PYTEST)
 
 lint: $(VENV)/.installed-lint
@@ -37,6 +38,7 @@ bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.prefixes
 	$(BIN)/python -m benchmarks.samplers
 	$(BIN)/python -m benchmarks.rollouts
+	$(BIN)/python -m benchmarks.endpoint
 	$(BIN)/python -m benchmarks.trl_step
 
 # Installs nothing and needs no network, so that it runs in the container that you train in.
@@ -63,6 +65,11 @@ $(VENV)/transformer-engine/.installed: Makefile | $(VENV)/.installed-test
 $(VENV)/recurrent-kernels/.installed: Makefile | $(VENV)/.installed-test
 	MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE $(BIN)/python -m pip install --quiet --upgrade --no-deps \
 		--no-build-isolation --target $(@D) fla-core==0.6.2 mamba-ssm==2.3.2.post1 einops
+	touch $@
+
+# Off the path too, since it pins older versions of openai and mcp than the OpenAI Agents SDK takes.
+$(VENV)/verifiers/.installed: tests/server/verifiers-versions.txt | $(VENV)/.installed-test
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) -r $<
 	touch $@
 
 # Each in an environment of its own, since they pin their own torch. See docs/servers.md.

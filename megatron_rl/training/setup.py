@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.base.errors import InputError
+from megatron_rl.base.errors import InputError, require
 from megatron_rl.base.timer import PhaseTimer
 from megatron_rl.config.schema import Config, RLConfig
 from megatron_rl.distributed import ranks
@@ -95,10 +95,15 @@ def _given_weights_dir(rl: RLConfig) -> Path | None:
     return Path(options.weights_dir).expanduser() if name in SERVERS and options.weights_dir else None
 
 
-def _start_endpoint(host: str) -> Endpoint:
+def _start_endpoint(rl: RLConfig) -> Endpoint:
     from megatron_rl.server.endpoint import HTTPEndpoint  # Few runs need its imports.
 
-    return HTTPEndpoint(host)
+    require(
+        not rl.self_distillation,
+        "rl.self_distillation: the teacher's prompt is written from the row's, but a client of chat.base_url sends its "
+        "own. Use chat.reply, or remove rl.self_distillation.",
+    )
+    return HTTPEndpoint(rl.endpoint_host)
 
 
 def _build_manager(
@@ -127,7 +132,7 @@ def _build_manager(
     )
     runner = EpisodeRunner(
         sampler=build_sampler(name, options, context),
-        endpoint=LazyEndpoint(partial(_start_endpoint, rl.endpoint_host)),
+        endpoint=LazyEndpoint(partial(_start_endpoint, rl)),
         encoder=data.encoder,
         stop_ids=stop_ids(config, plan.spec.end_ids, data.encoder.tokenizer),
         stop=rl.stop_strings,
