@@ -151,3 +151,11 @@ def test_sbatch_starts_vllm_behind_a_key_that_the_trainers_have(tmp_path):
     key, command = (tmp_path / "servers.log").read_text().split(" ", 1)
     assert len(key) == 32 and key == (tmp_path / "trainers.log").read_text().strip() and key not in command
     assert "--middleware vllm_auth.RequireKey" in command and f"PYTHONPATH={ROOT.resolve()}/launch " in command
+
+
+def test_a_server_on_quantized_files_is_refused(models, tmp_path):
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "mxfp4"}}')
+    with SamplingServer("sglang", models["llama"]) as server:
+        server.info = {"model_path": str(tmp_path)}
+        with pytest.raises(InputError, match="quantized weights"):
+            sampler_for(server, tmp_path)

@@ -5,14 +5,10 @@ import math
 
 import psutil
 import pytest
-import torch
-import transformers
-from support.commands import Command, history
-from support.own_servers import with_ipc_handles
-from support.ranks import free_port, new_engine, on_ranks
-from support.real_servers import command_of, save_model
+from support.commands import Command, history, write
+from support.ranks import free_port
+from support.real_servers import command_of
 
-from megatron_rl import start_servers
 from megatron_rl.samplers.servers.remote import SERVERS
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.parametrize("kind", SERVERS)]
@@ -35,38 +31,35 @@ def assert_trained_and_agreed(folder):
     assert not [process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == str(folder)]
 
 
-def test_two_nodes_train_a_model_that_has_no_folder_at_tp_2(tmp_path, kind):
+BOTH_WAYS = """
+    from support.own_servers import with_ipc_handles
+
+    from megatron_rl.samplers.servers.colocated import transfer
+
+    PATCHES = with_ipc_handles()
+
+
+    def send(team, buckets, version, by_ipc=transfer.send_by_ipc):
+        (transfer.send_by_shared_memory if version.endswith("2") else by_ipc)(team, buckets, version)
+
+
+    transfer.send_by_ipc = send
+"""
+
+
+def test_two_nodes_train_at_tp_2_and_send_weights_by_ipc_and_through_shared_memory(tmp_path, kind):
+    """The model has no folder. The second step's weights go through shared memory, and the others' by IPC."""
+    write(tmp_path, "both_ways.py", BOTH_WAYS)
+    run = [*RUN, setting(kind), "rl.imports=both_ways.py"]
     launcher = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    nodes = [
-        Command(tmp_path, *RUN, setting(kind), environment=launcher | {"RANK": node, "GROUP_RANK": node})
-        for node in "01"
-    ]
+    nodes = [Command(tmp_path, *run, environment=launcher | {"RANK": node, "GROUP_RANK": node}) for node in "01"]
     first, _ = (node.wait(timeout=900) for node in nodes)
     assert "Starting the servers: 2 x TP 1" in first and "warning" not in first
     assert_trained_and_agreed(tmp_path)
 
 
 def test_an_adapter_is_trained_through_one_server_at_tp_2(tmp_path, kind):
-    output = Command(tmp_path, *RUN, "rl.lora.rank=4", setting(kind, tensor_parallel_size=2)).wait(timeout=900)
+    options = ["rl.lora.rank=4", "vocab_size=64"]  # With fewer ids, SGLang's second rank would hold only padding.
+    output = Command(tmp_path, *RUN, *options, setting(kind, tensor_parallel_size=2)).wait(timeout=900)
     assert "weights by adapter" in output and "1 x TP 2" in output and "warning" not in output
     assert_trained_and_agreed(tmp_path)
-
-
-def largest_gaps(model, kind, command, logs):
-    engine, gaps = new_engine(str(model), lr=0.02), []
-    with with_ipc_handles(), start_servers(engine, kind, seq_length=16, logs=logs, command=command) as sampler:
-        for _ in range(2):
-            (sample,) = engine.sample([[1, 2, 3]], max_new_tokens=2, stop_ids=(), sampler=sampler)
-            gaps.append(float((engine.forward([sample])[0] - torch.tensor(sample["sampling_logprobs"])).abs().max()))
-            engine.forward_backward([sample], "cross_entropy")
-            engine.optim_step()
-    return gaps
-
-
-def test_the_servers_own_code_reads_our_ipc_handles(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr("support.ranks._PATIENCE_SECONDS", 600)
-    model = save_model(tmp_path / "model", transformers.Qwen3Config, num_key_value_heads=2, head_dim=32)
-    (gaps,) = on_ranks(1, largest_gaps, model, kind, command_of(kind), tmp_path)
-    print(gaps)
-    assert max(gaps) < 1e-4
-    assert "exited" not in (tmp_path / "server-0.log").read_text()

@@ -145,10 +145,19 @@ def test_no_server_outlives_its_run(tmp_path, victim):
     assert not any(path.exists() for path in server.model_dir.glob("*.safetensors"))
 
 
+FAILING = """
+    import os, sys
+
+    print("(Worker) OutOfMemoryError: the cause", *["shutting down"] * 50, sep="\\n")
+    print("key", os.environ["VLLM_API_KEY"])
+    sys.exit("No such kernel.")
+"""
+
+
 def test_a_server_that_fails_to_start_is_reported_with_its_last_lines(tmp_path):
-    write(
-        tmp_path, "server.py", "import os, sys; print('key', os.environ['VLLM_API_KEY']); sys.exit('No such kernel.')"
-    )
+    write(tmp_path, "server.py", FAILING)
     output = train(tmp_path, *ONE_RANK, f"rl.sampler.vllm.command=[{sys.executable}, server.py]", code=2)
-    assert "failed to start" in output and "run/servers/server-0.log" in output
+    assert (
+        "failed to start" in output and "run/servers/server-0.log" in output and "OutOfMemoryError: the cause" in output
+    )
     assert "key ***\n  No such kernel.\n  The server exited with code 1." in output

@@ -20,3 +20,14 @@ def test_tiny_learns_through_a_server_that_restarts(tmp_path, kind):
     lines = history(tmp_path / "run")
     assert gain(lines) > 0.3
     assert all(line["policy_drift_abs_p_mean"] < 1e-5 for line in lines)  # No sample came from stale weights.
+
+
+@pytest.mark.slow
+def test_runs_that_share_a_weights_dir_leave_each_others_weights(tmp_path):
+    train(tmp_path, *ONE_RANK, "train_iters=1", save="start")
+    Command(tmp_path, "export", "start", "model").wait()
+    with SamplingServer("sglang", tmp_path / "model") as server:
+        sampler = f"rl.sampler.sglang={{urls: ['{server.url}'], weights_dir: weights}}"
+        for save in ("first", "second"):
+            train(tmp_path, *ONE_RANK, "train_iters=1", sampler, save=save)
+    assert len(list(tmp_path.glob("weights/*/*/model.safetensors"))) == 2

@@ -37,12 +37,22 @@ _MAX_CONCURRENCY = 64
 
 def with_default_weights(kind: str, options: ServerOptions, plan: ModelPlan) -> ServerOptions:
     """Choose how weights reach the servers in `urls`, which can take an adapter only if they hold its base."""
-    servers_have_base = plan.lora and plan.arguments.hf_model and not plan.arguments.load
-    require(
-        options.weights != "adapter" or servers_have_base,
-        f"rl.sampler.{kind}.weights: an adapter needs rl.lora on hf_model's own weights. Set it to disk.",
-    )
-    return replace(options, weights=options.weights or ("adapter" if servers_have_base else "disk"))
+    reason = why_no_adapter(kind, plan)
+    if not plan.lora or not plan.arguments.hf_model or plan.arguments.load:
+        reason = "an adapter needs rl.lora on hf_model's own weights"
+    require(reason is None or options.weights != "adapter", f"rl.sampler.{kind}.weights: {reason}. Set it to disk.")
+    return replace(options, weights=options.weights or ("disk" if reason else "adapter"))
+
+
+def why_no_adapter(kind: str, plan: ModelPlan) -> str | None:
+    """Say why this kind of server can't be sent the run's adapter alone, or return None if it can."""
+    if plan.lora is None:
+        return "an adapter needs rl.lora"
+    # vLLM reads them in the classes of the published models, whose files have stacked experts or a vision model.
+    is_published = plan.spec.has_vision_model or not plan.spec.require_family("rl.sampler").stores_plain_tensors
+    if plan.lora.stacks and not (kind == "vllm" and is_published):
+        return f"{kind} does not read this model's adapters on stacked experts"
+    return None
 
 
 class ServerSampler(HTTPSampler):

@@ -53,7 +53,7 @@ class Launch:
     @property
     def lora_rank(self) -> int | None:
         """The rank of the adapters that the server takes, or None if it takes whole weights."""
-        return self.plan.lora.rank if self.plan.lora and self.options.weights == "adapter" else None
+        return self.plan.lora.exported_rank if self.plan.lora and self.options.weights == "adapter" else None
 
 
 def _vllm(launch: Launch) -> tuple[Flags, list[str], dict[str, str]]:
@@ -96,7 +96,6 @@ def _sglang(launch: Launch) -> tuple[Flags, list[str], dict[str, str]]:
     environment = {
         "SGLANG_ADMIN_API_KEY": key,
         "SGLANG_HOST_IP": HOST,
-        "SGLANG_FORCE_SHUTDOWN": "1",  # It would wait for requests that nobody will read.
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/store",  # A TCP store listens on every interface.
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # Its own tokens never take a position.
     }
@@ -164,7 +163,9 @@ def check_settings(kind: str, options: ServerOptions, plan: ModelPlan) -> None:
         require("--config" not in options.given_flags, f"{where}.command: --config holds the run's key. Use flags.")
     if kind == "vllm" and plan.lora and options.weights == "adapter":
         most = _VLLM_LORA_RANKS[-1]
-        require(plan.lora.rank <= most, f"{where}: vLLM takes adapters up to rank {most}. Set its weights to ipc.")
+        require(
+            plan.lora.exported_rank <= most, f"{where}: vLLM takes adapters up to rank {most}. Set its weights to ipc."
+        )
 
 
 def check_installed(kind: str, options: ServerOptions) -> None:

@@ -18,7 +18,7 @@ import psutil
 HOST = "127.0.0.1"
 
 _STOP_SECONDS = 30
-_TAIL_BYTES = 2**16
+_TAIL_BYTES = 2**20
 
 
 class ServerProcess:
@@ -82,15 +82,15 @@ class ServerProcess:
         self.stop()
         self._reservation.close()
 
-    def last_lines(self, count: int) -> list[str]:
-        """Read the last lines that the server has printed since it was last started."""
+    def output(self) -> list[str]:
+        """Read the lines that the server has printed since it was last started, or the last MiB of them."""
         try:
             with self.log.open("rb") as log:
                 log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
                 text = log.read().decode(errors="replace").replace(self.key, "***")
         except OSError:
             return []
-        return [line[:400] for line in text.splitlines() if line.strip()][-count:]
+        return [line[:400] for line in text.splitlines() if line.strip()]
 
 
 def _has_live_process(group: int) -> bool:

@@ -20,7 +20,7 @@ from megatron_rl.samplers.servers.colocated.process import ServerProcess
 from megatron_rl.samplers.servers.colocated.team import Team, wait_for_all_ranks
 from megatron_rl.samplers.servers.http_sampler import HTTPSampler, check_reply
 from megatron_rl.samplers.servers.options import ServerOptions
-from megatron_rl.samplers.servers.remote import SERVERS
+from megatron_rl.samplers.servers.remote import SERVERS, why_no_adapter
 from megatron_rl.samplers.servers.server import Server, ServerReply
 from megatron_rl.samplers.servers.weight_sync import VERSION_PREFIX
 from megatron_rl.types.sampling import Decodes, SamplingRequest
@@ -33,11 +33,9 @@ _MOST_RESTARTS = 3  # within one rollout
 def with_default_weights(kind: str, options: ServerOptions, plan: ModelPlan) -> ServerOptions:
     """Choose how weights reach the run's own servers, and refuse settings with which those could not start."""
     plan.spec.require_family("rl.sampler")
-    require(
-        plan.lora or options.weights != "adapter",
-        f"rl.sampler.{kind}.weights: an adapter needs rl.lora. Set that, or remove it.",
-    )
-    options = replace(options, weights=options.weights or ("adapter" if plan.lora else "ipc"))
+    reason = why_no_adapter(kind, plan)
+    require(reason is None or options.weights != "adapter", f"rl.sampler.{kind}.weights: {reason}. Set it to ipc.")
+    options = replace(options, weights=options.weights or ("ipc" if reason else "adapter"))
     commands.check_settings(kind, options, plan)
     return options
 
@@ -62,7 +60,7 @@ class ColocatedSampler(HTTPSampler):
         self._learner: Learner | None = None
         self._updates = 0
         self._adapter_files = ExitStack()  # A server may read its adapter again, so the files stay until the next.
-        self._has_started = self._has_woken = False
+        self._has_started = self._has_woken = self._has_sampled = False
         self._restarts = 0
         # These belong to the background loop.
         self._slots = asyncio.Semaphore(options.max_concurrency or _MAX_CONCURRENCY)
@@ -147,13 +145,13 @@ class ColocatedSampler(HTTPSampler):
         wait_for_all_ranks()
 
     def _note_restart(self, failure: str) -> None:
-        """Announce that a server will be started again, or raise on every rank if that is of no use."""
+        """Announce a restart, or raise if none has ever worked. Every rank must call it."""
         self._restarts += 1
         then = "It is started again."
         if self._uses_ipc and not self._has_woken:
             self._uses_ipc = False
             then = "It is started again, and weights will go through shared memory in place of CUDA IPC."
-        elif not self._has_woken or self._restarts > _MOST_RESTARTS:
+        elif self._restarts > _MOST_RESTARTS or not any(ranks.all_gather_object(self._has_sampled)):
             raise ranks.SharedError(failure)
         if ranks.is_first():
             notice(printable(f"{failure}\n{then}"))
@@ -251,7 +249,8 @@ class ColocatedSampler(HTTPSampler):
                     with server.client.reading():
                         reply = await server.generate(request, self._version if self._sends_adapter else None)
                         check_reply(server.url, reply, request)
-                        return reply
+                    self._has_sampled = True
+                    return reply
                 except TransientError:
                     if await _answers(server):
                         raise

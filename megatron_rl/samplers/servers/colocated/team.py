@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import re
 import socket
 import time
 from collections.abc import Callable, Coroutine, Mapping
@@ -22,7 +23,8 @@ from megatron_rl.samplers.servers.server import Server
 
 _POLL_SECONDS = 0.2
 _PROGRESS_SECONDS = 30
-_LAST_LINES = 40
+_LAST_LINES = 20
+_LAST_EXCEPTIONS = 5
 
 
 class Team:
@@ -115,13 +117,18 @@ class Team:
                 raise InputError(self._report(f"it is not ready after timeout_seconds, {self._timeout_seconds:g}."))
             if now - shown > _PROGRESS_SECONDS:
                 shown = now
-                _show(f"  {now - began:.0f} s: {''.join(process.last_lines(1))[:160]}")
+                _show(f"  {now - began:.0f} s: {''.join(process.output()[-1:])[:160]}")
         raise InputError(self._report("it failed to start."))
 
     def _report(self, problem: str) -> str:
+        """Word a problem of this rank's server, with the last exceptions and the last lines of its log."""
         assert self.process is not None
-        heading = f"Server {self.ranks.number} on {socket.gethostname()}: {problem} The end of {self.process.log}:"
-        return "\n  ".join([heading, *self.process.last_lines(_LAST_LINES)])
+        output = self.process.output()
+        # A worker's exception, which is the cause, comes long before the end of the server's shutdown.
+        exceptions = list(dict.fromkeys(re.findall(r"\b\w+(?:Error|Exception): .+", "\n".join(output[:-_LAST_LINES]))))
+        heading = f"Server {self.ranks.number} on {socket.gethostname()}: {problem} From {self.process.log}:"
+        earlier = [*exceptions[-_LAST_EXCEPTIONS:], "..."] if exceptions else []
+        return "\n  ".join([heading, *earlier, *output[-_LAST_LINES:]])
 
 
 def wait_for_all_ranks() -> None:
