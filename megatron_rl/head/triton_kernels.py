@@ -149,7 +149,7 @@ def gradient_kernel(
     tl.store(logits + row * stride + columns, grad.to(logits.dtype.element_ty), mask=columns < WIDTH)
 
 
-def _launch(kernel: Callable[..., None], logits_NW: Tensor, *arguments: Tensor | int, **constants: float) -> None:
+def _launch(kernel: Callable[..., None], logits_NW: Tensor, /, *arguments: Tensor | int, **constants: float) -> None:
     with torch.cuda.device_of(logits_NW):  # Triton launches on the current device, wherever the tensors are.
         kernel(logits_NW, *arguments, WIDTH=logits_NW.shape[1], TILE=_TILE, num_warps=_WARPS, **constants)
 

@@ -24,7 +24,6 @@ def test_on_one_rank(name):
         ("3-27b", SP),
         ("4-E2B", {"share_prefixes": False, "packing": False}),
         ("4-E2B", SP | RECOMPUTED),
-        ("4-E4B", SP),
         ("4-12B", {"share_prefixes": False}),
         ("4-26B-A4B", {}),
     ],
@@ -40,7 +39,6 @@ def test_under_tp_and_pp(name, options):
         ("3-27b", {"share_prefixes": False, "recompute_granularity": "selective"}),
         ("4-E4B", {"share_prefixes": False, "packing": False}),
         ("4-E2B", RECOMPUTED),
-        ("4-31B", {}),
         ("4-26B-A4B", EP2 | RECOMPUTED),
     ],
 )

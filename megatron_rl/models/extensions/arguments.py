@@ -5,6 +5,7 @@ A global layer is one with no attention window.
 
 from typing import TYPE_CHECKING
 
+from megatron_rl.attention.kernels import MOST_FLASH_CHANNELS
 from megatron_rl.base.errors import InputError, require
 
 if TYPE_CHECKING:
@@ -122,8 +123,9 @@ def embedding_parameters(shape: "Shape") -> tuple[int, int]:
 
 def small_arguments(shape: "Shape", *, tp: int, layers: int, groups: int) -> dict[str, object]:
     """Return the extensions' sizes for a test model with this many layers and query groups."""
+    is_wide = (shape["global_kv_channels"] or 0) > MOST_FLASH_CHANNELS  # Such heads have other kernels to test.
     sizes = {
-        "global_kv_channels": 32,
+        "global_kv_channels": MOST_FLASH_CHANNELS + 8 if is_wide else 32,
         "global_num_query_groups": 1 if (shape["global_num_query_groups"] or tp) < tp else groups,
         "per_layer_embedding_size": 8,
         "num_kv_shared_layers": layers - 2,
