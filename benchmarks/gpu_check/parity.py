@@ -26,6 +26,7 @@ CASES = {
     "sinks, shared": ("sinks", {}),
     "sinks, padded": ("sinks", {"share_prefixes": False, "packing": False}),
     "latent attention": ("latent", {}),
+    "Gemma 4": ("gemma", {"share_prefixes": False}),
 }
 if gated_delta_net.is_in_megatron():
     CASES["Gated DeltaNet, shared"] = ("delta", {})

@@ -66,6 +66,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, options:
     """Attend within sequences that lie end to end as [tokens, heads, channels], in one fused call where possible."""
     if _may_fuse(query, options):
         return in_one_call(query, key, value, lengths, options)
+    if query.is_cuda and query.shape[-1] > MOST_FLASH_CHANNELS and torch.is_grad_enabled():
+        # Otherwise backward would keep a shared prefix's keys once for each sample and each query head.
+        return checkpoint(
+            by_sequence, query, key, value, lengths, options, use_reentrant=False, preserve_rng_state=False
+        )
     return by_sequence(query, key, value, lengths, options)
 
 

@@ -40,6 +40,7 @@ def test_on_one_rank(model, name, with_te):
         ("sinks", CP, True),
         ("dense", CP, False),
         pytest.param("window", CP | {"packing": False}, True, marks=pytest.mark.slow),
+        pytest.param("gemma", CP, True, marks=pytest.mark.slow),
         pytest.param("dense", CP, True, marks=pytest.mark.slow),
         pytest.param("sinks", {"tensor_model_parallel_size": 2}, False, marks=pytest.mark.slow),
         pytest.param("dense", {"pipeline_model_parallel_size": 2}, False, marks=pytest.mark.slow),

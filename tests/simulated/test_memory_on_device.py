@@ -24,6 +24,7 @@ SET_UPS = {
     "dense": (1, "deep", BY_ROWS, SAMPLES),
     "moe": (1, "moe", BY_ROWS, SAMPLES),
     "delta": (1, "delta", BY_ROWS, SAMPLES),
+    "gemma": (1, "gemma", BY_ROWS, SAMPLES),
     "lora": (1, "deep", BY_ROWS, SAMPLES | {"lora": {"rank": 8}}),
     "critic": (1, "dense", BY_ROWS, PROMPTS | {"critic": True, "advantage": "gae", "losses": ["ppo", "value"]}),
     "teacher": (1, "dense", BY_ROWS, SAMPLES | {"losses": "distill", "teacher": "deep"}),
@@ -84,6 +85,7 @@ def measured_and_estimated(folder, size):
         for name in SET_UPS
         for with_te in (False, True)
         if not (with_te and name in ("float32", "offloaded", "embedded", "dp2", "virtual", "budget", "critic", "delta"))
+        if with_te or name != "gemma"
     ],
 )
 def test_the_worst_case_is_never_under_the_peak_and_the_expected_one_is_near(

@@ -14,6 +14,9 @@ _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
 _LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _LINEAR |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_GEMMA = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 8}
+_GEMMA |= {"global_head_dim": 264, "num_kv_shared_layers": 2, "final_logit_softcapping": 2.0, "pad_token_id": None}
+_GEMMA |= {"hidden_size_per_layer_input": 32}
 _KINDS = {
     "dense": ("qwen3", {}),
     "deep": ("qwen3", {"num_hidden_layers": 4}),
@@ -28,6 +31,8 @@ _KINDS = {
         | {"n_groups": 2, "n_routed_experts": 2, "moe_shared_expert_intermediate_size": 32, "moe_latent_size": 32},
     ),
     "delta": ("qwen3_5_text", _LINEAR | {"layer_types": ["full_attention", "linear_attention"]}),
+    # Its global layers' heads are too wide for FlashAttention, as the published ones are.
+    "gemma": ("gemma4_text", _GEMMA),
     "latent": (
         "deepseek_v3",
         _EXPERTS | _LATENT | {"num_key_value_heads": 4, "n_routed_experts": 2, "n_group": 1, "topk_group": 1},
@@ -41,12 +46,16 @@ def write_model(folder, kind, **changes):
     if not path.exists():
         family, options = _KINDS[kind]
         torch.manual_seed(0)
+        if kind == "gemma":
+            options = options | {"vocab_size_per_layer_input": changes.get("vocab_size", VOCAB)}
         config = transformers.AutoConfig.for_model(family, **_SHAPE | options | changes)
         model = transformers.AutoModelForCausalLM.from_config(config)
         for name, parameter in model.named_parameters():
             torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.08)
             if kind == "delta" and name.endswith(("norm.weight", "A_log")) and "linear_attn.norm" not in name:
                 parameter.data -= 3 if "A_log" in name else 1  # Its states last, and its norms are centred on 0.
+            if kind == "gemma" and ("post_" in name or "k_norm" in name):  # Or bf16's rounding would swamp it.
+                parameter.data /= 16 if "k_norm" in name else 4
         model.save_pretrained(path)
     return str(path)
 

@@ -1,6 +1,7 @@
 """The small, unsharded models that `verify` takes for the truth: transformers' if it has one, or else Megatron's."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from dataclasses import fields, replace
 from pathlib import Path
@@ -109,7 +110,14 @@ class Reference(ABC):
             is_scale = any(part in name for part in ("norm", "ln_", "scal")) and not name.endswith("bias")
             mean = float(is_scale and not self.shape["layernorm_zero_centered_gamma"])
             noise = torch.randn(tensor.shape, generator=generator) * self.shape.hidden_size**-0.5
-            tensor.copy_((mean + noise).to(dtype))
+            centre = float(is_scale) - mean
+            tensor.copy_(((mean + noise + centre) * self._damping(name, len(tensor)) - centre).to(dtype))
+
+    def _damping(self, name: str, size: int) -> float:
+        """Choose a factor for a norm's weight where a weight of 1 would make rounding look like a mistake."""
+        if self.shape["softmax_scale"] == 1 and re.search(r"k_(layer)?norm", name):
+            return size**-0.5  # The scores have no other scale.
+        return 0.25 if self.shape["post_norms"] and ".post_" in name else 1.0
 
 
 class TransformersReference(Reference):

@@ -4,9 +4,11 @@ import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from megatron_rl.attention.kernels import MOST_FLASH_CHANNELS
 from megatron_rl.attention.recurrent.chunked import CHUNK
+from megatron_rl.models.extensions.carried import Carried
 from megatron_rl.models.layer_spec import LayerSpec
-from megatron_rl.models.mixers.mixer import RecurrentShape
+from megatron_rl.models.mixers.mixer import RecurrentShape, SoftmaxAttention
 from megatron_rl.models.spec import ModelSpec
 from megatron_rl.training.memory.workload import Workload
 
@@ -30,12 +32,13 @@ def bytes_of_layers(work: Workload, spec: ModelSpec, layers: Sequence[int], *, i
 
 
 def _layer_bytes(work: Workload, spec: ModelSpec, layer: LayerSpec, *, is_worst: bool) -> LayerBytes:
-    config, shape = work.config, spec.shape
+    softmax = layer.mixer if isinstance(layer.mixer, SoftmaxAttention) else spec.attention
+    config, shape = work.config, softmax.shape  # with this layer's own sizes
     itemsize, tp = config.dtype.itemsize, config.tensor_model_parallel_size
     hidden = shape.hidden_size
     stream = hidden / (tp if config.sequence_parallel else 1)
-    queries = spec.attention.query_channels() / tp
-    keys_values = kv_channels(work, spec)
+    queries = softmax.query_channels() / tp
+    keys_values = softmax.cache_shape().channels / min(tp, shape.num_query_groups)
 
     # The projection's output, the rotated queries and keys, the values, and the attention's output.
     attention = 2 * queries + 1.5 * keys_values + shape.qk_layernorm * (queries + keys_values / 2)
@@ -43,6 +46,8 @@ def _layer_bytes(work: Workload, spec: ModelSpec, layer: LayerSpec, *, is_worst:
         attention += 4 * shape.kv_channels  # RoPE's sines and cosines
         if itemsize == 4 or not work.packing:
             attention += 2 * queries  # Keys and values are repeated for each query head.
+    elif shape.kv_channels > MOST_FLASH_CHANNELS:
+        attention += 2 * queries  # Such a layer has torch's attention, which repeats them too.
     if config.context_parallel_size > 1:
         attention += keys_values * config.context_parallel_size
 
@@ -60,6 +65,10 @@ def _layer_bytes(work: Workload, spec: ModelSpec, layer: LayerSpec, *, is_worst:
     mlp = inner * (gated_copies if shape.is_gated else 2 + shape.add_bias_linear)
 
     norms = (4 if work.on_gpu else 6) * stream  # The two norms' inputs and outputs.
+    # Each further norm saves its input, and each further product with the stream does too.
+    further = 2 * shape["post_norms"] + 2 * bool(shape["per_layer_embedding_size"])
+    further += 6 * (layer.has_experts and shape["moe_branch_norms"])
+    norms += further * stream + 4 * shape["per_layer_embedding_size"] * stream / hidden
     if not work.on_gpu:
         attention += shape.qk_layernorm * (queries + keys_values / 2)
     if work.has_adapters:
@@ -99,7 +108,7 @@ def _recurrent_channels(work: Workload, shape: RecurrentShape) -> tuple[float, f
     return saved / tp, shape.heads * (5 * states + 10 * (keys + values) + 8 * CHUNK) * 4 / itemsize / tp
 
 
-def kv_channels(work: Workload, spec: ModelSpec) -> float:
-    """Count the channels of this rank's keys and values."""
-    cache = spec.attention.cache_shape()
-    return cache.channels / min(work.config.tensor_model_parallel_size, spec.shape.num_query_groups)
+def carried_streams(work: Workload) -> int:
+    """Measure what the policy's layers pass on beside the hidden states, as a multiple of those."""
+    config = work.config
+    return Carried(work.shape, config.tensor_model_parallel_size, sequence_parallel=config.sequence_parallel).rows - 1

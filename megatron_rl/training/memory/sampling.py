@@ -4,6 +4,7 @@ import math
 
 from megatron_rl.attention.paged import PAGE_TOKENS
 from megatron_rl.decoding import sizing
+from megatron_rl.models.extensions.arguments import kv_source
 from megatron_rl.models.mixers.mixer import SoftmaxAttention
 from megatron_rl.training.memory.activations import bytes_of_layers
 from megatron_rl.training.memory.stage import Parts, Stage, total
@@ -55,7 +56,7 @@ def _cache_bytes_by_layer(stage: Stage) -> tuple[list[float], list[float]]:
     """List the bytes of a page in each of this rank's attention layers, and of a slot in each recurrent one."""
     page_bytes: list[float] = []
     slot_bytes: list[float] = []
-    for number in stage.layers:
+    for number in sorted({kv_source(stage.work.shape, layer) for layer in stage.layers}):  # Some layers share a cache.
         mixer = stage.work.spec.layers[number].mixer
         if isinstance(mixer, SoftmaxAttention):
             cache = mixer.cache_shape()

@@ -3,6 +3,7 @@
 import itertools
 
 from megatron_rl.models import parallelism
+from megatron_rl.models.extensions.arguments import embedding_parameters
 from megatron_rl.models.spec import ModelSpec
 from megatron_rl.training.memory.workload import Workload
 
@@ -56,6 +57,9 @@ class Stage:
             if self.is_first:
                 rows += shape.most_positions or 0
             dense += rows * shape.hidden_size
+        if self.is_first:
+            table, rest = embedding_parameters(shape)
+            dense += table / self.tp + rest
         tables = self.is_first + self.is_last  # the embedding and the output layer
         if not shape.untie_embeddings_and_output_weights:
             tables = min(1, tables)

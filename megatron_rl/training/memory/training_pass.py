@@ -4,8 +4,9 @@ import math
 
 from megatron_rl.head.chunk import CPU_CHUNK_BYTES, GPU_CHUNK_BYTES, Request
 from megatron_rl.head.top_k import BLOCK
+from megatron_rl.models.extensions.arguments import embedding_parameters
 from megatron_rl.schedule.batching.packing import bucketed_width
-from megatron_rl.training.memory.activations import LayerBytes, bytes_of_layers
+from megatron_rl.training.memory.activations import LayerBytes, bytes_of_layers, carried_streams
 from megatron_rl.training.memory.stage import Parts, Stage, total
 from megatron_rl.training.memory.workload import Lengths, Workload
 
@@ -34,7 +35,8 @@ def peak(stage: Stage, lengths: Lengths) -> Parts:
         is_tied_here = stage.is_last and not shape.untie_embeddings_and_output_weights
         copies = 3 if is_tied_here and config.overlap_grad_reduce else 1
         freed = tokens * saved / stage.chunks  # The embedding's gradient comes after its micro-batch's layers.
-        moments.append({"backward": max(0, copies * table - freed)})
+        per_layer_table = stage.itemsize * embedding_parameters(shape)[0] / stage.tp if table else 0
+        moments.append({"backward": max(0, max(copies * table, per_layer_table) - freed)})
     for teacher in work.teachers:
         teacher_layers = bytes_of_layers(work, teacher, range(len(teacher.layers)), is_worst=lengths.is_worst)
         widest = max(layer.forward for layer in teacher_layers)
@@ -91,7 +93,9 @@ def _bytes_per_token(stage: Stage, layers: list[LayerBytes]) -> tuple[float, flo
         saved = sum(layer.saved for layer in layers[recomputed:]) + math.ceil(recomputed / at_once) * stream
         temporary += min(at_once, len(layers)) * max(layer.saved for layer in layers)
     saved += 2 * stage.chunks * stream  # each chunk's output, or the final norm
-    return saved, temporary
+    # Per-layer embeddings and shared keys are copied where they start, grow and end, and so is their gradient.
+    carried = carried_streams(stage.work) * stream
+    return saved + 4 * stage.chunks * carried, temporary + 3 * carried
 
 
 def _head_bytes(stage: Stage, tokens: float) -> float:

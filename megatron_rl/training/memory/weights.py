@@ -1,5 +1,6 @@
 """The memory that follows the number of parameters: weights, gradients, optimizer state, and their copies."""
 
+from megatron_rl.models.extensions.arguments import embedding_parameters
 from megatron_rl.training.memory.stage import Parts, Stage
 
 CUBLAS_WORKSPACE = 32 * 2**20
@@ -83,7 +84,8 @@ def _workspaces(stage: Stage) -> float:
 
 
 def _largest_weight(stage: Stage) -> float:
-    """Count the elements of this rank's largest tensor: its part of the embedding, or of an MLP's first matrix."""
+    """Count the elements of this rank's largest tensor: its part of an embedding, or of an MLP's first matrix."""
     shape = stage.work.shape
     table_rows = stage.vocab if stage.is_first or stage.is_last else 0
-    return shape.hidden_size * max(table_rows, 2 * shape.ffn_hidden_size / stage.tp)
+    per_layer_table = embedding_parameters(shape)[0] / stage.tp if stage.is_first else 0
+    return max(per_layer_table, shape.hidden_size * max(table_rows, 2 * shape.ffn_hidden_size / stage.tp))
