@@ -7,4 +7,12 @@ Axis suffixes: N loss tokens, B sequences, T positions, G the samples of a group
 
 # These register their losses and advantages.
 from megatron_rl.objectives import returns  # noqa: F401
-from megatron_rl.objectives.losses import distill, flow, policy, preference, regularizers, value  # noqa: F401
+from megatron_rl.objectives.losses import (  # noqa: F401
+    distill,
+    flow,
+    policy,
+    preference,
+    regularizers,
+    score_centered,
+    value,
+)

@@ -11,7 +11,7 @@ from megatron_rl.head.chunk import Request
 from megatron_rl.objectives.advantages import Advantage
 from megatron_rl.objectives.tokens import Tokens
 from megatron_rl.objectives.weighted_sum import WeightedSum
-from megatron_rl.types.samples import BEHAVIOUR, Sample
+from megatron_rl.types.samples import BEHAVIOUR, SAMPLING_TOP_K, Sample
 
 Role = Literal["policy", "reference", "teacher", "critic"]  # of a model that can run a pass
 Supplier = Literal["sample", "estimator", "policy", "reference", "teacher", "critic"]
@@ -147,6 +147,8 @@ class Inputs:
             remedy = "Add the field, or change the losses."
             if name == "old_logprobs" and not need.stand_in:
                 remedy = "Fill them in from hooks.logprobs(samples), or set bypass_mode."
+            if name in SAMPLING_TOP_K:
+                remedy = "Sample with top_logprobs, as in engine.sample(..., top_logprobs=8)."
             if name == "returns":
                 remedy = "Set the advantage to gae, which gives them."
             raise InputError(f"{sample.where}: no {wanted}, which {need.user} needs.{hint} {remedy}")

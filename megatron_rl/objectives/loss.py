@@ -36,6 +36,12 @@ class Loss:
     By default, that is so if it needs `sampling_logprobs` and not `old_logprobs`.
     """
 
+    sampling_top_k: ClassVar[Any] = 0
+    """How many of each token's likeliest ids a run asks its sampler for, if `needs` has `sampling_topk_ids`."""
+
+    whole_vocabulary: ClassVar[Any] = False
+    """True if its `logprobs` and `entropy` are over the whole vocabulary, even in a sample that has `kept_ids`."""
+
     def per_token(self, tokens: Tokens) -> Tensor:
         """Compute one value for each of the tokens, which may be any part of the batch."""
         raise NotImplementedError(f"{type(self).__name__} must define per_token(self, tokens).")
@@ -60,6 +66,8 @@ class Loss:
             clips_ratio=self.clips_ratio,
             ratio_against_sampler=against_sampler,
             corrected="advantages" in self.needs,
+            sampling_top_k=self.sampling_top_k,
+            whole_vocabulary=self.whole_vocabulary,
         )
 
 

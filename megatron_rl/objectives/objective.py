@@ -21,7 +21,7 @@ from megatron_rl.objectives.metrics import reduce_metrics
 from megatron_rl.objectives.terms import ids_to_score, outputs_of
 from megatron_rl.objectives.tokens import Tokens, whole
 from megatron_rl.objectives.weighted_sum import WeightedSum
-from megatron_rl.types.samples import BEHAVIOUR, STORED_TOP_K, Sample
+from megatron_rl.types.samples import BEHAVIOUR, IDS, SAMPLING_TOP_K, STORED_TOP_K, TOP_K, Sample
 
 _CONSTANTS = {
     *BEHAVIOUR,
@@ -30,7 +30,7 @@ _CONSTANTS = {
     "advantages",
     "old_values",
     "returns",
-    *STORED_TOP_K,
+    *TOP_K,
 }
 
 
@@ -96,6 +96,12 @@ class Objective:
         require(
             logits is not None or not reads_distribution, "Distillation over many ids needs logits=... and targets=..."
         )
+        require(
+            logits is not None or "sampling_topk_ids" not in inputs.needs,
+            "A loss over the sampler's top-k needs logits=... and targets=...",
+        )
+        if "sampling_topk_ids" not in inputs.needs:
+            fields = {name: values for name, values in fields.items() if name not in SAMPLING_TOP_K}
         if teacher_logits is not None or not reads_distribution:
             fields = {name: values for name, values in fields.items() if name not in STORED_TOP_K}
 
@@ -110,7 +116,7 @@ class Objective:
             request = inputs.request(Request(group=group, vocab_size=vocab_size, temperature=temperature))
             rows_N = rows_N if weighed.kept_N is None else rows_N[weighed.kept_N]
             scores = score_rows(logits, teacher_logits, loss_mask.shape, rows_N, ids_to_score(columns), request)
-            columns = inputs.with_outputs(columns, outputs_of(scores))
+            columns = inputs.with_outputs(columns, outputs_of(scores, columns))
         if total.couples:
             require("reward" in fields, "reward is missing, and dpo needs one for each sequence. Pass reward=...")
             rewards = fields["reward"].flatten().tolist()
@@ -144,4 +150,4 @@ def _at(values: Tensor, name: str, loss_mask: Tensor, rows_N: Tensor) -> Tensor:
     )
     values = values.flatten(0, 1)[rows_N]
     values = values.detach() if name in _CONSTANTS else values
-    return values if name in ("targets", "teacher_topk_ids") else values.to(precise(values.dtype))
+    return values if name in IDS else values.to(precise(values.dtype))

@@ -71,6 +71,8 @@ class Term:
     clips_ratio: bool
     ratio_against_sampler: bool
     corrected: bool  # rollout weights and rejection apply to it
+    sampling_top_k: int = 0
+    whole_vocabulary: bool = False
     optional: tuple[str, ...] = ()  # the fields that it reads if samples have them
     stepwise: bool = False  # rejection in bypass mode judges each token as a sequence of its own
     mask: str = "loss_mask"  # the field whose zeros leave this term and its denominator
@@ -79,23 +81,26 @@ class Term:
     couple: Callable[[Sequences], Coupled] | None = None
 
 
-def ids_to_score(fields: dict[str, Tensor]) -> Tensor:
-    """List the ids that the head must score for each token: its target, then any stored top-k."""
-    targets_N1 = fields["targets"][:, None]
-    return torch.cat([targets_N1, fields["teacher_topk_ids"]], 1) if "teacher_topk_ids" in fields else targets_N1
+def ids_to_score(fields: Mapping[str, Tensor]) -> Tensor:
+    """List the ids that the head must score for each token: its target, the sampler's top-k, and a stored teacher's."""
+    stored = [fields[name] for name in ("sampling_topk_ids", "teacher_topk_ids") if name in fields]
+    return torch.cat([fields["targets"][:, None], *stored], 1)
 
 
-def outputs_of(scores: Scores) -> dict[str, Tensor]:
-    """Give the head's scores the names that losses read."""
+def outputs_of(scores: Scores, fields: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Give the head's scores of `ids_to_score(fields)` the names that losses read."""
+    first = 1 + (fields["sampling_topk_ids"].shape[1] if "sampling_topk_ids" in fields else 0)  # of distill's top-k
     outputs: dict[str, Tensor] = {
         name: scores[name] for name in ("entropy", "divergence", "top1", "teacher_top1") if name in scores
     }
-    has_top_k = scores["ids"].shape[1] > 1
+    has_top_k = scores["ids"].shape[1] > first
+    if "sampling_topk_ids" in fields:
+        outputs["logprobs_at_sampling_topk"] = scores["logprobs"][:, 1:first]
     for prefix in ("", "teacher_"):
         if f"{prefix}logprobs" in scores:
             outputs[f"{prefix}logprobs"] = scores[f"{prefix}logprobs"][:, 0]
             if has_top_k:
-                outputs[f"{prefix}topk_logprobs"] = scores[f"{prefix}logprobs"][:, 1:]
+                outputs[f"{prefix}topk_logprobs"] = scores[f"{prefix}logprobs"][:, first:]
     if has_top_k and "teacher_logprobs" not in scores:
-        outputs["teacher_top1"] = scores["ids"][:, 1]
+        outputs["teacher_top1"] = scores["ids"][:, first]
     return outputs

@@ -52,6 +52,20 @@ class WeightedSum:
             "gspo, cispo, flow_grpo, or distill with is_clip. Use one of those, or turn it off. If a loss of your "
             "own clips its ratio, give it `clips_ratio = True`.",
         )
+        require(
+            not (
+                self.sampling_top_k
+                and self.correction
+                and (self.correction.rules or self.correction.rollout_is_all_losses)
+            ),
+            "rollout_correction: rejection and rollout_is_all_losses depend on the sampled token, which would undo "
+            "score centering. Remove them, and set the loss's min_ratio and max_ratio.",
+        )
+
+    @property
+    def sampling_top_k(self) -> int:
+        """How many of each token's likeliest ids the terms want from the sampler."""
+        return max(term.sampling_top_k for term in self.terms)
 
     @property
     def teaching(self) -> Teaching | None:
