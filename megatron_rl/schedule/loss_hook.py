@@ -60,7 +60,7 @@ class LossHook:
             return loss
 
         def chunk_loss(chunk: slice, scores: Scores) -> Tensor:
-            return loss_of(chunk, outputs_of(scores), whole=False)
+            return loss_of(chunk, outputs_of(scores, fields), whole=False)
 
         source = source_of(forwarded)
         outputs = {}
@@ -79,7 +79,7 @@ class LossHook:
                     return one_pass(head, chunk_loss, forwarded.scaling.upstream())
                 losses = [chunk_loss(chunk, head.score(chunk, head.logits(chunk))) for chunk in head.chunks]
                 return torch.stack(losses).sum()
-            outputs = outputs_of(two_pass(head))
+            outputs = outputs_of(two_pass(head), fields)
         if source is not None and self.value_head is not None:
             outputs["values"] = self.value_head(source, forwarded.scaling.upstream())
         # Backward must reach the model on every rank, even if this one's loss doesn't depend on it.

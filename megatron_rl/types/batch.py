@@ -4,6 +4,7 @@ Axis suffixes: B samples, T all their tokens one after another, N the loss token
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from megatron_rl.base.errors import InputError
 from megatron_rl.distributed.data_parallel import ALONE, DataParallelGroup
-from megatron_rl.types.samples import OPTIONAL_WEIGHTS, OVERRIDES, STORED_TOP_K, Sample
+from megatron_rl.types.kept import KeptIds
+from megatron_rl.types.samples import IDS, OPTIONAL_WEIGHTS, OVERRIDES, TOP_K, Sample
 
 _Shapes = dict[tuple[int, ...], str]  # of a field's entries, each with a sample that has it
 _STAND_INS = {"targets": "tokens", "old_logprobs": "sampling_logprobs", "sampling_logprobs": "old_logprobs"}
@@ -45,6 +47,13 @@ class TokenBatch:
     def scored(self) -> list[Sample]:
         """The samples that have a loss token."""
         return [sample for sample, count in zip(self.samples, self.counts, strict=True) if count]
+
+    @cached_property
+    def kept(self) -> KeptIds | None:
+        """The ids that each loss token was drawn from, or None if no sample here has `kept_ids`."""
+        if not any("kept_ids" in sample for sample in self.samples):
+            return None
+        return KeptIds.join([sample.kept.take(sample.live.nonzero()[:, 0]) for sample in self.samples])
 
     def given(self) -> set[str]:
         """Return the fields that any sample of the global batch has. All peers must call it."""
@@ -130,8 +139,8 @@ def _join_parts(samples: Sequence[Sample], name: str, parts: Sequence[Tensor | N
     if len(shapes) > 1:
         places = " and ".join(f"{shape} in {where}" for shape, where in list(shapes.items())[:2])
         raise InputError(f"The entries of {name} have shape {places}. Give them one shape.")
-    shape = next(iter(shapes), (1,) if name in STORED_TOP_K else ())
-    dtype = torch.long if name in ("targets", "teacher_topk_ids") else torch.float32
+    shape = next(iter(shapes), (1,) if name in TOP_K else ())
+    dtype = torch.long if name in IDS else torch.float32
     filler = torch.nan if name in OVERRIDES else int(name in OPTIONAL_WEIGHTS)
     filled = [
         torch.full((int(sample.live.sum()), *shape), filler, dtype=dtype) if part is None else part.to(dtype)

@@ -12,15 +12,19 @@ import torch
 from torch import Tensor
 
 from megatron_rl.base.errors import InputError, brief, nearest, require
+from megatron_rl.types.kept import KEPT, KeptIds, read_kept_ids
+from megatron_rl.types.sampling import ABSENT
 
 _PER_TOKEN = ("sampling_logprobs", "old_logprobs", "reference_logprobs", "teacher_logprobs", "targets", "loss_mask")
 _PER_TOKEN_OR_SAMPLE = ("advantages", "rollout_is_weights")
 _PER_SAMPLE = ("reward", "distill_mask")
 STORED_TOP_K = ("teacher_topk_ids", "teacher_topk_logprobs")
-_IDS = ("tokens", "targets", "teacher_prompt_tokens", "teacher_topk_ids")
+SAMPLING_TOP_K = ("sampling_topk_ids", "sampling_topk_logprobs")
+TOP_K = (*STORED_TOP_K, *SAMPLING_TOP_K)
+IDS = ("tokens", "targets", "teacher_prompt_tokens", "teacher_topk_ids", "sampling_topk_ids")
 FIELDS = (
     "tokens", "teacher_prompt_tokens", "group", "turn_rewards", "token_turns",
-    *_PER_TOKEN, *_PER_TOKEN_OR_SAMPLE, *_PER_SAMPLE, *STORED_TOP_K,
+    *_PER_TOKEN, *_PER_TOKEN_OR_SAMPLE, *_PER_SAMPLE, *TOP_K, *KEPT,
 )  # fmt: skip
 BEHAVIOUR = ("old_logprobs", "sampling_logprobs")  # of the policy that a ratio is taken against
 ROUTES = "routed_experts"
@@ -58,6 +62,11 @@ class Sample(Mapping[str, Any]):
     def live(self) -> Tensor:
         """A mask of the tokens that carry a loss."""
         return self["loss_mask"] != 0
+
+    @property
+    def kept(self) -> KeptIds:
+        """The ids that each token was drawn from, which are none unless the sample has `kept_ids`."""
+        return KeptIds(self["kept_ids"], self["kept_counts"]) if "kept_ids" in self else KeptIds.none(self.length)
 
     def ignores(self, name: str) -> bool:
         """Say whether the field goes unread, as a teacher's fields do in a sample that is not distilled."""
@@ -108,8 +117,10 @@ class Sample(Mapping[str, Any]):
 
     def to_json(self) -> dict[str, object]:
         fields = {name: value.tolist() if isinstance(value, Tensor) else value for name, value in self.items()}
-        for name in set(STORED_TOP_K) & fields.keys():
+        for name in set(TOP_K) & fields.keys():
             fields[name] = [row if live else [] for row, live in zip(fields[name], self.live.tolist(), strict=True)]
+        if fields.pop("kept_counts", None) is not None:
+            fields["kept_ids"] = self.kept.as_lists()
         return fields
 
 
@@ -128,16 +139,33 @@ def as_sample(item: object, where: str) -> Sample:
             f"{where}: '{min(others)}' is not read as a mask, so every token would be trained. Give 'loss_mask', with "
             "1 on the tokens to train and 0 on the rest."
         )
-    for name in fields.keys() & set(FIELDS) - {"group"}:
-        fields[name] = as_numbers(_fill_rows(fields[name]) if name in STORED_TOP_K else fields[name], name, where)
+    for name in fields.keys() & set(FIELDS) - {"group", *KEPT}:
+        fields[name] = as_numbers(_fill_rows(fields[name]) if name in TOP_K else fields[name], name, where)
     _check_shapes(fields, where)
     mask = fields["loss_mask"].clone() if "loss_mask" in fields else torch.ones(len(fields["tokens"]))
     require((mask.isfinite() & (mask >= 0)).all(), f"{where}: loss_mask must hold finite weights of 0 or more.")
     mask[0] = 0
+    if not fields.keys().isdisjoint(KEPT):
+        targets = fields.get("targets", fields["tokens"])
+        fields |= read_kept_ids(*map(fields.get, KEPT), targets, mask != 0, where).as_fields()
     sample = Sample(fields | {"loss_mask": mask}, where)
     if "turn_rewards" in sample:
         check_turns(sample)
+    if "sampling_topk_ids" in sample:
+        _check_sampling_top_k(sample)
     return sample
+
+
+def _check_sampling_top_k(sample: Sample) -> None:
+    """Refuse a sampler's top-k that is no part of a distribution. Its mass has room for half precision."""
+    ids_NK, logprobs_NK = (sample[name][sample.live] for name in SAMPLING_TOP_K)
+    ids_NK = torch.where(logprobs_NK > ABSENT, ids_NK, -1).sort(1).values
+    is_repeated = ((ids_NK.diff(dim=1) == 0) & (ids_NK[:, 1:] >= 0)).any()
+    require(
+        not is_repeated and not (logprobs_NK.exp().sum(1) > 1.05).any(),
+        f"{sample.where}: a token's sampling_topk_ids must differ, and their probabilities add up to 1 at most. Give "
+        f"log-probs, and {ABSENT:g} in spare slots.",
+    )
 
 
 def check_turns(sample: Sample) -> None:
@@ -162,14 +190,15 @@ def _check_shapes(fields: dict[str, Any], where: str) -> None:
         require(fields[name].ndim == 1 and len(fields[name]), f"{where}: {name} must be a non-empty list of ids.")
     for name in fields.keys() & set(_PER_SAMPLE):
         require(fields[name].ndim == 0 and fields[name].isfinite(), f"{where}: {name} must be one finite number.")
-    for name in fields.keys() & {*_PER_TOKEN, *_PER_TOKEN_OR_SAMPLE, *STORED_TOP_K}:
+    for name in fields.keys() & {*_PER_TOKEN, *_PER_TOKEN_OR_SAMPLE, *TOP_K}:
         if fields[name].ndim == 0 and name in _PER_TOKEN_OR_SAMPLE:
             continue
-        rank, entry = (2, "list") if name in STORED_TOP_K else (1, "number")
+        rank, entry = (2, "list") if name in TOP_K else (1, "number")
         require(fields[name].ndim == rank, f"{where}: {name} must be a list with one {entry} a token.")
         _check_length(fields[name], name, len(fields["tokens"]), where)
-    shapes = {fields[name].shape if name in fields else None for name in STORED_TOP_K}
-    require(len(shapes) == 1, f"{where}: give {' and '.join(STORED_TOP_K)} together, in the same shape.")
+    for pair in (STORED_TOP_K, SAMPLING_TOP_K):
+        shapes = {fields[name].shape if name in fields else None for name in pair}
+        require(len(shapes) == 1, f"{where}: give {' and '.join(pair)} together, in the same shape.")
     group = fields.get("group", 0)
     if isinstance(group, Tensor | np.generic):
         group = fields["group"] = group.tolist()
@@ -200,9 +229,9 @@ def as_numbers(value: object, name: str, where: str) -> Tensor:
             numbers = torch.from_numpy(np.array(value, dtype=np.float64))
     except (TypeError, ValueError, OverflowError):
         raise InputError(f"{where}: {name} must hold numbers, in rows of one length; got {brief(value)}.") from None
-    if name not in (*_IDS, "token_turns"):
+    if name not in (*IDS, "token_turns"):
         return numbers if name in ("reward", "turn_rewards") else numbers.float()
-    if name == "teacher_topk_ids":
+    if name in TOP_K:
         numbers = numbers.nan_to_num(nan=0.0)
     valid = (numbers == numbers.round()) & (numbers >= 0) & (numbers < 2**31)
     if not valid.all():
@@ -211,7 +240,7 @@ def as_numbers(value: object, name: str, where: str) -> Tensor:
 
 
 def check_ids(sample: Sample, vocab_size: int) -> None:
-    for name in _IDS:
+    for name in (*IDS, "kept_ids"):
         if name in sample and sample[name].numel() and (largest := int(sample[name].max())) >= vocab_size:
             raise InputError(
                 f"{sample.where}: {name} holds the id {largest}, but the vocabulary has {vocab_size} ids. "

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from megatron_rl.base.errors import require
 from megatron_rl.base.options import at_least
+
+ABSENT = -9999.0  # the log-prob in a top-k slot that holds no id, as when fewer than k ids were kept
 
 
 class Decodes(Protocol):
@@ -33,6 +35,11 @@ class Distribution:
         """Say whether tokens are drawn at `temperature` with no top-p or top-k cut, as training assumes."""
         return (self.temperature, self.top_p, self.top_k) == (temperature, 1, None)
 
+    @property
+    def is_cut(self) -> bool:
+        """Whether tokens are drawn at random, from the ids that top-p or top-k keeps."""
+        return self.temperature > 0 and (self.top_p < 1 or self.top_k is not None)
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingRequest(Distribution):
@@ -44,10 +51,14 @@ class SamplingRequest(Distribution):
     seed: int  # below 2**31
     stop: tuple[str, ...] = ()
     return_routes: bool = False
+    return_kept_ids: bool = False  # All log-probs are then those of the cut distribution.
+    top_logprobs: int = 0  # how many of the likeliest ids to return for each token
 
     def __post_init__(self) -> None:
         super().__post_init__()
         at_least(self, 1, "max_new_tokens")
+        at_least(self, 0, "top_logprobs")
+        require(self.is_cut or not self.return_kept_ids, "return_kept_ids: nothing is cut. Set top_p or top_k.")
         require(all(self.stop), "stop: an empty string would stop at once. Remove it.")
 
     def is_stopped(self, drawn: Sequence[int], tokenizer: Decodes | None) -> bool:
@@ -63,12 +74,48 @@ class SamplingRequest(Distribution):
         return any(text in tail for text in self.stop)
 
 
+class Drawn(NamedTuple):
+    """One sampled token, with what its request asked to know of the distribution. `Completion` explains the fields."""
+
+    token: int
+    logprob: float
+    kept_ids: np.ndarray | None = None
+    topk_ids: list[int] | None = None
+    topk_logprobs: list[float] | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Completion:
     """The tokens that were drawn for one request, with their log-probs."""
 
     tokens: list[int]  # the sampled ids alone, through the first stop id or the token that completes a stop string
-    logprobs: list[float]  # of those ids, in the whole distribution at the request's temperature
+    logprobs: list[float]  # of those ids at the request's temperature, over `kept_ids` or else the whole vocabulary
     truncated: bool  # it ran out of tokens before a stop
     # With `return_routes`: for the prompt and these tokens but the last, each layer's experts.
     routed_experts: np.ndarray | None = field(default=None, compare=False, repr=False)
+    # With `return_kept_ids`: for each token, the ids that it was drawn from.
+    kept_ids: list[np.ndarray] | None = field(default=None, compare=False, repr=False)
+    # With `top_logprobs`: for each token, exactly that many ids, likeliest first. Spare slots hold id 0 and `ABSENT`.
+    topk_ids: list[list[int]] | None = field(default=None, repr=False)
+    topk_logprobs: list[list[float]] | None = field(default=None, repr=False)
+
+    @staticmethod
+    def of(drawn: Sequence[Drawn], *, truncated: bool, routed_experts: np.ndarray | None = None) -> "Completion":
+        """Collect a request's tokens, of which there must be at least one."""
+        tokens, logprobs, kept_ids, topk_ids, topk_logprobs = map(list, zip(*drawn, strict=True))
+        return Completion(
+            tokens=tokens,
+            logprobs=logprobs,
+            truncated=truncated,
+            routed_experts=routed_experts,
+            kept_ids=None if kept_ids[0] is None else kept_ids,
+            topk_ids=None if topk_ids[0] is None else topk_ids,
+            topk_logprobs=None if topk_logprobs[0] is None else topk_logprobs,
+        )
+
+
+def best_of(logprobs: dict[int, float], k: int) -> tuple[list[int], list[float]]:
+    """Turn some ids' log-probs into one token's `topk_ids` and `topk_logprobs`."""
+    ids = sorted((id_ for id_ in logprobs if logprobs[id_] > ABSENT), key=lambda id_: -logprobs[id_])[:k]
+    spare = k - len(ids)
+    return ids + [0] * spare, [logprobs[id_] for id_ in ids] + [ABSENT] * spare

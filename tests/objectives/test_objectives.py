@@ -13,7 +13,7 @@ from megatron_rl.objectives.advantages import JSD
 from megatron_rl.objectives.metrics import Tally
 from megatron_rl.types.tinker import as_samples
 
-ON_LOGPROBS = sorted(set(loss_defaults()) - {"distill", "dpo", "entropy", "gaussian_kl", "value"})
+ON_LOGPROBS = sorted(set(loss_defaults()) - {"distill", "dpo", "entropy", "gaussian_kl", "score_centered", "value"})
 
 
 @pytest.mark.parametrize("name", ON_LOGPROBS)

@@ -18,6 +18,7 @@ from megatron_rl.objectives.loss import LOSSES
 
 LAYOUTS = {"tp2-cp2": layout(tp=2, cp=2, sequence_parallel=True), "pp2-dp2": layout(pp=2, dp=2)}
 VARIANTS = [("ppo", {"dual_clip": 1.1}), ("topr", {"level": "sequence"}), ("kl", {"estimator": "k1+"})]
+VARIANTS += [("score_centered", {"importance_weights": False})]
 APART = ("dpo", "value")  # They need pairs and a critic, and have files of their own.
 CASES = [(name, {"top_k": 5} if name == "distill" else {}) for name in loss_defaults() if name not in APART] + VARIANTS
 
@@ -99,7 +100,7 @@ def test_every_loss_and_aggregation(models, name, loss, options):
     model, teacher = oracle.load(models["llama"]), [(1, oracle.load(models["teacher"]))] * (loss == "distill")
     samples = [
         s | {"rollout_is_weights": [0.5 + i % 2 for i in range(len(s["tokens"]))]}
-        for s in make_samples(models["llama"])
+        for s in oracle.with_sampler_top_k(make_samples(models["llama"]), models["llama"])
     ]
     results = on_ranks(LAYOUTS[name][0], language_model, models["llama"], models["teacher"], name, samples, losses)
     for aggregation, found in zip(AGGREGATIONS, zip(*results, strict=True), strict=True):

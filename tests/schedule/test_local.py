@@ -57,7 +57,7 @@ def test_every_loss_and_aggregation(models, every):
     cases = [(losses, aggregation) for aggregation in AGGREGATIONS]
     if every:
         cases = [({name: losses[name]}, AGGREGATIONS[number % 5]) for number, name in enumerate(names)]
-    samples = make_samples(models["llama"])
+    samples = oracle.with_sampler_top_k(make_samples(models["llama"]), models["llama"])
     objectives = [Objective(chosen, aggregation=aggregation) for chosen, aggregation in cases]
     results = by_case(DP4, models["llama"], samples, objectives, teacher={"hf_model": models["teacher"]})
     for (chosen, aggregation), found in zip(cases, results, strict=True):

@@ -127,6 +127,37 @@ def make_samples(folder, lengths=(2, 29, 7, 13, 5, 18, 11), temperature=1.0):
     return samples
 
 
+def with_sampler_top_k(samples, folder, k=4):
+    """Gives each token the top k of a sampler that has drifted from the model."""
+    model, generator, found = load(folder), torch.Generator().manual_seed(1), []
+    for sample in samples:
+        true = log_distribution(model, sample["tokens"]).detach()
+        top = (true + 0.7 * torch.randn(true.shape, generator=generator)).log_softmax(1).float().topk(k)
+        top = {"sampling_topk_ids": top.indices.tolist(), "sampling_topk_logprobs": top.values.tolist()}
+        found.append(sample | {name: [rows[0], *rows] for name, rows in top.items()})
+    return found
+
+
+def _score_centered(t, top_k=8, importance_weights=True, min_ratio=0.5, max_ratio=5.0):
+    """The gradient comes from the whole modelled sampler: its top k, and the policy's tail scaled to fit the rest."""
+
+    def weight(ratio):
+        return ratio * (ratio >= min_ratio) * (ratio <= max_ratio) if importance_weights else torch.ones_like(ratio)
+
+    log_p = t.get("kept_distribution", t["distribution"])
+    p, log_p = log_p.detach().exp(), log_p.nan_to_num(neginf=0)
+    top = torch.zeros_like(p).scatter_add(1, t["sampling_topk_ids"].long(), t["sampling_topk_logprobs"].exp())
+    tails = [(1 - (x * (top > 0)).sum(1, keepdim=True)).clamp(min=1e-6) for x in (top, p)]
+    scale = tails[0] / tails[1]
+    q = torch.where(top > 0, top, scale * p)
+    weighted = q * weight(p / q.clamp(min=1e-300))
+    expected_score = (weighted * log_p).sum(1)
+    # The reported value leaves out a multiple of the sum of p log p, whose gradient is 0.
+    constant = (scale * weight(1 / scale) * p * log_p).sum(1).detach()
+    t["sample_weight"] = weight((t["logprobs"].detach() - t["sampling_logprobs"]).exp())
+    return -t["advantages"] * (t["sample_weight"] * t["logprobs"] - expected_score + constant)
+
+
 def _surrogate(ratio, advantage, low, high):
     return torch.maximum(-advantage * ratio, -advantage * ratio.clamp(low, high))
 
@@ -155,7 +186,9 @@ def per_token(name, t, o):
     """The loss `name` with options `o`, on the loss tokens `t` of one sequence."""
     now, adv, s = t["logprobs"], t.get("advantages"), t.get("sampling_logprobs")
     if name in ("cross_entropy", "entropy"):
-        return -now if name == "cross_entropy" else -t["entropy"]
+        return -t.get("whole_logprobs", now) if name == "cross_entropy" else -t.get("whole_entropy", t.get("entropy"))
+    if name == "score_centered":
+        return _score_centered(t, **o)
     if name == "distill":
         return _distill(t, **o)
     if name == "gaussian_kl":
@@ -219,8 +252,15 @@ def aggregate(values, masks, aggregation):
 def loss_tokens(sample, outputs):
     live = torch.tensor(sample["loss_mask"][1:]) != 0
     lists = {k: v for k, v in sample.items() if isinstance(v, list) and not k.startswith(("teacher_p", "teacher_topk"))}
+    lists.pop("kept_ids", None)
     t = {name: torch.tensor(values[1:], dtype=torch.float64)[live] for name, values in lists.items()}
     return t | {name: values[live] for name, values in outputs.items()} | {"taught": sample.get("distill_mask", 1)}
+
+
+def kept_distribution(distribution, kept_ids):
+    """Each row renormalised over its kept ids. A row with none stays whole."""
+    is_kept = torch.tensor([[not ids or id_ in ids for id_ in range(distribution.shape[1])] for ids in kept_ids])
+    return distribution.masked_fill(~is_kept, -math.inf).log_softmax(1)
 
 
 def language_tokens(model, sample, temperature, teacher, vocab):
@@ -229,6 +269,12 @@ def language_tokens(model, sample, temperature, teacher, vocab):
     distribution = log_distribution(model, tokens, temperature, vocab)
     outputs = {"distribution": distribution, "logprobs": distribution.gather(1, targets)[:, 0]}
     outputs["entropy"] = -(distribution.exp() * distribution).sum(1)
+    if "kept_ids" in sample:
+        kept = kept_distribution(distribution, sample["kept_ids"][1:])
+        outputs |= {"whole_logprobs": outputs["logprobs"], "whole_entropy": outputs["entropy"]}
+        outputs |= {"kept_distribution": kept, "logprobs": kept.gather(1, targets)[:, 0]}
+        outputs["entropy"] = -(kept.exp() * kept.nan_to_num(neginf=0)).sum(1)
+        outputs["kept_counts"] = torch.tensor([len(ids) for ids in sample["kept_ids"][1:]])
     if teacher:
         teacher = teacher(sample) if callable(teacher) else teacher
         start = sample["loss_mask"].index(1)
@@ -264,6 +310,12 @@ def objective(sequences, losses, aggregation):
     metrics |= {"loss": total, "n_loss_tokens": len(joined(lambda t: t["logprobs"]))}
     if "entropy" in sequences[0]:
         metrics["entropy"] = joined(lambda t: t["entropy"]).mean()
+    if cut := [t for t in sequences if "kept_counts" in t]:
+        counts = joined(lambda t: t["kept_counts"], cut)
+        metrics |= {"kept_ids_mean": counts[counts > 0].mean(), "kept_ids_max": counts.max()}
+    if "score_centered" in losses:
+        metrics["score_centered/top_k_mass"] = joined(lambda t: t["sampling_topk_logprobs"].exp().sum(1)).mean()
+        metrics["score_centered/masked_fraction"] = joined(lambda t: t["sample_weight"] == 0).mean()
     if "alpha" in sequences[0]:
         metrics |= {
             "avg_alpha": joined(lambda t: t["alpha"]).mean(),
