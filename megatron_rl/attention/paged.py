@@ -11,6 +11,7 @@ import importlib
 import itertools
 from array import array
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -36,13 +37,28 @@ class Span(NamedTuple):
     slot: int = 0  # of its state in the recurrent layers
 
 
-class _Rows(NamedTuple):
+@dataclass
+class _Call:
     """Neighbouring rows of a step that torch attends to in one call."""
 
     rows: slice
     position_BQ: Tensor
-    entry_BL: Tensor  # Beyond its end, a sequence repeats its last entry.
-    key_position_L: Tensor
+    entries: Tensor  # [B x L]. Beyond its end, a sequence repeats its last entry.
+    _masks: dict[int | None, Tensor] = field(default_factory=dict)  # by window
+
+    def mask(self, window: int | None, group: int, dtype: torch.dtype) -> Tensor:
+        """Return what to add to the scores, as [B, 1, Q x G, L]. For single queries, all layers share a small one."""
+        if window in self._masks:
+            return self._masks[window]
+        count, queries = self.position_BQ.shape
+        key_position_L = torch.arange(len(self.entries) // count, device=self.entries.device)
+        ago_B1QL = self.position_BQ[:, None, :, None] - key_position_L
+        is_hidden_B1QL = ago_B1QL < 0 if window is None else (ago_B1QL < 0) | (ago_B1QL > window)
+        mask_B1QL = torch.zeros_like(is_hidden_B1QL, dtype=dtype).masked_fill_(is_hidden_B1QL, -torch.inf)
+        if queries > 1:
+            return mask_B1QL.repeat_interleave(group, 2)
+        self._masks[window] = mask_B1QL
+        return mask_B1QL
 
 
 class PageTable:
@@ -80,7 +96,7 @@ class PageTable:
         return self._blocks[size]
 
     @functools.cached_property
-    def calls(self) -> list[_Rows]:
+    def calls(self) -> list[_Call]:
         """Divide the rows among torch's calls. Single tokens go together if their sequences are of similar lengths."""
         span_N, offset_N, length_N = self._cut(_QUERY_BLOCK)
         end_N = self._start_B[span_N] + offset_N + length_N
@@ -94,8 +110,8 @@ class PageTable:
             rows = slice(row, row + int(length_N[blocks].sum()))
             key_position_L = np.arange(end_N[blocks].max())
             entry_BL = self.entries(span_N[blocks, None], np.minimum(key_position_L, end_N[blocks, None] - 1))
-            parts = (self.position_T[rows].reshape(len(blocks), -1), entry_BL, key_position_L)
-            calls.append(_Rows(rows, *(to_device(torch.from_numpy(part)) for part in parts)))
+            parts = (self.position_T[rows].reshape(len(blocks), -1), entry_BL.flatten())
+            calls.append(_Call(rows, *(to_device(torch.from_numpy(part)) for part in parts)))
             row = rows.stop
         return calls
 
@@ -115,7 +131,7 @@ def attend(query: Tensor, cache: Tensor, table: PageTable, options: AttentionOpt
     if not query.is_cuda:
         return with_torch(query, cache, table, options)
     has_sinks = options.sinks_H is not None
-    kernel = _gpu_kernel(query.dtype, query.shape[1:], cache.shape[1:], options.window, options.softcap, has_sinks)
+    kernel = _gpu_kernel(query.dtype, query.shape[1:], cache.shape[1:], options.window, has_sinks)
     return kernel(query, cache, table, options)
 
 
@@ -124,19 +140,14 @@ def with_torch(query: Tensor, cache: Tensor, table: PageTable, options: Attentio
     heads, channels = cache.shape[1], query.shape[2]
     group = query.shape[1] // heads
     outputs = []
-    for rows, position_BQ, entry_BL, key_position_L in table.calls:
-        count, queries = position_BQ.shape
-        pairs_BHLC = cache.index_select(0, entry_BL.flatten()).view(count, -1, *cache.shape[1:]).transpose(1, 2)
-        ago_BQL = position_BQ[:, :, None] - key_position_L
-        is_seen_BQL = ago_BQL >= 0
-        if options.window is not None:
-            is_seen_BQL &= ago_BQL <= options.window
-        if queries > 1:
-            is_seen_BQL = is_seen_BQL.repeat_interleave(group, 1)
+    for call in table.calls:
+        count, queries = call.position_BQ.shape
+        pairs_BHLC = cache.index_select(0, call.entries).view(count, -1, *cache.shape[1:]).transpose(1, 2)
+        keys, values = pairs_BHLC.tensor_split([channels], 3)
         # A key head's query heads count as further queries, so that no key is repeated for them.
-        query_BHQC = query[rows].view(count, queries, heads, group, channels).transpose(1, 2).flatten(2, 3)
-        parts = (query_BHQC, pairs_BHLC[..., :channels], pairs_BHLC[..., channels:], is_seen_BQL[:, None])
-        if query.is_cpu and options.sinks_H is None and options.softcap is None:
+        query_BHQC = query[call.rows].view(count, queries, heads, group, channels).transpose(1, 2).flatten(2, 3)
+        parts = (query_BHQC, keys, values, call.mask(options.window, group, query.dtype))
+        if query.is_cpu and options.sinks_H is None:
             output_BHQC = F.scaled_dot_product_attention(*parts, scale=options.scale)
         else:
             output_BHQC = _by_products(*parts, options)
@@ -147,13 +158,11 @@ def with_torch(query: Tensor, cache: Tensor, table: PageTable, options: Attentio
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
-def _by_products(query: Tensor, key: Tensor, value: Tensor, is_seen: Tensor, options: AttentionOptions) -> Tensor:
+def _by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
     """Attend over [B, H, positions, C] with explicit float32 scores. The queries alternate among their G heads."""
     scores = compat.float_product(query.flatten(0, 1), key.flatten(0, 1).mT).unflatten(0, query.shape[:2])
     scores *= options.scale or query.shape[3] ** -0.5
-    if options.softcap is not None:
-        scores = options.softcap * torch.tanh(scores / options.softcap)
-    scores.masked_fill_(~is_seen, -torch.inf)
+    scores += mask
     if options.sinks_H is not None:
         sinks_HG = options.sinks_H.float().view(query.shape[1], -1)
         sinks_BHQ1 = sinks_HG.repeat(len(query), 1, query.shape[2] // sinks_HG.shape[1])[..., None]
@@ -163,18 +172,13 @@ def _by_products(query: Tensor, key: Tensor, value: Tensor, is_seen: Tensor, opt
 
 @functools.cache
 def _gpu_kernel(
-    dtype: torch.dtype,
-    query_shape: torch.Size,
-    entry_shape: torch.Size,
-    window: int | None,
-    softcap: float | None,
-    has_sinks: bool,
+    dtype: torch.dtype, query_shape: torch.Size, entry_shape: torch.Size, window: int | None, has_sinks: bool
 ) -> Kernel:
     """Return the Triton kernel if it runs here, and agrees with torch, for this kind of layer. Or else torch's."""
     generator = torch.Generator().manual_seed(0)
     sizes = ((4, *query_shape), (2 * PAGE_TOKENS, *entry_shape), query_shape[:1])
     query, cache, sinks_H = (to_device(torch.randn(size, generator=generator).to(dtype)) for size in sizes)
-    options = AttentionOptions(window=window, softcap=softcap, sinks_H=sinks_H if has_sinks else None)
+    options = AttentionOptions(window=window, sinks_H=sinks_H if has_sinks else None)
     try:
         kernel = importlib.import_module("megatron_rl.attention.paged_triton").attend
         for length in (1, 3):  # A step with a prefill has a kernel of its own.

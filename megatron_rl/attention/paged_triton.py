@@ -37,7 +37,6 @@ def attention_kernel(
     KEYS: tl.constexpr,
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr,
     HAS_SINKS: tl.constexpr,
 ) -> None:
     block, head = blocks + 4 * tl.program_id(0), tl.program_id(1)
@@ -69,8 +68,6 @@ def attention_kernel(
         k = tl.load(pairs[None, :] + key_channel[:, None], mask=in_key[:, None], other=0.0)
         v = tl.load(pairs[:, None] + KEY_CHANNELS + value_channel[None, :], mask=in_value[None, :], other=0.0)
         scores = tl.dot(q, k, input_precision="ieee") * scale
-        if SOFTCAP > 0:
-            scores = SOFTCAP * (2 / (1 + tl.exp(-2 * scores / SOFTCAP)) - 1)  # tanh
         ago = (start + token)[:, None] - position[None, :]
         is_seen = ago >= 0
         if WINDOW >= 0:
@@ -88,7 +85,7 @@ def attention_kernel(
     tl.store(outputs[:, None] + value_channel[None, :], result, mask=is_real[:, None] & in_value[None, :])
 
 
-def constants(query: Tensor, cache: Tensor, options: AttentionOptions, *, has_prefill: bool) -> dict[str, float]:
+def constants(query: Tensor, cache: Tensor, options: AttentionOptions, *, has_prefill: bool) -> dict[str, int]:
     """Choose the kernel's compile-time arguments. A kind of layer has two sets, whatever the step's size."""
     group, key_channels = query.shape[1] // cache.shape[1], query.shape[2]
     value_channels = cache.shape[2] - key_channels
@@ -108,7 +105,6 @@ def constants(query: Tensor, cache: Tensor, options: AttentionOptions, *, has_pr
         "KEYS": keys,
         "PAGE": PAGE_TOKENS,
         "WINDOW": -1 if options.window is None else options.window,
-        "SOFTCAP": float(options.softcap or 0),
         "HAS_SINKS": options.sinks_H is not None,
     }
 
@@ -118,7 +114,7 @@ def attend(query: Tensor, cache: Tensor, table: PageTable, options: AttentionOpt
     if query.stride(2) != 1:
         query = query.contiguous()
     fixed = constants(query, cache, options, has_prefill=table.longest > 1)
-    blocks_N4 = table.blocks(int(fixed["QUERIES"] // fixed["GROUP"]))
+    blocks_N4 = table.blocks(fixed["QUERIES"] // fixed["GROUP"])
     new = query.new_zeros if len(table.entry_T) < len(query) else query.new_empty
     output = new(*query.shape[:2], cache.shape[2] - query.shape[2])
     tensors = (query, cache, output, blocks_N4, table.pages, query if options.sinks_H is None else options.sinks_H)

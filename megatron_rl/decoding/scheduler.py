@@ -87,10 +87,11 @@ class Scheduler:
     def plan(self, batch_size: int, stages: int) -> StepPlan:
         """Plan the next step. Each of the pipeline's `stages` has one under way, with its part of the `batch_size`."""
         plan = StepPlan()
-        most = math.ceil(min(batch_size, len(self)) / stages)
+        most = math.ceil(len(self._running) / stages)
         for one in list(self._running.values()):
             if len(plan.spans) < most and not one.awaits_draw and self._make_room(one):
                 self._add_span(one, plan)
+        most = math.ceil(min(batch_size, len(self)) / stages)
         self._admit(plan, min(most - len(plan.spans), batch_size - len(self._running)))
         for one in reversed(plan.spans):
             if one.leads and one.computed == len(one.tokens) - 1:

@@ -35,7 +35,7 @@ class EmbeddedSampler(LocalSampler):
         self._device = ranks.device()
         self._vocab_size = vocab_size
         self._batch_size = batch_size
-        self._num_layers = spec.shape.num_layers
+        self._num_layers = spec.hf_shape.num_layers
         self._tokenizer = tokenizer
         spec.require_family("rl.sampler")
         self._model = blank_model(spec, dtype, self._device)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 _QueuedCall = tuple[Sequence[SamplingRequest], asyncio.Future[list[Completion]]]
 
-QUIET_SECONDS = 0.005  # Requests that follow each other this closely are decoded together.
+_QUIET_SECONDS = 0.005  # Requests that follow each other this closely are decoded together.
 IDLE_SECONDS = 0.02
 
 
@@ -63,17 +63,17 @@ class LocalSampler(Sampler):
 
     async def _take_queue(self) -> list[_QueuedCall]:
         """Wait until the queue has stopped growing, and take all that it holds."""
-        await until_quiet(self._queue, QUIET_SECONDS)
+        await until_quiet(self._queue)
         calls, self._queue = self._queue, []
         return [(requests, answer) for requests, answer in calls if not answer.cancelled()]
 
 
-async def until_quiet(queue: Sized, seconds: float) -> None:
-    """Return once a queue has not grown for this long, and for some turns of the event loop."""
+async def until_quiet(queue: Sized) -> None:
+    """Return once a queue has stopped growing."""
     count = -1
     while count != len(queue):
         count = len(queue)
-        await asyncio.sleep(seconds)
+        await asyncio.sleep(_QUIET_SECONDS)
         for _ in range(8):  # An answer takes some turns of the loop to become the next episode's request.
             await asyncio.sleep(0)
 

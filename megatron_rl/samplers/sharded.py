@@ -16,7 +16,7 @@ from megatron_rl.decoding.decoder import Decoder
 from megatron_rl.distributed import event_loop, ranks
 from megatron_rl.engine import Engine
 from megatron_rl.samplers.interface import Generate, Sampler
-from megatron_rl.samplers.local import IDLE_SECONDS, QUIET_SECONDS, LocalOptions, until_quiet
+from megatron_rl.samplers.local import IDLE_SECONDS, LocalOptions, until_quiet
 from megatron_rl.types.sampling import Completion, SamplingRequest
 
 T = TypeVar("T")
@@ -70,7 +70,6 @@ class ShardedSampler(Sampler):
         self._failure: BaseException | None = None
         self._is_busy = False  # whether the last round had work, on any rank that this one steps with
         self._all_done = False
-        self._has_answered = False  # in the last round
 
     def update_weights(self, policy: Engine) -> None:
         self._decoder = policy.decoder
@@ -115,9 +114,8 @@ class ShardedSampler(Sampler):
         future.add_done_callback(lambda _: self._wake.set())
         while self._is_busy or not self._all_done:
             is_done = future.done()
-            if self._has_answered or not self._is_busy:
-                # Requests that follow at once then join the same step in every run, and so are rounded alike.
-                event_loop.run(until_quiet(self._queue, 0 if self._has_answered else QUIET_SECONDS))
+            if not self._is_busy:  # Requests that start together then share a step, and its rounding, in every run.
+                event_loop.run(until_quiet(self._queue))
             self._wake.clear()
             self._round(is_done=is_done)
             if not (self._is_busy or self._all_done or future.done() != is_done):
@@ -173,16 +171,13 @@ class ShardedSampler(Sampler):
             _answer_if_finished(call)
 
     def _deliver(self, finished: dict[int, Completion]) -> None:
-        self._has_answered = False
         for request_id, completion in finished.items():
             if call := self._calls.pop(request_id, None):
                 call.finished[request_id] = completion
-                self._has_answered |= _answer_if_finished(call)
+                _answer_if_finished(call)
 
 
-def _answer_if_finished(call: _Call) -> bool:
-    if len(call.finished) < len(call.ids):
-        return False
-    with suppress(InvalidStateError):  # It may be cancelled at any moment.
-        call.answer.set_result([call.finished[request_id] for request_id in call.ids])
-    return True
+def _answer_if_finished(call: _Call) -> None:
+    if len(call.finished) == len(call.ids):
+        with suppress(InvalidStateError):  # It may be cancelled at any moment.
+            call.answer.set_result([call.finished[request_id] for request_id in call.ids])

@@ -18,16 +18,14 @@ LAYERS = [
     (2, 3, 24, 24, {}),
     (1, 1, 12, 6, {"scale": 0.4, "window": 5}),
     (2, 2, 16, 16, {"window": 70, "sinks_H": torch.tensor([1.0, -2.0, 0.5, 3.0])}),
-    (1, 20, 8, 8, {"softcap": 1.5}),
+    (1, 20, 8, 8, {}),
 ]
 STEPS = [[(150, 1), (16, 1), (0, 1)], [(31, 1), (0, 5), (60, 75)]]  # each span's start and length
 
 
-def by_formula(query, key, value, scale=None, window=None, sinks_H=None, softcap=None):
+def by_formula(query, key, value, scale=None, window=None, sinks_H=None):
     key, value = (part.double().repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
     scores = torch.einsum("qhc,khc->hqk", query.double(), key) * (scale or query.shape[2] ** -0.5)
-    if softcap:
-        scores = softcap * (scores / softcap).tanh()
     ago = torch.arange(len(key) - len(query), len(key))[:, None] - torch.arange(len(key))
     weights = scores.exp() * ((ago >= 0) & (ago <= (window or len(key))))
     total = weights.sum(2, keepdim=True) + (0 if sinks_H is None else sinks_H.exp()[:, None, None])
@@ -77,7 +75,7 @@ def test_triton_matches_the_formula():
     [
         (90, 4, (128, 128), False, {}),
         (80, 4, (128, 128), True, {}),
-        (90, 1, (192, 128), True, {"window": 127, "sinks_H": torch.zeros(1), "softcap": 50.0}),
+        (90, 1, (192, 128), True, {"window": 127, "sinks_H": torch.zeros(1)}),
         (80, 8, (512, 512), True, {}),
     ],
 )

@@ -10,7 +10,7 @@ from support.parity import VIRTUAL
 from support.ranks import layout, new_engine, on_ranks
 
 from megatron_rl import InputError, SamplingRequest
-from megatron_rl.decoding import sizing
+from megatron_rl.decoding import cpu_products, sizing
 from megatron_rl.decoding.scheduler import Scheduler
 from megatron_rl.models.mixers.gated_delta_net import is_in_megatron
 
@@ -44,6 +44,7 @@ def two_turns_in_a_small_cache(model, pages, **options):
     firsts = [replace(request, **routes) for request in FIRST_TURNS[engine.data_parallel_rank :]]
     with (
         mock.patch.multiple(sizing, cache_limits=small, MAX_PREFILL_TOKENS=24),
+        mock.patch.object(cpu_products, "_LEAST_WEIGHTS", 0),  # as in a model of a real size
         mock.patch.object(Scheduler, "_preempt", noting),
     ):
         decoder.start(6)
@@ -64,6 +65,7 @@ SP = {"sequence_parallel": True}
 CASES = {
     "window-and-sinks": ("gpt_oss", layout()),
     "learned-positions": ("gpt2", layout()),
+    "latent": ("deepseek_v3", layout()),
     "recurrent": ("qwen3_5", layout()),
     "recurrent-tp2-pp2": ("qwen3_5", layout(tp=2, pp=2, **SP)),
     "latent-tp2": ("deepseek_v3", layout(tp=2, **SP)),
