@@ -110,8 +110,8 @@ class PageTable:
             rows = slice(row, row + int(length_N[blocks].sum()))
             key_position_L = np.arange(end_N[blocks].max())
             entry_BL = self.entries(span_N[blocks, None], np.minimum(key_position_L, end_N[blocks, None] - 1))
-            parts = (self.position_T[rows].reshape(len(blocks), -1), entry_BL.flatten())
-            calls.append(_Call(rows, *(to_device(torch.from_numpy(part)) for part in parts)))
+            position_BQ = torch.from_numpy(self.position_T[rows]).view(len(blocks), -1)
+            calls.append(_Call(rows, to_device(position_BQ), to_device(torch.from_numpy(entry_BL).flatten())))
             row = rows.stop
         return calls
 

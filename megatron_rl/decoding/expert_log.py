@@ -50,7 +50,7 @@ class ExpertLog:
         experts_SLK = torch.stack(list(chosen.values()), 1)
         if self._config.sequence_parallel:
             experts_SLK = tensor_parallel.gather_from_sequence_parallel_region(experts_SLK)
-        table, layers, entries = batch.context.table, list(chosen), self._of_entries
+        table, layers, entries = batch.context.table, np.array(list(chosen)), self._of_entries
         entries[np.ix_(table.entry_T, layers)] = experts_SLK.cpu().numpy()[: len(table.entry_T)] + 1
         if copied := batch.plan.copied_entries:
             entries[np.ix_(list(copied), layers)] = entries[np.ix_(list(copied.values()), layers)]

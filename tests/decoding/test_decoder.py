@@ -73,7 +73,7 @@ CASES = {
     "routes-ep2": ("moe", layout(dp=2, expert_model_parallel_size=2, router_replay=True)),
     "lora-tp2-pp2": ("qwen3", layout(tp=2, pp=2, lora={"rank": 2}, **SP)),
 }
-SLOW = [name for name, (_, (size, _)) in CASES.items() if size > 1]
+SLOW = CASES.keys() - {"learned-positions"}
 
 
 @pytest.mark.parametrize("case", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in CASES])
