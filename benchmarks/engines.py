@@ -3,6 +3,7 @@
 import time
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 from megatron_rl import Objective
 
@@ -34,6 +35,17 @@ def seconds_of(work):
     result = work()
     torch.cuda.synchronize()
     return time.perf_counter() - start, result
+
+
+def peak_bytes(work):
+    """The most bytes that torch's allocator holds beyond the start, and the result."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        result = work()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    events = [event for event in events if event.device_type().name.lower() == device]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max()), result
 
 
 def timed(engine, samples):

@@ -52,4 +52,7 @@ def test_prefixes_of_a_hybrid_model(tmp_path):
 
 
 def test_samplers(tmp_path, models):
-    assert all(row["same"] == 1 for row in run("samplers", tmp_path, f"--model {models['llama']} --prompt 4"))
+    rows = run("samplers", tmp_path, f"--model {models['llama']} --prompt 4 --turns 1 --hidden 32")
+    assert all(row["same"] == 1 for row in rows)
+    short, long = json.loads((tmp_path / "samplers.json").read_text())["peak_bytes_by_limit"].values()
+    assert long == pytest.approx(short, rel=0.01)

@@ -36,7 +36,6 @@ class AttentionOptions:
     scale: float | None = None
     window: int | None = None  # how many earlier keys a query sees
     sinks_H: Tensor | None = None  # for each head, the logit of one more key, whose value is 0
-    softcap: float | None = None  # A score s becomes softcap * tanh(s / softcap).
 
     @classmethod
     def of(
