@@ -1,15 +1,15 @@
 """Engine.forward_backward with and without shared prefixes: groups, a multi-turn tree, and nothing to share.
 
-With --pattern, such as G-G-G-*- or M-M-M-*-, the model is a hybrid one with that hybrid_layer_pattern.
+With --pattern, such as G-G-G-*- or M-M-M-*-, the model is a hybrid one with that hybrid_layer_pattern. With --cases 1,
+only the group is timed.
 """
 
 import statistics
 import sys
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.engines import OBJECTIVE, TOLERANCE, VOCAB, small_llama, timed
+from benchmarks.engines import OBJECTIVE, TOLERANCE, VOCAB, peak_bytes, small_llama, timed
 from benchmarks.results import new_parser, positive, relative_error, table, write
 from megatron_rl import Engine
 
@@ -38,14 +38,9 @@ def cases(prompt, response):
 
 def peak_and_counts(engine, samples):
     """The most bytes that torch's allocator holds beyond the start, and the metrics."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        metrics = engine.forward_backward(samples, OBJECTIVE)
+    peak, metrics = peak_bytes(lambda: engine.forward_backward(samples, OBJECTIVE))
     engine.optim_step()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    events = [event for event in events if event.device_type().name.lower() == device]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return int(torch.tensor(changes).cumsum(0).max()), metrics
+    return peak, metrics
 
 
 def hybrid(pattern, hidden):

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -28,9 +28,9 @@ class State(NamedTuple):
 
 
 class Section(NamedTuple):
-    """A run of a token's channels, with `channels` for each of `count` heads or groups."""
+    """A run of a token's channels, with `channels` for each of some `heads`, or of as many groups."""
 
-    count: int
+    heads: int
     channels: int
 
 
@@ -204,7 +204,7 @@ class Recurrence(ABC):
 
 
 def _split(values_TX: Tensor, sections: Sequence[Section]) -> list[Tensor]:
-    parts = values_TX.split([count * channels for count, channels in sections], 1)
+    parts = values_TX.split([heads * channels for heads, channels in sections], 1)
     return [part.unflatten(1, tuple(section)) for part, section in zip(parts, sections, strict=True)]
 
 
@@ -230,11 +230,12 @@ def check_kernels(layer: Recurrence, dtype: torch.dtype, tolerance: float = 0.05
         return ranks.to_device((torch.randn(shape, generator=generator) + mean).to(dtype)).requires_grad_()
 
     # With a slow decay, the first state still matters at a sequence's end.
-    parameters = {name: random(layer.heads, mean=-4.0 * (name == "A_log_H")) for name in layer.head_parameters}
+    parameters: dict[str, Any] = {name: random(layer.heads) for name in layer.head_parameters}
+    parameters["A_log_H"] = random(layer.heads, mean=-4.0)
     layer = replace(layer, **parameters)
     sequences = Sequences([70, 50])
     mixed_TC = random(120, len(layer.conv_weight_CW), dtype=dtype)
-    gates_TE = random(120, sum(section.count for section in layer.gate_sections()), dtype=dtype)
+    gates_TE = random(120, sum(section.heads for section in layer.gate_sections()), dtype=dtype)
     first = random(*layer.new_ssm(2).shape)
     upstream = [random(120, layer.heads, layer.value_channels, dtype=dtype), random(*first.shape)]
     slot_B = ranks.to_device(torch.tensor([1, 0]))

@@ -17,16 +17,16 @@ from megatron_rl.distributed.ranks import to_device
 class Permutation(NamedTuple):
     """Reorders the rows of a tensor, and puts them back."""
 
-    index: Tensor
+    order: Tensor
     inverse: Tensor
 
     @classmethod
-    def of(cls, index: Tensor) -> "Permutation":
+    def of(cls, order: Tensor) -> "Permutation":
         """Make the permutation that takes the rows in this order, which is given on the host."""
-        return cls(to_device(index), to_device(index.argsort()))
+        return cls(to_device(order), to_device(order.argsort()))
 
     def apply(self, values: Tensor) -> Tensor:
-        return values.index_select(0, self.index)
+        return values.index_select(0, self.order)
 
     def undo(self, values: Tensor) -> Tensor:
         return values.index_select(0, self.inverse)
@@ -63,7 +63,8 @@ class Segments:
         self.last: list[int] = []  # from `of_tree`: the segment in which each sample ends
         self._starts = list(itertools.accumulate(lengths, initial=0))
         by_depth: list[list[int]] = []
-        depths, places = [], []  # each segment's level, and its index there
+        depths: list[int] = []
+        places = []  # each segment's index within its level
         for segment, parent in enumerate(parents):
             depths.append(0 if parent < 0 else depths[parent] + 1)
             if depths[-1] == len(by_depth):
@@ -145,7 +146,8 @@ class Segments:
         if self._by_level:
             mixed_TC, gates_TE = self._by_level[0].apply(mixed_TC), self._by_level[0].apply(gates_TE)
         sizes = [sum(level.sequences.lengths) for level in self._levels]
-        outputs, finals = [], []
+        outputs = []
+        finals: list[Tensor] = []
         for level, mixed, gates in zip(self._levels, mixed_TC.split(sizes), gates_TE.split(sizes), strict=True):
             if level.parent_N is None:
                 first = None if initial is None else initial.ssm
@@ -154,7 +156,8 @@ class Segments:
             needs_final = keeps_states or level is not self._levels[-1]
             output, final = recurrence.scan(mixed, gates, level.sequences, first, needs_final=needs_final)
             outputs.append(output.flatten(1))
-            finals.append(final)
+            if final is not None:
+                finals.append(final)
         outputs_TY = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
         if self._by_level:
             outputs_TY = self._by_level[0].undo(outputs_TY)
