@@ -1,7 +1,7 @@
 """Move a Learner's tensors off the GPU while a sampler uses it, and bring them back bit for bit."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 from megatron.core.optimizer import MegatronOptimizer
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from megatron_rl.learner.optimizer import Optimizer
 from megatron_rl.schedule.model import Model
+
+Restores = list[Callable[[], object]]  # Each brings back one thing, and may be called again if it failed.
 
 
 class Offloader:
@@ -22,8 +24,8 @@ class Offloader:
         self._optimizers = optimizers
         self._others = others
         self._weights: list[Tensor] = []  # of the policy, while the rest is offloaded
-        # Closing a stack brings back what was moved under it.
-        self._moved_weights, self._moved_rest = ExitStack(), ExitStack()
+        self._restore_weights: Restores = []
+        self._restore_rest: Restores = []
 
     @property
     def weight_bytes(self) -> int:
@@ -41,37 +43,42 @@ class Offloader:
             self._offload_gradients(optimizer)
             if torch.cuda.is_available() and not optimizer.arguments.optimizer_cpu_offload:
                 for part in optimizer.parts:
-                    self._moved_rest.enter_context(_optimizer_on_host(part, parameters))
-        self._moved_rest.enter_context(_on_host(others))
+                    _offload_optimizer(part, parameters, self._restore_rest)
+        _offload_storages(others, self._restore_rest)
         torch.cuda.empty_cache()
 
     def offload_weights(self) -> None:
         """Move the policy's weights to the host too, after `offload`. No rank communicates."""
-        self._moved_weights.enter_context(_on_host(self._weights))
+        _offload_storages(self._weights, self._restore_weights)
 
     def onload_weights(self) -> None:
         """Bring back the policy's weights alone. No rank communicates."""
-        self._moved_weights.close()
+        _restore(self._restore_weights)
 
     def onload(self) -> None:
-        """Bring back all that is offloaded. No rank communicates."""
+        """Bring back all that is offloaded. If memory runs out, a later call goes on. No rank communicates."""
         self.onload_weights()
-        self._moved_rest.close()
+        _restore(self._restore_rest)
         self._weights = []
 
     def _offload_gradients(self, optimizer: Optimizer) -> None:
         for chunk in optimizer.model.chunks:
             if optimizer.has_gradients:  # Megatron would discard those of a step that is under way.
                 buffers = chunk.buffers + chunk.expert_parallel_buffers
-                self._moved_rest.enter_context(_on_host([buffer.grad_data for buffer in buffers]))
+                _offload_storages([buffer.grad_data for buffer in buffers], self._restore_rest)
             else:
                 chunk.offload_grad_buffers(empty_cache=False)
-                self._moved_rest.callback(chunk.restore_grad_buffers)
+                self._restore_rest.append(chunk.restore_grad_buffers)
 
 
-@contextmanager
-def _optimizer_on_host(optimizer: MegatronOptimizer, parameters: set[int]) -> Iterator[None]:
-    """Keep an optimizer's moments and master weights on the host. `parameters` has the addresses of models' weights.
+def _restore(restores: Restores) -> None:
+    while restores:
+        restores[-1]()
+        restores.pop()
+
+
+def _offload_optimizer(optimizer: MegatronOptimizer, parameters: set[int], restores: Restores) -> None:
+    """Move an optimizer's moments and master weights to the host. `parameters` has the addresses of models' weights.
 
     A float32 weight is its own master. Megatron would move it too, which would cut it off from DDP's hooks and buffer.
     """
@@ -88,32 +95,26 @@ def _optimizer_on_host(optimizer: MegatronOptimizer, parameters: set[int]) -> It
             for group, original in zip(groups, originals, strict=True):
                 group["params"] = original
 
+    restores.append(partial(on_masters_alone, optimizer.restore_from_cpu))
     on_masters_alone(optimizer.offload_to_cpu)
-    try:
-        yield
-    finally:
-        on_masters_alone(optimizer.restore_from_cpu)
 
 
-@contextmanager
-def _on_host(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Empty the storages of GPU tensors, and fill them again at the end, so that all views of them stay valid.
+def _offload_storages(tensors: Iterable[Tensor], restores: Restores) -> None:
+    """Copy the storages of GPU tensors to the host and empty them. All views of them are valid again once restored.
 
     Megatron does the same, but only for the distributed optimizer's buffer, which holds no frozen weight.
     """
-    copies = []
-    try:
-        for tensor in tensors:
-            if tensor.is_cuda and tensor.untyped_storage().nbytes():  # It is empty if another view of it came first.
-                whole = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-                copy = torch.empty(len(whole), dtype=torch.uint8, pin_memory=True).copy_(whole)
-                copies.append((whole, copy))
-                whole.untyped_storage().resize_(0)
-        yield
-    finally:
-        for whole, copy in copies:
-            whole.untyped_storage().resize_(len(copy))
-            whole.copy_(copy, non_blocking=True)
+
+    def refill(whole: Tensor, copy: Tensor) -> None:
+        whole.untyped_storage().resize_(len(copy))
+        whole.copy_(copy, non_blocking=True)
+
+    for tensor in tensors:
+        if tensor.is_cuda and tensor.untyped_storage().nbytes():  # It is empty if another view of it came first.
+            whole = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+            copy = torch.empty(len(whole), dtype=torch.uint8, pin_memory=True).copy_(whole)
+            restores.append(partial(refill, whole, copy))
+            whole.untyped_storage().resize_(0)
 
 
 def _address(tensor: Tensor) -> int:

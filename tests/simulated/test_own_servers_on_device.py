@@ -1,6 +1,7 @@
 """Offloading frees the device and changes no bit, and weights reach a server on the training GPU by CUDA IPC."""
 
 import contextlib
+import math
 import os
 from unittest import mock
 
@@ -30,11 +31,11 @@ def count_resized_storages():
     from support.device.placement import DEVICE, kernel
 
     def resize(storage, size, real=torch.UntypedStorage.resize_):
+        if getattr(storage, "place", None) == DEVICE:
+            storage.allocation = Allocation(size)
         with kernel():
             real(storage, size)
             storage.fill_(255)
-        if getattr(storage, "place", None) == DEVICE:
-            storage.allocation = Allocation(size)
         return storage
 
     torch.UntypedStorage.resize_ = resize
@@ -62,7 +63,12 @@ def train_with_and_without_offloading(folder, path, options, objective):
         engine.forward_backward(rollout(1), Objective(**objective))
         engine.optim_step()
         left = offload()
-        if offloads:  # Like every other method, these bring back what they need.
+        if offloads:
+            LEDGER.capacity = LEDGER.live_bytes + 2**16
+            with pytest.raises(torch.OutOfMemoryError):
+                engine.learner.offloader.onload()
+            LEDGER.capacity = math.inf
+            # Like every other method, these bring back what they need.
             engine.save_state(folder / "state")
             offload()
             engine.load_state(folder / "state")

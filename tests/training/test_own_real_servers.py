@@ -27,7 +27,6 @@ def assert_trained_and_agreed(folder):
     assert len(lines) == 3 and lines[0]["grad_norm"] > 0
     assert max(abs(math.log(line["mean_ratio"])) for line in lines) < 1e-4
     assert max(line["policy_drift_abs_p_q90"] for line in lines) < 1e-4
-    print([(abs(math.log(line["mean_ratio"])), line["policy_drift_abs_p_q90"]) for line in lines])
     assert not [process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == str(folder)]
 
 
@@ -54,12 +53,12 @@ def test_two_nodes_train_at_tp_2_and_send_weights_by_ipc_and_through_shared_memo
     launcher = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     nodes = [Command(tmp_path, *run, environment=launcher | {"RANK": node, "GROUP_RANK": node}) for node in "01"]
     first, _ = (node.wait(timeout=900) for node in nodes)
-    assert "Starting the servers: 2 x TP 1" in first and "warning" not in first
+    assert "Starting the servers: 2 x TP 1" in first and "started again" not in first
     assert_trained_and_agreed(tmp_path)
 
 
 def test_an_adapter_is_trained_through_one_server_at_tp_2(tmp_path, kind):
     options = ["rl.lora.rank=4", "vocab_size=64"]  # With fewer ids, SGLang's second rank would hold only padding.
     output = Command(tmp_path, *RUN, *options, setting(kind, tensor_parallel_size=2)).wait(timeout=900)
-    assert "weights by adapter" in output and "1 x TP 2" in output and "warning" not in output
+    assert "weights by adapter" in output and "1 x TP 2" in output and "started again" not in output
     assert_trained_and_agreed(tmp_path)

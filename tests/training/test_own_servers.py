@@ -1,6 +1,7 @@
 """Runs that start their own servers, against stand-ins that lose their weights in sleep and that a test can kill."""
 
 import os
+import shutil
 import signal
 import sys
 
@@ -62,15 +63,29 @@ def test_servers_take_turns_with_training_and_evaluation_and_leave_nothing_behin
     assert "The stand-in has started." in (tmp_path / "run/servers/server-1.log").read_text()
 
 
+AGENT = """
+    async def two_turns(chat):
+        await chat.reply(max_new_tokens=1)
+        chat.add_user("1")
+        await chat.reply(max_new_tokens=1)
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "overrides", "deaths"),
     [
         ("vllm", [], [(GENERATE["vllm"], 11), ("/reset_prefix_cache", 2), ("/sleep", 3)]),
-        ("sglang", ["rl.lora.rank=4", "lr=0.05"], [(GENERATE["sglang"], 11), ("/load_lora_adapter", 1)]),
+        (
+            "sglang",
+            ["rl.lora.rank=4", "lr=0.05", "rl.episode=mine.py:two_turns"],
+            [(GENERATE["sglang"], 11), ("/load_lora_adapter", 1)],
+        ),
     ],
 )
 def test_a_server_that_dies_is_started_again(tmp_path, kind, overrides, deaths):
+    write(tmp_path, "mine.py", AGENT)
+
     def doom(server):
         server.dies_at = deaths[len(servers.started) - 1] if 0 < len(servers.started) <= len(deaths) else None
 
@@ -143,6 +158,9 @@ def test_no_server_outlives_its_run(tmp_path, victim):
     assert is_gone(server)
     assert victim != "sigterm" or "Saved step" in output
     assert not any(path.exists() for path in server.model_dir.glob("*.safetensors"))
+    if victim == "command":  # Its ranks have killed the watchdog too.
+        shutil.rmtree(server.model_dir.parent, ignore_errors=True)
+    assert not server.model_dir.parent.exists()
 
 
 FAILING = """
@@ -161,3 +179,12 @@ def test_a_server_that_fails_to_start_is_reported_with_its_last_lines(tmp_path):
         "failed to start" in output and "run/servers/server-0.log" in output and "OutOfMemoryError: the cause" in output
     )
     assert "key ***\n  No such kernel.\n  The server exited with code 1." in output
+
+
+@pytest.mark.slow
+def test_eval_starts_servers_of_its_own_and_leaves_no_file(tmp_path):
+    (tmp_path / "held_out.jsonl").write_text('{"prompt": "1", "answer": "2"}\n')
+    with OwnServers("sglang") as servers:
+        options = [*ONE_RANK, "save=run", "rl.eval_prompts=held_out.jsonl", servers.setting()]
+        assert "held-out reward" in Command(tmp_path, "eval", "tiny", *options).wait()
+    assert is_gone(*servers.started) and not any(path.is_dir() for path in tmp_path.iterdir())

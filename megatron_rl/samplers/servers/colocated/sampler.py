@@ -81,10 +81,10 @@ class ColocatedSampler(HTTPSampler):
             self._wake()
             yield
             self._sleep()
+            self._policy.offloader.onload()
         except BaseException as error:
             self._stop_after(error)
             raise
-        self._policy.offloader.onload()
 
     def close(self) -> None:
         self._team.close()
