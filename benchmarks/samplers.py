@@ -117,7 +117,7 @@ def main():
         table(["max_new_tokens", "peak MiB"], [[limit, f"{peak / 2**20:.2f}"] for limit, peak in peaks.items()]),
     )
     # bf16 rounds draws apart.
-    if not torch.cuda.is_available() and any(row["same"] < 0.5 or row["gap"] > 1e-3 for row in rows):
+    if not torch.cuda.is_available() and any(row["same"] < 0.8 or row["gap"] > 1e-3 for row in rows):
         sys.exit("The samplers disagree.")
 
 

@@ -1,5 +1,11 @@
-"""One token for each row of vocabulary-sharded logits, by inverse CDF. Only a few numbers a row cross ranks."""
+"""Draws one token for each row of vocabulary-sharded logits, without gathering them.
 
+A draw chooses a block of ids, and then an id in that block, each by inverse CDF with a random number of its own. In one
+CDF over a whole vocabulary, most ids would be narrower than the rounding of the sum before them, so another layout or
+batch would often draw another token. The blocks are the same under every layout.
+"""
+
+import math
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +16,7 @@ from torch import Tensor
 from megatron_rl.distributed.ranks import to_device
 from megatron_rl.types.sampling import Distribution
 
-_BLOCK = 128
+_BLOCK = 256
 
 
 def draw(
@@ -43,31 +49,36 @@ def draw(
         total_N1 = _reduced(kept_NW.sum(1, keepdim=True, dtype=torch.float64), group)
         kept_NW = kept_NW * _among_best(logits_NW, kept_NW, per_row(top_ps) * total_N1, group)
 
-    # Down from the rank to a block of its ids to the id, so that little is summed in float64.
-    kept_NBI = F.pad(kept_NW, (0, -kept_NW.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
-    blocks_NB = kept_NBI.sum(2).double()
-    masses_NR2 = blocks_NB.new_zeros(len(blocks_NB), 1 if group is None else group.size(), 2)
-    masses_NR2[:, rank, 0] = blocks_NB.sum(1)
-    masses_NR2[:, rank, 1] = masses_NR2[:, rank, 0] if kept_NW is whole_NW else whole_NW.sum(1)
-    masses_NR, wholes_NR = _reduced(masses_NR2, group).unbind(2)
     # Of several best tokens, a greedy row takes the first.
-    uniform_N1 = per_row([u if one.temperature else 0.0 for u, one in zip(uniforms, distributions, strict=True)])
-    owner_N1, rest_N1 = _find(masses_NR, uniform_N1 * masses_NR.sum(1, keepdim=True))
-    block_N1, rest_N1 = _find(blocks_NB, rest_N1)
-    within_N1, _ = _find(kept_NBI.take_along_dim(block_N1[:, :, None], 1)[:, 0].double(), rest_N1)
-    column_N1 = (block_N1 * _BLOCK + within_N1).clamp(max=logits_NW.shape[1] - 1)
-    logprob_N1 = logits_NW.gather(1, column_N1) - wholes_NR.sum(1, keepdim=True).log()
-    drawn_N2 = torch.cat([(column_N1 + rank * logits_NW.shape[1]).double(), logprob_N1], 1)
-    return _reduced(torch.where(owner_N1 == rank, drawn_N2, 0), group)
+    pairs = [_split(u) if one.temperature else (0.0, 0.0) for u, one in zip(uniforms, distributions, strict=True)]
+    for_block_N1, for_id_N1 = map(per_row, zip(*pairs, strict=True))
+    width, size = kept_NW.shape[1], 1 if group is None else group.size()
+    first, offset = divmod(rank * width, _BLOCK)  # A block may lie on several ranks.
+    kept_NBI = F.pad(kept_NW, (offset, -(offset + width) % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    own, total = kept_NBI.shape[1], math.ceil(size * width / _BLOCK)
+    masses_NB = F.pad(kept_NBI.sum(2), (first, total - first - own))
+    whole_N1 = (masses_NB if kept_NW is whole_NW else whole_NW).sum(1, keepdim=True)
+    masses_NB, whole_N1 = _reduced(torch.cat([masses_NB, whole_N1], 1), group).split([total, 1], 1)
+    block_N1 = _inverse_cdf(masses_NB, for_block_N1)
+    nearest_N1 = (block_N1 - first).clamp(0, own - 1)
+    masses_NI = kept_NBI.take_along_dim(nearest_N1[:, :, None], 1)[:, 0] * (nearest_N1 + first == block_N1)
+    masses_NI = _reduced(masses_NI, group)
+    within_N1 = _inverse_cdf(masses_NI, for_id_N1)
+    logprob_N1 = (masses_NI.gather(1, within_N1).double() / whole_N1).log()
+    return torch.cat([(block_N1 * _BLOCK + within_N1).double(), logprob_N1], 1)
 
 
-def _find(masses_NC: Tensor, target_N1: Tensor) -> tuple[Tensor, Tensor]:
-    """Find the column in which the running sum passes the target, and how far into that column the target lies."""
-    sums_NC = masses_NC.cumsum(1)
-    # Rounding can put a target past the end. It then falls to the last column that has any mass.
-    last_N1 = (sums_NC < sums_NC[:, -1:]).sum(1, keepdim=True)
-    column_N1 = torch.minimum((sums_NC <= target_N1).sum(1, keepdim=True), last_N1)
-    return column_N1, (target_N1 - (sums_NC - masses_NC).gather(1, column_N1)).clamp(min=0)
+def _split(uniform: float) -> tuple[float, float]:
+    """Make two independent uniform numbers of one's 53 bits: its last 27, and itself, in which those hardly count."""
+    return uniform * 2**26 % 1 + 2**-28, uniform
+
+
+def _inverse_cdf(masses_NC: Tensor, uniform_N1: Tensor) -> Tensor:
+    """Find the column in which each row's running sum passes this fraction of its total."""
+    sums_NC = masses_NC.cumsum(1, dtype=torch.float64)
+    total_N1 = sums_NC[:, -1:]
+    # Rounding can put a target at the very end. It then falls to the last column that has any mass.
+    return ((sums_NC <= uniform_N1 * total_N1) & (sums_NC < total_N1)).sum(1, keepdim=True)
 
 
 def _among_best(logits_NW: Tensor, weights_NW: Tensor, wanted_N1: Tensor, group: dist.ProcessGroup | None) -> Tensor:
