@@ -22,7 +22,7 @@ test: $(VENV)/.installed-test $(VENV)/transformer-engine/.installed
 
 # Also the largest layouts, and the tests against outside packages.
 test-all: $(VENV)/.installed-test $(VENV)/transformer-engine/.installed $(VENV)/recurrent-kernels/.installed \
-	$(VENV)/verifiers/.installed $(SERVERS)
+	$(VENV)/verifiers/.installed $(VENV)/cookbook/.installed $(SERVERS)
 	$(PYTEST)
 
 lint: $(VENV)/.installed-lint
@@ -69,6 +69,11 @@ $(VENV)/recurrent-kernels/.installed: Makefile | $(VENV)/.installed-test
 
 # Off the path too, since it pins older versions of openai and mcp than the OpenAI Agents SDK takes.
 $(VENV)/verifiers/.installed: tests/server/verifiers-versions.txt | $(VENV)/.installed-test
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) -r $<
+	touch $@
+
+# Off the path too, since it holds the SDK at a pinned version. The other tests have the newest.
+$(VENV)/cookbook/.installed: tests/server/cookbook-versions.txt | $(VENV)/.installed-test
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) -r $<
 	touch $@
 

@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 import urllib.request
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import pydantic
@@ -18,7 +18,7 @@ from megatron_rl.base.errors import brief
 MAX_BODY_BYTES = 32 * 2**20
 
 T = TypeVar("T")
-B = TypeVar("B", bound="Body")
+B = TypeVar("B", bound=pydantic.BaseModel)
 
 # aiohttp's messages quote malformed requests, and so could show a key.
 _SILENT = logging.Logger(__name__, logging.CRITICAL + 1)
@@ -65,19 +65,28 @@ def owner_of_key(request: web.Request, owners: Mapping[str, T]) -> T:
     raise RefusalError(401, "The API key is wrong, or no longer valid.", "invalid_api_key")
 
 
-async def read_body(request: web.Request, kind: type[B]) -> B:
-    """Read and validate a JSON body. A refusal names the first field at fault."""
+async def read_bytes(request: web.Request) -> bytes:
     try:
-        return kind.model_validate(pydantic_core.from_json(await request.read(), allow_inf_nan=False))
+        return await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise RefusalError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", "request_too_large") from None
+    except web.RequestPayloadError as error:
+        raise RefusalError(400, f"The body can't be read: {error}.") from None
+
+
+async def read_body(request: web.Request, kind: type[B], prepare: Callable[[Any], Any] = lambda given: given) -> B:
+    """Read a JSON body, `prepare` it and validate it. A refusal names the first field at fault."""
+    try:
+        given = pydantic_core.from_json(await read_bytes(request), allow_inf_nan=False)
+    except ValueError as error:
+        raise RefusalError(400, f"The body is not valid JSON: {error}.") from None
+    try:
+        return kind.model_validate(prepare(given))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "the body"
         problem = "This server doesn't support it" if first["type"] == "extra_forbidden" else first["msg"]
         raise RefusalError(400, f"{place}: {problem}. Got {brief(first['input'])}.") from None
-    except (ValueError, web.RequestPayloadError) as error:
-        raise RefusalError(400, f"The body is not valid JSON: {error}.") from None
 
 
 def event_stream(events: Iterable[tuple[str | None, object]]) -> web.Response:
