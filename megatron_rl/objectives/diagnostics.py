@@ -14,6 +14,9 @@ def diagnostics(tokens: Tokens) -> dict[str, Metric]:
     metrics = {"n_loss_tokens": Metric(torch.ones_like(tokens.loss_mask), "sum")}
     if "entropy" in tokens:
         metrics["entropy"] = Metric(tokens.entropy)
+    if "kept_counts" in tokens:
+        metrics["kept_ids_mean"] = Metric(tokens.kept_counts, weights=tokens.kept_counts > 0)
+        metrics["kept_ids_max"] = Metric(tokens.kept_counts, "max")
     if "advantages" not in tokens or "sampling_logprobs" not in tokens:
         return metrics
     advantages, ratio, moved = tokens.advantages, tokens.ratio, drift(tokens)

@@ -1,7 +1,7 @@
 """What an objective needs, and what supplies each. The one home of those rules."""
 
 from collections.abc import Collection, Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import Tensor
@@ -115,6 +115,7 @@ class Inputs:
     def request(self, base: Request) -> Request:
         """Add to the request `base` what the terms need of the head."""
         teaching = self._total.teaching
+        base = replace(base, needs_whole_vocabulary=any(term.whole_vocabulary for term in self._total.terms))
         return base if teaching is None else teaching.request(base, live=self.live_teacher)
 
     def with_outputs(self, columns: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -136,9 +137,15 @@ class Inputs:
             return
         if sample.get("other_distribution") and not self.needs.keys().isdisjoint({"advantages", *BEHAVIOUR}):
             raise InputError(
-                f"{sample.where}: it was drawn greedily, with top_p or top_k, or at another temperature than the "
-                "policy's, so a policy gradient from it would be biased. Sample with the defaults to train."
+                f"{sample.where}: it was drawn greedily, at another temperature than the policy's, or from a cut "
+                "whose ids the sampler did not return, so a policy gradient from it would be biased. Sample at the "
+                "policy's temperature to train, and give start_servers your top_p and top_k."
             )
+        require(
+            not (self._total.couples and "kept_ids" in sample),
+            f"{sample.where}: it has kept_ids, but dpo compares log-probs over the whole vocabulary. Remove that "
+            "field, and any log-probs that were computed with it.",
+        )
         for name, need in unmet(self.needs, sample).items():
             if sample.ignores(name):
                 continue

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Container, Mapping
 from dataclasses import replace
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -21,6 +22,7 @@ from megatron_rl.objectives.metrics import reduce_metrics
 from megatron_rl.objectives.terms import ids_to_score, outputs_of
 from megatron_rl.objectives.tokens import Tokens, whole
 from megatron_rl.objectives.weighted_sum import WeightedSum
+from megatron_rl.types.kept import KeptIds, read_kept_ids
 from megatron_rl.types.samples import BEHAVIOUR, IDS, SAMPLING_TOP_K, STORED_TOP_K, TOP_K, Sample
 
 _CONSTANTS = {
@@ -78,6 +80,7 @@ class Objective:
         loss_mask: Tensor,
         logits: Tensor | Projection | None = None,
         teacher_logits: Tensor | Projection | None = None,
+        kept_ids: Tensor | None = None,
         group: dist.ProcessGroup | None = None,
         vocab_size: int | None = None,
         temperature: float = 1.0,
@@ -85,7 +88,8 @@ class Objective:
     ) -> tuple[Tensor, dict[str, float]]:
         """Compute a whole batch's loss and metrics, from aligned tensors [B, T] or [B] named like a sample's fields.
 
-        Give `logprobs`; or `targets` and `logits`, which may be a shard of `group` or a `Projection`.
+        Give `logprobs`; or `targets` and `logits`, which may be a shard of `group` or a `Projection`. With logits,
+        `kept_ids` [B, T, K] are the ids that each token was drawn from, padded with -1.
         """
         require(loss_mask.ndim == 2, f"loss_mask must be [sequences, positions], got {tuple(loss_mask.shape)}.")
         total = self.total()
@@ -99,6 +103,10 @@ class Objective:
         require(
             logits is not None or "sampling_topk_ids" not in inputs.needs,
             "A loss over the sampler's top-k needs logits=... and targets=...",
+        )
+        require(
+            kept_ids is None or (logits is not None and not total.couples),
+            "kept_ids need logits=..., and dpo can't use them. Leave them out if the log-probs are renormalised.",
         )
         if "sampling_topk_ids" not in inputs.needs:
             fields = {name: values for name, values in fields.items() if name not in SAMPLING_TOP_K}
@@ -115,7 +123,8 @@ class Objective:
         if logits is not None:
             request = inputs.request(Request(group=group, vocab_size=vocab_size, temperature=temperature))
             rows_N = rows_N if weighed.kept_N is None else rows_N[weighed.kept_N]
-            scores = score_rows(logits, teacher_logits, loss_mask.shape, rows_N, ids_to_score(columns), request)
+            kept = None if kept_ids is None else _kept_at(kept_ids, columns["targets"], loss_mask, rows_N)
+            scores = score_rows(logits, teacher_logits, loss_mask.shape, rows_N, ids_to_score(columns), request, kept)
             columns = inputs.with_outputs(columns, outputs_of(scores, columns))
         if total.couples:
             require("reward" in fields, "reward is missing, and dpo needs one for each sequence. Pass reward=...")
@@ -139,6 +148,16 @@ def _check_given(inputs: Inputs, fields: Container[str], *, has_logits: bool) ->
     for name, user in users.items():
         if name not in fields:
             raise InputError(f"{name} is missing, and {user} needs it. Pass {name}=...")
+
+
+def _kept_at(kept_ids: Tensor, targets_N: Tensor, loss_mask: Tensor, rows_N: Tensor) -> KeptIds:
+    require(
+        kept_ids.shape[:-1] == loss_mask.shape,
+        f"kept_ids has shape {tuple(kept_ids.shape)}. Give a row of ids for each token of {tuple(loss_mask.shape)}.",
+    )
+    ids_NK = kept_ids.flatten(0, 1)[rows_N].cpu()
+    live_N = torch.ones(len(ids_NK), dtype=torch.bool)
+    return read_kept_ids(ids_NK[ids_NK >= 0], (ids_NK >= 0).sum(1), targets_N.cpu(), live_N, "the loss tokens")
 
 
 def _at(values: Tensor, name: str, loss_mask: Tensor, rows_N: Tensor) -> Tensor:

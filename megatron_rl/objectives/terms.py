@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_rl.distributed.data_parallel import DataParallelGroup
 from megatron_rl.head.chunk import Request, Scores
+from megatron_rl.head.kept import as_sampled
 from megatron_rl.objectives.metrics import Metric
 from megatron_rl.objectives.tokens import Tokens
 from megatron_rl.types.samples import Sample
@@ -32,6 +33,7 @@ class Teaching:
     def request(self, base: Request, *, live: bool) -> Request:
         if not self.reads_distribution:
             return base
+        base = replace(base, needs_whole_vocabulary=True)
         if not live or self.top_k_of is None:
             return replace(base, top1=True, alpha=self.alpha)
         return replace(base, top1=True, top_k=self.top_k, top_k_of=self.top_k_of)
@@ -90,17 +92,20 @@ def ids_to_score(fields: Mapping[str, Tensor]) -> Tensor:
 def outputs_of(scores: Scores, fields: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Give the head's scores of `ids_to_score(fields)` the names that losses read."""
     first = 1 + (fields["sampling_topk_ids"].shape[1] if "sampling_topk_ids" in fields else 0)  # of distill's top-k
-    outputs: dict[str, Tensor] = {
-        name: scores[name] for name in ("entropy", "divergence", "top1", "teacher_top1") if name in scores
-    }
-    has_top_k = scores["ids"].shape[1] > first
+    logprobs_NJ = as_sampled(scores, "logprobs")
+    outputs = {"logprobs": logprobs_NJ[:, 0], "entropy": as_sampled(scores, "entropy")}
+    outputs |= {name: scores[name] for name in ("divergence", "top1", "teacher_top1", "kept_counts") if name in scores}
     if "sampling_topk_ids" in fields:
-        outputs["logprobs_at_sampling_topk"] = scores["logprobs"][:, 1:first]
-    for prefix in ("", "teacher_"):
-        if f"{prefix}logprobs" in scores:
-            outputs[f"{prefix}logprobs"] = scores[f"{prefix}logprobs"][:, 0]
-            if has_top_k:
-                outputs[f"{prefix}topk_logprobs"] = scores[f"{prefix}logprobs"][:, first:]
-    if has_top_k and "teacher_logprobs" not in scores:
-        outputs["teacher_top1"] = scores["ids"][:, first]
+        outputs["logprobs_at_sampling_topk"] = logprobs_NJ[:, 1:first]
+    if "logprobs" not in scores:  # Only the kept ids were scored.
+        return outputs
+    outputs |= {"whole_logprobs": scores["logprobs"][:, 0], "whole_entropy": scores["entropy"]}
+    if "teacher_logprobs" in scores:
+        outputs["teacher_logprobs"] = scores["teacher_logprobs"][:, 0]
+    if scores["ids"].shape[1] > first:
+        outputs["topk_logprobs"] = scores["logprobs"][:, first:]
+        if "teacher_logprobs" in scores:
+            outputs["teacher_topk_logprobs"] = scores["teacher_logprobs"][:, first:]
+        else:
+            outputs["teacher_top1"] = scores["ids"][:, first]
     return outputs

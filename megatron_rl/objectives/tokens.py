@@ -66,6 +66,13 @@ class Tokens:
         """Give each token the masked mean of `values_N` over its whole sequence. It is differentiable."""
         return self.sequence_sum(values_N) / self.sequence_sum(torch.ones_like(self.loss_mask))
 
+    def over_whole_vocabulary(self) -> "Tokens":
+        """Return the same tokens, with the `logprobs` and `entropy` that they would have without kept ids."""
+        if "whole_logprobs" not in self:
+            return self
+        fields = {**self._fields, "logprobs": self.whole_logprobs, "entropy": self.whole_entropy}
+        return Tokens(fields, self._sequence_N, self._sequences, self._complete)
+
     def each_alone(self) -> "Tokens":
         """Return the same tokens, with each as a sequence of its own."""
         return Tokens(

@@ -182,7 +182,8 @@ class WeightedSum:
             correction_N = kept_N * correction_N
         summands = []
         for term in self.terms:
-            values_N = term.per_token(tokens)
+            seen = tokens.over_whole_vocabulary() if term.whole_vocabulary else tokens
+            values_N = term.per_token(seen)
             require(
                 isinstance(values_N, Tensor) and values_N.shape == tokens.loss_mask.shape,
                 f"losses.{term.name}: per_token must return one value a token, like tokens.logprobs. Don't reduce it.",
@@ -197,7 +198,7 @@ class WeightedSum:
             metrics[f"loss/{term.name}"] = Metric(summands[-1], "sum")
             metrics[f"loss/{term.name}/unweighted"] = Metric(unweighted, "sum")
             with torch.no_grad():
-                metrics |= term.metrics(tokens)
+                metrics |= term.metrics(seen)
         total = torch.stack(summands).sum()
         metrics = {"loss": Metric(total, "sum")} | metrics
         if "logprobs" not in tokens:  # a critic's own pass

@@ -10,19 +10,28 @@ from megatron_rl.objectives.loss import Loss, register_loss
 from megatron_rl.objectives.tokens import Tokens, clamp_log_ratio
 
 
-@register_loss("cross_entropy")
 @dataclass(frozen=True, kw_only=True)
-class CrossEntropy(Loss):
-    """The supervised loss. The mask may hold weights."""
+class NegativeLogProb(Loss):
+    """Minus the log-prob that `Engine.forward` gives, which is over a token's kept ids if it has any."""
 
     def per_token(self, tokens: Tokens) -> Tensor:
         return -tokens.logprobs
+
+
+@register_loss("cross_entropy")
+@dataclass(frozen=True, kw_only=True)
+class CrossEntropy(NegativeLogProb):
+    """The supervised loss. The mask may hold weights."""
+
+    whole_vocabulary = True
 
 
 @register_loss("entropy")
 @dataclass(frozen=True, kw_only=True)
 class Entropy(Loss):
     """Minus the entropy of the whole distribution, so that a positive weight is a bonus."""
+
+    whole_vocabulary = True
 
     def per_token(self, tokens: Tokens) -> Tensor:
         return -tokens.entropy
