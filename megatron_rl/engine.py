@@ -3,6 +3,7 @@
 import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.learner.teachers import NamedTeacher, TeacherOptions
 from megatron_rl.models.arguments import as_arguments
 from megatron_rl.models.build import Provider
+from megatron_rl.objectives.losses.regularizers import NegativeLogProb
 from megatron_rl.objectives.losses.tinker import objective_for, tinker_objective
 from megatron_rl.objectives.objective import Objective
 from megatron_rl.schedule.batching.planner import PassOptions
@@ -34,7 +36,7 @@ from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.runner import Runner
 from megatron_rl.text import tokenizer
 from megatron_rl.text.encoder import Encoder
-from megatron_rl.types.requests import as_fields, requests_for, what_is_asked
+from megatron_rl.types.requests import as_fields, distribution_fields, requests_for, what_is_asked
 from megatron_rl.types.samples import Sample
 from megatron_rl.types.sampling import Completion, SamplingRequest
 from megatron_rl.types.tinker import as_adam_params, as_samples, is_datum, lined_up
@@ -136,6 +138,7 @@ class Engine:
         temperature: float | None = None,
         top_p: float = 1.0,
         top_k: int | None = None,
+        top_logprobs: int = 0,
         stop: str | Sequence[str] = (),
         stop_ids: Iterable[int] | None = None,
         seed: int | None = None,
@@ -147,6 +150,9 @@ class Engine:
         A sample's `group` is its prompt's number. `temperature` is the Engine's by default, and 0 is greedy. `stop_ids`
         are the model's by default. With no `seed`, each call draws anew. A `sampler` from `start_servers` has vLLM or
         SGLang draw them.
+
+        With `top_p` or `top_k`, a sample has the `kept_ids` that training renormalises over. With `top_logprobs`, it
+        has that many of each token's likeliest ids, for the `score_centered` loss.
         """
         trained_at = self._runner.options.temperature
         template = SamplingRequest(
@@ -159,7 +165,9 @@ class Engine:
             stop=(stop,) if isinstance(stop, str) else tuple(stop),
             stop_ids=self._stop_ids if stop_ids is None else tuple(stop_ids),
             return_routes=self._policy.replays_routes,
+            top_logprobs=top_logprobs,
         )
+        template = replace(template, return_kept_ids=template.is_cut and template.temperature == trained_at)
         if seed is None:
             seed_parts: tuple[int, ...] = (self._arguments.seed, self._learner.version, next(self._sample_calls))
         else:
@@ -167,11 +175,13 @@ class Engine:
         with check_same_on_all_ranks() as columns:
             requests = requests_for(prompts, template, num_samples, seed_parts)
             columns |= what_is_asked(requests)
-        mark = {} if template.is_whole_at(trained_at) else {"other_distribution": True}
         completions = sampler(requests) if sampler else self.decode(requests, batch_size=batch_size)
         samples = []
         for number, (request, completion) in enumerate(zip(requests, completions, strict=True)):
-            samples.append(as_fields(request.tokens, completion) | {"group": number // num_samples} | mark)
+            sample = as_fields(request.tokens, completion) | distribution_fields(request.tokens, completion)
+            if template.temperature != trained_at or (template.is_cut and "kept_ids" not in sample):
+                sample["other_distribution"] = True
+            samples.append(sample | {"group": number // num_samples})
         return samples
 
     def decode(
@@ -195,7 +205,10 @@ class Engine:
         return split.all_gather([finished[request_id] for request_id in ids])
 
     def forward(self, samples: Iterable[object], *, local: bool = False) -> list[Tensor]:
-        """Compute each sample's log-probs, in order: one for each token, and 0 where there is no loss."""
+        """Compute each sample's log-probs, in order: one for each token, and 0 where there is no loss.
+
+        A sample with `kept_ids` gets log-probs over those, as its sampler's were.
+        """
         return self._runner.logprobs(self._tokenized(samples, local), local=local)
 
     def complete(
@@ -271,7 +284,7 @@ class Engine:
             weighted.append(sample.updated(loss_mask=-slope))
         is_finite = all(sample["loss_mask"].isfinite().all() for sample in weighted)
         # The sum of slope x log-prob has the same gradient as the loss.
-        self.forward_backward(weighted if is_finite else [], Objective("cross_entropy", aggregation="token-sum"))
+        self.forward_backward(weighted if is_finite else [], Objective(NegativeLogProb(), aggregation="token-sum"))
         if not is_finite:
             self._optimizer.spoil_gradients()
         return {"loss": loss.item(), **metrics}

@@ -25,7 +25,7 @@ from megatron_rl.rewards.registry import as_rewards
 from megatron_rl.rollout.runner import EpisodeFunction, RolloutFunction
 from megatron_rl.rollout.self_distillation import SelfDistillation
 from megatron_rl.samplers.registry import read_sampler
-from megatron_rl.types.sampling import Distribution
+from megatron_rl.types.sampling import Distribution, RecordedDistribution
 
 DATA_KEYS = ("prompts", "eval_prompts", "samples", "eval_samples")
 
@@ -36,8 +36,8 @@ class EvalOptions:
 
     temperature: float | None = None
     """The temperature of evaluation; by default `rl.temperature`, and 0 is greedy."""
-    top_p: float = 1.0
-    """The probability mass that is kept."""
+    top_p: float | None = None
+    """The probability mass that is kept. If neither this nor `top_k` is set, evaluation cuts as training does."""
     top_k: int | None = None
     """How many tokens are kept."""
     samples_per_prompt: int = 1
@@ -46,7 +46,7 @@ class EvalOptions:
     """The reward, without a length penalty, from which a completion counts as passed."""
 
     def __post_init__(self) -> None:
-        self.distribution(1.0)
+        self.distribution(Distribution())
         at_least(self, 1, "samples_per_prompt")
         at_most(self, 2**16, "samples_per_prompt")
         require(
@@ -54,10 +54,12 @@ class EvalOptions:
             "samples_per_prompt: at temperature 0 all of them would be the same. Set it to 1, or raise that.",
         )
 
-    def distribution(self, trained_at: float) -> Distribution:
-        """Return the distribution that evaluation samples from. `trained_at` is the default temperature."""
-        temperature = trained_at if self.temperature is None else self.temperature
-        return Distribution(temperature=temperature, top_p=self.top_p, top_k=self.top_k)
+    def distribution(self, trained: Distribution) -> Distribution:
+        """Return the distribution that evaluation samples from, which is by default the `trained` one."""
+        temperature = trained.temperature if self.temperature is None else self.temperature
+        if self.top_p is None and self.top_k is None:
+            return Distribution(temperature=temperature, top_p=trained.top_p, top_k=trained.top_k)
+        return Distribution(temperature=temperature, top_p=1.0 if self.top_p is None else self.top_p, top_k=self.top_k)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,9 +120,9 @@ class RLConfig(DataOptions):
     max_new_tokens: int = 256
     """The longest response, or in an agent the longest turn."""
     top_p: float = 1.0
-    """Must stay 1, since training needs the whole distribution. `rl.eval` has its own."""
+    """Sample from the likeliest ids that hold this much probability. Training then renormalises over the same ids."""
     top_k: int | None = None
-    """Must stay unset, since training needs the whole distribution."""
+    """Sample from this many of the likeliest ids, and renormalise likewise. It cuts before `top_p`."""
     stop: list[str] | str | None = None
     """Strings that end a response."""
     eval: EvalOptions = field(default_factory=EvalOptions)
@@ -189,6 +191,18 @@ class RLConfig(DataOptions):
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+    @property
+    def distribution(self) -> Distribution:
+        """What training samples from. As in the servers, a `top_k` of 0 or -1 cuts nothing."""
+        top_k = None if self.top_k in (0, -1) else self.top_k
+        return Distribution(temperature=self.temperature, top_p=self.top_p, top_k=top_k)
+
+    def recorded_distribution(self, vocab_size: int) -> RecordedDistribution:
+        """Return what training samples from, with all that the objective needs to know of each draw."""
+        top_logprobs = min(self.objective.total().sampling_top_k, vocab_size)
+        cut = self.distribution
+        return RecordedDistribution(**vars(cut), return_kept_ids=cut.is_cut, top_logprobs=top_logprobs)
 
     @property
     def shuffles(self) -> bool:

@@ -34,7 +34,7 @@ def unread_keys(config: Config) -> dict[str, Unread]:
             found.setdefault(key, Unread(condition, decided_by))
 
     if rl.prompts is None:
-        add((*_ROLLOUT_KEYS, "rl.max_sampler_gap"), "with rl.prompts", "rl.prompts")
+        add((*_ROLLOUT_KEYS, "rl.max_sampler_gap", "rl.top_p", "rl.top_k"), "with rl.prompts", "rl.prompts")
     if rl.prompts is None and rl.eval_prompts is None:
         add(_SAMPLING_KEYS, "with rl.prompts or rl.eval_prompts", "rl.prompts", "rl.eval_prompts")
     if rl.samples is None and rl.eval_samples is None:

@@ -13,6 +13,7 @@ from megatron_rl.base.registry import import_module, import_object
 from megatron_rl.data.columns import as_template_options
 from megatron_rl.learner.teachers import frozen_teachers
 from megatron_rl.objectives.advantages import is_by_group
+from megatron_rl.types.samples import SAMPLING_TOP_K
 
 if TYPE_CHECKING:
     from megatron_rl.config.schema import Config, RLConfig
@@ -88,19 +89,34 @@ def _check_ranges(rl: "RLConfig") -> None:
 def _check_data_and_sampling(rl: "RLConfig") -> None:
     if (rl.prompts is None) == (rl.samples is None):
         raise InputError("prompts: give either rl.prompts, to sample online, or rl.samples, to train on ready samples.")
-    truncated = (
-        "samples would come from a cut distribution but be trained under the whole one, so the ratio would not be 1 "
-        "even before an update. Remove it; lower `temperature` for sharper samples, or set it under rl.eval for "
-        "evaluation alone."
-    )
-    if rl.top_p != 1:
-        raise InputError(f"top_p: {truncated}")
-    if rl.top_k not in (None, 0, -1):
-        raise InputError(f"top_k: {truncated}")
+    if rl.distribution.is_cut:
+        _check_cut(rl)
     if not all(rl.stop_strings):
         raise InputError("stop: an empty string would stop at once. Remove it.")
     if rl.max_tokens_per_micro_batch and not rl.packing:
         raise InputError("max_tokens_per_micro_batch: it needs packing. Leave that on.")
+
+
+def _check_cut(rl: "RLConfig") -> None:
+    """Refuse what can't go with `top_p` or `top_k` in training."""
+    key = "top_p" if rl.top_p < 1 else "top_k"
+    if rl.top_k == 1:
+        raise InputError("top_k: with one id to draw from, nothing has a gradient. Use 2 or more.")
+    if rl.prompts is not None and rl.objective.total().couples:
+        raise InputError(
+            f"{key}: dpo compares log-probs over the whole vocabulary. Remove it, or set it under rl.eval."
+        )
+    evaluated = rl.eval.distribution(rl.distribution)
+    if (
+        rl.eval_prompts is not None
+        and rl.sampler_options[0] == "vllm"
+        and evaluated.temperature
+        and not evaluated.is_cut
+    ):
+        raise InputError(
+            f"eval.top_p: for rl.{key}, vLLM returns every token's kept ids, which here would be the whole vocabulary. "
+            "Lower it, or set rl.eval.temperature to 0."
+        )
 
 
 def _check_teachers(rl: "RLConfig") -> None:
@@ -117,7 +133,8 @@ def _check_objective(rl: "RLConfig") -> None:
     inputs, total = rl.inputs, rl.objective.total()
     online = rl.prompts is not None
     has_own_function = bool(rl.rollout or rl.episode)  # The user's function may add any field to its samples.
-    missing = sorted(inputs.from_samples - _FROM_ROLLOUTS) if online and not has_own_function else []
+    sampled = _FROM_ROLLOUTS | set(SAMPLING_TOP_K if total.sampling_top_k else ())
+    missing = sorted(inputs.from_samples - sampled) if online and not has_own_function else []
     by_group = inputs.estimator is not None and (is_by_group(inputs.estimator) or "group" in inputs.estimator_needs)
     needs_rewards = by_group or "reward" in inputs.estimator_needs or total.couples or rl.self_distillation
 

@@ -20,7 +20,7 @@ from megatron_rl.decoding.expert_log import ExpertLog
 from megatron_rl.decoding.scheduler import Generation, Scheduler, StepPlan
 from megatron_rl.distributed import ranks
 from megatron_rl.distributed.host_groups import ensure_host_groups
-from megatron_rl.head.draw import draw
+from megatron_rl.head.draw import Draws, draw
 from megatron_rl.schedule.batching.packing import experts_span_replicas, row_multiple
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.output_layer import Hidden, run_chunk, unwrap
@@ -227,19 +227,20 @@ class Decoder:
     def _draw_tokens(self, batch: DecodeBatch | None, output: Hidden | Tensor | None) -> dict[int, Completion]:
         """Draw a token for the batch's requests, and return the finished ones. All ranks of the replica must call it.
 
-        Only the last stage has an `output`, and it tells the others. This is a batch's one wait for the device.
+        Only the last stage has an `output`, and it tells the others. Only here does a batch wait for the device.
         """
         if batch is None or not batch.drawing:
             return {}
+        requests = [one.request for one in batch.drawing]
         if output is not None:
             uniforms = [one.generator.random() for one in batch.drawing]
             logits_BW = self._logits(output, batch.row_B)
-            drawn_B2 = draw(logits_BW, uniforms, [one.request for one in batch.drawing], self._tensor_group)
+            draws = draw(logits_BW, uniforms, requests, self._tensor_group)
         else:
-            drawn_B2 = torch.empty(len(batch.drawing), 2, dtype=torch.float64, device=ranks.device())
+            draws = Draws.empty(requests)
         if self._pipeline.size() > 1:
-            dist.broadcast(drawn_B2, group_src=self._pipeline.size() - 1, group=self._pipeline)
-        return self._scheduler.append_tokens(batch.drawing, drawn_B2.tolist())
+            draws = draws.broadcast(self._pipeline.size() - 1, self._pipeline)
+        return self._scheduler.append_tokens(batch.drawing, draws.to_list())
 
     def _logits(self, output: Hidden | Tensor, row_B: Tensor) -> Tensor:
         """Return this rank's shard of the logits at these positions of the row. All TP ranks must call it."""

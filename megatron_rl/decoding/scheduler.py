@@ -13,7 +13,7 @@ from megatron_rl.attention.kv_cache import BLANK_SLOT
 from megatron_rl.attention.paged import PAGE_TOKENS, Span
 from megatron_rl.decoding import sizing
 from megatron_rl.decoding.prefix_cache import Prefix, PrefixCache
-from megatron_rl.types.sampling import Completion, Decodes, SamplingRequest
+from megatron_rl.types.sampling import Completion, Decodes, Drawn, SamplingRequest
 
 
 class Generation:
@@ -27,7 +27,7 @@ class Generation:
         self.prompt_hash = hash(tuple(request.tokens))
         self.tokens = list(request.tokens)  # and then those that are drawn
         self.drawn: list[int] = []
-        self.logprobs: list[float] = []
+        self.draws: list[Drawn] = []  # the same tokens, with their log-probs
         self.may_lead = True
         self.forget_cache()
 
@@ -100,19 +100,19 @@ class Scheduler:
         plan.spans = dict(sorted(plan.spans.items(), key=lambda pair: (pair[1].length > 1, -pair[1].start)))
         return plan
 
-    def append_tokens(self, drawing: Sequence[Generation], drawn: list[list[float]]) -> dict[int, Completion]:
+    def append_tokens(self, drawing: Sequence[Generation], drawn: Sequence[Drawn]) -> dict[int, Completion]:
         """Give each request its new token and that token's log-prob, and return the finished ones by id."""
         finished = {}
-        for one, (token, logprob) in zip(drawing, drawn, strict=True):
+        for one, new in zip(drawing, drawn, strict=True):
             if one.id not in self._running and one.id not in self._waiting:  # It was aborted meanwhile.
                 continue
             one.awaits_draw = False
-            one.tokens.append(int(token))
-            one.drawn.append(int(token))
-            one.logprobs.append(logprob)
+            one.tokens.append(new.token)
+            one.drawn.append(new.token)
+            one.draws.append(new)
             stopped = one.request.is_stopped(one.drawn, one.tokenizer)
             if stopped or len(one.drawn) == one.request.max_new_tokens:
-                finished[one.id] = Completion(tokens=one.drawn, logprobs=one.logprobs, truncated=not stopped)
+                finished[one.id] = Completion.of(one.draws, truncated=not stopped)
                 self.remove(one.id)
         return finished
 

@@ -26,8 +26,10 @@ Scores = dict[str, Tensor]
 
 Differentiable: `logprobs` [N, J + K] at the given ids and then the top-k, `entropy`, and `divergence`.
 Constant: `ids` and `teacher_logprobs` (like `logprobs`), `top1`, `teacher_top1`, and what the gradient needs.
+A `KeptHead` has further ones.
 """
-DIFFERENTIABLE = ("logprobs", "entropy", "divergence")
+_OVER_VOCABULARY = ("logprobs", "entropy", "divergence")
+DIFFERENTIABLE = (*_OVER_VOCABULARY, "kept_logprobs", "kept_entropy")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,7 @@ class Request:
     top_k_of: Literal["student", "teacher"] = "student"
     top1: bool = False
     alpha: float | None = None  # set for the divergence over the whole vocabulary
+    needs_whole_vocabulary: bool = False  # even for tokens that have kept ids
 
 
 @functools.cache
@@ -96,6 +99,10 @@ class Head:
         """The tokens' slices: at least one, so that a micro-batch without tokens has scores of the right shape."""
         count = len(self.ids_NJ)
         return [slice(start, min(start + self.chunk_size, count)) for start in range(0, count or 1, self.chunk_size)]
+
+    def weight_rows(self, chunk: slice) -> Tensor | None:
+        """Return the rows of the weight behind a chunk's logits, or None if those cover this shard's real ids."""
+        return None
 
     def logits(self, chunk: slice, *, with_teacher: bool = True) -> dict[str, Tensor]:
         """Compute each model's tempered logits over this shard's real ids, before `caps`. The next call reuses them."""
@@ -206,7 +213,7 @@ class Head:
         columns = ids - self.start
         return columns.clamp(0, self.width - 1), (columns >= 0) & (columns < self.width)
 
-    def gradient(self, logits: dict[str, Tensor], scores: Scores, grads: Scores) -> Tensor:
+    def gradient(self, chunk: slice, logits: dict[str, Tensor], scores: Scores, grads: Scores) -> Tensor:
         """Overwrite the student's logits with the gradient by its untempered, uncapped ones. No collective."""
         logits_NW, norm_N2, ids_NJ = logits["student"], scores["norm"], scores["ids"]
         if not logits_NW.numel():
@@ -216,7 +223,7 @@ class Head:
             grads[name] * scale
             if name in grads
             else norm_N2.new_zeros(ids_NJ.shape if name == "logprobs" else len(ids_NJ))
-            for name in DIFFERENTIABLE
+            for name in _OVER_VOCABULARY
         )
         log_total_N = norm_N2[:, 1]
         through_norm_N = picked_NJ.sum(1) + entropy_N * (scores["entropy"] - log_total_N)

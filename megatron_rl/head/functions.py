@@ -15,8 +15,10 @@ from torch import Tensor
 
 from megatron_rl.base.errors import require
 from megatron_rl.head.chunk import Head, Request, Scores
+from megatron_rl.head.kept import KeptHead
 from megatron_rl.head.passes import two_pass
 from megatron_rl.head.source import Source
+from megatron_rl.types.kept import KeptIds
 
 
 class Projection(NamedTuple):
@@ -101,6 +103,7 @@ def score_rows(
     rows: Tensor,
     ids_NJ: Tensor,
     request: Request,
+    kept: KeptIds | None = None,
 ) -> Scores:
     """Run the head on the positions `rows` of the flattened `shape`, and return its scores."""
 
@@ -117,7 +120,12 @@ def score_rows(
         require(cap is None or 0 < cap < math.inf, f"softcap: must be above 0 and finite, or None, got {cap}.")
         return Source(_SumGradient.apply(values, request.group), given.weight, rows, softcap=cap)
 
-    head = Head(source(logits), [] if teacher is None else [source(teacher)], ids_NJ.long(), request)
+    student, teachers = source(logits), [] if teacher is None else [source(teacher)]
+    if kept is None or not kept.counts_N.any():
+        head = Head(student, teachers, ids_NJ.long(), request)
+    else:
+        head = KeptHead(student, teachers, ids_NJ.long().cpu(), request, kept)
+        require(kept.ids_E.max() < head.vocab_size, f"A kept id lies outside the vocabulary of {head.vocab_size}.")
     torch._assert_async(  # noqa: SLF001
         ((ids_NJ >= 0) & (ids_NJ < head.vocab_size)).all(),
         f"An id lies outside the vocabulary of {head.vocab_size}. Mask that token, or pass the right group.",

@@ -45,7 +45,8 @@ class _TwoPass(torch.autograd.Function):
         sink = Gradients(head.student, of_values=ctx.needs_input_grad[0], of_weight=ctx.needs_input_grad[1])
         for chunk in head.chunks:
             logits = head.logits(chunk, with_teacher="divergence" in grads)
-            sink.add(chunk, head.gradient(logits, _rows(scores, chunk), _rows(grads, chunk)))
+            grad = head.gradient(chunk, logits, _rows(scores, chunk), _rows(grads, chunk))
+            sink.add(chunk, grad, head.weight_rows(chunk))
         head.release()
         return sink.values, sink.weight, None, None
 
@@ -85,7 +86,7 @@ class _OnePass(torch.autograd.Function):
             if loss.requires_grad:
                 found = torch.autograd.grad(loss, list(leaves.values()), upstream.to(loss.dtype), allow_unused=True)
                 grads = {name: grad for name, grad in zip(leaves, found, strict=True) if grad is not None}
-                sink.add(chunk, head.gradient(logits, scores, grads))
+                sink.add(chunk, head.gradient(chunk, logits, scores, grads), head.weight_rows(chunk))
         head.release()
         ctx.grads, ctx.upstream = (sink.values, sink.weight), upstream
         return total

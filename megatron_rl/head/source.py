@@ -90,16 +90,26 @@ class Gradients:
         if of_weight and self.sum_WH is None and source.weight is not None:
             self.sum_WH = torch.zeros_like(source.weight, dtype=precise(source.weight.dtype))
 
-    def add(self, chunk: slice, grad_NW: Tensor) -> None:
+    def add(self, chunk: slice, grad_NW: Tensor, weight_rows: Tensor | None) -> None:
+        """Add a chunk's gradient. Its columns stand for `weight_rows`, or else for the shard's first ids."""
         source, rows, width = self.source, self.source.rows[chunk], grad_NW.shape[1]
-        if source.weight is not None:
-            grad_NW = grad_NW.to(source.weight.dtype)
-        if self.values is not None and source.weight is None:
-            self.values[:, :width].index_copy_(0, rows, grad_NW.to(self.values.dtype))
-        if self.values is not None and source.weight is not None:
-            self.values.index_copy_(0, rows, (grad_NW @ source.weight[:width]).to(self.values.dtype))
-        if self.sum_WH is not None:
-            compat.add_product(self.sum_WH[:width], grad_NW.T, source.values.index_select(0, rows).to(grad_NW.dtype))
+        if source.weight is None:
+            if self.values is not None:
+                self.values[:, :width].index_copy_(0, rows, grad_NW.to(self.values.dtype))
+            return
+        grad_NW = grad_NW.to(source.weight.dtype)
+        if self.values is not None:
+            weight_WH = source.weight[:width] if weight_rows is None else source.weight.index_select(0, weight_rows)
+            self.values.index_copy_(0, rows, (grad_NW @ weight_WH).to(self.values.dtype))
+        if self.sum_WH is None:
+            return
+        hidden_NH = source.values.index_select(0, rows).to(grad_NW.dtype)
+        if weight_rows is None:
+            compat.add_product(self.sum_WH[:width], grad_NW.T, hidden_NH)
+        else:
+            part_WH = self.sum_WH.new_empty(width, hidden_NH.shape[1])
+            compat.add_product(part_WH, grad_NW.T, hidden_NH, beta=0.0)
+            self.sum_WH.index_add_(0, weight_rows, part_WH)
 
     @property
     def weight(self) -> Tensor | None:

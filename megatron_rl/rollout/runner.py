@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from megatron_rl.base.errors import InputError, brief, require
@@ -17,6 +18,7 @@ from megatron_rl.data.formats import Prompt, located
 from megatron_rl.distributed import event_loop
 from megatron_rl.distributed.between_loops import await_on
 from megatron_rl.rollout.chat import Chat
+from megatron_rl.rollout.distributions import DistributionRecorder
 from megatron_rl.rollout.episodes import Episode
 from megatron_rl.rollout.history import History
 from megatron_rl.rollout.keys import EpisodeKeys, LazyEndpoint
@@ -66,7 +68,7 @@ class EpisodeRunner:
             episode.policy_version = self.policy_version
         calls = itertools.count()
         truncated_hashes: set[int] = set()
-        routes = RouteRecorder()
+        routes, distributions = RouteRecorder(), DistributionRecorder()
         sampler_errors = _SamplerErrors()
 
         def sample(contexts: Sequence[Sequence[int]], *, max_new_tokens: int | None = None) -> list[Completion]:
@@ -80,6 +82,7 @@ class EpisodeRunner:
             completions = _Completions(next(generated) if request else _no_room() for request in requests)
             for context, completion in zip(contexts, completions, strict=True):
                 routes.record(context, completion)
+                distributions.record(context, completion)
                 if completion.truncated:
                     truncated_hashes.add(hash((*map(int, context), *completion.tokens)))
             return completions
@@ -105,7 +108,7 @@ class EpisodeRunner:
             one = as_sample(row, f"rl.rollout's sample of {episode.prompt.where}")
             if "truncated" not in one:
                 one = one.updated(truncated=_is_among(one, truncated_hashes))
-            episode.samples = [routes.added_to(self._truncated(one))]
+            episode.samples = [distributions.added_to(routes.added_to(self._truncated(one)))]
 
     async def run(self, function: EpisodeFunction, episodes: Sequence[Episode]) -> None:
         """Fill in each episode with its own call of an episode function. The calls run concurrently.
@@ -135,7 +138,7 @@ class EpisodeRunner:
     async def _run_one(self, function: EpisodeFunction, episode: Episode) -> None:
         prompt = episode.prompt
         versions = []
-        routes = RouteRecorder()
+        routes, distributions = RouteRecorder(), DistributionRecorder()
         sampler_errors = _SamplerErrors()
 
         async def generate(context: Sequence[int], limit: int | None, stop: tuple[str, ...], call: int) -> Completion:
@@ -146,6 +149,7 @@ class EpisodeRunner:
             with sampler_errors.recorded():
                 (completion,) = await await_on(event_loop.loop(), self.sampler.generate([request]))
             routes.record(context, completion)
+            distributions.record(context, completion)
             return completion
 
         turns = TurnSampler(
@@ -183,7 +187,7 @@ class EpisodeRunner:
         )
         where = f"rl.episode's sample of {prompt.where}"
         samples = [self._truncated(as_sample(row, where)) for row in _rows_of(chat if result is None else result)]
-        episode.samples = [routes.added_to(sample) for sample in samples]
+        episode.samples = [distributions.added_to(routes.added_to(sample)) for sample in samples]
         episode.policy_version = min(versions, default=self.policy_version)
         episode.turn_rewards, episode.malformed_calls = turns.turn_rewards(), turns.malformed_calls()
 
@@ -221,6 +225,8 @@ class EpisodeRunner:
             is_per_token = is_list and len(values) == sample.length and name != "teacher_prompt_tokens"
             if is_per_token or name == ROUTES:
                 fields[name] = values[: self.seq_length]
+        if "kept_ids" in sample:
+            fields |= sample.kept.take(torch.arange(self.seq_length)).as_fields()
         return sample.updated(**fields, truncated=True)
 
 

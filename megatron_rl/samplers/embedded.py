@@ -16,7 +16,7 @@ from megatron_rl.head.draw import draw
 from megatron_rl.models.replay import as_routes, experts_in_transformers
 from megatron_rl.models.spec import ModelSpec
 from megatron_rl.samplers.local import LocalSampler
-from megatron_rl.types.sampling import Completion, Decodes, SamplingRequest
+from megatron_rl.types.sampling import Completion, Decodes, Drawn, SamplingRequest
 from megatron_rl.weights.export import blank_model
 
 
@@ -65,16 +65,16 @@ class EmbeddedSampler(LocalSampler):
         # Each request has its own random numbers, so its draw doesn't depend on its neighbours or its rank.
         generators = [np.random.default_rng(request.seed) for request in requests]
         tokens: list[list[int]] = [[] for _ in requests]
-        logprobs: list[list[float]] = [[] for _ in requests]
+        draws: list[list[Drawn]] = [[] for _ in requests]
         active = list(range(len(requests)))
         logits_BV = logits_BV[rows]
         while True:
             uniforms = [generators[index].random() for index in active]
-            drawn_B2 = draw(logits_BV, uniforms, [requests[index] for index in active])
+            step = draw(logits_BV, uniforms, [requests[index] for index in active])
             unfinished = []
-            for position, (index, (token, logprob)) in enumerate(zip(active, drawn_B2.tolist(), strict=True)):
-                tokens[index].append(int(token))
-                logprobs[index].append(logprob)
+            for position, (index, new) in enumerate(zip(active, step.to_list(), strict=True)):
+                tokens[index].append(new.token)
+                draws[index].append(new)
                 stopped = requests[index].is_stopped(tokens[index], self._tokenizer)
                 if not stopped and len(tokens[index]) < requests[index].max_new_tokens:
                     unfinished.append(position)
@@ -84,18 +84,18 @@ class EmbeddedSampler(LocalSampler):
             if rows != list(range(len(mask_BS))):
                 cache.reorder_cache(self._tensor(rows))
             mask_BS = torch.nn.functional.pad(mask_BS[rows], (0, 1), value=1)
-            logits_BV, cache, routes_BSLK = self._forward(drawn_B2[unfinished, :1].long(), mask_BS, cache, wants_routes)
+            ids_B1 = step.table_NC[unfinished, :1].long()
+            logits_BV, cache, routes_BSLK = self._forward(ids_B1, mask_BS, cache, wants_routes)
             for index, routes_SLK in zip(active, routes_BSLK, strict=True):
                 routes[index].append(routes_SLK)
             rows = list(range(len(active)))
         return [
-            Completion(
-                tokens=drawn,
-                logprobs=scores,
-                truncated=not request.is_stopped(drawn, self._tokenizer),
+            Completion.of(
+                drawn,
+                truncated=not request.is_stopped(ids, self._tokenizer),
                 routed_experts=np.concatenate(steps) if request.return_routes else None,
             )
-            for request, drawn, scores, steps in zip(requests, tokens, logprobs, routes, strict=True)
+            for request, ids, drawn, steps in zip(requests, tokens, draws, routes, strict=True)
         ]
 
     def _forward(

@@ -19,6 +19,7 @@ from megatron_rl.samplers.servers import remote
 from megatron_rl.samplers.servers.colocated import commands
 from megatron_rl.samplers.servers.colocated import sampler as colocated
 from megatron_rl.samplers.servers.options import ServerOptions
+from megatron_rl.samplers.servers.recording import Recording
 from megatron_rl.samplers.sharded import ShardedOptions, ShardedSampler
 from megatron_rl.types.sampling import Decodes
 
@@ -36,6 +37,7 @@ class SamplerContext:
     weights_dir: Path  # where weights for servers are written
     log_dir: Path  # for the servers that the run starts
     max_staleness: int
+    recording: Recording
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,9 @@ def _servers(name: str) -> SamplerKind:
 
     def build_sampler(options: ServerOptions, run: SamplerContext) -> Sampler:
         if options.urls is None:
-            return colocated.ColocatedSampler(name, options, run.plan, run.seq_length, run.tokenizer, run.log_dir)
+            return colocated.ColocatedSampler(
+                name, options, run.plan, run.seq_length, run.tokenizer, run.log_dir, run.recording
+            )
         kind = remote.SERVERS[name]
         return remote.ServerSampler(
             kind,
@@ -73,6 +77,7 @@ def _servers(name: str) -> SamplerKind:
             run.tokenizer,
             max_staleness=run.max_staleness,
             hf_model=run.plan.arguments.hf_model,
+            recording=run.recording,
         )
 
     def resolve(options: ServerOptions, plan: ModelPlan) -> ServerOptions:

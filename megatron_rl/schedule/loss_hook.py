@@ -11,7 +11,8 @@ from torch import Tensor
 
 from megatron_rl.base.errors import require
 from megatron_rl.distributed.ranks import to_device
-from megatron_rl.head.chunk import Head, Request, Scores
+from megatron_rl.head.chunk import Request, Scores
+from megatron_rl.head.kept import new_head
 from megatron_rl.head.passes import one_pass, two_pass
 from megatron_rl.head.source import Source, precise
 from megatron_rl.objectives.inputs import Inputs
@@ -24,6 +25,7 @@ from megatron_rl.schedule.scores import ScoreTable
 from megatron_rl.schedule.step import MicroBatchOutput
 from megatron_rl.schedule.teacher import TeacherStates, take_teacher_sources
 from megatron_rl.schedule.values import ValueHead
+from megatron_rl.types.kept import KeptIds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,13 +39,15 @@ class LossHook:
     tally: Tally
     teachers: Sequence[TeacherStates]
     one_pass: bool
+    kept: KeptIds | None = None  # of the batch's loss tokens
     value_head: ValueHead | None = None
     logprobs: ScoreTable | None = None  # receives the tokens' log-probs, if the caller wants them
 
     def __call__(self, forwarded: MicroBatchOutput) -> Tensor:
         """Return this rank's part of the loss on one micro-batch. All TP and CP ranks must call it."""
         micro_batch = forwarded.micro_batch
-        fields = {name: to_device(values[micro_batch.loss_index_N]) for name, values in self.weighed.fields.items()}
+        on_host = {name: values[micro_batch.loss_index_N] for name, values in self.weighed.fields.items()}
+        fields = {name: to_device(values) for name, values in on_host.items()}
         weights = {
             name: to_device(values[micro_batch.loss_index_N]) for name, values in self.weighed.token_weights.items()
         }
@@ -68,10 +72,15 @@ class LossHook:
             require(
                 not (self.request and self.request.top1), "distill needs a model that returns logits, not log-probs."
             )
+            require(
+                self.kept is None and "sampling_topk_ids" not in fields,
+                "kept_ids and the sampler's top-k need a model that returns logits, not log-probs.",
+            )
             outputs = named_outputs(forwarded)
         elif self.request is not None:
             teacher_sources = take_teacher_sources(self.teachers, forwarded.number, micro_batch)
-            head = Head(source, teacher_sources, ids_to_score(fields), self.request)
+            kept = self.kept and self.kept.take(micro_batch.loss_index_N)
+            head = new_head(source, teacher_sources, ids_to_score(on_host), self.request, kept)
             # One pass differentiates by the head's scores alone, so values would get no gradient from it.
             by_chunk = not self.total.sequence_level and self.value_head is None
             if self.one_pass and source.weight is not None and by_chunk:

@@ -15,6 +15,7 @@ from megatron_rl.distributed.data_parallel import data_parallel_group_of
 from megatron_rl.distributed.host_groups import ensure_host_groups
 from megatron_rl.distributed.ranks import to_device
 from megatron_rl.head.chunk import Head, Request
+from megatron_rl.head.kept import as_sampled, new_head
 from megatron_rl.head.passes import two_pass
 from megatron_rl.objectives.advantages import estimate_advantages
 from megatron_rl.objectives.inputs import Inputs, Role, Supplier
@@ -31,6 +32,7 @@ from megatron_rl.schedule.step import MicroBatchOutput, Step
 from megatron_rl.schedule.teacher import Teachers, TeacherStates, take_teacher_sources, teacher_numbers
 from megatron_rl.schedule.values import ValueModel
 from megatron_rl.types.batch import TokenBatch
+from megatron_rl.types.kept import KeptIds
 from megatron_rl.types.samples import ROUTES, check_ids
 from megatron_rl.types.tinker import as_samples, is_datum, lined_up
 
@@ -126,6 +128,7 @@ class Runner:
             tally=Tally(),
             teachers=[],
             one_pass=self.options.one_pass,
+            kept=batch.kept,
             value_head=self.critic.head if self.critic and total.reads_values else None,
             logprobs=ScoreTable(len(batch.sequence_N), 0, batch.peers) if keeps_logprobs else None,
         )
@@ -195,10 +198,12 @@ class Runner:
             batch = batch.with_samples([sample.unmasked() if is_datum(item) else sample for item, sample in pairs])
         return lined_up(items, batch.spread(self._scores_of("policy", batch)))
 
-    def score(self, model: Model, batch: TokenBatch, *, top_k: int = 0) -> tuple[Tensor, Tensor]:
+    def score(
+        self, model: Model, batch: TokenBatch, *, top_k: int = 0, kept: KeptIds | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Return a model's log-probs [N, 1 + top_k] of each target and of its best ids, and those ids [N, top_k].
 
-        Every rank must call it.
+        In place of `top_k`, give the loss tokens' `kept` ids to normalise over those. Every rank must call it.
         """
         table = ScoreTable(len(batch.sequence_N), top_k, batch.peers)
         request = replace(self._request(), top_k=top_k)
@@ -207,10 +212,12 @@ class Runner:
             index_N = forwarded.micro_batch.loss_index_N
             source = source_of(forwarded)
             if source is None:
+                require(kept is None, "kept_ids need a model that returns logits, not log-probs.")
                 table.put(index_N, named_outputs(forwarded)["logprobs"][:, None])
             else:
-                scores = two_pass(Head(source, [], to_device(batch.column("targets")[index_N, None]), request))
-                table.put(index_N, scores["logprobs"], scores["ids"])
+                targets_N1 = batch.column("targets")[index_N, None]
+                scores = two_pass(new_head(source, [], targets_N1, request, kept and kept.take(index_N)))
+                table.put(index_N, as_sampled(scores, "logprobs"), scores.get("ids"))
 
         Step(model, self._micro_batches(model, batch), record).run()
         return table.all_reduce()
@@ -222,7 +229,7 @@ class Runner:
         if role == "critic" and self.critic:
             return self._values(self.critic, batch)
         model = self.reference() if role == "reference" and self.reference else self.policy
-        return self.score(model, batch)[0][:, 0]
+        return self.score(model, batch, kept=batch.kept)[0][:, 0]
 
     def _values(self, critic: ValueModel, batch: TokenBatch) -> Tensor:
         """Return the critic's value at each loss token."""
@@ -304,6 +311,8 @@ class Runner:
             "targets": batch.column("targets"),
             "teacher_prompt_tokens": batch.as_teacher_reads().tokens_T,
         }
+        if batch.kept is not None:
+            read |= batch.kept.as_fields()
         if self.policy.replays_routes:
             inputs = [torch.from_numpy(routed_inputs(sample, sample.length - 1)) for sample in batch.samples]
             read[ROUTES] = torch.cat([batch.starts_B, *inputs])

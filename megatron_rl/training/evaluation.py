@@ -57,7 +57,7 @@ def _evaluate_prompts(
     options = config.rl.eval
     size = options.samples_per_prompt
     seed = (config.seed, EVALUATION_SEEDS)
-    distribution = options.distribution(config.rl.temperature)
+    distribution = options.distribution(config.rl.distribution)
     with manager.sampling(engine, version=step):
         with ranks.all_ranks_raise():
             started = manager.start(dataset.take, range(len(dataset)), size, seed, distribution)

@@ -9,7 +9,6 @@ from megatron_rl.distributed import ranks
 from megatron_rl.rollout.episodes import Rollout
 from megatron_rl.rollout.manager import RolloutManager
 from megatron_rl.training.data_state import DataState
-from megatron_rl.types.sampling import Distribution
 
 TRAINING_SEEDS, EVALUATION_SEEDS = 0, 1
 
@@ -50,6 +49,6 @@ class RolloutQueue:
         with self.manager.timer.phase("sampling"):
             rows = self._state.rows(self._prompts, position, count, config.seed)
             seed = (config.seed, TRAINING_SEEDS, position)
-            distribution = Distribution(temperature=rl.temperature)
+            distribution = rl.recorded_distribution(self.manager.runner.vocab_size)
             with ranks.all_ranks_raise():
                 return self.manager.start(self._prompts.take, rows, rl.group_size, seed, distribution)

@@ -21,6 +21,7 @@ from megatron_rl.rollout.keys import Endpoint, LazyEndpoint
 from megatron_rl.rollout.manager import RolloutManager
 from megatron_rl.rollout.runner import EpisodeRunner
 from megatron_rl.samplers.registry import SAMPLERS, SamplerContext, build_sampler
+from megatron_rl.samplers.servers.recording import Recording
 from megatron_rl.samplers.servers.remote import SERVERS
 from megatron_rl.text.tokenizer import stop_ids
 from megatron_rl.training.data import RunData
@@ -119,6 +120,7 @@ def _build_manager(
     if rl.prompts is None and rl.eval_prompts is None:
         return None
     name, options = choose_sampler(config, plan)
+    recorded = rl.recorded_distribution(plan.vocab_size)
     context = SamplerContext(
         plan=plan,
         dtype=config.dtype,
@@ -129,6 +131,9 @@ def _build_manager(
         weights_dir=weights_dir,
         log_dir=log_dir,
         max_staleness=rl.max_staleness,
+        recording=Recording(
+            top_p=recorded.top_p, top_k=recorded.top_k, top_logprobs=recorded.top_logprobs, vocab_size=plan.vocab_size
+        ),
     )
     runner = EpisodeRunner(
         sampler=build_sampler(name, options, context),

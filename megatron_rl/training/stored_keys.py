@@ -20,7 +20,7 @@ SCHEDULE = (
 ADJUSTABLE = (
     "bf16", "fp16", "train_iters", "seq_length", "init_method_std", "moe_aux_loss_coeff", "moe_router_dtype",
     "moe_router_load_balancing_type", "tokenizer_type", "tokenizer_model", "rl.overlong", "rl.max_staleness",
-    "rl.sampler", "rl.on_reward_error", "rl.on_episode_error", "rl.critic.lr",
+    "rl.sampler", "rl.on_reward_error", "rl.on_episode_error", "rl.critic.lr", "rl.top_p", "rl.top_k",
 )  # fmt: skip
 # Each is stored as whether it is set, and then by its options, such as "rl.teacher.tau".
 SECTIONS = {

@@ -46,11 +46,25 @@ def check_requests(requests: Sequence[SamplingRequest], vocab_size: int, most_po
             most_positions is None or len(request.tokens) + request.max_new_tokens - 1 <= most_positions,
             f"sample: a prompt and max_new_tokens pass the model's {most_positions} positions. Shorten one.",
         )
+        require(
+            request.top_logprobs <= vocab_size,
+            f"top_logprobs: {request.top_logprobs} is more than the vocabulary's {vocab_size} ids. Lower it.",
+        )
         require(request.tokens, "sample: a prompt is empty. Give it a token at least.")
         require(
             min(request.tokens) >= 0 and max(request.tokens) < vocab_size,
             f"sample: a prompt has an id outside the vocabulary of {vocab_size}. Use this model's tokenizer.",
         )
+
+
+def distribution_fields(prompt: Sequence[int], completion: Completion) -> dict[str, object]:
+    """Make a sample's fields for the kept ids and the top-k that a completion has, as lists with an entry a token."""
+    drawn: dict[str, Sequence[object] | None] = {
+        "kept_ids": completion.kept_ids and [ids.tolist() for ids in completion.kept_ids],
+        "sampling_topk_ids": completion.topk_ids,
+        "sampling_topk_logprobs": completion.topk_logprobs,
+    }
+    return {name: [*([] for _ in prompt), *rows] for name, rows in drawn.items() if rows}
 
 
 def as_fields(prompt: Sequence[int], completion: Completion) -> dict[str, object]:

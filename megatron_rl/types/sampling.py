@@ -31,10 +31,6 @@ class Distribution:
         at_least(self, 1, "top_k")
         require(0 < self.top_p <= 1, f"top_p: must be above 0 and at most 1, got {self.top_p}.")
 
-    def is_whole_at(self, temperature: float) -> bool:
-        """Say whether tokens are drawn at `temperature` with no top-p or top-k cut, as training assumes."""
-        return (self.temperature, self.top_p, self.top_k) == (temperature, 1, None)
-
     @property
     def is_cut(self) -> bool:
         """Whether tokens are drawn at random, from the ids that top-p or top-k keeps."""
@@ -42,7 +38,20 @@ class Distribution:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingRequest(Distribution):
+class RecordedDistribution(Distribution):
+    """A distribution, and what a sampler is to return of it for each token."""
+
+    return_kept_ids: bool = False  # All log-probs are then those of the cut distribution.
+    top_logprobs: int = 0  # how many of the likeliest ids to return
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(self, 0, "top_logprobs")
+        require(self.is_cut or not self.return_kept_ids, "return_kept_ids: nothing is cut. Set top_p or top_k.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingRequest(RecordedDistribution):
     """A request for one completion. Its tokens follow from its seed, whatever else is sampled beside it."""
 
     tokens: list[int]
@@ -51,14 +60,10 @@ class SamplingRequest(Distribution):
     seed: int  # below 2**31
     stop: tuple[str, ...] = ()
     return_routes: bool = False
-    return_kept_ids: bool = False  # All log-probs are then those of the cut distribution.
-    top_logprobs: int = 0  # how many of the likeliest ids to return for each token
 
     def __post_init__(self) -> None:
         super().__post_init__()
         at_least(self, 1, "max_new_tokens")
-        at_least(self, 0, "top_logprobs")
-        require(self.is_cut or not self.return_kept_ids, "return_kept_ids: nothing is cut. Set top_p or top_k.")
         require(all(self.stop), "stop: an empty string would stop at once. Remove it.")
 
     def is_stopped(self, drawn: Sequence[int], tokenizer: Decodes | None) -> bool:

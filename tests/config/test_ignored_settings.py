@@ -99,7 +99,7 @@ def test_an_offline_run_reads_or_refuses_every_key():
         "prompt_column", "completion_column", "messages_column", "system_prompt", "chat_template",
         "chat_template_kwargs", "overlong", "shuffle",
     }  # fmt: skip
-    refused_by_rules = {"teacher", "teachers", "critic", "self_distillation", "top_p", "top_k", "max_staleness"}
+    refused_by_rules = {"teacher", "teachers", "critic", "self_distillation", "max_staleness"}
     unread = {key.removeprefix("rl.") for key in unread_keys(load_config("tiny", OFFLINE).config)}
     assert {option.name for option in fields(RLConfig)} - unread == read | refused_by_rules
 

@@ -10,6 +10,7 @@ from megatron_rl.attention.paged import PAGE_TOKENS
 from megatron_rl.decoding import sizing
 from megatron_rl.decoding.scheduler import Generation, Scheduler
 from megatron_rl.decoding.sizing import UNLIMITED, CacheLimits
+from megatron_rl.types.sampling import Drawn
 
 
 def next_token(prefix, seed):
@@ -53,7 +54,7 @@ class Device:
                 assert span.slot and self.states[span.slot] == tokens[: span.start]
                 self.states[span.slot] = tokens
         drawing = [one for one in plan.spans if one.awaits_draw]
-        drawn = [[next_token(tuple(one.tokens), one.request.seed), 0.0] for one in drawing]
+        drawn = [Drawn(next_token(tuple(one.tokens), one.request.seed), 0.0) for one in drawing]
         self.under_way.append((drawing, drawn))
         if len(self.under_way) == self.stages:
             self.finished |= self.scheduler.append_tokens(*self.under_way.popleft())

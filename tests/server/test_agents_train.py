@@ -145,8 +145,10 @@ def test_forked_episodes_go_with_rewards_replay_evaluation_and_a_resume_in_mid_r
     tool_model.save(folder / "model", experts=True)
     options = ["rl.episode=mine.py:episode", "rl.rewards=mine.py:whole", "rl.router_replay=true", *ONE_RANK]
     options += ["rl.epochs_per_rollout=2", "rl.eval_prompts=rows.jsonl", "global_batch_size=8"]
+    options += ["rl.top_k=3", "rl.losses=[score_centered, 'gap.py:Gap']"]
     (first,) = train(folder, *options, config="run.yaml")
-    assert largest_gap(folder) < 1e-5
+    assert largest_gap(folder) < 1e-5 and first["kept_ids_mean"] >= 3
+    assert first["score_centered/top_k_mass"] == pytest.approx(1, abs=1e-5)
     assert (first["rollout/forks"], first["router/changed_fraction"]) == (2 * 8, 0)
     rows = completions(folder / "run")
     assert len(rows) == 8 and first["n_loss_tokens"] == sum(row["length"] for row in rows)

@@ -138,6 +138,33 @@ def with_sampler_top_k(samples, folder, k=4):
     return found
 
 
+def with_kept_ids(samples, folder, k=3):
+    """Gives each token a few kept ids, or now and then most, and the top k of a sampler that has drifted over those."""
+    model, generator, found = load(folder), torch.Generator().manual_seed(2), []
+    for sample in samples:
+        true = log_distribution(model, sample["tokens"]).detach()
+        sizes = torch.tensor([0, 0, 1, 1, 2, 4, 30])[torch.randint(7, (len(true),), generator=generator)]
+        others = [torch.randperm(VOCAB, generator=generator)[:size].tolist() for size in sizes]
+        kept = [list({token, *ids}) for token, ids in zip(sample["tokens"][1:], others, strict=True)]
+        top = kept_distribution(true + 0.7 * torch.randn(true.shape, generator=generator), kept).float().topk(k)
+        fields = {
+            "kept_ids": [[], *kept],
+            "sampling_topk_ids": [[0] * k, *(top.indices * top.values.isfinite()).tolist()],
+        }
+        fields["sampling_topk_logprobs"] = [[-9999.0] * k, *top.values.clamp(min=-9999).tolist()]
+        renormalised = kept_logprobs(model, sample | fields) - logprobs(model, sample["tokens"])
+        for name in ("sampling_logprobs", "old_logprobs"):
+            fields[name] = (torch.tensor(sample[name]) + renormalised).clamp(max=0).float().tolist()
+        found.append(sample | fields)
+    return found
+
+
+def kept_logprobs(model, sample):
+    tokens = sample["tokens"]
+    kept = kept_distribution(log_distribution(model, tokens), sample.get("kept_ids", [[]] * len(tokens))[1:])
+    return torch.nn.functional.pad(kept.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0], (1, 0))
+
+
 def _score_centered(t, top_k=8, importance_weights=True, min_ratio=0.5, max_ratio=5.0):
     """The gradient comes from the whole modelled sampler: its top k, and the policy's tail scaled to fit the rest."""
 

@@ -34,6 +34,32 @@ _SERVER_ENVIRONMENT = {
 }  # fmt: skip
 
 
+# Reports the largest difference between the sampler's log-probs and the trainer's, over each token and its top k.
+TOP_K_GAP = """
+    import torch
+    from megatron_rl import Metric
+    from megatron_rl.objectives.losses.score_centered import ScoreCentered
+
+
+    class Checked(ScoreCentered):
+        def metrics(self, tokens):
+            sampled = torch.cat([tokens.sampling_logprobs[:, None], tokens.sampling_topk_logprobs], 1)
+            trained = torch.cat([tokens.logprobs[:, None], tokens.logprobs_at_sampling_topk], 1)
+            slots = (sampled[:, 1:] > -9999).sum(1)
+            return {
+                "gap": Metric((sampled - trained).abs() * (sampled > -9999), "max"),
+                "missing": Metric((tokens.kept_counts.clamp(max=self.top_k) - slots).abs(), "max"),
+            }
+"""
+
+
+def assert_recorded(lines, vocab_size):
+    """Check the lines of a run with `TOP_K_GAP` and a cut."""
+    print([(line["gap"], line["kept_ids_mean"], line["kept_ids_max"]) for line in lines])
+    assert all(line["gap"] < 1e-4 and line["missing"] == 0 for line in lines)
+    assert 1 < lines[0]["kept_ids_mean"] <= lines[0]["kept_ids_max"] < vocab_size
+
+
 def save_model(folder, kind, **sizes):
     """Like `tiny`'s model, but with heads as wide as the servers need."""
     sizes |= {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -130,6 +130,7 @@ class SamplingServer:
             return {
                 "max_req_input_len": self.max_length - 6,
                 "tp_size": 1,
+                "sampling_mask_max_tokens": 4096,
                 "device": "cpu",
                 "model_path": str(self.model_dir),
             } | self.info
@@ -159,7 +160,7 @@ class SamplingServer:
             return {"weight_version": self.version}
         if path == "/server_info":
             config = {"model_config": {"logprobs_mode": self.logprobs_mode, "max_model_len": self.max_length}}
-            config["model_config"]["model"] = str(self.model_dir)
+            config["model_config"] |= {"model": str(self.model_dir), "return_sampling_mask": False, "max_logprobs": 20}
             config["parallel_config"] = {"world_size": 1, "data_parallel_size": 1}
             return {"vllm_config": config | {"device_config": {"device": "cpu"}}}
         if path in ("/pause", "/resume", "/finish_weight_update"):

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from support.commands import Command, history, write
 from support.ranks import free_port
-from support.real_servers import command_of
+from support.real_servers import TOP_K_GAP, assert_recorded, command_of
 
 from megatron_rl.samplers.servers.remote import SERVERS
 
@@ -59,6 +59,9 @@ def test_two_nodes_train_at_tp_2_and_send_weights_by_ipc_and_through_shared_memo
 
 def test_an_adapter_is_trained_through_one_server_at_tp_2(tmp_path, kind):
     options = ["rl.lora.rank=4", "vocab_size=64"]  # With fewer ids, SGLang's second rank would hold only padding.
+    write(tmp_path, "gap.py", TOP_K_GAP)
+    options += ["rl.top_p=0.8", "rl.temperature=0.15", "rl.losses={'gap.py:Checked': {top_k: 24}}"]
     output = Command(tmp_path, *RUN, *options, setting(kind, tensor_parallel_size=2)).wait(timeout=900)
     assert "weights by adapter" in output and "1 x TP 2" in output and "started again" not in output
+    assert_recorded(history(tmp_path / "run"), 64)
     assert_trained_and_agreed(tmp_path)

@@ -12,9 +12,9 @@ import pytest
 import torch
 import transformers
 from support import oracle
-from support.commands import ONE_RANK, Command, gain, history, wait_until
+from support.commands import ONE_RANK, Command, gain, history, wait_until, write
 from support.ranks import new_engine, on_ranks
-from support.real_servers import ENVIRONMENT, RealServer, save_model
+from support.real_servers import ENVIRONMENT, TOP_K_GAP, RealServer, assert_recorded, save_model
 
 from megatron_rl.config.load import load_config
 from megatron_rl.distributed import event_loop
@@ -121,11 +121,16 @@ def test_a_request_in_flight_goes_on_with_the_new_weights(tmp_path, model, sglan
 FEW_SAMPLES = ["global_batch_size=8", "rl.group_size=8", "rl.rewards={regex: {pattern: '^[0-3]'}, last_number: false}"]
 
 
-def test_vllm_takes_a_few_steps(tmp_path, model):
-    with RealServer("vllm", model, tmp_path) as server:
+def test_vllm_takes_a_few_steps_under_top_p_and_evaluates_greedily(tmp_path, model):
+    write(tmp_path, "gap.py", TOP_K_GAP)
+    write(tmp_path, "held_out.jsonl", '{"prompt": "1 2", "answer": "3"}')
+    cut = ["rl.top_p=0.7", "rl.losses=gap.py:Checked", "rl.eval_prompts=held_out.jsonl", "rl.eval.temperature=0"]
+    with RealServer("vllm", model, tmp_path, "--return-sampling-mask") as server:
         server.wait()
-        start(tmp_path, model, server, {}, *ONE_RANK, "train_iters=3", *FEW_SAMPLES).wait(timeout=600)
+        assert "Start it without that" in start(tmp_path, model, server, {}, *ONE_RANK, "save=uncut").wait(2)
+        start(tmp_path, model, server, {}, *ONE_RANK, "train_iters=3", *FEW_SAMPLES, *cut).wait(timeout=600)
     lines = history(tmp_path / "run")
+    assert_recorded(lines, 8)
     assert len(lines) == 3 and lines[0]["grad_norm"] > 0
     assert_agree(lines)
 

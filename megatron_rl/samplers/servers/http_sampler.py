@@ -16,7 +16,7 @@ from megatron_rl.samplers.interface import Sampler
 from megatron_rl.samplers.servers.client import Retrying
 from megatron_rl.samplers.servers.server import ServerReply, not_finite
 from megatron_rl.samplers.servers.weight_sync import gather_or_cancel
-from megatron_rl.types.sampling import Completion, Decodes, SamplingRequest
+from megatron_rl.types.sampling import Completion, Decodes, Drawn, SamplingRequest
 
 T = TypeVar("T")
 
@@ -77,13 +77,13 @@ class HTTPSampler(Sampler):
     async def _complete(self, request: SamplingRequest) -> Completion:
         """Complete one request, with further calls if a server stops at a token that is no stop of the request's."""
         tokens: list[int] = []
-        logprobs: list[float] = []
+        draws: list[Drawn] = []
         rest = request
         routes = None
 
         def completion(*, truncated: bool) -> Completion:
             seen = None if routes is None else routes[: len(request.tokens) + len(tokens) - 1]
-            return Completion(tokens=tokens, logprobs=logprobs, truncated=truncated, routed_experts=seen)
+            return Completion.of(draws, truncated=truncated, routed_experts=seen)
 
         while True:
             reply = await self._retrying(partial(self._generate_on_current_weights, rest))
@@ -91,9 +91,9 @@ class HTTPSampler(Sampler):
                 earlier, routes = routes, reply.routed_experts.astype("int16")
                 if earlier is not None:
                     routes[: len(earlier)] = earlier
-            for token, logprob in zip(reply.tokens, reply.logprobs, strict=True):
-                tokens.append(token)
-                logprobs.append(logprob)
+            for new in reply.draws(request.top_logprobs):
+                tokens.append(new.token)
+                draws.append(new)
                 if request.is_stopped(tokens, self._tokenizer):
                     return completion(truncated=False)
             if reply.finish_reason == "length" or len(tokens) == request.max_new_tokens:
@@ -121,3 +121,11 @@ def check_reply(url: str, reply: ServerReply, request: SamplingRequest) -> None:
             raise not_finite(url)
         if type(token) is not int or token < 0 or logprob > 1e-3:
             raise ValueError(f"token {brief(token)} with log-prob {brief(logprob)}")
+    if request.top_logprobs and len(reply.top_logprobs or ()) != len(reply.tokens):
+        raise ValueError("top log-probs are missing for some tokens")
+    if request.return_kept_ids:
+        if len(reply.kept_ids or ()) != len(reply.tokens):
+            raise ValueError("kept ids are missing for some tokens")
+        for token, kept in zip(reply.tokens, reply.kept_ids or (), strict=True):
+            if token not in kept:
+                raise ValueError(f"token {token} is not among its kept ids")

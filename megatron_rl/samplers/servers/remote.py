@@ -16,6 +16,7 @@ from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.samplers.servers.client import TransientError
 from megatron_rl.samplers.servers.http_sampler import HTTPSampler, check_reply
 from megatron_rl.samplers.servers.options import ServerOptions
+from megatron_rl.samplers.servers.recording import Recording
 from megatron_rl.samplers.servers.server import Server, ServerInfo, ServerReply
 from megatron_rl.samplers.servers.sglang import SGLang
 from megatron_rl.samplers.servers.sparse import SparseDiskSync
@@ -71,9 +72,12 @@ class ServerSampler(HTTPSampler):
         *,
         max_staleness: int = 0,
         hf_model: str | None = None,
+        recording: Recording | None = None,
     ) -> None:
         super().__init__(options.retries, tokenizer)
         self.servers = [kind(url.rstrip("/"), options.timeout_seconds) for url in options.urls or ()]
+        for server in self.servers:
+            server.recording = recording or Recording()
         self._seq_length = seq_length
         self._hf_model = hf_model
         self._weight_sync: WeightSync

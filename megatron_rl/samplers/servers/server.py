@@ -13,7 +13,8 @@ from torch import Tensor
 from megatron_rl.base.errors import InputError, require
 from megatron_rl.samplers.servers.broadcast import BroadcastGroup
 from megatron_rl.samplers.servers.client import Client, TransientError
-from megatron_rl.types.sampling import SamplingRequest
+from megatron_rl.samplers.servers.recording import Recording
+from megatron_rl.types.sampling import Drawn, SamplingRequest, best_of
 
 # Sent with every request, so that no default of the server or the model reshapes the distribution.
 _NEUTRAL = {"min_p": 0.0, "frequency_penalty": 0.0, "presence_penalty": 0.0, "repetition_penalty": 1.0}
@@ -28,6 +29,17 @@ class ServerReply:
     finish_reason: str
     weight_versions: set[str]  # of the weights that sampled the tokens
     routed_experts: np.ndarray | None = None  # one entry for each token of the prompt and the answer, but the last
+    kept_ids: list[list[int]] | None = None  # for each token, if the request asks for them
+    top_logprobs: list[dict[int, float]] | None = None  # likewise, by id
+
+    def draws(self, k: int) -> list[Drawn]:
+        """List the tokens, each with its kept ids and its best `k`."""
+        draws = []
+        for index, (token, logprob) in enumerate(zip(self.tokens, self.logprobs, strict=True)):
+            kept_ids = np.array(self.kept_ids[index], dtype=np.int32) if self.kept_ids else None
+            top = best_of(self.top_logprobs[index], k) if self.top_logprobs else (None, None)
+            draws.append(Drawn(token, logprob, kept_ids, *top))
+        return draws
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +78,7 @@ class Server(ABC):
         self.url = url
         self.client = Client(url, timeout_seconds, self.remedy, secret)
         self.has_tokenizer = True
+        self.recording = Recording()  # `info` refuses a server that can't return this.
 
     def _stop_strings(self, request: SamplingRequest) -> list[str]:
         """Choose the stop strings that the server takes. That only saves time: the sampler cuts at all of them."""

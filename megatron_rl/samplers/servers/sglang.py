@@ -5,6 +5,7 @@ import contextlib
 import os
 import pickle
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +56,11 @@ class SGLang(Server):
             "no_stop_trim": True,
             "sampling_seed": request.seed,
         }
+        if request.return_kept_ids:
+            parameters["top_k"] = min(request.top_k or self.recording.vocab_size, self.recording.vocab_size)
         payload = {"input_ids": request.tokens, "sampling_params": parameters, "return_logprob": True}
         payload |= {"lora_path": adapter, "return_routed_experts": request.return_routes}
+        payload |= {"return_sampling_mask": request.return_kept_ids, "top_logprobs_num": request.top_logprobs}
         body = await self.client.call("/generate", payload, key="SGLANG_API_KEY", retries_500=True)
         meta, tokens = body["meta_info"], body["output_ids"]
         retry_if_aborted(self.url, meta["finish_reason"]["type"])
@@ -67,13 +71,19 @@ class SGLang(Server):
             flat = np.frombuffer(read_routes(meta, self.url), dtype=np.int32)
             routes = flat.reshape(len(request.tokens) + len(tokens) - 1, -1)
         spans = meta.get("weight_versions") or [{"version": meta["weight_version"]}]
-        return ServerReply(
+        top_logprobs = None
+        if request.top_logprobs:  # An id with no probability at all has null.
+            rows = meta["output_top_logprobs"][: len(tokens)]
+            top_logprobs = [{id_: logprob for logprob, id_, *_ in row if logprob is not None} for row in rows]
+        reply = ServerReply(
             tokens=tokens,
             logprobs=[entry[0] for entry in meta["output_token_logprobs"][: len(tokens)]],
             finish_reason=meta["finish_reason"]["type"],
             weight_versions={span["version"] for span in spans},
             routed_experts=routes,
+            top_logprobs=top_logprobs,
         )
+        return _over_kept_ids(reply, meta) if request.return_kept_ids else reply
 
     async def models(self) -> list[str]:
         return [model["id"] for model in (await self.client.call("/v1/models", key="SGLANG_API_KEY"))["data"]]
@@ -86,6 +96,7 @@ class SGLang(Server):
 
     async def info(self) -> ServerInfo:
         info = await self.client.call("/server_info", key="SGLANG_API_KEY")
+        self.recording.check_sglang(self.url, max_kept_ids=info["sampling_mask_max_tokens"])
         problem = None
         if info.get("dp_size", 1) > 1 or info.get("pp_size", 1) > 1:
             problem = "SGLang takes a broadcast only with --dp-size 1 and --pp-size 1. Start one server a replica"
@@ -191,6 +202,18 @@ class SGLang(Server):
             raise
         if not (reply or {}).get("success", True):
             raise RefusedError(f"{self.url}{path}: {brief(reply, 400)}. {self.remedy}")
+
+
+def _over_kept_ids(reply: ServerReply, meta: Mapping[str, Any]) -> ServerReply:
+    """Add a reply's kept ids, and renormalise over them its log-probs, which SGLang gives over the whole vocabulary."""
+    kept_ids = meta["output_token_sampling_mask"][: len(reply.tokens)]
+    logprobs = meta["output_token_sampling_logprobs"][: len(reply.tokens)]
+    top_logprobs = None
+    if reply.top_logprobs:
+        top_logprobs = []
+        for top, kept, whole, within in zip(reply.top_logprobs, kept_ids, reply.logprobs, logprobs, strict=True):
+            top_logprobs.append({id_: top[id_] - whole + within for id_ in top.keys() & kept})
+    return replace(reply, logprobs=logprobs, kept_ids=kept_ids, top_logprobs=top_logprobs)
 
 
 class _PickledAsTensor:

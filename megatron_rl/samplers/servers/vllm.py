@@ -50,23 +50,42 @@ class VLLM(Server):
             "stop_token_ids": request.stop_ids,
             "ignore_eos": True,  # leaves stop_token_ids as the only ids that stop
             "seed": request.seed,
-            "logprobs": 0,  # the sampled token's, and no alternatives
+            "logprobs": request.top_logprobs,  # besides the sampled token's
             "stop": stop,
             "detokenize": bool(stop),
             "skip_special_tokens": False,  # A stop string may hold one.
             "spaces_between_special_tokens": False,
         }
+        if self.recording.is_cut:
+            parameters |= self._parameters_with_mask(request)
         payload = {"token_ids": request.tokens, "sampling_params": parameters, "model": adapter}
         body = await self.client.call("/inference/v1/generate", payload, key="VLLM_API_KEY", retries_500=True)
         (choice,) = body["choices"]
         retry_if_aborted(self.url, choice["finish_reason"])
+        top_logprobs = None
+        if request.top_logprobs:
+            rows = [entry["top_logprobs"] for entry in choice["logprobs"]["content"]]
+            top_logprobs = [{one["token_id"]: one["logprob"] for one in row} for row in rows]
         return ServerReply(
             tokens=choice["token_ids"],
             logprobs=[entry["logprob"] for entry in choice["logprobs"]["content"]],
             finish_reason=choice["finish_reason"],
             weight_versions={span["version"] for span in choice["weight_versions"]},
             routed_experts=np.load(io.BytesIO(read_routes(choice, self.url))) if request.return_routes else None,
+            kept_ids=choice["sampling_mask"] if request.return_kept_ids else None,
+            top_logprobs=top_logprobs,
         )
+
+    def _parameters_with_mask(self, request: SamplingRequest) -> dict[str, object]:
+        """Rephrase a request for --return-sampling-mask, under which vLLM needs a temperature and a top_k above 0."""
+        if request.temperature == 0:
+            return {"temperature": 1.0, "top_p": 1.0, "top_k": 1}
+        require(
+            request.is_cut,
+            f"{self.url}: with --return-sampling-mask, it would send the whole vocabulary for each token. Give every "
+            "sample a top_p, a top_k or a temperature of 0.",
+        )
+        return {"top_k": request.top_k or self.recording.vocab_size}
 
     async def models(self) -> list[str]:
         return [model["id"] for model in (await self._call("/v1/models"))["data"]]
@@ -86,6 +105,11 @@ class VLLM(Server):
             mode == "processed_logprobs",
             f"{self.url}: it returns {mode}, not log-probs at the sampling temperature. "
             "Start it with --logprobs-mode processed_logprobs.",
+        )
+        self.recording.check_vllm(
+            self.url,
+            returns_mask=config["model_config"]["return_sampling_mask"],
+            max_logprobs=config["model_config"]["max_logprobs"],
         )
         sizes = config["parallel_config"]
         return ServerInfo(

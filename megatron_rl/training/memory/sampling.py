@@ -98,6 +98,6 @@ def _requests(work: Workload, lengths: Lengths, *, replicas: int) -> list[tuple[
 
 def _bytes_per_logit(stage: Stage) -> int:
     """Count a logit, its float32 copies, and the histograms' inputs where top-p or top-k cuts the distribution."""
-    options = stage.config.rl.eval
-    is_cut = stage.work.held_out_prompts and (options.top_p < 1 or options.top_k)
+    rl = stage.config.rl
+    is_cut = rl.distribution.is_cut or (stage.work.held_out_prompts and rl.eval.distribution(rl.distribution).is_cut)
     return stage.itemsize + (56 if is_cut else 16)

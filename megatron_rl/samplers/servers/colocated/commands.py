@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from megatron_rl.base.errors import MissingHereError, brief, require
@@ -15,6 +15,7 @@ from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.samplers.servers.colocated import sizes
 from megatron_rl.samplers.servers.colocated.process import HOST, ServerProcess
 from megatron_rl.samplers.servers.options import ServerOptions
+from megatron_rl.samplers.servers.recording import Recording
 
 Flags = dict[str, object]  # True stands for a flag without a value, and False for none.
 
@@ -49,6 +50,7 @@ class Launch:
     gpus: GPUs | None
     has_tokenizer: bool
     uses_ipc: bool
+    recording: Recording = field(default_factory=Recording)
 
     @property
     def lora_rank(self) -> int | None:
@@ -64,6 +66,7 @@ def _vllm(launch: Launch) -> tuple[Flags, list[str], dict[str, str]]:
         "--generation-config": "vllm",  # The model's own could limit the length of an answer.
         "--language-model-only": launch.plan.spec.has_vision_model,
         "--disable-uvicorn-access-log": True,
+        **launch.recording.vllm_flags(),
     }
     plugins = scratch / "plugins"
     plugins.mkdir()
@@ -93,6 +96,7 @@ def _vllm(launch: Launch) -> tuple[Flags, list[str], dict[str, str]]:
 def _sglang(launch: Launch) -> tuple[Flags, list[str], dict[str, str]]:
     scratch, key = launch.process.scratch, launch.process.key
     flags: Flags = {"--context-length": launch.seq_length + _SGLANG_OWN_TOKENS, "--log-level-http": "warning"}
+    flags |= launch.recording.sglang_flags()
     environment = {
         "SGLANG_ADMIN_API_KEY": key,
         "SGLANG_HOST_IP": HOST,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from megatron_rl.engine import Engine
 from megatron_rl.samplers.servers.colocated.commands import check_installed
 from megatron_rl.samplers.servers.colocated.sampler import ColocatedSampler, with_default_weights
 from megatron_rl.samplers.servers.options import ServerOptions
+from megatron_rl.samplers.servers.recording import Recording
 from megatron_rl.samplers.servers.remote import SERVERS
 from megatron_rl.text.tokenizer import optional_tokenizer
 from megatron_rl.types.requests import check_requests
@@ -21,12 +23,21 @@ from megatron_rl.types.sampling import Completion, SamplingRequest
 
 @contextmanager
 def start_servers(
-    engine: Engine, kind: str, *, seq_length: int, logs: str | Path = "servers", **options: object
+    engine: Engine,
+    kind: str,
+    *,
+    seq_length: int,
+    logs: str | Path = "servers",
+    top_p: float = 1.0,
+    top_k: int | None = None,
+    top_logprobs: int = 0,
+    **options: object,
 ) -> Iterator[Callable[[Sequence[SamplingRequest]], list[Completion]]]:
     """Run `vllm` or `sglang` on the Engine's GPUs, and yield a `sampler` for `Engine.sample`. Every rank must enter it.
 
     The servers start with the first sample, sleep between samples, and stop at the end. `seq_length` is the most tokens
-    of a prompt with its answer, `logs` is a folder, and `options` are the keys under `rl.sampler.vllm`.
+    of a prompt with its answer, `logs` is a folder, and `options` are the keys under `rl.sampler.vllm`. Give the
+    `top_p`, `top_k` and `top_logprobs` of the samples that you will train on, since the servers need flags for them.
     """
     require(kind in SERVERS, f"start_servers: unknown server '{kind}'. {suggest(kind, SERVERS)}")
     plan = engine.learner.plan
@@ -35,7 +46,9 @@ def start_servers(
     checked = with_default_weights(kind, checked, plan)
     with ranks.all_ranks_raise():
         check_installed(kind, checked)
-    sampler = ColocatedSampler(kind, checked, plan, seq_length, optional_tokenizer(plan.arguments), Path(logs))
+    recording = Recording(top_p=top_p, top_k=top_k, top_logprobs=top_logprobs, vocab_size=engine.vocab_size)
+    tokenizer = optional_tokenizer(plan.arguments)
+    sampler = ColocatedSampler(kind, checked, plan, seq_length, tokenizer, Path(logs), recording)
 
     def decode(requests: Sequence[SamplingRequest]) -> list[Completion]:
         check_requests(requests, engine.vocab_size, None)  # An id outside the vocabulary would kill an SGLang server.
@@ -43,6 +56,11 @@ def start_servers(
             all(len(request.tokens) + request.max_new_tokens <= seq_length for request in requests),
             f"sample: a prompt and max_new_tokens pass the servers' seq_length, {seq_length}. Raise that.",
         )
+        # The servers can return kept ids only under the cut that they were started for.
+        is_recorded = [(one.top_p, one.top_k) == (top_p, top_k) for one in requests]
+        requests = [
+            one if ok else replace(one, return_kept_ids=False) for one, ok in zip(requests, is_recorded, strict=True)
+        ]
         rank, size = dist.get_rank(), dist.get_world_size()
         own = requests[len(requests) * rank // size : len(requests) * (rank + 1) // size]  # A group shares a cache.
         sampler.update_weights(engine)

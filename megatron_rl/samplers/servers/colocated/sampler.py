@@ -20,6 +20,7 @@ from megatron_rl.samplers.servers.colocated.process import ServerProcess
 from megatron_rl.samplers.servers.colocated.team import Team, wait_for_all_ranks
 from megatron_rl.samplers.servers.http_sampler import HTTPSampler, check_reply
 from megatron_rl.samplers.servers.options import ServerOptions
+from megatron_rl.samplers.servers.recording import Recording
 from megatron_rl.samplers.servers.remote import SERVERS, why_no_adapter
 from megatron_rl.samplers.servers.server import Server, ServerReply
 from megatron_rl.samplers.servers.weight_sync import VERSION_PREFIX
@@ -47,7 +48,14 @@ class ColocatedSampler(HTTPSampler):
     """
 
     def __init__(
-        self, kind: str, options: ServerOptions, plan: ModelPlan, seq_length: int, tokenizer: Decodes | None, logs: Path
+        self,
+        kind: str,
+        options: ServerOptions,
+        plan: ModelPlan,
+        seq_length: int,
+        tokenizer: Decodes | None,
+        logs: Path,
+        recording: Recording,
     ) -> None:
         super().__init__(options.retries, tokenizer)
         self._kind = kind
@@ -55,6 +63,7 @@ class ColocatedSampler(HTTPSampler):
         self._plan = plan
         self._seq_length = seq_length
         self._team = Team(SERVERS[kind], options, plan, logs)
+        self._team.server.recording = recording
         self._sends_adapter = options.weights == "adapter"
         self._uses_ipc = all(ranks.all_gather_object(options.weights == "ipc" and transfer.can_use_ipc()))
         self._learner: Learner | None = None
@@ -181,6 +190,7 @@ class ColocatedSampler(HTTPSampler):
                 gpus=gpus,
                 has_tokenizer=team.server.has_tokenizer,
                 uses_ipc=self._uses_ipc,
+                recording=team.server.recording,
             )
             return commands.command_and_environment(self._kind, launch)
 
