@@ -127,11 +127,6 @@ def float_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.bmm(left.float(), right.float())
 
 
-def onednn_linear(left: Tensor, right: Tensor) -> Tensor:
-    """Compute left @ right.T on a CPU with oneDNN. torch has no public call for that in float32."""
-    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")  # noqa: SLF001
-
-
 def add_product(total: Tensor, left: Tensor, right: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> None:
     """Set `total` to beta x total + alpha x left @ right, in the precision of `total`."""
     if total.dtype != torch.float32 or not _widens_products(left):

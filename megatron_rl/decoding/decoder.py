@@ -14,9 +14,10 @@ from megatron_rl.attention.hooks import install_attention_hooks
 from megatron_rl.attention.kv_cache import KVCache
 from megatron_rl.attention.paged import PAGE_TOKENS
 from megatron_rl.base.errors import require
-from megatron_rl.decoding import cpu_products, sizing
+from megatron_rl.decoding import sizing
 from megatron_rl.decoding.batch import DecodeBatch
 from megatron_rl.decoding.expert_log import ExpertLog
+from megatron_rl.decoding.plain_linear import plain_linear_layers
 from megatron_rl.decoding.scheduler import Generation, Scheduler, StepPlan
 from megatron_rl.distributed import ranks
 from megatron_rl.distributed.host_groups import ensure_host_groups
@@ -112,7 +113,7 @@ class Decoder:
         self._evaluating.enter_context(self._model.evaluating())
         for chunk in self._model.unwrapped_chunks():
             install_attention_hooks(chunk)
-        self._evaluating.enter_context(cpu_products.weights_on_the_left(self._model.unwrapped_chunks()))
+        self._evaluating.enter_context(plain_linear_layers(self._model.unwrapped_chunks()))
         self._cache = KVCache()
         self._batches = [None] * self._pipeline.size()
         if self._bytes_by_layer is None:
@@ -249,7 +250,7 @@ class Decoder:
             states_SBH = output.states_SBH
             if output.layer.sequence_parallel:
                 states_SBH = tensor_parallel.gather_from_sequence_parallel_region(states_SBH, group=group)
-            logits_BW = output.logits(states_SBH[row_B, 0], cpu_products.linear)
+            logits_BW = output.logits(states_SBH[row_B, 0])
         else:
             logits_BW = output[0, row_B]
         real_ids = max(0, self._vocab_size - group.rank() * logits_BW.shape[1])  # The rest pad the vocabulary.

@@ -1,6 +1,6 @@
 """Runs a model on a micro-batch, and stops before its output layer where the fused head can stand in."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -32,9 +32,9 @@ class Hidden:
     scale: float = 1.0
     softcap: float | None = None
 
-    def logits(self, states_BH: Tensor, linear: Callable[[Tensor, Tensor], Tensor] = F.linear) -> Tensor:
+    def logits(self, states_BH: Tensor) -> Tensor:
         """Compute this rank's shard of the logits of some of the states. Capped logits come in float32."""
-        logits_BW = capped(linear(states_BH, self.weight), self.softcap)
+        logits_BW = capped(F.linear(states_BH, self.weight), self.softcap)
         return logits_BW if self.scale == 1 else logits_BW * self.scale
 
 

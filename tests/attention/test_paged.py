@@ -102,11 +102,25 @@ def test_the_kernel_compiles_with_64_bit_offsets_and_fits_a_small_gpus_shared_me
     assert any("arith.muli" in line and "xi64>" in line for line in compiled.asm["ttir"].splitlines())
 
 
+def interpret_bfloat16_products():
+    """Triton's interpreter holds bfloat16 as integers, and would multiply those."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    create_dot = InterpreterBuilder.create_dot
+
+    def in_float32(builder, left, right, *rest):
+        return create_dot(builder, builder.cast_impl(left, tl.float32), builder.cast_impl(right, tl.float32), *rest)
+
+    InterpreterBuilder.create_dot = in_float32
+
+
 if __name__ == "__main__":
     from megatron_rl.attention import paged_triton
 
-    half = torch.bfloat16 if torch.cuda.is_available() else torch.float16  # The interpreter's bfloat16 is wrong.
+    if not torch.cuda.is_available():
+        interpret_bfloat16_products()
     for layer in LAYERS:
         for step in STEPS:
             check(paged_triton.attend, torch.float32, 1e-5, layer, step)
-        check(paged_triton.attend, half, 4 * torch.finfo(half).eps, layer, STEPS[1])
+        check(paged_triton.attend, torch.bfloat16, 4 * torch.finfo(torch.bfloat16).eps, layer, STEPS[1])

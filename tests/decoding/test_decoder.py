@@ -5,14 +5,14 @@ from unittest import mock
 
 import pytest
 import torch
-from support import oracle
+from support import gemma, oracle, published
 from support.parity import VIRTUAL
 from support.ranks import layout, new_engine, on_ranks
 
 from megatron_rl import InputError, SamplingRequest
-from megatron_rl.decoding import cpu_products, sizing
+from megatron_rl.base import compat
+from megatron_rl.decoding import sizing
 from megatron_rl.decoding.scheduler import Scheduler
-from megatron_rl.models.mixers.gated_delta_net import is_in_megatron
 
 PROMPT = [(7 * place + place // 5) % 37 for place in range(41)]
 FIRST_TURNS = [
@@ -44,7 +44,6 @@ def two_turns_in_a_small_cache(model, pages, **options):
     firsts = [replace(request, **routes) for request in FIRST_TURNS[engine.data_parallel_rank :]]
     with (
         mock.patch.multiple(sizing, cache_limits=small, MAX_PREFILL_TOKENS=24),
-        mock.patch.object(cpu_products, "_LEAST_WEIGHTS", 0),  # as in a model of a real size
         mock.patch.object(Scheduler, "_preempt", noting),
     ):
         decoder.start(6)
@@ -68,6 +67,8 @@ CASES = {
     "latent": ("deepseek_v3", layout()),
     "recurrent": ("qwen3_5", layout()),
     "recurrent-tp2-pp2": ("qwen3_5", layout(tp=2, pp=2, **SP)),
+    "recurrent-mamba-pp2": ("nemotron_h", layout(pp=2)),
+    "shared-keys-pp2": ("gemma", layout(pp=2)),
     "latent-tp2": ("deepseek_v3", layout(tp=2, **SP)),
     "routes-pp2-virtual": ("moe", layout(pp=2, router_replay=True, **VIRTUAL)),
     "routes-ep2": ("moe", layout(dp=2, expert_model_parallel_size=2, router_replay=True)),
@@ -79,10 +80,11 @@ SLOW = CASES.keys() - {"learned-positions"}
 @pytest.mark.parametrize("case", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in CASES])
 def test_requests_that_wait_or_are_computed_again_draw_what_they_would_have(models, case):
     name, (size, options) = CASES[case]
-    if "recurrent" in case and not is_in_megatron():
+    if "recurrent" in case and compat.megatron_minor() < 21:
         pytest.skip("needs megatron-core 0.21")
-    model = oracle.load(models[name])
-    done, was_preempted = on_ranks(size, two_turns_in_a_small_cache, models[name], 6, **options)[0]
+    folder = gemma.folder_of("4-E4B") if name == "gemma" else models[name]
+    model = published.load(folder) if name == "gemma" else oracle.load(folder)
+    done, was_preempted = on_ranks(size, two_turns_in_a_small_cache, folder, 6, **options)[0]
     assert len(done) == 12 and was_preempted
     for request, completion in done:
         assert_drawn_by(model, request, completion)

@@ -9,7 +9,9 @@ from support.ranks import layout, new_engine, on_ranks
 from support.trees import assert_shared, samples_of
 
 from megatron_rl import InputError, SamplingRequest
+from megatron_rl.base import compat
 from megatron_rl.samplers.embedded import EmbeddedSampler
+from megatron_rl.types.requests import as_fields
 
 
 def with_routes(samples):
@@ -99,6 +101,24 @@ def test_the_samplers_give_the_experts_that_they_went_through(models, shape):
             logits = model(torch.tensor([request.tokens + one.tokens[:-1]]), output_router_logits=True).router_logits
             wanted = torch.stack(logits, 1).topk(2).indices.sort().values
             assert torch.tensor(one.routed_experts).sort().values.tolist() == wanted.tolist()
+        assert (metrics["router/changed_fraction"], metrics["mean_ratio"]) == (0, pytest.approx(1, abs=1e-5))
+
+
+def replayed_in_pairs(model):
+    engine = new_engine(model, router_replay=True, hybrid_layer_pattern="*E" * 4)
+    embedded = EmbeddedSampler(engine._spec, torch.float32, engine.vocab_size, 5)
+    embedded.update_weights(engine)
+    found = []
+    for decode in (engine.decode, embedded.decode):
+        samples = [as_fields(asked.tokens, one) for asked, one in zip(REQUESTS, decode(REQUESTS), strict=True)]
+        found.append(engine.forward_backward([sample | {"advantages": 1.0} for sample in samples]))
+    return found
+
+
+@pytest.mark.skipif(compat.megatron_minor() < 21, reason="needs megatron-core 0.21")
+def test_a_pattern_in_pairs_replays_the_routes_of_both_samplers(models):
+    """transformers counts a mixer and its experts as one layer, and the pattern as two."""
+    for metrics in on_ranks(1, replayed_in_pairs, models["moe"])[0]:
         assert (metrics["router/changed_fraction"], metrics["mean_ratio"]) == (0, pytest.approx(1, abs=1e-5))
 
 
