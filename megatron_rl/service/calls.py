@@ -15,6 +15,7 @@ from megatron_rl.types.tinker import AdamParams
 T = TypeVar("T")
 
 Kind = Literal["weights", "sampler_weights"]
+Metadata = Mapping[str, object] | None  # the client's own, as JSON
 
 
 class NotFoundError(InputError):
@@ -62,7 +63,7 @@ class ModelInfo:
     model: str
     base_model: str
     lora: Lora | None
-    user_metadata: Mapping[str, object] | None = None
+    user_metadata: Metadata = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +75,7 @@ class CheckpointInfo:
     time: float
     expires_at: float | None
     size_bytes: int
-    user_metadata: Mapping[str, object] | None = None
+    user_metadata: Metadata = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +129,7 @@ class SampleResult:
     sequences: list[SampledSequence]
     prompt_logprobs: np.ndarray | None = None
     prompt_top_k: TopK | None = None
+    target_logprobs: np.ndarray | None = None  # float32 in the shape of `target_ids`, and 0 where those are -1
 
 
 class Call(Generic[T]):
@@ -147,7 +149,7 @@ class CreateModel(ModelCall[ModelInfo]):
 
     base_model: str
     lora: Lora | None
-    user_metadata: Mapping[str, object] | None = None
+    user_metadata: Metadata = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,7 +158,7 @@ class LoadState(ModelCall[ModelInfo]):
 
     checkpoint: Checkpoint
     optimizer: bool
-    user_metadata: Mapping[str, object] | None = None
+    user_metadata: Metadata = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,7 +186,7 @@ class Save(ModelCall[CheckpointInfo]):
     name: str
     overwrite: bool = False
     ttl_seconds: float | None = None
-    user_metadata: Mapping[str, object] | None = None
+    user_metadata: Metadata = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,5 +224,10 @@ class Generate(Call[SampleResult]):
     prompt_logprobs: bool = False
     topk_prompt_logprobs: int = 0
     prompt_logprobs_last_n: int | None = None
+    target_ids: np.ndarray | None = None  # [P - 1, K]: the ids to score after each token, or -1 for none
     topk_sample_logprobs: int = 0
     record_as: Sequence[str] = ()  # For `stable_reinforce`: an id for each sample, by which a `Span` will name it.
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.prompt_logprobs or self.topk_prompt_logprobs > 0 or self.target_ids is not None

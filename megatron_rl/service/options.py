@@ -10,7 +10,7 @@ class ServeOptions:
     """The keys under `serve`, which only `megatron-rl serve` reads."""
 
     model_name: str | None = None
-    """The `base_model` by which clients ask for the model, and find its tokenizer. By default `hf_model`."""
+    """The `base_model` by which clients ask for the model. By default `hf_model`."""
     full_weights: bool = False
     """Let one client at a time train all of the weights, in place of an adapter for each client."""
     max_clients: int = 8

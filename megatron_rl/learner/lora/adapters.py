@@ -17,6 +17,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from megatron_rl.base.errors import require
 from megatron_rl.distributed import ranks
@@ -139,8 +140,25 @@ _BETWEEN_FACTORS = {
 class Adapters(torch.nn.ModuleList):
     """One set of adapters for one chunk. They sit beside its layers, so the layers' own state stays as it was."""
 
-    is_active = False  # Several sets may be hooked to one base, and only the chunk's `adapters` acts.
     as_reference = False  # Makes each adapter act as it did when training began.
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_layer: dict[MegatronModule, dict[str, list[Adapter]]] = {}  # the adapters of each layer's weights
+        self.is_active = False  # A base may have several sets, of which one is hooked to it at a time.
+        self._handles: list[RemovableHandle] = []
+
+    def attach(self) -> None:
+        """Hook each adapter to its layer's output."""
+        for layer, by_weight in self.by_layer.items():
+            self._handles.append(layer.register_forward_hook(partial(self.add_to_output, by_weight), prepend=True))
+        self.is_active = True
+
+    def detach(self) -> None:
+        """Remove the hooks, so that the base neither runs these adapters nor keeps them alive."""
+        while self._handles:
+            self._handles.pop().remove()
+        self.is_active = False
 
     def sharded_state_dict(self, *_: object, **__: object) -> Entries:
         return {key: entry for adapter in self for key, entry in cast(Adapter, adapter).entries().items()}
@@ -156,8 +174,6 @@ class Adapters(torch.nn.ModuleList):
 
         `by_weight` has the adapters of each of the layer's weights. Grouped experts have one weight each.
         """
-        if not self.is_active:
-            return None
         if self.as_reference and cast(Adapter, self[0]).reference is None:
             return None
         states = _input_of_product(layer, arguments[0])
@@ -196,14 +212,14 @@ def adapt(model: Model, spec: ModelSpec, plan: LoraPlan, seed: int) -> list[Adap
     """
     for core in model.unwrapped_chunks():
         if hasattr(core, "adapters"):
-            core.adapters.is_active = False
+            core.adapters.detach()
             del core.adapters
         elif core.pre_process:
             # Recomputation and the pipeline both skip backward where an input needs no gradient.
             core.embedding.register_forward_hook(_needing_gradient)
         core.requires_grad_(False)
     base = {shard.weight: shard for shard in shards_of(model, spec)}
-    by_chunk = [_hook_adapters(core, base, plan) for core in model.unwrapped_chunks()]
+    by_chunk = [_make_adapters(core, base, plan) for core in model.unwrapped_chunks()]
     activate(model, by_chunk)
     load_weights([shard for shard in shards_of(model, spec) if shard.weight.requires_grad], plan.reader(seed))
     if plan.file is not None:
@@ -219,13 +235,13 @@ def activate(model: Model, by_chunk: list[Adapters]) -> None:
     for chunk, adapters in zip(model.chunks, by_chunk, strict=True):
         core = unwrap(chunk)
         if hasattr(core, "adapters"):
-            core.adapters.is_active = False
+            core.adapters.detach()
         core.adapters = adapters
-        adapters.is_active = True
+        adapters.attach()
 
 
-def _hook_adapters(core: MegatronModule, base: dict[Tensor, Shard], plan: LoraPlan) -> Adapters:
-    """Make the adapters that the plan has for one chunk, and hook each to its layer's output."""
+def _make_adapters(core: MegatronModule, base: dict[Tensor, Shard], plan: LoraPlan) -> Adapters:
+    """Make the adapters that the plan has for one chunk."""
     adapters = Adapters()
     owners = {part: name for name, parts in plan.parts.items() for part in parts}
     for path, layer in core.named_modules():
@@ -240,7 +256,7 @@ def _hook_adapters(core: MegatronModule, base: dict[Tensor, Shard], plan: LoraPl
                     adapters.append(adapter)
                     by_weight.setdefault(key, []).append(adapter)
         if by_weight:
-            layer.register_forward_hook(partial(adapters.add_to_output, by_weight), prepend=True)
+            adapters.by_layer[layer] = by_weight
     return adapters
 
 

@@ -14,6 +14,7 @@ from megatron_rl.weights.export import blank_model
 _NOT_ADAPTED = ("embedding", "per_layer_embedding", "positions", "router", "shared_expert_gate")
 # These take one only if a target names them. PEFT refuses to load an adapter on Mamba's output projection.
 _ON_REQUEST = ("output", "mamba_out")
+_MLP = ("gate", "up", "down", "latent_in", "latent_out")
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,21 @@ def find_linears(spec: ModelSpec) -> tuple[dict[str, Linear], list[ExpertStack]]
             width, hidden_size = first_up.shape
             stacks.append(ExpertStack(owner, len(tensor), width, hidden_size, first_up.storage_offset() == 1))
     return linears, stacks
+
+
+def choose_linears(spec: ModelSpec, *, attention: bool, mlp: bool, output: bool) -> list[str]:
+    """Name the linear layers of these kinds. Experts count as the MLP, and recurrent layers as attention."""
+    family = spec.require_family("lora")
+    chosen = []
+    for name, linear in find_linears(spec)[0].items():
+        weight = linear.parts[0]
+        # GPT-2 has a c_proj in its attention too.
+        is_mlp = ".experts." in name or (_has_role(family, weight, _MLP) and not _has_role(family, weight, ("o",)))
+        if _has_role(family, weight, ("output",)):
+            chosen += [name] if output else []
+        elif linear.is_default and (mlp if is_mlp else attention):
+            chosen.append(name)
+    return chosen
 
 
 def _linear(matrices: dict[str, Tensor], *, is_default: bool) -> Linear:

@@ -60,6 +60,7 @@ class LoraPlan:
     scale: float
     file: Path | None = None  # of the adapter to start from
     has_vision_model: bool = False  # whether the class that the base's folder names has one
+    seed: int | None = None  # of fresh adapters, in place of the run's
 
     @property
     def parameters(self) -> int:
@@ -73,7 +74,7 @@ class LoraPlan:
     def reader(self, seed: int) -> WeightReader:
         """Return the source of the adapters' first values: the PEFT folder if there is one, or else the seed."""
         if self.file is None:
-            return _FreshAdapters(seed)
+            return _FreshAdapters(seed if self.seed is None else self.seed)
         return MappingReader(load_tensors(self.file, self.stacks))
 
     @property
@@ -170,6 +171,8 @@ def _matching(targets: list[str], linears: Mapping[str, Linear]) -> set[str]:
     for target in targets:
         if target == "experts":
             found = {name for name, linear in linears.items() if ".experts." in name and linear.is_default}
+        elif target in linears:
+            found = {target}
         else:
             candidates = by_ending.get(target.rpartition(".")[2], [])
             found = {name for name in candidates if f".{name}".endswith(f".{target}")}
