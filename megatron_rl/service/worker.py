@@ -18,6 +18,7 @@ from megatron_rl.distributed import ranks
 from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.samplers.registry import SamplerContext, build_sampler
 from megatron_rl.samplers.servers.colocated.sampler import ColocatedSampler
+from megatron_rl.samplers.servers.recording import Recording
 from megatron_rl.schedule.batching.planner import PassOptions
 from megatron_rl.service import calls
 from megatron_rl.service.base_models import BaseModel, Teacher
@@ -26,6 +27,7 @@ from megatron_rl.service.clients import Clients
 from megatron_rl.service.generation import Generation, score_prompts
 from megatron_rl.service.options import ServeOptions
 from megatron_rl.service.queue import CallQueue, Job
+from megatron_rl.service.stability import RECORDED_TOP_K
 from megatron_rl.service.store import Store
 from megatron_rl.service.trainable import Frozen, Trainable
 
@@ -77,6 +79,7 @@ class Worker:
             weights_dir=service.save / "sampler_weights",
             log_dir=service.save / "servers",
             max_staleness=0,
+            recording=Recording(vocab_size=plan.vocab_size, top_logprobs=RECORDED_TOP_K),
         )
         self._sampler = build_sampler(*service.sampler, context)
         self._sampled: tuple[Trainable, Frozen] | None = None  # the weights that the sampler was last given

@@ -1,5 +1,6 @@
 """The real service on a test's ranks, with a script in the place of a server."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,10 +16,11 @@ from megatron_rl.service import calls
 from megatron_rl.service.worker import Worker
 from megatron_rl.types.tinker import AdamParams
 from support import adapters
+from support.commands import Command, wait_until
 from support.oracle import VOCAB, load
 from support.ranks import on_ranks, use_layout
 
-BASE = "base"
+BASE, KEY = "base", "tml-test"
 ADAM = {"learning_rate": 0.01, "eps": 1e-3}
 # Adam then subtracts the gradient itself, so a step shows it.
 PLAIN_STEP = {"learning_rate": 1e9, "eps": 1e9, "beta1": 0.0, "beta2": 0.0}
@@ -49,6 +51,18 @@ def run_service(config, script, *args):
 
 def serve(size, config, script, *args):
     return on_ranks(size, run_service, config, script, *args)[0]
+
+
+def start_server(folder, config, *arguments, environment=None, **options):
+    """Start `megatron-rl serve` on a free port of loopback, and return the command and its URL."""
+    environment = {"TINKER_API_KEY": KEY, **(environment or {})}
+    command = Command(folder, "serve", config, *arguments, "--port", "0", environment=environment, **options)
+
+    def announced():
+        return command.log.exists() and re.search(r" at (http://\S+)\. ", command.log.read_text())
+
+    wait_until(announced, command)
+    return command, announced()[1]
 
 
 class Client:
