@@ -14,6 +14,7 @@ from megatron_rl.base.errors import InputError
 
 if TYPE_CHECKING:
     from megatron_rl.config.schema import Config, RLConfig
+    from megatron_rl.config.serve import ServeConfig, ServedRL
     from megatron_rl.training.prepare import PreparedRun
 
 _WITH_CONFIG = {
@@ -23,6 +24,7 @@ _WITH_CONFIG = {
     "show": "print the first rows as the model gets them; load no weights",
     "verify": "compare this layout's gradients with an unsharded reference",
     "score": "write rl.samples again with the teacher's top-k, for offline distillation",
+    "serve": "serve the model to the Tinker SDK's clients, whose key is TINKER_API_KEY",
 }
 _FLAGS = "Megatron's own flags may follow a `--`. The config's keys win over them."
 
@@ -60,6 +62,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         if name == "eval":
             command.add_argument("--checkpoint", type=Path, help="a run's folder, or one iter_N in it")
             command.add_argument("--json", action="store_true", help="print every metric, as a line of eval.jsonl")
+        if name == "serve":
+            command.add_argument("--host", default="127.0.0.1", help="the IP address to listen on (default: 127.0.0.1)")
+            command.add_argument("--port", type=int, default=8000, help="0 takes any free one (default: 8000)")
         if name == "show":
             command.add_argument("--rows", type=_count, default=3, help="how many (default: 3)")
             command.add_argument("--json", action="store_true", help="print only lines of tokens, and loss_mask")
@@ -121,6 +126,8 @@ def _run_command(arguments: argparse.Namespace) -> int:
     if arguments.command == "export":
         options = (arguments.run_dir, arguments.out_dir, arguments.adapter, arguments.float32)
         return launch.run(export.export, options, 1, 10, threads)
+    if arguments.command == "serve":
+        return _serve(arguments, threads)
     run = _prepare(arguments)
     config = run.config
     if arguments.command == "show":
@@ -145,6 +152,25 @@ def _run_command(arguments: argparse.Namespace) -> int:
     return train.train(run, *limits)
 
 
+def _serve(arguments: argparse.Namespace, threads: int) -> int:
+    """Check the key and the config, start the server's ranks, and return their exit code."""
+    from megatron_rl.commands import serve
+    from megatron_rl.config.serve import load_serve_config
+    from megatron_rl.distributed import launch
+    from megatron_rl.models import parallelism
+    from megatron_rl.server.tinker import check_can_serve
+
+    check_can_serve(arguments.host, arguments.port)
+    config, _, origins = load_serve_config(arguments.config, arguments.overrides)
+    _set_collectives_environment(config)
+    with origins.errors_name_their_file():
+        resolved = serve.plan_service(config).plan.arguments
+        size = launch.world_size(arguments.nproc, parallelism.fewest_ranks(resolved))
+        parallelism.data_parallel_size(resolved, size)
+    options = (arguments.config, arguments.overrides, arguments.host, arguments.port)
+    return launch.run(serve.serve, options, size, config.distributed_timeout_minutes, threads)
+
+
 def _prepare(arguments: argparse.Namespace) -> "PreparedRun":
     """Load the config. A command that concerns a run which has begun gets the settings that the run began with."""
     from megatron_rl.config.load import save_folder
@@ -162,7 +188,7 @@ def _prepare(arguments: argparse.Namespace) -> "PreparedRun":
     return prepare_run(name, overrides)
 
 
-def _set_collectives_environment(config: "Config") -> None:
+def _set_collectives_environment(config: "Config | ServeConfig") -> None:
     """Set the variables that NCCL, gloo and CUDA read only once, before any rank starts."""
     from megatron_rl.training.setup import match_nccl_to_servers
 
@@ -174,7 +200,7 @@ def _set_collectives_environment(config: "Config") -> None:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron overlaps TP's collectives only then.
 
 
-def _broadcasts_to_other_hosts(rl: "RLConfig") -> bool:
+def _broadcasts_to_other_hosts(rl: "RLConfig | ServedRL") -> bool:
     options = rl.sampler_options[1]
     if getattr(options, "weights", None) != "broadcast":
         return False

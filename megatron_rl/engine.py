@@ -24,7 +24,7 @@ from megatron_rl.learner.critic import CriticOptions
 from megatron_rl.learner.learner import Learner
 from megatron_rl.learner.lora.plan import LoraOptions
 from megatron_rl.learner.optimizer import Optimizer
-from megatron_rl.learner.plan import ModelPlan
+from megatron_rl.learner.plan import ModelPlan, Policy
 from megatron_rl.learner.teachers import NamedTeacher, TeacherOptions
 from megatron_rl.models.arguments import as_arguments
 from megatron_rl.models.build import Provider
@@ -93,7 +93,10 @@ class Engine:
             most_positions=plan.spec.shape.most_positions,
         )
         plan.initialize()
-        policy = plan.build_policy(options)
+        self._assemble(plan, plan.build_policy(options))
+
+    def _assemble(self, plan: ModelPlan, policy: Policy) -> None:
+        """Add the optimizer and the decoder to a built policy, which Engines with adapters may share."""
         self.vocab_size = plan.vocab_size
         self._arguments = plan.arguments
         self._spec = plan.spec
@@ -101,7 +104,7 @@ class Engine:
         self._decoder = Decoder(
             self._policy,
             self.vocab_size,
-            most_positions=options.most_positions,
+            most_positions=policy.options.most_positions,
             unsupported_reason=policy.unsupported["prefix_tree"],
             load_tokenizer=cache(partial(tokenizer.load_tokenizer, plan.arguments)),
         )

@@ -16,6 +16,7 @@ import megatron_rl
 from megatron_rl import cli
 from megatron_rl.config.files import parse_yaml
 from megatron_rl.config.load import load_config
+from megatron_rl.config.serve import load_serve_config
 from megatron_rl.objectives.advantages import ADVANTAGES
 from megatron_rl.objectives.loss import LOSSES
 from megatron_rl.training.prepare import prepare_run
@@ -79,7 +80,10 @@ def test_page(page, tmp_path, monkeypatch, small_model):
         own = [code for code in python if uses_own_loop(page, code) == has_own_loop]
         assert not own or on_ranks(1, run_blocks, own, tmp_path, has_own_loop) == [len(own)]
     for kind, name, code in blocks:
-        if kind == "yaml":
+        if kind == "yaml" and (name.startswith("serve") or "serve" in parse_yaml(code, "")):
+            (tmp_path / "block.yaml").write_text(code)
+            assert load_serve_config("block.yaml")[1] == []
+        elif kind == "yaml":
             (tmp_path / "block.yaml").write_text(
                 code if "extends" in parse_yaml(code, "") else f"extends: quickstart\n{code}"
             )
@@ -87,7 +91,10 @@ def test_page(page, tmp_path, monkeypatch, small_model):
             assert not name or "extends" not in code or prepare_run(name).data.read_all()
         for command in re.findall(r"^megatron-rl (.+)", code, re.MULTILINE) if kind == "bash" else []:
             arguments = cli._parse(shlex.split(command, comments=True))
-            assert arguments.command == "export" or prepare_run(arguments.config, arguments.overrides).plan.spec
+            if arguments.command == "serve":
+                assert load_serve_config(arguments.config, arguments.overrides)
+            elif arguments.command != "export":
+                assert prepare_run(arguments.config, arguments.overrides).plan.spec
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         path = page.parent / (target or page.name)
         assert path.exists(), target

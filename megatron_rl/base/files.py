@@ -1,10 +1,13 @@
 """The one atomic writer: a file or a folder is whole under its name, or absent."""
 
+import errno
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from megatron_rl.base.errors import require
 from megatron_rl.base.options import require_local
@@ -44,6 +47,18 @@ def staged(target: Path, *, folder: bool = False) -> Iterator[Path]:
         staging.commit()
     finally:
         staging.discard()
+
+
+def lock_folder(folder: Path) -> IO[str]:
+    """Make the `save` folder, and keep other processes out of it until the returned file is closed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = (folder / ".lock").open("a")
+    try:
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # Some network file systems have no locks at all.
+        is_held = error.errno in (errno.EACCES, errno.EAGAIN)
+        require(not is_held, f"save: another process is training in {folder}. Stop it, or choose a new folder.")
+    return lock
 
 
 def require_unused(directory: Path) -> None:

@@ -79,6 +79,16 @@ def load_config(name: str, overrides: Sequence[str] = (), resumed: ResumedSettin
     return LoadedConfig(config, values, sorted(unused + ignored), origins)
 
 
+def merge_config(name: str, overrides: Sequence[str]) -> tuple[Layer, Origins]:
+    """Merge a config's layers and give `save` its default, for a command that has a schema of its own."""
+    path = find_config(name)
+    merged, origins = _merge_all(path, overrides, None)
+    with origins.errors_name_their_file():
+        _refuse_misplaced(merged)
+        _drop_ignored(merged, origins, is_lenient=False)
+    return merged | {"save": _save_of(merged, path)}, origins
+
+
 def save_folder(name: str, overrides: Sequence[str]) -> Path:
     """Find the run's folder, even for a config that is valid only with what that run has kept."""
     path = find_config(name)

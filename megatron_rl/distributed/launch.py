@@ -57,21 +57,21 @@ class StopRequest:
     """Notes a stop signal, so that the run saves at the end of the step. A second Ctrl-C doesn't wait."""
 
     def __init__(self) -> None:
-        self._asked = False
+        self.asked = False
         for number in _STOP_SIGNALS:
             signal.signal(number, self._note)
         # A reward's child must die of `terminate()`, even of one that comes before the child has run at all.
         os.register_at_fork(before=_hold_sigterm, after_in_parent=_release_sigterm, after_in_child=_default_sigterm)
 
     def _note(self, number: int, _: object) -> None:
-        if not self._asked and ranks.is_first():
+        if not self.asked and ranks.is_first():
             os.write(2, b"\nStopping after this step, with a checkpoint.\n")
-        self._asked = True
+        self.asked = True
         if number == signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)
 
     def on_any_rank(self) -> bool:
-        return any(ranks.all_gather_object(self._asked))
+        return any(ranks.all_gather_object(self.asked))
 
 
 def _hold_sigterm() -> None:

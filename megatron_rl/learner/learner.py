@@ -64,19 +64,19 @@ class Learner:
     @property
     def model(self) -> Model:
         """The policy with this Learner's current weights."""
-        self._activate()
+        self.activate()
         return self._model
 
     @property
     def runner(self) -> Runner:
         """Runs passes of the policy, the reference, the teachers and the critic."""
-        self._activate()
+        self.activate()
         return self._runner
 
     @property
     def optimizer(self) -> Optimizer:
         """The policy's optimizer. A backward pass must run inside its `accumulating()`."""
-        self._activate()
+        self.activate()
         return self._optimizer
 
     @property
@@ -105,12 +105,12 @@ class Learner:
 
     def save(self, directory: Path, extra: Callable[[Path], None] | None = None) -> None:
         """Write a checkpoint to a new folder. The first rank calls `extra` with the unfinished folder."""
-        self._activate()
+        self.activate()
         checkpoint.save(directory, self.parts, extra)
 
     def load(self, directory: Path) -> None:
         """Restore all that `save` wrote, under any layout."""
-        self._activate()
+        self.activate()
         checkpoint.restore(directory, self.parts)
 
     def export(self, directory: Path, *, adapter: bool, float32: bool) -> None:
@@ -130,7 +130,7 @@ class Learner:
 
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Set the policy's weights, the critic's, or both, from whole tensors that are named as in `gradients`."""
-        self._activate()
+        self.activate()
         if self._critic:
             weights = self._critic.take_weights(weights)
             if not weights:
@@ -144,7 +144,7 @@ class Learner:
         models = [self._reference.own_model, *self._teachers, self._average.model, critic]
         return [weight for model in models if model for weight in model.parameters()] + self._average.masters
 
-    def _activate(self) -> None:
+    def activate(self) -> None:
         """Make all of this Learner usable. No rank communicates."""
         self.offloader.onload()
         self._switch_adapters()

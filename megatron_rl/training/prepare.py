@@ -13,6 +13,7 @@ from megatron_rl.config.schema import Config
 from megatron_rl.data.index import Index
 from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.models import parallelism
+from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.spec import ModelSpec
 from megatron_rl.samplers.registry import SAMPLERS
 from megatron_rl.samplers.servers.remote import SERVERS
@@ -52,8 +53,9 @@ def prepare_run(
     with loaded.origins.errors_name_their_file():
         plan = _resolve_plan(_with_default_correction(loaded.config), reads_weights)
         config = cast(Config, plan.arguments)
-        seq_length = config.seq_length or plan.spec.shape.max_position_embeddings
-        _check_seq_length(config, plan.spec, seq_length, is_lenient=kept is not None and kept.is_lenient)
+        is_lenient = kept is not None and kept.is_lenient
+        seq_length = checked_seq_length(config, config.seq_length, plan.spec, is_lenient=is_lenient)
+        _check_room_for_prompts(config, seq_length)
     return PreparedRun(
         config=config,
         plan=plan,
@@ -118,9 +120,9 @@ def _with_default_correction(config: Config) -> Config:
     return replace(config, rl=replace(rl, rollout_correction={"rollout_is": "token"}))
 
 
-def _check_seq_length(config: Config, spec: ModelSpec, seq_length: int, *, is_lenient: bool) -> None:
-    """Refuse a length beyond the model's positions or context, or one that leaves a prompt no room."""
-    rl, positions = config.rl, spec.shape.most_positions
+def checked_seq_length(config: Arguments, given: int | None, spec: ModelSpec, *, is_lenient: bool = False) -> int:
+    """Return `seq_length` or its default. Refuse one beyond the model's positions or context."""
+    seq_length, positions = given or spec.shape.max_position_embeddings, spec.shape.most_positions
     if positions and seq_length > positions:
         raise InputError(f"seq_length: the model has only {positions} positions. Lower it.")
     context = None if is_lenient else _context_length(config, spec)
@@ -129,6 +131,11 @@ def _check_seq_length(config: Config, spec: ModelSpec, seq_length: int, *, is_le
             f"seq_length: {seq_length} is beyond the model's context of {context} positions. Lower it, or to "
             "train on positions that the model has never seen, raise max_position_embeddings too."
         )
+    return seq_length
+
+
+def _check_room_for_prompts(config: Config, seq_length: int) -> None:
+    rl = config.rl
     has_prompts = rl.prompts is not None or rl.eval_prompts is not None
     if has_prompts and rl.max_new_tokens >= seq_length:
         raise InputError(
@@ -136,7 +143,7 @@ def _check_seq_length(config: Config, spec: ModelSpec, seq_length: int, *, is_le
         )
 
 
-def _context_length(config: Config, spec: ModelSpec) -> int | None:
+def _context_length(config: Arguments, spec: ModelSpec) -> int | None:
     """Find the most positions that the model's folder or the config allows, if either says."""
     if config.hf_model is None:
         return config.max_position_embeddings

@@ -1,7 +1,5 @@
 """The folder that `save` names: which run it holds, its checkpoints, and its logs."""
 
-import errno
-import fcntl
 import json
 import math
 import os
@@ -15,7 +13,7 @@ from typing import IO, Any
 from safetensors import safe_open
 
 from megatron_rl.base.errors import InputError, brief, require
-from megatron_rl.base.files import staged
+from megatron_rl.base.files import lock_folder, staged
 from megatron_rl.training import data_state, pending, stored_keys
 from megatron_rl.training.identity import as_stored, difference, given_settings, record_of
 from megatron_rl.training.prepare import PreparedRun
@@ -145,13 +143,7 @@ class RunFolder:
     def claim(self) -> int:
         """Lock the folder for as long as this process lives, and return the step to resume from, or 0."""
         self.check()
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = (self.path / ".lock").open("a")
-        try:
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # Some network file systems have no locks at all.
-            is_held = error.errno in (errno.EACCES, errno.EAGAIN)
-            require(not is_held, f"save: another process is training in {self.path}. Stop it, or choose a new folder.")
+        self._lock = lock_folder(self.path)
         return self.check()
 
     def begin(self, step: int) -> None:

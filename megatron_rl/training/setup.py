@@ -13,6 +13,7 @@ from typing import Any
 from megatron_rl.base.errors import InputError, require
 from megatron_rl.base.timer import PhaseTimer
 from megatron_rl.config.schema import Config, RLConfig
+from megatron_rl.config.serve import ServeConfig, ServedRL
 from megatron_rl.distributed import ranks
 from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.models.features import own_layers_unsupported_reason
@@ -27,7 +28,7 @@ from megatron_rl.text.tokenizer import stop_ids
 from megatron_rl.training.data import RunData
 
 
-def choose_sampler(config: Config, plan: ModelPlan) -> tuple[str, Any]:
+def choose_sampler(config: Config | ServeConfig, plan: ModelPlan) -> tuple[str, Any]:
     """Return the sampler's name and options. The default is `sharded`, wherever that can decode the model."""
     name, options = config.rl.sampler_options
     if name == "sharded":
@@ -45,7 +46,7 @@ def choose_sampler(config: Config, plan: ModelPlan) -> tuple[str, Any]:
     return name, SAMPLERS[name].resolve(options, plan)
 
 
-def match_nccl_to_servers(rl: RLConfig) -> None:
+def match_nccl_to_servers(rl: RLConfig | ServedRL) -> None:
     """Turn off NCCL's cuMem allocator for a broadcast to SGLang, as SGLang does. Call it before the ranks start.
 
     The two ends of a group must agree on this, and NCCL reads it once in a process.

@@ -96,7 +96,13 @@ def load(directory: Path, entries: dict[str, Any]) -> dict[str, torch.Tensor]:
     force_all_tensors_to_non_fp8(entries)
     shards, _, factories = state_dict_utils.load_preprocess(entries)
     validation.validate_sharding_integrity(validation.determine_global_metadata(shards)[1])
-    return apply_factory_merges(strategy.TorchDistLoadShardedStrategy().load(shards, directory), factories)
+    with ranks.all_ranks_raise():
+        try:
+            loaded = strategy.TorchDistLoadShardedStrategy().load(shards, directory)
+        except dcp.CheckpointException as error:
+            cause, _ = next(iter(error.failures.values()))
+            raise InputError(f"{directory} can't be read ({cause!r}). Restore it, or use another checkpoint.") from None
+    return apply_factory_merges(loaded, factories)
 
 
 def save(directory: Path, entries: dict[str, Any]) -> None:
