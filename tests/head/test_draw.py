@@ -7,12 +7,13 @@ from support.ranks import on_ranks
 
 from megatron_rl.distributed import ranks
 from megatron_rl.head.draw import draw
-from megatron_rl.types.sampling import Distribution
+from megatron_rl.types.sampling import SamplingRequest
 
 
 def drawn(logits_NW, group=None, **distribution):
     uniforms = np.random.default_rng(0).random(len(logits_NW)).tolist()
-    return draw(ranks.to_device(logits_NW), uniforms, [Distribution(**distribution)] * len(logits_NW), group).cpu()
+    requests = [SamplingRequest(tokens=[0], max_new_tokens=1, stop_ids=(), seed=0, **distribution)] * len(logits_NW)
+    return draw(ranks.to_device(logits_NW), uniforms, requests, group).table_NC[:, :2].cpu()
 
 
 def random_logits(rows, width):
