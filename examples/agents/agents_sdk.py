@@ -1,25 +1,26 @@
-"""An agent on the OpenAI Agents SDK. Only `episode` knows of training."""
+"""Trains the agent in adder.py, which is on the OpenAI Agents SDK and uses that SDK's default client."""
 
 from contextlib import suppress
+from contextvars import ContextVar
 
-from agents import Agent, MaxTurnsExceeded, ModelBehaviorError, OpenAIProvider, RunConfig, Runner, function_tool
+import agents
+from adder import solve
 from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
-
-@function_tool
-def add(a: int, b: int) -> int:
-    """Adds two numbers."""
-    return a + b
+agents.set_default_openai_api("chat_completions")  # The endpoint doesn't serve the Responses API.
+agents.set_tracing_disabled(True)  # Or each run would be sent to OpenAI.
+CHAT = ContextVar("chat")
 
 
-AGENT = Agent(name="Adder", instructions="Use the tool for sums.", tools=[add])
-HTTP = DefaultAsyncHttpxClient(trust_env=False)  # shared, since making one is slow
+async def add_key(request):  # All episodes share the default client, so each request gets its own episode's key.
+    request.headers["x-api-key"] = CHAT.get().api_key
+
+
+HTTP = DefaultAsyncHttpxClient(trust_env=False, event_hooks={"request": [add_key]})
 
 
 async def episode(chat):
-    client = AsyncOpenAI(base_url=chat.base_url, api_key=chat.api_key, http_client=HTTP)
-    # By default the SDK speaks the Responses API, and sends traces of each run to OpenAI.
-    provider = OpenAIProvider(openai_client=client, use_responses=False)
-    config = RunConfig(model="policy", model_provider=provider, tracing_disabled=True)
-    with suppress(MaxTurnsExceeded, ModelBehaviorError):  # The rewards judge the model's own mistakes.
-        await Runner.run(AGENT, chat.prompt.content, run_config=config, max_turns=4)
+    CHAT.set(chat)
+    agents.set_default_openai_client(AsyncOpenAI(base_url=chat.base_url, api_key="unused", http_client=HTTP))
+    with suppress(agents.MaxTurnsExceeded, agents.ModelBehaviorError):  # The rewards judge the model's own mistakes.
+        await solve(chat.prompt.content)

@@ -1,5 +1,6 @@
 """The conversation that an episode function is given: ask it for replies, or give its address to a client."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,8 +28,11 @@ class Chat:
 
     reward: float = 0.0  # The sample has it only once the episode has set it.
 
-    def __init__(self, prompt: Prompt, history: History, address_of: Callable[[History], Address]) -> None:
+    def __init__(
+        self, prompt: Prompt, history: History, address_of: Callable[[History], Address], *, is_first: bool = True
+    ) -> None:
         self.prompt = prompt
+        self._is_first = is_first
         self._history = history
         self._sampler = history.sampler
         self._address_of = address_of
@@ -63,16 +67,15 @@ class Chat:
         )
         if tools is not None:
             self._tools = self._schemas(tools, "chat.reply")
-        sent, asked_at = list(self._unsent), self._history.clock
-        try:
-            context = self._context(sent)
-        except Overlong:
-            self._has_asked = True
-            self._history.is_full = True
-            return Reply("", [], truncated=True)
+        sent, asked_at = list(self._unsent), self._sampler.clock
         self._is_waiting = True
         try:
-            turn = await self._sampler.sample(context, max_new_tokens)
+            context = self._context(sent)
+            # Chats may run side by side, so only the episode's first takes its seeds from the order of its calls.
+            name = None if self._is_first else hashlib.sha256(repr(context.tokens()).encode()).digest()
+            turn = await self._sampler.sample(context, max_new_tokens, name=name)
+        except Overlong:
+            turn = self._sampler.without_room(self.prompt.conversation)
         finally:
             self._is_waiting = False
         self._has_asked = True
@@ -102,7 +105,7 @@ class Chat:
         content = content if isinstance(content, str) else read_messages(content, "chat.new", set())
         conversation = self._conversation(content, self._tools if tools is None else self._schemas(tools, "chat.new"))
         prompt = replace(self.prompt, conversation=conversation, tokens=self._sampler.encoder.prompt(conversation))
-        return Chat(prompt, History(self._sampler, self._history.options), self._address_of)
+        return Chat(prompt, History(self._sampler, self._history.options), self._address_of, is_first=False)
 
     def as_sample(self) -> dict[str, object]:
         """Return the conversation so far as a sample's fields, to which you may add your own."""

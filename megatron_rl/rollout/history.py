@@ -14,21 +14,18 @@ class History:
         self.sampler = sampler
         self.options = options  # the row's variables for the chat template
         self.is_full = False  # whether the latest request found no room in seq_length
-        self.clock = 0  # Read it when a request arrives, and give it to `add`.
-        self._places: dict[Turn, tuple[int, int]] = {}
+        self._turns: set[Turn] = set()
 
     def add(self, turns: list[Turn], asked_at: int) -> None:
-        """Keep the turns of one request, which reached whoever asked. `asked_at` was the `clock` when they asked."""
-        self.sampler.received += turns
+        """Keep the turns of one request, which reached whoever asked. `asked_at` was the sampler's `clock` then."""
+        self.sampler.receive(turns, asked_at)
         self.is_full = not turns[0].completion.tokens
         if not self.is_full:
-            # Requests that are sent together are ordered by their seeds, since they arrive in any order.
-            self._places |= dict.fromkeys(turns, (asked_at, turns[0].seed))
-            self.clock = max(self.clock, asked_at + 1)
+            self._turns.update(turns)
 
     def turns(self) -> list[Turn]:
         """List the turns in the order in which they were asked for."""
-        return sorted(self._places.copy(), key=self._places.__getitem__)
+        return [turn for turn in self.sampler.received() if turn in self._turns]
 
     def samples(self) -> list[dict[str, object]]:
         """Make a sample for each turn that no other follows. A turn that several hold is trained in the last."""

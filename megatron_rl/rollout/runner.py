@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import itertools
 import threading
-import traceback
 from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,17 +12,19 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from megatron_rl.base.errors import InputError, brief, require
+from megatron_rl.base.errors import InputError, require
 from megatron_rl.data.formats import Prompt, located
 from megatron_rl.distributed import event_loop
 from megatron_rl.distributed.between_loops import await_on
+from megatron_rl.rollout.blocking import BlockingWatch
 from megatron_rl.rollout.chat import Chat
 from megatron_rl.rollout.distributions import DistributionRecorder
 from megatron_rl.rollout.episodes import Episode
 from megatron_rl.rollout.history import History
 from megatron_rl.rollout.keys import EpisodeKeys, LazyEndpoint
+from megatron_rl.rollout.results import fail, is_full_context, samples_of
 from megatron_rl.rollout.routed_experts import RouteRecorder
-from megatron_rl.rollout.turns import CONTEXT_IS_FULL, TurnSampler
+from megatron_rl.rollout.turns import TurnSampler, no_room
 from megatron_rl.samplers.interface import Generate, Sampler
 from megatron_rl.text.encoder import Encoder
 from megatron_rl.text.replies import ReplyParser
@@ -79,7 +80,7 @@ class EpisodeRunner:
             requests = [self._request(episodes[0], context, max_new_tokens, call, index) for context, index in pairs]
             with sampler_errors.recorded():
                 generated = iter(generate([request for request in requests if request]))
-            completions = _Completions(next(generated) if request else _no_room() for request in requests)
+            completions = _Completions(next(generated) if request else no_room() for request in requests)
             for context, completion in zip(contexts, completions, strict=True):
                 routes.record(context, completion)
                 distributions.record(context, completion)
@@ -96,7 +97,7 @@ class EpisodeRunner:
             if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
                 raise  # It may be the user's Ctrl-C.
             for episode in episodes:
-                _fail(episode, "rl.rollout failed", error)
+                fail(episode, "rl.rollout failed", error)
             return
         finally:
             sampler_errors.raise_first()
@@ -117,7 +118,12 @@ class EpisodeRunner:
         """
 
         async def run_all() -> None:
-            await asyncio.gather(*(self._run_one(function, episode) for episode in episodes))
+            blocking = BlockingWatch()
+            watching = event_loop.submit(blocking.watch())
+            try:
+                await asyncio.gather(*(self._run_one(function, episode, blocking) for episode in episodes))
+            finally:
+                watching.cancel()
 
         await await_on(event_loop.loop("episodes"), run_all())
 
@@ -135,7 +141,7 @@ class EpisodeRunner:
     def _parser(self) -> ReplyParser:
         return ReplyParser(self.encoder.template, self.stop_ids)
 
-    async def _run_one(self, function: EpisodeFunction, episode: Episode) -> None:
+    async def _run_one(self, function: EpisodeFunction, episode: Episode, blocking: BlockingWatch) -> None:
         prompt = episode.prompt
         versions = []
         routes, distributions = RouteRecorder(), DistributionRecorder()
@@ -145,7 +151,7 @@ class EpisodeRunner:
             request = self._request(episode, context, limit, call, episode.index, stop)
             versions.append(self.policy_version)
             if request is None:
-                return _no_room()
+                return no_room()
             with sampler_errors.recorded():
                 (completion,) = await await_on(event_loop.loop(), self.sampler.generate([request]))
             routes.record(context, completion)
@@ -167,29 +173,25 @@ class EpisodeRunner:
             limit = asyncio.timeout(self.timeout_seconds)
             try:
                 async with limit:
-                    with located(prompt.where):
+                    with located(prompt.where), blocking.extending(limit):
                         result = await function(chat)
             except InputError:
                 raise
             except BaseException as error:  # Ctrl-C reaches only the main thread, so even that is the function's own.
                 # An agent that lets the error for a full context through has only run out of tokens.
-                if not (chat.replies and CONTEXT_IS_FULL in _messages_of(error)):
+                if not (chat.replies and is_full_context(error)):
                     what = "ran past rl.episode_timeout_seconds" if limit.expired() else "failed"
                     episode.policy_version = self.policy_version
-                    _fail(episode, f"rl.episode {what}", error, keys.redacted)
+                    fail(episode, f"rl.episode {what}", error, keys.redacted)
                     return
             finally:
                 await keys.revoke()
                 sampler_errors.raise_first()
-        require(
-            result is not None or chat.replies or not any(turn.completion.tokens for turn in turns.received),
-            "rl.episode: the model spoke only in chats from chat.new, which are not trained unless you return them.",
-        )
-        where = f"rl.episode's sample of {prompt.where}"
-        samples = [self._truncated(as_sample(row, where)) for row in _rows_of(chat if result is None else result)]
+        samples = [self._truncated(sample) for sample in samples_of(result, chat, turns)]
         episode.samples = [distributions.added_to(routes.added_to(sample)) for sample in samples]
         episode.policy_version = min(versions, default=self.policy_version)
-        episode.turn_rewards, episode.malformed_calls = turns.turn_rewards(), turns.malformed_calls()
+        episode.turn_rewards = [turn.reply.reward for turn in turns.received()]
+        episode.malformed_calls = turns.malformed_calls()
 
     def _request(
         self,
@@ -257,41 +259,8 @@ class _Completions(list[Completion]):
         return self
 
 
-def _no_room() -> Completion:
-    """Make the empty completion of a context that already fills the sequence."""
-    return Completion(tokens=[], logprobs=[], truncated=True)
-
-
 def _is_among(sample: Sample, hashes: set[int]) -> bool:
     """Tell whether `hashes` holds that of a sample's ids, either whole or through the model's last token."""
     tokens = sample["tokens"].tolist()
     end = int(sample.live.nonzero().max()) + 1 if sample.live.any() else len(tokens)
     return hash(tuple(tokens[:end])) in hashes or hash(tuple(tokens)) in hashes
-
-
-def _rows_of(result: object) -> list[object]:
-    """List the samples' fields in what an episode function returned."""
-    parts = result if isinstance(result, list | tuple) else [result]
-    require(
-        parts and all(isinstance(part, Chat | Mapping) for part in parts),
-        f"rl.episode: it returned {brief(result)}. Return nothing, a chat, a sample or a list of these; a reward "
-        "goes in chat.reward.",
-    )
-    return [row for part in parts for row in (part.as_samples() if isinstance(part, Chat) else [part])]
-
-
-def _messages_of(error: BaseException) -> str:
-    """Join the messages of an exception and its causes. One that merely came while handling another has no cause."""
-    cause = error.__cause__
-    return str(error) + (_messages_of(cause) if cause and cause is not error else "")
-
-
-def _fail(episode: Episode, what: str, error: BaseException, redacted: Callable[[str], str] = str) -> None:
-    """Give an episode the error of the user's function as its failure, and its bare prompt as its sample."""
-    prompt = episode.prompt
-    zeros = [0] * len(prompt.tokens)
-    fields = {"tokens": prompt.tokens, "loss_mask": zeros, "sampling_logprobs": zeros}
-    episode.samples = [as_sample(fields, prompt.where)]
-    users_frames = error.__traceback__.tb_next if error.__traceback__ else None
-    lines = traceback.format_exception(type(error), error, users_frames)
-    episode.failure = redacted(f"{prompt.where}: {what}.\n{''.join(lines).rstrip()}")

@@ -9,12 +9,15 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
+import torch
+
 from megatron_rl.rollout.splicing import ids_between_turns
 from megatron_rl.text.call_formats import ToolCall
 from megatron_rl.text.chat_template import Messages
 from megatron_rl.text.conversation import Conversation
 from megatron_rl.text.encoder import Encoder
 from megatron_rl.text.replies import ReplyParser
+from megatron_rl.types.samples import Sample
 from megatron_rl.types.sampling import Completion
 
 # It takes a context, max_new_tokens, further stop strings, and the number that sets this request's seed apart.
@@ -68,7 +71,7 @@ class Turn:
     context: Context
     completion: Completion
     reply: Reply
-    number: int  # among all the episode's replies, in the order of their requests
+    number: int  # unique within the episode. `TurnSampler.renumbered` replaces it once the order is known.
     seed: int
     whole_ids: list[int]  # those sampled since the last message, which may have taken several replies
     malformed_calls: int  # in `whole_ids`
@@ -92,7 +95,8 @@ class TurnSampler:
     seq_length: int
 
     def __post_init__(self) -> None:
-        self.received: list[Turn] = []  # the turns that reached whoever asked for them
+        self.clock = 0  # Read it when a request arrives, and give it to `receive`.
+        self._order: dict[Turn, tuple[int, int]] = {}
         self._numbers = itertools.count()
         self._unnamed = itertools.count()
         self._named: Counter[bytes] = Counter()
@@ -142,19 +146,45 @@ class TurnSampler:
             stop_string=stop_string,
         )
 
+    def without_room(self, prompt: Conversation) -> Turn:
+        """Make the empty turn that answers a conversation too long to be tokenized."""
+        return Turn(
+            context=Context(prompt, []),
+            completion=no_room(),
+            reply=Reply("", [], truncated=True),
+            number=next(self._numbers),
+            seed=0,
+            whole_ids=[],
+            malformed_calls=0,
+            stop_string=None,
+        )
+
+    def receive(self, turns: list[Turn], asked_at: int) -> None:
+        """Note that the turns of one request reached whoever asked. `asked_at` was the `clock` when they asked."""
+        # Requests that are sent together are ordered by their seeds, since they arrive in any order.
+        self._order |= dict.fromkeys(turns, (asked_at, turns[0].seed))
+        self.clock = max(self.clock, asked_at + 1)
+
+    def received(self) -> list[Turn]:
+        """List the turns that reached whoever asked. Each follows all that were received before its request."""
+        return sorted(self._order.copy(), key=self._order.__getitem__)
+
+    def renumbered(self, sample: Sample) -> Sample:
+        """Make a sample's `token_turns` count the `received` turns, in their order."""
+        moved = {turn.number: place for place, turn in enumerate(self.received()) if turn.number != place}
+        if not moved or "token_turns" not in sample:
+            return sample
+        numbers = sample["token_turns"].tolist()
+        return sample.updated(token_turns=torch.tensor([moved.get(number, number) for number in numbers]))
+
     def decode(self, ids: list[int]) -> str:
         """Decode the model's text, without its end token."""
         return self.encoder.tokenizer.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
 
-    def turn_rewards(self) -> list[float | None]:
-        """List the reward that was set on each reply, by its number."""
-        rewards = {turn.number: turn.reply.reward for turn in self.received}
-        return [rewards.get(number) for number in range(max(rewards, default=-1) + 1)]
-
     def malformed_calls(self) -> int:
         """Count the tool calls that could not be parsed. A call that was cut off and then finished is none."""
-        continued = {turn.continued for turn in self.received}
-        return sum(turn.malformed_calls for turn in self.received if turn not in continued)
+        turns = set(self.received())
+        return sum(turn.malformed_calls for turn in turns.difference(one.continued for one in turns))
 
     def _next_seed(self, name: bytes | None) -> int:
         if name is None:
@@ -167,3 +197,8 @@ class TurnSampler:
         while not start.startswith(kept := self.decode(ids)):
             ids = ids[:-1]
         return ids + self.encoder.encode(start[len(kept) :])
+
+
+def no_room() -> Completion:
+    """Make the empty completion of a context that already fills the sequence."""
+    return Completion(tokens=[], logprobs=[], truncated=True)

@@ -44,7 +44,7 @@ class HTTPEndpoint:
         """Stop listening, without waiting."""
         event_loop.submit(self._runner.cleanup())
 
-    async def _handle(self, request: web.Request) -> web.Response:
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
         # Anthropic's clients add /v1 to the base URL, and OpenAI's expect it there.
         path = request.path.removeprefix("/v1").removeprefix("/v1").rstrip("/")
         wire = anthropic if path.startswith("/messages") else openai
@@ -63,14 +63,12 @@ class HTTPEndpoint:
             refusal = RefusalError(500, brief(error, 500))
         return web.json_response(wire.error_body(refusal), status=refusal.status, headers={"x-should-retry": "false"})
 
-    async def _serve(self, request: web.Request, path: str, wire: ModuleType) -> web.Response:
+    async def _serve(self, request: web.Request, path: str, wire: ModuleType) -> web.StreamResponse:
         session = http.owner_of_key(request, self._sessions)
         match request.method, path:
             case "POST", "/chat/completions" | "/messages":
                 body = await http.read_body(request, wire.Request)
-                is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"  # Both SDKs send it.
-                key = request.headers.get("idempotency-key")
-                return body.respond(await session.answer(body.read(), is_retry=is_retry, idempotency_key=key))
+                return await http.kept_alive(request, _answer(request, body, session), streams=body.stream)
             case "POST", "/messages/count_tokens":
                 body = await http.read_body(request, anthropic.Request)
                 return web.json_response({"input_tokens": session.count_tokens(body.read())})
@@ -78,9 +76,16 @@ class HTTPEndpoint:
                 return web.json_response({"object": "list", "data": [_model_card(MODEL, session)], "has_more": False})
             case "GET", _ if path.startswith("/models/"):
                 return web.json_response(_model_card(path.removeprefix("/models/"), session))
-        raise RefusalError(
-            404, f"{request.method} {brief(path)} is not served. Have the client use chat completions, or messages."
-        )
+        remedy = "Have the client use chat completions, or messages."
+        if path.startswith("/responses"):
+            remedy += ' For the OpenAI Agents SDK, call set_default_openai_api("chat_completions").'
+        raise RefusalError(404, f"{request.method} {brief(path)} is not served. {remedy}")
+
+
+async def _answer(request: web.Request, body: openai.Request | anthropic.Request, session: Session) -> web.Response:
+    is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"  # Both SDKs send it.
+    key = request.headers.get("idempotency-key")
+    return body.respond(await session.answer(body.read(), is_retry=is_retry, idempotency_key=key))
 
 
 def _model_card(name: str, session: Session) -> dict[str, object]:

@@ -1,12 +1,13 @@
 """What any server here needs: the start-up, the check of keys, bodies of limited size, and refusals."""
 
+import asyncio
 import ipaddress
 import json
 import logging
 import os
 import socket
 import urllib.request
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import pydantic
@@ -16,6 +17,7 @@ from aiohttp import web
 from megatron_rl.base.errors import brief
 
 MAX_BODY_BYTES = 32 * 2**20
+KEEP_ALIVE_SECONDS = 2.0  # httpx's clients give up after 5 silent seconds by default.
 
 T = TypeVar("T")
 B = TypeVar("B", bound=pydantic.BaseModel)
@@ -97,6 +99,28 @@ def event_stream(events: Iterable[tuple[str | None, object]]) -> web.Response:
             lines.append(f"event: {name}\n")
         lines.append(f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n")
     return web.Response(text="".join(lines), content_type="text/event-stream")
+
+
+async def kept_alive(request: web.Request, work: Awaitable[web.Response], *, streams: bool) -> web.StreamResponse:
+    """Send the response that `work` makes. While that is slow, send filler, so that the client doesn't time out."""
+    kind, filler = ("text/event-stream", b": waiting\n\n") if streams else ("application/json", b" ")
+    early = web.StreamResponse(headers={"content-type": kind})
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.wait([task], timeout=KEEP_ALIVE_SECONDS)
+        while not task.done():
+            await early.prepare(request)
+            await early.write(filler)
+            await asyncio.wait([task], timeout=KEEP_ALIVE_SECONDS)
+    finally:
+        task.cancel()
+    if not early.prepared:
+        return task.result()
+    if not task.exception():
+        await early.write((task.result().text or "").encode())
+    elif request.transport:  # The status has been sent, so only a broken connection can tell of the error.
+        request.transport.abort()
+    return early
 
 
 def _bypass_proxies(host: str) -> None:

@@ -131,7 +131,9 @@ class Request(Body):
     repetition_penalty: float | None = None
     seed: int | None = None
 
-    # These are for a provider's bookkeeping and caches.
+    # These are hints, or are for a provider's bookkeeping and caches.
+    verbosity: Any = None
+    prediction: Any = None
     user: Any = None
     metadata: Any = None
     store: Any = None

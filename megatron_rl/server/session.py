@@ -104,7 +104,7 @@ class Session:
         job = self._first_attempt(name, is_retry, idempotency_key)
         if job is None:
             task = asyncio.create_task(self._sample(request, self._fitting_context(conversation, digests), name))
-            job = _Job(task=task, asked_at=self.history.clock, idempotency_key=idempotency_key)
+            job = _Job(task=task, asked_at=self.history.sampler.clock, idempotency_key=idempotency_key)
             self._jobs[name].append(job)
         job.waiting += 1
         try:

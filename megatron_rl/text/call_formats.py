@@ -68,10 +68,19 @@ class CallFormat:
         # Only bare text needs the schemas to get its types. JSON keeps the types that the model wrote.
         schemas = tools if self.field.get("content") == "xml-inline" else []
         try:
-            found = parse_response(text, self._template, prefix="").get("tool_calls", [])
+            found = parse_response(self._with_quoted_keys(text), self._template, prefix="").get("tool_calls", [])
             return [_as_call(call, schemas) for call in (found if isinstance(found, list) else [found])]
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):  # JSON of any other shape
             return []
+
+    def _with_quoted_keys(self, text: str) -> str:
+        """Quote the bare keys of a format that has them. transformers would miss those such as max-age or $ref."""
+        dialect = self.field.get("content_args", {})
+        if not dialect.get("unquoted_keys"):
+            return text
+        strings = [f"{re.escape(start)}.*?{re.escape(end)}" for start, end in dialect.get("string_delims", [])]
+        pattern = "|".join([*strings, r'"(?:\\.|[^"\\])*"', r"(?<=[{,])\s*(?P<key>[\w$@./-]+)(?=\s*:)"])
+        return re.sub(pattern, lambda found: f'"{found["key"]}"' if found["key"] else found[0], text, flags=re.DOTALL)
 
     @cached_property
     def _template(self) -> ResponseTemplate:

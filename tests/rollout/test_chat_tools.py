@@ -9,6 +9,9 @@ from support.scripted import Scripted
 from support.wire import CALL, THOUGHT
 
 from megatron_rl import InputError
+from megatron_rl.base.errors import SetupWarning
+from megatron_rl.rollout import blocking
+from megatron_rl.text.encoder import Encoder
 
 
 def forecast(city: str):
@@ -99,3 +102,50 @@ def test_requests_that_start_together_reach_the_sampler_together():
 
     Batching(lambda request: "A").run(episode, 8)
     assert waiting == [8] * 8 + [16] * 8
+
+
+def test_chats_side_by_side_draw_the_same_tokens_whichever_is_faster():
+    def run(slow):
+        async def talk(chat, question):
+            chat = chat.new(question)
+            await chat.reply()
+            await asyncio.sleep(0.05 * (question == slow))
+            chat.add_user("More.")
+            await chat.reply()
+            return chat.as_sample()
+
+        async def episode(chat):
+            return await asyncio.gather(talk(chat, "a"), talk(chat, "b"), talk(chat, "b"))
+
+        return [sample["tokens"].tolist() for sample in Scripted(lambda request: str(request.seed)).samples(episode)]
+
+    samples = run("a")
+    assert samples == run("b") and samples[1] != samples[2]
+
+
+def test_no_reward_is_lost_with_a_chat_that_is_not_returned_or_a_turn_without_room():
+    async def episode(chat):
+        second = chat.new("Again.")
+        await second.reply()
+        second.add_user("x" * 2**17)
+        (await second.reply()).reward, chat.reward = -1, 2
+        return second
+
+    model = Scripted("A")
+    model.encoder = Encoder(model.encoder.tokenizer, limit=100)
+    (found,) = model.run(episode, seq_length=100)
+    assert (found.turn_rewards, found.samples[0]["reward"], found.samples[0]["truncated"]) == ([None, -1], 2, True)
+
+
+def test_an_episode_that_blocks_is_named_and_alone_runs_past_the_time_limit(monkeypatch):
+    monkeypatch.setattr(blocking, "WARNING_SECONDS", 0.3)
+
+    async def episode(chat):
+        await chat.reply()
+        if chat.prompt.columns["row"] == 1:
+            time.sleep(1.5)
+        await asyncio.sleep(0.01)
+
+    with pytest.warns(SetupWarning, match=r"test_chat_tools.py, line \d+ blocks"):
+        before, blocks, after = Scripted(lambda request: "A").run(episode, 3, timeout_seconds=1)
+    assert (before.failure, after.failure) == (None, None) and "ran past" in blocks.failure

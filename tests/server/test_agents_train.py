@@ -1,13 +1,15 @@
 """Agents on other people's packages train through the endpoint, and the trainer gets the ids that were sampled."""
 
 import json
-import os
+import shlex
 import sys
 from pathlib import Path
 
 import pytest
 from support import EXAMPLES, tool_model
 from support.commands import ONE_RANK, Command, history, train, write
+from support.own_servers import OwnServers
+from support.real_servers import command_of
 from support.sampling_server import SamplingServer
 
 AGENTS = EXAMPLES / "agents"
@@ -64,6 +66,11 @@ ON_VERIFIERS = f"""
     sys.path[:0] = [{str(VERIFIERS)!r}, {str(AGENTS)!r}]
     from verifiers_env import episode
 """
+# verifiers has uv download an environment for its harness. This one names ours instead, which has those packages.
+STAND_INS = {
+    "uv": 'case "$*" in *--help) echo --script;; python*) echo "$HOME/.local/bin/harness-python";; esac',
+    "harness-python": f'PYTHONPATH={shlex.quote(str(VERIFIERS))} exec {shlex.quote(sys.executable)} "$@"',
+}
 FORKS = """
     import asyncio, httpx
 
@@ -126,9 +133,12 @@ def test_the_agents_on_the_three_sdks_train_alike_under_either_layout(folder):
 @pytest.mark.skipif(not (VERIFIERS / ".installed").exists(), reason="`make test-all` installs verifiers.")
 def test_an_environment_of_verifiers_trains(folder):
     write(folder, "mine.py", ON_VERIFIERS)
-    # Its harness installs itself under HOME, once.
-    environment = {"HOME": str(VERIFIERS / "home"), "PATH": f"{VERIFIERS / 'bin'}{os.pathsep}{os.environ['PATH']}"}
-    environment |= {"UV_PYTHON": sys.executable, "PYTHONDONTWRITEBYTECODE": ""}
+    programs = folder / "home" / ".local" / "bin"  # where verifiers looks first
+    programs.mkdir(parents=True)
+    for name, script in STAND_INS.items():
+        (programs / name).write_text(f"#!/bin/sh\n{script}\n")
+        (programs / name).chmod(0o755)
+    environment = {"HOME": str(folder / "home")}
     options = ["rl.episode=mine.py:episode", "rl.rewards=null", "global_batch_size=4", "seed=2", *FOUR_RANKS]
     Command(folder, "train", "run.yaml", "save=run", *options, environment=environment).wait()
     (line,) = history(folder / "run")
@@ -159,15 +169,30 @@ def test_forked_episodes_go_with_rewards_replay_evaluation_and_a_resume_in_mid_r
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sampler", ["embedded", "server"])
+@pytest.mark.parametrize("sampler", ["embedded", "server", "own server"])
 def test_the_endpoint_works_with_the_other_samplers_ahead_of_training(folder, sampler):
     write(folder, "mine.py", FORKS)
-    with SamplingServer("vllm", folder / "model") as server:
-        choice = "rl.sampler=embedded" if sampler == "embedded" else f"rl.sampler.vllm.urls=['{server.url}']"
+    with SamplingServer("vllm", folder / "model") as server, OwnServers("vllm") as own:
+        choices = {"embedded": "rl.sampler=embedded", "server": f"rl.sampler.vllm.urls=['{server.url}']"}
+        choice = choices.get(sampler, own.setting())
         options = ["rl.episode=mine.py:episode", "global_batch_size=4", "rl.max_staleness=1", "train_iters=2", "lr=0"]
         lines = train(folder, *options, choice, *ONE_RANK, config="run.yaml")
     assert largest_gap(folder) < 1e-5
     assert [line["rollout/forks"] for line in lines] == [2 * 4] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_agents_train_on_a_real_server_that_sleeps_while_they_run_ahead(folder):
+    write(folder, "mine.py", ON_SDKS)
+    tool_model.save(folder / "model", hidden_size=128)  # vLLM has no kernel for smaller heads.
+    sampler = "rl.sampler=" + json.dumps({"vllm": {"command": command_of("vllm")}})
+    options = ["rl.episode=mine.py:episode", "rl.max_staleness=1", "train_iters=2", "lr=0", "rl.group_size=2"]
+    options += ["save=run", "global_batch_size=6", sampler, *ONE_RANK]
+    Command(folder, "train", "run.yaml", *options).wait(timeout=900)
+    lines = history(folder / "run")
+    assert largest_gap(folder) < 1e-5 and len(lines) == 2 and not any("rollout/forks" in line for line in lines)
+    assert any("<tool_response>" in row["completion"] for row in completions(folder / "run"))
 
 
 def test_self_distillation_is_refused_since_it_would_replace_the_clients_prompt(folder):

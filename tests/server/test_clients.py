@@ -9,6 +9,7 @@ import sys
 from types import SimpleNamespace
 
 import anthropic
+import httpx
 import openai
 import psutil
 import pytest
@@ -17,7 +18,7 @@ from support.scripted import Scripted
 from support.wire import CALL, THOUGHT, ask, post, until
 
 from megatron_rl import InputError
-from megatron_rl.server.http import MAX_BODY_BYTES
+from megatron_rl.server import http
 
 ARGUMENTS = {"city": "Rome", "days": 2}
 FUNCTION = SCHEMA["function"]
@@ -43,6 +44,7 @@ def test_openai(streams):
         strict = SCHEMA | {"function": FUNCTION | {"strict": True}}
         options = {"model": "gpt-5", "tools": [strict], "tool_choice": "auto", "temperature": 0, "top_p": 0.1}
         options |= {"max_tokens": 10**6, "metadata": {"a": "b"}, "parallel_tool_calls": True, "seed": 1}
+        options |= {"verbosity": "low"}
 
         def create(messages):
             if not streams:
@@ -138,6 +140,58 @@ def test_the_sdks_retry_after_a_timeout_takes_over_the_first_attempt():
     assert len(model.requests) == 1
 
 
+@pytest.mark.parametrize("streams", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("api", ["openai", "anthropic"])
+def test_a_client_waits_for_a_turn_that_outlasts_its_timeout(monkeypatch, api, streams):
+    monkeypatch.setattr(http, "KEEP_ALIVE_SECONDS", 0.02)
+    model = Scripted("A")
+
+    def text_of(chat):
+        client = openai_client(chat) if api == "openai" else anthropic_client(chat)
+        client = client.with_options(timeout=1, max_retries=0)
+        calls = client.chat.completions if api == "openai" else client.messages
+        request = {"model": "", "max_tokens": 9, "messages": [user("Q")]}
+        if streams:
+            with calls.stream(**request) as stream:
+                reply = stream.get_final_completion() if api == "openai" else stream.get_final_message()
+        else:
+            reply = calls.create(**request)
+        return reply.choices[0].message.content if api == "openai" else reply.content[0].text
+
+    async def episode(chat):
+        model.is_open = False
+        asking = asyncio.create_task(asyncio.to_thread(text_of, chat))
+        await until(lambda: model.requests)
+        await asyncio.sleep(1.2)
+        model.is_open = True
+        assert await asking == "A"
+
+    assert model.trained(episode) == [["A"]]
+
+
+def test_a_slow_reply_is_not_trained_if_its_client_leaves_and_is_broken_off_if_its_episode_ends(monkeypatch):
+    monkeypatch.setattr(http, "KEEP_ALIVE_SECONDS", 0.02)
+    model, open_streams = Scripted("A", "B"), []
+
+    async def episode(chat):
+        def begin(question):
+            model.is_open = False
+            body, headers = {"messages": [user(question)]}, {"x-api-key": chat.api_key}
+            request = client.build_request("POST", f"{chat.base_url}/chat/completions", json=body, headers=headers)
+            return client.send(request, stream=True)
+
+        begin("Q").close()
+        await post(chat, "/models", method="GET")  # By now the server has seen the connection close.
+        model.is_open = True
+        await until(lambda: model.sampled)
+        open_streams.append(begin("Another"))
+
+    with httpx.Client(verify=False, timeout=60) as client:
+        assert model.trained(episode) == [[]]
+        with pytest.raises(httpx.TransportError, match="incomplete|reset"):
+            open_streams[0].read()
+
+
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:"}}]
 REFUSED = [
     ("/chat/completions", {"tool_choice": "required"}, "tool_choice: "),
@@ -189,9 +243,14 @@ def test_a_full_context_gets_each_apis_error_and_ends_the_episode_as_truncated()
                 raise KeyError("a bug in the agent") from None
             raise
 
-    ran_out, has_bug = Scripted("A", "A").run(episode, 2, seq_length=100)
-    assert ran_out.failure is None and ran_out.samples[0]["truncated"] and ran_out.samples[0].live.sum() == 2
-    assert "a bug in the agent" in has_bug.failure
+    async def in_a_task_group(chat):
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(episode(chat))
+
+    for function in (episode, in_a_task_group):
+        ran_out, has_bug = Scripted("A", "A").run(function, 2, seq_length=100)
+        assert ran_out.failure is None and ran_out.samples[0]["truncated"] and ran_out.samples[0].live.sum() == 2
+        assert "a bug in the agent" in has_bug.failure
 
 
 def test_faults_affect_their_own_episode_alone(caplog):
@@ -220,7 +279,7 @@ def test_faults_affect_their_own_episode_alone(caplog):
             b'{"messages": [{"role": "user", "content": "\\ud800"}]}',
         ):
             assert (await post(chat, content=content)).status_code == 400
-        assert (await post(chat, content=b" " * (MAX_BODY_BYTES + 1))).status_code == 413
+        assert (await post(chat, content=b" " * (http.MAX_BODY_BYTES + 1))).status_code == 413
         await ask(chat, [user("Q")])
 
     async def hangs_up(chat):

@@ -239,12 +239,16 @@ def test_a_reply_that_reached_no_client_is_not_trained(retries):
         model.is_open = True
         await until(lambda: model.sampled)
         await ask(chat, [user("Q" if retries else "Another")])
+        chat.replies[0].reward = 1
 
-    assert model.trained(episode) == [["A" if retries else "B"]]
+    (found,) = model.run(episode)
+    (sample,) = found.samples
+    assert model.decode(sample["tokens"][sample.live][:-1]) == ("A" if retries else "B")
+    assert (found.turn_rewards, sample["token_turns"].max()) == ([1], 0)
     assert len(model.requests) == 2 - retries
 
 
-def test_samples_do_not_depend_on_the_order_in_which_requests_arrive():
+def test_samples_and_their_turns_rewards_do_not_depend_on_the_order_in_which_requests_arrive():
     def run(order):
         model = Scripted(lambda request: str(random.Random(request.seed).random()))
 
@@ -256,8 +260,14 @@ def test_samples_do_not_depend_on_the_order_in_which_requests_arrive():
                 await until(lambda: len(model.requests) == len(tasks))
             model.is_open = True
             await asyncio.gather(*tasks)
+            for reply in chat.replies:
+                reply.reward = float(reply.text)
 
-        return [model.decode(sample["tokens"]) for sample in model.samples(episode)]
+        (found,) = model.run(episode)
+        for number, sample in enumerate(found.samples):
+            assert sample["token_turns"][sample.live].unique().tolist() == [number]
+            assert found.turn_rewards[number] == float(model.decode(sample["tokens"][sample.live][:-1]))
+        return [model.decode(sample["tokens"]) for sample in found.samples]
 
     samples = run("abac")
     assert len(set(samples)) == 4

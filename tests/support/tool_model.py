@@ -26,10 +26,10 @@ NEXT = {
     **dict.fromkeys((*ANSWERS, "</tool_call>"), (END,)),
 }
 _TAGS = ["<|im_start|>", END, "<think>", "</think>", "<tool_call>", "</tool_call>"]
-_SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_SIZES = {"intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
-def save(folder, *, experts=False):
+def save(folder, *, experts=False, hidden_size=32):
     """Save the model and its tokenizer. With `experts`, it is a Mixtral."""
     pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     spelling = {text: pre_tokenizer.pre_tokenize_str(text)[0][0] for text in (*NEXT, END)}
@@ -43,7 +43,8 @@ def save(folder, *, experts=False):
     )
     ids = {text: backend.token_to_id(piece) for text, piece in spelling.items()}
     kind = transformers.MixtralConfig if experts else transformers.LlamaConfig
-    sizes = _SIZES | ({"num_local_experts": 4, "num_experts_per_tok": 2} if experts else {})
+    sizes = _SIZES | {"hidden_size": hidden_size}
+    sizes |= {"num_local_experts": 4, "num_experts_per_tok": 2} if experts else {}
     config = kind(vocab_size=len(tokenizer), num_key_value_heads=2, eos_token_id=ids[END], **sizes)
     config.initializer_range = 0.05
     torch.manual_seed(0)
@@ -53,7 +54,7 @@ def save(folder, *, experts=False):
         for axis, (text, choices) in enumerate(NEXT.items()):
             model.model.embed_tokens.weight[ids[text], axis] = 4.0
             for choice in choices:
-                model.lm_head.weight[ids[choice], axis] = 2.5
+                model.lm_head.weight[ids[choice], axis] = 2.5 * (32 / hidden_size) ** 0.5
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

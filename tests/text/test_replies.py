@@ -305,6 +305,13 @@ def test_a_tokenizers_own_response_template_is_preferred(name, own):
     assert chat.parser.parse(*chat.turn(content="Answer")).content == "Answer"
 
 
+@pytest.mark.parametrize("own", [None, trl_templates.gemma4_template], ids=["ours", "own"])
+def test_gemmas_bare_argument_names_need_not_be_words(own):
+    chat = Model("gemma4", response_template=own)
+    arguments = {"-i": True, "headers": {"max-age": 3, "$ref": "a.b"}, "name": 'x {a-b: 1, "c-d: 2}'}
+    assert chat.parser.parse(*chat.turn(arguments), TOOLS).tool_calls == (ToolCall("run_code", arguments),)
+
+
 def test_a_response_template_that_does_not_fit_the_chat_template_is_passed_over():
     assert Model("qwen3_coder", response_template=trl_templates.qwen3_template).parser.call_format == "Qwen3-Coder"
     with pytest.warns(SetupWarning, match="response_template can't be read"):
