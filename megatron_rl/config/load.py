@@ -1,6 +1,7 @@
 """Merges a config, the files that it extends and its overrides into a `Config`. Errors name the file at fault."""
 
 import copy
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -185,6 +186,9 @@ def _drop_ignored(merged: Layer, origins: Origins, *, is_lenient: bool) -> list[
         if is_lenient or (origins.is_from_pretraining(name) and origins.is_weaker(name, successors)):
             names.append(name)
     names += [name for name, in_steps in IN_SAMPLES.items() if origins.is_weaker(name, in_steps)]
+    for name, other in itertools.permutations(("lr_warmup_iters", "lr_warmup_fraction")):  # Both give one length.
+        if merged.get(other) is not None and origins.is_from_pretraining(name) and origins.is_weaker(name, [other]):
+            names.append(name)
     return [name for name in dict.fromkeys(names) if merged.pop(name, None) is not None]
 
 

@@ -3,8 +3,8 @@
 import contextlib
 import copy
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, partial
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any
 
 import transformers
 from torch import Tensor
@@ -13,19 +13,17 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from megatron_rl.base.errors import InputError, brief, raise_all, require
 from megatron_rl.base.hub import hub_file, read_json
-from megatron_rl.base.options import convert
 from megatron_rl.models import extra_arguments
+from megatron_rl.models.argument_shape import shape_of
 from megatron_rl.models.arguments import ArchitectureArguments, Arguments
 from megatron_rl.models.config_keys import unknown_settings, unknown_wrapper_settings
 from megatron_rl.models.extensions.arguments import embedding_parameters
 from megatron_rl.models.families import FAMILIES, WRAPPERS, text_config_of, wrapper_of
 from megatron_rl.models.families.family import Family, Shape
 from megatron_rl.models.hybrid import pairs, pattern
-from megatron_rl.models.hybrid.arguments import following_the_pattern
 from megatron_rl.models.layer_spec import Dense, LayerSpec, attention_of, layers_of, mixers_of
-from megatron_rl.models.mixers import attention_kind
 from megatron_rl.models.mixers.mixer import Feature, Mixer, SoftmaxAttention
-from megatron_rl.text.tokenizer import as_ids, load_tokenizer
+from megatron_rl.text.tokenizer import as_ids
 
 _NO_TOKENS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
 # A pretraining config may name a shorter context, and the tokenizer's size in place of the embedding's.
@@ -205,7 +203,7 @@ def find_model_spec(a: Arguments, *, has_provider: bool = False, folder_spec: Mo
             spec = replace(spec, shape=pairs.in_pairs(spec.shape))
         _check_arguments_agree(a, extra, spec)
         return spec
-    shape = _shape_of(a, extra)
+    shape = shape_of(a, extra)
     if a.has_own_spec or has_provider:  # The user's layers may compute anything.
         return ModelSpec(shape)
     spec = with_matching_family(shape)
@@ -250,72 +248,3 @@ def with_matching_family(shape: Shape) -> ModelSpec:
             if found == shape and not any(family.unsupported(nearest.hf_config)):
                 return replace(nearest, shape=shape)
     return ModelSpec(shape)
-
-
-def _shape_of(a: Arguments, extra: extra_arguments.Block) -> Shape:
-    """Make the shape that Megatron's arguments describe, with Megatron's defaults for those that are not set."""
-    if a.hybrid_layer_pattern is not None:
-        a, extra = following_the_pattern(a, extra)
-    require(a.num_layers, "hf_model: no model is given. Set hf_model, or describe one with num_layers and the like.")
-    for name in ("hidden_size", "num_attention_heads"):
-        require(getattr(a, name), f"{name}: a model without hf_model needs it. Set it.")
-    assert a.num_layers and a.hidden_size and a.num_attention_heads
-    settings = partial(extra_arguments.value_of, extra)
-    head_sizes = attention_kind(settings).head_sizes(settings, a.num_attention_heads)
-    if not head_sizes:
-        require(
-            a.group_query_attention or a.num_query_groups in (None, 1, a.num_attention_heads),
-            "num_query_groups: Megatron ignores it without group_query_attention. Set that to true, or remove this.",
-        )
-        require(
-            a.kv_channels or a.hidden_size % a.num_attention_heads == 0,
-            "num_attention_heads: it must divide hidden_size, unless kv_channels is set.",
-        )
-    ffn_size = a.ffn_hidden_size or (int(4 * a.hidden_size * 2 / 3 / 64) * 64 if a.swiglu else 4 * a.hidden_size)
-    require(ffn_size, "ffn_hidden_size: set it; the default rounds to 0 for so small a model.")
-    positions = a.position_embedding_type or "learned_absolute"
-    convert(Literal["learned_absolute", "rope", "yarn", "none"], positions, "position_embedding_type")
-    convert(Literal["LayerNorm", "RMSNorm"] | None, a.normalization, "normalization")
-    has_biases = a.add_bias_linear is not False
-    shape = Shape(
-        num_layers=a.num_layers,
-        hidden_size=a.hidden_size,
-        ffn_hidden_size=ffn_size,
-        num_attention_heads=a.num_attention_heads,
-        num_query_groups=(a.num_query_groups or 1) if a.group_query_attention else a.num_attention_heads,
-        kv_channels=a.kv_channels or a.hidden_size // a.num_attention_heads,
-        vocab_size=a.vocab_size or _tokenizer_size(a),
-        max_position_embeddings=a.max_position_embeddings or 4096,
-        normalization=a.normalization or "LayerNorm",
-        norm_epsilon=a.norm_epsilon or 1e-5,
-        swiglu=bool(a.swiglu),
-        add_bias_linear=has_biases,
-        add_qkv_bias=bool(a.add_qkv_bias) and not has_biases,
-        qk_layernorm=bool(a.qk_layernorm),
-        position_embedding_type=positions,
-        rotary_base=a.rotary_base or 10000.0,
-        use_rope_scaling=bool(a.use_rope_scaling),
-        rope_scaling_factor=(a.rope_scaling_factor or 8.0) if a.use_rope_scaling else None,
-        untie_embeddings_and_output_weights=bool(a.untie_embeddings_and_output_weights),
-    )
-    shape = shape.plus(**head_sizes)
-    if a.num_experts:
-        is_softmax = settings("moe_router_score_function") == "softmax"
-        shape = shape.plus(
-            num_experts=a.num_experts,
-            moe_ffn_hidden_size=a.moe_ffn_hidden_size or ffn_size,
-            moe_router_topk=a.moe_router_topk or 2,
-            moe_router_pre_softmax=bool(a.moe_router_pre_softmax) if is_softmax else None,
-        )
-    has_other_activation = a.swiglu or any(map(extra.get, ("quick_geglu", "tanh_geglu", "squared_relu")))
-    if a.bias_gelu_fusion and has_biases and not has_other_activation:
-        extra = extra | {"openai_gelu": True}  # Megatron's fused kernel, its default, computes the tanh form.
-    return replace(shape, block=extra)
-
-
-def _tokenizer_size(arguments: Arguments) -> int:
-    require(
-        arguments.tokenizer_model or arguments.vocab_file,
-        "vocab_size: set it, or name a tokenizer with tokenizer_model.",
-    )
-    return len(load_tokenizer(arguments))

@@ -48,7 +48,7 @@ class Export:
         self._source_problem = next(filter(None, ranks.all_gather_object(problem)), None)
         if self._source_problem:
             self._source = None
-        layout = self._source.files.shapes if self._source else file_layout(spec)
+        layout = self._source.files.shapes if self._source else _published_layout(shards, spec)
         views = self._source.views if self._source else family.views
         shards = [self._in_stored_precision(shard) for shard in shards]
         self.tensors = WeightGatherer(shards, layout=layout, views=views)
@@ -166,6 +166,12 @@ def file_layout(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
         return {}
     model = blank_model(spec, torch.float32, torch.device("meta"))
     return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+
+
+def _published_layout(shards: Sequence[Shard], spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    """Give the shapes of the tensors in an export that has no source to follow. Every rank must call this."""
+    file_name = spec.require_family("export").file_name
+    return file_layout(spec) or {file_name(name): shape for name, (shape, _) in WeightGatherer(shards).specs.items()}
 
 
 def blank_model(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> transformers.PreTrainedModel:

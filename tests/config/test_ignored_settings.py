@@ -179,6 +179,16 @@ def test_lengths_in_samples_become_steps():
         after_pretraining("--train-iters 9 --lr-warmup-iters 2 --lr-warmup-samples 4")
 
 
+def test_the_configs_warmup_replaces_pretrainings_in_the_other_unit():
+    in_part = "--lr-decay-iters 320000 --lr-warmup-fraction 0.01"
+    for steps in (0, 5):
+        loaded = after_pretraining(in_part, train_iters=100, lr_warmup_iters=steps)
+        assert (loaded.config.warmup_iters, loaded.unused) == (steps, ["lr_warmup_fraction"])
+    in_steps = "--train-iters 100 --lr-warmup-iters 50"
+    assert after_pretraining(in_steps, lr_warmup_fraction=0.1).config.warmup_iters == 10
+    assert after_pretraining(in_steps, lr_warmup_fraction=None).config.warmup_iters == 50
+
+
 def test_a_run_that_would_stay_at_the_foot_of_pretrainings_warmup_is_refused():
     flags = "--lr-warmup-samples 8000 --lr-decay-samples 1000000"
     with pytest.raises(InputError, match="warm-up of 2000 steps .* lr_warmup_iters=0$"):

@@ -1,16 +1,18 @@
 """`HybridModel` from Megatron's arguments: its pattern, its stages, its scripts, and its relation to `GPTModel`."""
 
 import contextlib
-import subprocess
+import importlib
+import os
+import pkgutil
 import sys
 from unittest import mock
 
 import pytest
 import torch
-from support import oracle
+from support import oracle, published
 from support.commands import Command, history
 from support.parity import ALL_TERMS, EP2, RECOMPUTED, VIRTUAL, check, train
-from support.ranks import layout, new_engine, on_ranks, use_layout
+from support.ranks import context, layout, new_engine, on_ranks, use_layout
 from support.released import copy_of
 from support.trees import assert_shared, samples_of
 
@@ -18,8 +20,10 @@ from megatron_rl import Hooks, InputError, local_layer_spec
 from megatron_rl.base import compat
 from megatron_rl.base.errors import MissingHereError, SetupWarning
 from megatron_rl.commands.verify.compare import compare
+from megatron_rl.distributed import ranks
 from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.models.arguments import as_arguments
+from megatron_rl.models.layers import Norm
 from megatron_rl.training.prepare import check_machine, prepare_run
 
 slow = pytest.mark.slow
@@ -99,7 +103,8 @@ NEMOTRON_3_SUPER = """--spec megatron.core.models.hybrid.hybrid_layer_specs hybr
     --moe-router-dtype fp32 --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 1e-4 --moe-grouped-gemm
     --moe-token-dispatcher-type flex --moe-flex-dispatcher-backend hybridep --moe-shared-expert-intermediate-size 5376
     --mtp-num-layers 2 --mtp-loss-scaling-factor 0.3 --calculate-per-token-loss --cuda-graph-impl transformer_engine
-    --cuda-graph-modules attn mamba moe_router moe_preprocess --fp8-format e4m3 --fp8-recipe mxfp8"""
+    --cuda-graph-modules attn mamba moe_router moe_preprocess --fp8-format e4m3 --fp8-recipe mxfp8
+    --keep-mtp-in-bf16 --gdn-gated-output-norm-fusion"""
 
 
 @needs_hybrid_model
@@ -168,6 +173,62 @@ def across_the_classes(model, pattern, folder):
 def test_each_class_loads_the_others_checkpoint(models, tmp_path, name, pattern):
     first, *loaded = on_ranks(1, across_the_classes, models[name], pattern, tmp_path)[0]
     torch.testing.assert_close(loaded, [first, first], atol=1e-5, rtol=0)
+
+
+MAMBA = {"mamba_head_dim": 4, "mamba_num_groups": 2, "mamba_state_dim": 4}
+NEMOTRON = {"hybrid_layer_pattern": "M*-/M-", "normalization": "RMSNorm", "add_bias_linear": False, **MAMBA}
+
+
+def megatrons_model_with_mtp():
+    """A `HybridModel` with random weights, as a user builds it."""
+    from megatron.core.activations import squared_relu
+    from megatron.core.models.hybrid.hybrid_model import HybridModel
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+    from megatron.core.transformer import ModuleSpec, TransformerConfig
+    from megatron.core.transformer import multi_token_prediction as mtp
+
+    # Without Transformer Engine, 0.21 asks here whether a layer is an instance of what is no class.
+    mtp.is_inference_column_parallel_linear = lambda _: False
+    options = {"normalization": "RMSNorm", "add_bias_linear": False, "activation_func": squared_relu, **MAMBA}
+    config = TransformerConfig(num_layers=3, hidden_size=16, num_attention_heads=2, is_hybrid_model=True, **options)
+    stack = local_layer_spec(config)
+    parts = mtp.MultiTokenPredictionLayerSubmodules(
+        enorm=Norm, hnorm=Norm, eh_proj=ColumnParallelLinear, layer_norm=Norm
+    )
+    layers = mtp.MultiTokenPredictionBlockSubmodules([ModuleSpec(mtp.MultiTokenPredictionLayer, submodules=parts)])
+    stack.submodules.mtp_block_spec = ModuleSpec(mtp.MultiTokenPredictionBlock, submodules=layers)
+    model = HybridModel(config, stack, 40, 16, NEMOTRON["hybrid_layer_pattern"]).to(ranks.device()).eval()
+    for parameter in model.parameters():
+        parameter.data.normal_(std=0.3)
+    return model
+
+
+def from_megatron_and_back(folder):
+    from megatron.core import dist_checkpointing
+
+    options = {"position_embedding_type": "none", "squared_relu": True, "untie_embeddings_and_output_weights": True}
+    options |= SMALL | NEMOTRON
+    new_engine(None, **options)  # for the groups
+    before, after = megatrons_model_with_mtp(), megatrons_model_with_mtp()
+    (folder / "pretrained").mkdir()
+    dist_checkpointing.save(before.sharded_state_dict(), str(folder / "pretrained"))
+    engine = new_engine(None, **options, load=folder / "pretrained")
+    engine.save_state(folder / "ours")
+    engine.export(folder / "exported")
+    loaded = dist_checkpointing.load(after.sharded_state_dict(), str(folder / "ours"))
+    after.load_state_dict({name: loaded[name] for name in after.state_dict() if name in loaded}, strict=False)
+    weights = [{name: weight.detach().cpu() for name, weight in one.named_parameters()} for one in (before, after)]
+    return *weights, Hooks(before, vocab_size=oracle.VOCAB).logprobs(TOKENS)[0], engine.forward(TOKENS)[0]
+
+
+@needs_hybrid_model
+def test_mtp_layers_pass_through_and_the_export_has_the_published_names(tmp_path):
+    before, after, theirs, ours = on_ranks(1, from_megatron_and_back, tmp_path)[0]
+    assert any(name.startswith("mtp.") and "conv1d" in name for name in before)
+    torch.testing.assert_close(after, before, atol=0, rtol=0)
+    exported = oracle.logprobs(oracle.load(tmp_path / "exported"), TOKENS[0]["tokens"]).detach().float()
+    torch.testing.assert_close([ours, exported], [theirs, theirs], atol=1e-5, rtol=0)
+    assert {name.partition(".")[0] for name in published.tensors_in(tmp_path / "exported")} == {"backbone", "lm_head"}
 
 
 def compared(prepared):
@@ -273,19 +334,20 @@ def test_the_rope_that_hybrid_model_lacks_is_kept_without_gpt_model():
     torch.testing.assert_close(after, before, atol=0, rtol=0)
 
 
-WITHOUT_GPT_MODEL = """
-import importlib, pkgutil, sys
-import megatron.core.models.gpt as gpt
+def main_without_gpt_model(folder, command):
+    """Import the whole package afresh, as if megatron-core had no `GPTModel`, and run a command."""
+    from megatron.core.models import gpt
 
-del gpt.GPTModel, gpt.gpt_model
-sys.modules["megatron.core.models.gpt.gpt_model"] = None
-import megatron_rl
-
-for found in pkgutil.walk_packages(megatron_rl.__path__, "megatron_rl."):
-    if "triton" not in found.name:
-        importlib.import_module(found.name)
-sys.exit(megatron_rl.cli.main(sys.argv[1:]))
-"""
+    del gpt.GPTModel, gpt.gpt_model
+    sys.modules["megatron.core.models.gpt.gpt_model"] = None
+    for name in [name for name in sys.modules if name.partition(".")[0] == "megatron_rl"]:
+        del sys.modules[name]
+    package = importlib.import_module("megatron_rl")
+    for found in pkgutil.walk_packages(package.__path__, "megatron_rl."):
+        if "triton" not in found.name:
+            importlib.import_module(found.name)
+    os.chdir(folder)
+    sys.exit(package.cli.main(command))
 
 
 @slow
@@ -294,6 +356,9 @@ def test_a_released_run_resumes_without_gpt_model(tmp_path):
     folder = copy_of("format-2", tmp_path)
     expected = history(folder, "expected.jsonl")
     command = ["train", "run.yaml", "save=run", f"train_iters={len(expected)}", "tensor_model_parallel_size=1"]
-    subprocess.run([sys.executable, "-c", WITHOUT_GPT_MODEL, *command], cwd=folder, check=True)
+    process = context.Process(target=main_without_gpt_model, args=(folder, command))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
     for line, wanted in zip(history(folder / "run"), expected, strict=True):
         assert {key: line[key] for key in wanted} == pytest.approx(wanted, rel=1e-4, abs=1e-6)

@@ -10,14 +10,11 @@ import yaml
 from support import ROOT, oracle, published
 from support.commands import Command, train
 from support.parity import EP2, RECOMPUTED
-from support.ranks import layout, new_engine, on_ranks
-from support.te import close_te_worlds, on_te_ranks
-from support.te.parity import check as check_with_transformer_engine
+from support.ranks import layout
 
 from megatron_rl import InputError
 from megatron_rl.base import compat
 from megatron_rl.models.spec import read_model_spec
-from megatron_rl.weights.torch_dist import stored_shapes
 
 slow = pytest.mark.slow
 needs_hybrid_model = pytest.mark.skipif(compat.megatron_minor() < 21, reason="needs megatron-core 0.21")
@@ -110,7 +107,7 @@ def test_a_run_with_adapters_and_router_replay_is_on_policy_verifies_and_exports
         Command(tmp_path, "export", "run", "out").wait()
         before, after = published.tensors_in(folders(SUPER)), published.tensors_in(tmp_path / "out")
         changed = {name.split(".")[-2] for name in before if not torch.equal(before[name], after[name])}
-        assert changed == {f"{name}_proj" for name in (*"qkvo", "in", "out", "up", "down", "fc1_latent", "fc2_latent")}
+        assert changed == {f"{name}_proj" for name in (*"qkvo", "in", "up", "down", "fc1_latent", "fc2_latent")}
 
 
 @slow
@@ -122,21 +119,3 @@ def test_a_critic_and_a_teacher_are_verified(folders, tmp_path):
     rl |= {"losses": {"ppo": {}, "value": {}, "distill": {}}, "critic": {}, "teacher": {"hf_model": folders(DENSE)}}
     (tmp_path / "run.yaml").write_text(json.dumps(config | {"rl": rl}))
     assert "All agree" in Command(tmp_path, "verify", "run.yaml").wait()
-
-
-def saved(model, folder, **options):
-    new_engine(model, **options).save_state(folder)
-    return stored_shapes(folder)
-
-
-@slow
-@needs_hybrid_model
-def test_transformer_engine_has_the_same_gradients_and_checkpoint_keys(models, tmp_path):
-    model, (size, options) = models["nemotron_h"], layout(tp=2, moe_grouped_gemm=True)
-    try:
-        check_with_transformer_engine(model, (size, options))
-        theirs = on_te_ranks(size, saved, model, tmp_path / "te", **options, transformer_impl="transformer_engine")[0]
-    finally:
-        close_te_worlds()
-    ours = on_ranks(size, saved, model, tmp_path / "local", **options)[0]
-    assert ours == {key: shape for key, shape in theirs.items() if "_extra_state" not in key}

@@ -14,7 +14,9 @@ from support.te.parity import DTYPE, Expected, check, options_for
 from support.trees import assert_shared, samples_of
 
 from megatron_rl import Hooks
+from megatron_rl.base import compat
 from megatron_rl.distributed import ranks
+from megatron_rl.weights.torch_dist import stored_shapes
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +44,20 @@ def test_other_families(models, name):
 def test_gated_delta_net_recomputes_selectively(models):
     selective = {"recompute_granularity": "selective", "recompute_modules": ["gdn"]}
     check(models["qwen3_next"], layout(tp=2, **SP, **GROUPED), packing=False, **selective)
+
+
+def saved(model, folder, **options):
+    new_engine(model, **options).save_state(folder)
+    return stored_shapes(folder)
+
+
+@pytest.mark.skipif(compat.megatron_minor() < 21, reason="needs megatron-core 0.21")
+def test_a_hybrid_model_has_the_gradients_and_checkpoint_keys_of_the_plain_layers(models, tmp_path):
+    model, (size, options) = models["nemotron_h"], layout(tp=2, **GROUPED)
+    check(model, (size, options))
+    theirs = on_te_ranks(size, saved, model, tmp_path / "te", **options, transformer_impl="transformer_engine")[0]
+    ours = on_ranks(size, saved, model, tmp_path / "local", **options)[0]
+    assert ours == {key: shape for key, shape in theirs.items() if "_extra_state" not in key}
 
 
 @pytest.mark.parametrize("packing", [False, True], ids=["padded", "packed"])

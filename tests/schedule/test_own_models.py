@@ -79,6 +79,34 @@ def test_mtp_layers_are_left_out_of_the_loss(options):
     assert_ranks_match(found, on_ranks(1, by_autograd, SAMPLES, gpt=rope)[0])
 
 
+DELTA_NET = {"experimental_attention_variant": "gated_delta_net", "linear_attention_freq": 2, "spec": local_layer_spec}
+DELTA_NET |= {"linear_conv_kernel_dim": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+DELTA_NET |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "activation_func": torch.nn.functional.silu}
+
+
+def test_gated_delta_net_on_packed_rows():
+    wanted = on_ranks(1, by_autograd, SAMPLES, **DELTA_NET)[0]
+    assert_ranks_match(on_ranks(2, gradients, SAMPLES, **DELTA_NET), wanted)
+
+
+def gradient_of_delta_nets_norm(**options):
+    try:
+        found = gradients(SAMPLES, tensor_model_parallel_size=2, **DELTA_NET, **options)
+    except InputError as error:
+        return str(error)
+    return found["decoder.layers.0.self_attention.out_norm.weight"]
+
+
+def test_gated_delta_nets_norm_gets_its_whole_gradient_under_tp_or_is_refused():
+    wanted, *others = on_ranks(2, gradient_of_delta_nets_norm, sequence_parallel=True)
+    without = on_ranks(2, gradient_of_delta_nets_norm)
+    if compat.megatron_minor() < 21:
+        assert all(message.startswith("sequence_parallel: without it") for message in without)
+    else:
+        others += without
+    torch.testing.assert_close(others, [wanted] * len(others))
+
+
 def with_a_changed_output_layer(how):
     model = plain_model()
     layer = model.module.output_layer

@@ -3,6 +3,7 @@
 import importlib
 import types
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -67,7 +68,9 @@ def with_the_real_kernels(name):
     torch.manual_seed(0)
     layer, leaves = random_recurrence(name, heads=2, groups=1, keys=16, values=32)
     moved, moved_leaves = on_the_device(layer, torch.float16)
-    recurrence.check_kernels(moved, torch.float32, tolerance=1e-4)
+    # The layer's own first check is made in float32, where it can be strict. The tree below covers fp16.
+    check_kernels = recurrence.check_kernels
+    recurrence.check_kernels = lambda layer, dtype: check_kernels(layer, torch.float32, tolerance=1e-4)
 
     # Two roots and three levels. The second level has lengths that need padding, and some that need a batch apart.
     lengths, reused = [75, 74, 72, 72, 6], [0, 66, 68, 66, 0]
@@ -102,22 +105,36 @@ def test_the_libraries_kernels_train_and_decode_a_tree_without_waiting(name):
     assert on_device(1, with_the_real_kernels, name) == [[]]
 
 
-def uses_a_kernel_that_is(fault):
-    """Install plain torch as mamba-ssm's kernels, with or without a gradient for the first states."""
+def uses_a_kernel_whose_gradient_is_scaled(of_state, of_decay):
+    """Install plain torch as mamba-ssm's kernels, with factors on the gradients of the first states and of A_log."""
     layer, _ = on_the_device(random_recurrence("ssd")[0], torch.bfloat16)
 
+    def scaled(tensor, factor):
+        return tensor.detach() + factor * (tensor - tensor.detach())
+
     def scan(self, mixed, gates, sequences, first, *, needs_final):
-        if first is not None and fault:
-            first = first.detach() + 0 * first
-        return self.torch_scan(mixed, gates, sequences, first)
+        first = None if first is None else scaled(first, of_state)
+        return replace(self, A_log_H=scaled(self.A_log_H, of_decay)).torch_scan(mixed, gates, sequences, first)
 
     type(layer).fused_scan, type(layer).fused_step = scan, type(layer).torch_step
     return layer._fuses(layer.conv_weight_CW)
 
 
-@pytest.mark.parametrize("fault", [False, True])
-def test_a_kernel_that_drops_a_states_gradient_is_not_used(fault):
-    assert on_device(1, uses_a_kernel_that_is, fault) == [not fault]
+@pytest.mark.parametrize(("of_state", "of_decay", "is_used"), [(1, 1.1, True), (0.9, 1, False), (1, 0, False)])
+def test_a_kernel_is_used_only_if_rounding_explains_its_error(of_state, of_decay, is_used):
+    assert on_device(1, uses_a_kernel_whose_gradient_is_scaled, of_state, of_decay) == [is_used]
+
+
+def uses_the_kernels_after_running_out_of_memory():
+    layer, _ = on_the_device(random_recurrence("ssd")[0], torch.bfloat16)
+    with mock.patch.object(recurrence, "check_kernels", side_effect=[torch.OutOfMemoryError, None]):
+        with pytest.raises(torch.OutOfMemoryError):
+            layer._fuses(layer.conv_weight_CW)
+        return layer._fuses(layer.conv_weight_CW)
+
+
+def test_running_out_of_memory_is_not_held_against_the_kernels():
+    assert on_device(1, uses_the_kernels_after_running_out_of_memory) == [True]
 
 
 def beside_megatrons_mamba():

@@ -186,7 +186,10 @@ class Recurrence(ABC):
         )
 
     def _fuses(self, like: Tensor) -> bool:
-        """Say whether to use the library's kernels. They would round float32 inputs to TF32."""
+        """Say whether to use the library's kernels. They would round float32 inputs to TF32.
+
+        Ranks may decide differently: each has its own heads, and neither way has a collective.
+        """
         if not (self.may_fuse and like.is_cuda) or like.dtype == torch.float32:
             return False
         key = (type(self), self.heads, self.groups, self.key_channels, self.value_channels, like.dtype)
@@ -194,6 +197,8 @@ class Recurrence(ABC):
             try:
                 check_kernels(self, like.dtype)
                 _KERNELS_WORK[key] = True
+            except torch.OutOfMemoryError:
+                raise  # That says nothing about the kernels, and plain torch would need more memory still.
             except Exception as error:
                 _KERNELS_WORK[key] = False
                 warn(
@@ -254,6 +259,8 @@ def check_kernels(layer: Recurrence, dtype: torch.dtype, tolerance: float = 0.05
     fused = results(lambda state: layer.fused_scan(*inputs, state, needs_final=state is not None), layer.fused_step)
     plain = results(lambda state: layer.torch_scan(*inputs, state), layer.torch_step)
     errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in zip(fused, plain, strict=True)]
-    error = torch.stack(errors).max().item()
-    if not error < tolerance:
-        raise ArithmeticError(f"their results differ from plain torch's by {error:.1e}")
+    for error, wanted in zip(torch.stack(errors).tolist(), plain, strict=True):
+        # The gradient of a head's own parameter is a sum over all tokens. Its terms cancel, and their rounding doesn't.
+        limit = 5 * tolerance if wanted.shape == (layer.heads,) else tolerance
+        if not error < limit:
+            raise ArithmeticError(f"their results differ from plain torch's by {error:.1e}")

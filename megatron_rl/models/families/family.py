@@ -135,6 +135,10 @@ class Family(ABC):
             for role, view in zip(roles, expert.chunk(len(roles)), strict=True)
         }
 
+    def file_name(self, name: str) -> str:
+        """Return what the published files call a plain tensor. `views` gives the way back."""
+        return name
+
     def plain(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Split all of these tensors into views of their plain tensors, by name."""
         by_tensor = (self.views(text_name(name), tensor) for name, tensor in tensors.items())

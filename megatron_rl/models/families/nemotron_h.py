@@ -164,6 +164,9 @@ class NemotronH(Family):
             stored = stored | {"time_step_limit": [limit if limit < _FLOAT32_MAX else math.inf for limit in limits]}
         return super().read_config(stored)
 
+    def file_name(self, name: str) -> str:
+        return re.sub(r"^model\.", "backbone.", name)
+
     def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """Rename the files' `backbone` as transformers does, and split the experts that it stacks in memory."""
         name = re.sub(r"^backbone\.", "model.", name)

@@ -25,7 +25,7 @@ _STORED_IN_PARTS = re.compile(r"self_attention\.(in_proj|conv1d)\.weight\.(\w+)"
 
 
 def is_in_megatron() -> bool:
-    """Say whether the installed megatron-core takes Gated DeltaNet under CP, and sums its norm's gradient over TP."""
+    """Say whether the installed megatron-core is recent enough for Gated DeltaNet."""
     return any(field.name == "gdn_kernel_backend" for field in dataclasses.fields(TransformerConfig))
 
 
