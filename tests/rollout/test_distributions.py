@@ -1,5 +1,7 @@
 """Kept ids and the sampler's top-k, on their way from completions to a run's updates and checkpoints."""
 
+import json
+
 import numpy as np
 import pytest
 from support.commands import ONE_RANK, train, write
@@ -71,6 +73,15 @@ def test_self_distillation_under_a_cut(tmp_path):
     options += ["rl.self_distillation={template: '{solution} {question}', solution_template: '{solution}'}"]
     (line,) = train(tmp_path, *options, "rl.eval_prompts=generated:successors")
     assert line["policy_drift_abs_p_mean"] < 1e-5 and line["grad_norm"] > 0
+
+
+def test_a_sample_file_whose_tokens_had_no_choice_has_no_gradient(tmp_path):
+    row = {"tokens": [1, 2, 3], "kept_ids": [[], [2], [3]], "sampling_logprobs": [0, 0, 0], "advantages": 1}
+    row |= {"sampling_topk_ids": [[], [2, 0], [3, 0]], "sampling_topk_logprobs": [[], [0, -9999], [0, -9999]]}
+    write(tmp_path, "rows.jsonl", json.dumps(row))
+    options = ["rl.samples=rows.jsonl", "rl.losses=[ppo, score_centered]", "global_batch_size=1", "train_iters=1"]
+    (line,) = train(tmp_path, *ONE_RANK, *options)
+    assert (line["mean_ratio"], line["kept_ids_max"], line["grad_norm"]) == (1, 1, 0)
 
 
 def test_evaluation_cuts_as_training_does_unless_it_has_a_cut_of_its_own():

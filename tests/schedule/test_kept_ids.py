@@ -7,11 +7,11 @@ import torch
 from support import oracle
 from support.oracle import assert_matches, expected, with_kept_ids
 from support.parity import LAYOUTS
-from support.ranks import layout, new_engine, on_ranks
+from support.ranks import layout, new_engine, on_ranks, use_layout
 from support.trees import assert_shared, samples_of
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from megatron_rl import InputError, Objective
+from megatron_rl import Hooks, InputError, Objective
 from megatron_rl.samplers.embedded import EmbeddedSampler
 from megatron_rl.types.samples import as_sample
 from megatron_rl.types.sampling import ABSENT
@@ -80,8 +80,8 @@ def sample_and_train(model, **options):
     return found
 
 
-@pytest.mark.parametrize("shape", [layout(tp=2, pp=2)], ids=["tp2-pp2"])
-def test_both_local_samplers_record_what_transformers_keeps_and_the_first_ratio_is_one(models, shape):
+def test_both_local_samplers_record_what_transformers_keeps_and_the_first_ratio_is_one(models):
+    shape = layout(tp=2, pp=2)
     model, results = oracle.load(models["qwen3"]), on_ranks(shape[0], sample_and_train, models["qwen3"], **shape[1])
     assert all([one[1] for one in of_rank] == [one[1] for one in results[0]] for of_rank in results)
     for cut, samples, logprobs, metrics in results[0]:
@@ -97,6 +97,26 @@ def test_both_local_samplers_record_what_transformers_keeps_and_the_first_ratio_
             assert sample["sampling_topk_ids"][start:] == (top.indices * top.values.isfinite()).tolist()
             found = torch.tensor(sample["sampling_topk_logprobs"][start:])
             torch.testing.assert_close(found, top.values.clamp(min=ABSENT), atol=2e-5, rtol=0)
+
+
+def through_hooks(samples, fused):
+    import plain_loop
+
+    use_layout({f"hooks_{fused}_parallel_size": 2})  # The example makes its own groups.
+    hooks = Hooks(plain_loop.build()[0], fused=fused)
+    whole = hooks.logprobs([{"tokens": [3, token]} for token in (4, 6)])
+    step = hooks.step(samples, "score_centered", forward_only=True)
+    step.run()
+    return torch.stack(whole)[:, 1], hooks.logprobs(samples)[0][1], step.metrics()
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_the_hooks_renormalise_too(fused):
+    sample = {"tokens": [3, 4], "kept_ids": [[], [6, 4]], "sampling_logprobs": [0, -0.7], "advantages": 1}
+    sample |= {"sampling_topk_ids": [[], [4]], "sampling_topk_logprobs": [[], [-0.7]]}
+    ((whole, kept, metrics),) = on_ranks(1, through_hooks, [sample], fused)
+    assert kept.item() == pytest.approx(whole.log_softmax(0)[0].item(), abs=1e-6)
+    assert metrics["mean_ratio"] == pytest.approx((kept + 0.7).exp().item(), abs=1e-6)
 
 
 SAMPLE = {"tokens": [3, 4, 5], "loss_mask": [0, 1, 1], "kept_ids": [None, [9, 4], [5]]}
