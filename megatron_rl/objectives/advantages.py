@@ -114,6 +114,19 @@ def of_groups(advantage: Advantage, samples: Sequence[Sample], peers: DataParall
     ]
 
 
+def of_episodes(advantage: Advantage, samples: Sequence[Sample], peers: DataParallelGroup) -> list[Tensor]:
+    """Do what `of_groups` does, but count the samples of one `episode` once. One rank must hold all of those."""
+    keys = [(one["group"], one["episode"]) if "episode" in one else index for index, one in enumerate(samples)]
+    episodes = dict(zip(keys, samples, strict=True))
+    found = dict(zip(episodes, of_groups(advantage, list(episodes.values()), peers), strict=True))
+    for key, sample in zip(keys, samples, strict=True):
+        require(
+            EpisodeRewards.of(sample) == EpisodeRewards.of(episodes[key]),
+            f"{sample.where}: another sample of its `episode` has other rewards. Make them equal, or remove `episode`.",
+        )
+    return [found[key] for key in keys]
+
+
 @register_advantage("centered")
 @dataclass(frozen=True, kw_only=True)
 class Centered(Advantage):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_rl.base.options import at_least, fraction
 from megatron_rl.distributed.data_parallel import DataParallelGroup
-from megatron_rl.objectives.advantages import Centered, Estimate, LeanAdvantage, of_groups, register_advantage
+from megatron_rl.objectives.advantages import Centered, Estimate, LeanAdvantage, of_episodes, register_advantage
 from megatron_rl.objectives.metrics import Metric, reduce_metrics
 from megatron_rl.objectives.turn_rewards import EpisodeRewards, at_tokens, to_come
 from megatron_rl.types.batch import TokenBatch
@@ -74,7 +74,7 @@ class ReinforcePlusPlusBaseline(ReinforcePlusPlus):
         return (*super().needs, "group")
 
     def rewards_to_come(self, samples: Sequence[Sample], peers: DataParallelGroup) -> list[Tensor]:
-        return of_groups(Centered(), samples, peers)
+        return of_episodes(Centered(), samples, peers)
 
 
 @register_advantage("gae")

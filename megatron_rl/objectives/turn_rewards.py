@@ -7,7 +7,7 @@ No baseline is taken among the turns of one number. Only the episodes that went 
 favour some lengths over others. The axis T counts an episode's turns.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,13 +21,12 @@ class EpisodeRewards(NamedTuple):
 
     total: float
     early: tuple[float, ...] = ()  # of each turn but the last, whose reward credits every turn as the rest does
-    episode: Hashable = None  # Where an episode is listed once for each of its samples, those have this in common.
 
     @classmethod
     def of(cls, sample: Sample) -> "EpisodeRewards":
         if "turn_rewards" not in sample:
             return cls(float(sample["reward"]))
-        return cls(float(sample["reward"]), tuple(sample["turn_rewards"][:-1].tolist()), sample.get("episode"))
+        return cls(float(sample["reward"]), tuple(sample["turn_rewards"][:-1].tolist()))
 
 
 def to_come(rewards: EpisodeRewards) -> Tensor:
@@ -48,10 +47,8 @@ def centered_by_turn(group: Sequence[EpisodeRewards]) -> list[Tensor]:
     shifted = [[reward - origin for reward in one.early] for one in group]
     sums = [sum(early) for early in shifted]
     turns = []
-    for index, (one, total) in enumerate(zip(group, centered(totals_G), strict=True)):
-        others = [
-            i for i, other in enumerate(group) if i != index and (one.episode is None or other.episode != one.episode)
-        ]
+    for index, total in enumerate(centered(totals_G)):
+        others = [i for i in range(len(group)) if i != index]
         count = sum(len(shifted[i]) for i in others)
         average = sum(sums[i] for i in others) / count if count else -origin
         excess = torch.tensor(shifted[index], dtype=torch.float64) - average
