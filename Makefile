@@ -33,6 +33,8 @@ lint: $(VENV)/.installed-lint
 
 bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.head
+	$(BIN)/python -m benchmarks.head.sampled
+	$(BIN)/python -m benchmarks.staleness
 	$(BIN)/python -m benchmarks.host_work
 	$(BIN)/python -m benchmarks.packing
 	$(BIN)/python -m benchmarks.prefixes

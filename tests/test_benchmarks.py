@@ -28,6 +28,16 @@ def test_head(tmp_path):
     assert (tmp_path / "head.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_head_under_top_p_and_score_centering(tmp_path):
+    rows = run("head.sampled", tmp_path, "--tokens 64 --hidden 32 --vocab 512")
+    assert len(rows) == 5 and rows[0]["over_ppo"] == 1
+
+
+def test_staleness(tmp_path):
+    ppo, centered = run("staleness", tmp_path, "--steps 2")
+    assert ppo["rewards"] == centered["rewards"]  # Both rollouts come from the initial weights.
+
+
 def test_host_work(tmp_path):
     rows = run("host_work", tmp_path, "--samples 32 --length 64 --dp 2 --ranks 1 2 --small-samples 32")
     assert [row["loss_tokens"] for row in rows] == [16 * 56, 32 * 56, 32 * 56]

@@ -49,7 +49,7 @@ def _time_case(problem, names, repeats):
             try:
                 if name not in runs:
                     runs[name] = _warmed_up(name, problem)
-                seconds, loss = _timed(runs[name], problem)
+                seconds, loss = timed(runs[name], problem)
             except Exception as error:
                 if name in ("ours", "products"):
                     raise
@@ -73,13 +73,13 @@ def _warmed_up(name, problem):
     build = getattr(steps, name)
     run = build(problem)
     if torch.cuda.is_available():
-        _timed(run, problem)
+        timed(run, problem)
     else:
-        _timed(build(problem.small), problem.small)
+        timed(build(problem.small), problem.small)
     return run
 
 
-def _timed(run, problem):
+def timed(run, problem):
     problem.clear()
     dist.barrier()
     torch.cuda.synchronize()
@@ -90,7 +90,7 @@ def _timed(run, problem):
 
 
 def _outcome(run, problem):
-    return problem.outcome(_timed(run, problem)[1])
+    return problem.outcome(timed(run, problem)[1])
 
 
 def _check(name, problem, found, wanted):

@@ -13,7 +13,7 @@ from benchmarks.head.problem import ENTROPY_WEIGHT, TOP_K
 from megatron_rl import Hooks, Objective
 
 
-def ours(problem, losses=None):
+def ours(problem, losses=None, samples=None):
     """As the trainer runs it: validation, planning, Megatron's schedule and the metrics are all timed."""
     ppo = {"ppo": {}, "entropy": {"weight": ENTROPY_WEIGHT}}
     jsd = {"distill": {"support": "student_top_k", "alpha": 0.5, "top_k": TOP_K, "add_tail": True}}
@@ -21,7 +21,7 @@ def ours(problem, losses=None):
     hooks = Hooks(problem.model, micro_batch_size=len(problem.samples), packing=True, skip_zero_advantages=True)
 
     def run():
-        step = hooks.step(problem.samples, objective, teacher=problem.teacher)
+        step = hooks.step(samples or problem.samples, objective, teacher=problem.teacher)
         get_forward_backward_func()(**step.schedule_arguments)
         return step.metrics()["loss"]
 

@@ -147,7 +147,8 @@ def as_sample(item: object, where: str) -> Sample:
     mask[0] = 0
     if not fields.keys().isdisjoint(KEPT):
         targets = fields.get("targets", fields["tokens"])
-        fields |= read_kept_ids(*map(fields.get, KEPT), targets, mask != 0, where).as_fields()
+        kept = read_kept_ids(fields.get("kept_ids"), fields.get("kept_counts"), targets, mask != 0, where)
+        fields |= kept.as_fields()
     sample = Sample(fields | {"loss_mask": mask}, where)
     if "turn_rewards" in sample:
         check_turns(sample)

@@ -117,3 +117,14 @@ def test_the_expected_gradient_is_exact_when_the_policy_decides_when_to_stop(adv
 def test_turns_that_do_not_fit_their_sample_are_refused(change, message):
     with pytest.raises(InputError, match=message):
         compute_advantages([episode_sample([1, 2], 0, group=0) | change] * 2)
+
+
+@pytest.mark.parametrize("has_turns", [False, True])
+def test_the_reinforce_baseline_counts_an_episode_of_several_samples_once(has_turns):
+    rewards = ([1, 2], [0, 0], [3, 5]) if has_turns else ([3], [0], [8])
+    samples = [episode_sample(rewards[n], 0, group=0, seed=i) | {"episode": n} for i, n in enumerate([0, 1, 2, 2, 2])]
+    wanted = plain_advantages(samples, "reinforce_plus_plus_baseline", gamma=0.9)
+    advantage = {"reinforce_plus_plus_baseline": {"gamma": 0.9}}
+    assert found(samples, advantage) == [pytest.approx(row, abs=1e-6) for row in wanted]
+    with pytest.raises(InputError, match="another sample of its `episode` has other rewards"):
+        found([*samples, samples[0] | {"reward": 9}], advantage)

@@ -44,7 +44,10 @@ _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **kwargs: None
 _cpu_ops.cpu_attn_reshape_and_cache = store
 _cpu_ops.cpu_attention_with_kv_cache = attend
 
+from vllm.v1.sample.ops import topk_topp_sampler  # noqa: E402
 from vllm.v1.worker.cpu_worker import CPUWorker  # noqa: E402
+
+topk_topp_sampler.HAS_TRITON = False  # The interpreter can't run that kernel, so vLLM's PyTorch form of it serves.
 
 
 def sleep(worker, level=1):

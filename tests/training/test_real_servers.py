@@ -127,8 +127,9 @@ def test_vllm_takes_a_few_steps_under_top_p_and_evaluates_greedily(tmp_path, mod
     cut = ["rl.top_p=0.7", "rl.losses=gap.py:Checked", "rl.eval_prompts=held_out.jsonl", "rl.eval.temperature=0"]
     with RealServer("vllm", model, tmp_path, "--return-sampling-mask") as server:
         server.wait()
-        assert "Start it without that" in start(tmp_path, model, server, {}, *ONE_RANK, "save=uncut").wait(2)
-        start(tmp_path, model, server, {}, *ONE_RANK, "train_iters=3", *FEW_SAMPLES, *cut).wait(timeout=600)
+        options = [*ONE_RANK, "train_iters=3", *FEW_SAMPLES]
+        assert "Start it without that" in start(tmp_path, model, server, {}, *options, "save=uncut").wait(2)
+        start(tmp_path, model, server, {}, *options, *cut).wait(timeout=600)
     lines = history(tmp_path / "run")
     assert_recorded(lines, 8)
     assert len(lines) == 3 and lines[0]["grad_norm"] > 0
