@@ -57,6 +57,7 @@ def assert_fresh(line):
     assert 1 < line["kept_ids_mean"] <= line["kept_ids_max"] < 7 and line["grad_norm"] > 0
 
 
+@pytest.mark.slow
 def test_a_rollout_function_resumes_in_mid_rollout_with_a_critic_and_a_reference(tmp_path):
     write(tmp_path, "mine.py", FUNCTIONS)
     options = [*CUT, *SMALL, *ONE_RANK, "rl.rollout=mine.py:rollout", "rl.prompts_per_rollout=4", "rl.critic={}"]

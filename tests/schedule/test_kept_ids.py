@@ -39,7 +39,10 @@ def train_each(model, teacher, samples, **options):
 
 @pytest.mark.parametrize(
     ("shape", "options"),
-    [(TP2_CP2, {"micro_batch_size": 12}), (PP2_DP2, {"packing": False, "share_prefixes": False})],
+    [
+        (TP2_CP2, {"micro_batch_size": 12}),
+        pytest.param(PP2_DP2, {"packing": False, "share_prefixes": False}, marks=pytest.mark.slow),
+    ],
     ids=["tp2-cp2-shared", "pp2-dp2-padded"],
 )
 def test_every_kind_of_term(models, shape, options):
