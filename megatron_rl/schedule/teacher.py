@@ -34,7 +34,7 @@ def check_teacher(name: object, known: Collection[str | None]) -> None:
     require(str(name) in names, f"there is no teacher {brief(name)}. {suggest(name, names)}")
 
 
-def teacher_numbers(batch: TokenBatch, teachers: Teachers) -> list[int]:
+def teacher_numbers(batch: TokenBatch, teachers: Collection[str | None]) -> list[int]:
     """Return the index of each sample's teacher. A sample with no distillation loss may name none, and gets 0."""
     names = list(teachers)
     numbers = [0] * len(batch)

@@ -13,7 +13,7 @@ from megatron_rl.objectives.loss import Loss, register_loss
 from megatron_rl.objectives.metrics import Metric
 from megatron_rl.objectives.terms import Teaching, Term
 from megatron_rl.objectives.tokens import Tokens
-from megatron_rl.types.samples import STORED_TOP_K
+from megatron_rl.types.samples import STORED_TOP_K, UNTAUGHT
 
 _CHOOSERS: dict[str, Literal["student", "teacher"]] = {"student_top_k": "student", "teacher_top_k": "teacher"}
 
@@ -57,11 +57,15 @@ class Distill(Loss):
             top_k_of=_CHOOSERS.get(self.support),
             alpha=self.alpha if self.support == "full" else None,
         )
-        return replace(super().as_term(name), corrected=True, mask="distill_mask", teaching=teaching)
+        optional = ("teacher_spans",) if self.support == "sampled" else ()
+        return replace(super().as_term(name), corrected=True, mask="distill_mask", teaching=teaching, optional=optional)
 
     def per_token(self, tokens: Tokens) -> Tensor:
         if self.support == "sampled":
-            loss = (tokens.logprobs.detach() - tokens.teacher_logprobs) * tokens.logprobs
+            gap = tokens.logprobs.detach() - tokens.teacher_logprobs
+            if "teacher_spans" in tokens:
+                gap = torch.where(tokens.teacher_spans == UNTAUGHT, 0, tokens.span_sum(gap))
+            loss = gap * tokens.logprobs
         else:
             if self.support == "full":
                 loss = tokens.divergence
@@ -80,12 +84,22 @@ class Distill(Loss):
 
     def metrics(self, tokens: Tokens) -> dict[str, Metric]:
         if self.support == "sampled":
-            return {}
+            return _span_metrics(tokens) if "teacher_spans" in tokens else {}
         values = {"distill/top1_agreement": tokens.top1 == tokens.teacher_top1}
         if self.support != "full":
             values["distill/student_top_k_mass"] = tokens.topk_logprobs.exp().sum(1)
             values["distill/teacher_top_k_mass"] = tokens.teacher_topk_logprobs.exp().sum(1)
         return {name: Metric(value, weights=tokens.distill_mask) for name, value in values.items()}
+
+
+def _span_metrics(tokens: Tokens) -> dict[str, Metric]:
+    size_N = tokens.span_sum(torch.ones_like(tokens.teacher_spans))
+    is_untaught_N = tokens.teacher_spans == UNTAUGHT
+    return {
+        # A span's tokens together weigh 1, so this is a mean over spans.
+        "distill/span_tokens": Metric(size_N, weights=(tokens.distill_mask & ~is_untaught_N) / size_N),
+        "distill/untaught_fraction": Metric(is_untaught_N, weights=tokens.distill_mask),
+    }
 
 
 def divergence(log_p_NK: Tensor, log_q_NK: Tensor, alpha: float) -> Tensor:
