@@ -29,7 +29,7 @@ INTERNAL = {
     "Loss": ["as_term"],
     "Objective": ["total", "inputs"],
     "SamplingRequest": ["is_stopped"],
-    "Tokens": ["each_alone"],
+    "Tokens": ["each_alone", "span_sum"],
 }
 
 

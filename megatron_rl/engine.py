@@ -25,7 +25,7 @@ from megatron_rl.learner.learner import Learner
 from megatron_rl.learner.lora.plan import LoraOptions
 from megatron_rl.learner.optimizer import Optimizer
 from megatron_rl.learner.plan import ModelPlan, Policy
-from megatron_rl.learner.teachers import NamedTeacher, TeacherOptions
+from megatron_rl.learner.teachers.options import NamedTeacher, TeacherOptions
 from megatron_rl.models.arguments import as_arguments
 from megatron_rl.models.build import Provider
 from megatron_rl.objectives.losses.regularizers import NegativeLogProb
@@ -100,6 +100,7 @@ class Engine:
         self.vocab_size = plan.vocab_size
         self._arguments = plan.arguments
         self._spec = plan.spec
+        self._translates = bool(plan.translators)
         self._learner = Learner(plan, policy)
         self._decoder = Decoder(
             self._policy,
@@ -352,7 +353,7 @@ class Engine:
         """Tokenize the samples, and build the objective that is meant for them. Every rank must call this."""
         peers = data_parallel_group_of(local=local)
         with ranks.all_ranks_raise(), peers.all_ranks_raise():
-            items = tokenized(samples, lambda: self._encoder, peers.place)
+            items = tokenized(samples, lambda: self._encoder, peers.place, keeps_messages=self._translates)
             return items, objective_for(items, given, peers)
 
     def _tokenized(self, samples: Iterable[object], local: bool) -> list[object]:

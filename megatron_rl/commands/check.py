@@ -14,6 +14,7 @@ from megatron_rl.config.load import LoadedConfig
 from megatron_rl.config.schema import Config
 from megatron_rl.data.datasets import Dataset
 from megatron_rl.learner.plan import ModelPlan
+from megatron_rl.learner.teachers.plan import FrozenTeacher
 from megatron_rl.models import parallelism
 from megatron_rl.models.extra_arguments import SPEED
 from megatron_rl.text.tokenizer import declared_stop_ids
@@ -110,6 +111,15 @@ def _settings_lines(config: Config, plan: ModelPlan, seq_length: int) -> dict[st
     return lines
 
 
+def _describe_teacher(teacher: FrozenTeacher) -> str:
+    text = ""
+    if teacher.spec:
+        text = f"{teacher.spec.kind}, {teacher.spec.parameters():,} parameters"
+    elif teacher.options.servers:
+        text = f"at {', '.join(teacher.options.servers.urls)}"
+    return text + (", with another tokenizer, compared span by span" if teacher.translator else "")
+
+
 def _other_models_lines(config: Config, plan: ModelPlan) -> dict[str, str]:
     """Describe the adapters, the teachers, the critic and router replay, where the run has them."""
     rl, shape = config.rl, plan.spec.shape
@@ -118,10 +128,8 @@ def _other_models_lines(config: Config, plan: ModelPlan) -> dict[str, str]:
         lora = plan.lora
         lines["adapters"] = f"{lora.parameters:,} parameters of rank {lora.rank}, on {len(lora.modules):,} layers"
     if plan.teachers:
-        lines["teachers"] = "\n".join(
-            f"{name or 'for every sample'}: {teacher.spec.kind}, {teacher.spec.parameters():,} parameters"
-            for name, teacher in plan.teachers.items()
-        )
+        described = (f"{name or 'for every sample'}: {_describe_teacher(one)}" for name, one in plan.teachers.items())
+        lines["teachers"] = "\n".join(described)
     if rl.critic:
         base = "a model of its own" if rl.critic.kind == "model" else "the policy"
         lines["critic"] = f"a value head on {base}, trained alone for the first {rl.critic.warmup_steps} steps"

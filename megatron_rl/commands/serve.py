@@ -14,7 +14,7 @@ from megatron_rl.base.registry import import_object
 from megatron_rl.config.serve import ServeConfig, load_serve_config
 from megatron_rl.distributed import launch, ranks
 from megatron_rl.learner.plan import ModelPlan, read_folder_spec
-from megatron_rl.learner.teachers import frozen_teachers, teacher_key
+from megatron_rl.learner.teachers.options import frozen_teachers, teacher_key
 from megatron_rl.models import parallelism
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.samplers.registry import SAMPLERS
@@ -75,8 +75,13 @@ def plan_service(config: ServeConfig) -> ServicePlan:
 def _teachers(config: ServeConfig, plan: ModelPlan, seq_length: int) -> dict[str, BaseModel]:
     """Check the teachers, each of which is known by its `hf_model` and by its name in `rl.teachers`."""
     teachers = {}
-    for name, folder in frozen_teachers(config.rl.teacher, config.rl.teachers).items():
-        where = f"rl.{teacher_key(name)}"
+    for name, options in frozen_teachers(config.rl.teacher, config.rl.teachers).items():
+        where, folder = f"rl.{teacher_key(name)}", str(options.hf_model)
+        require(
+            not options.servers,
+            f"rl.{teacher_key(name, 'vllm' if options.vllm else 'sglang')}: serve loads each teacher on its own ranks. "
+            "Name the teacher by hf_model alone.",
+        )
         spec = read_folder_spec(folder, where)
         parallelism.check_shards(config, spec.shape, "the teacher")
         stages = len(plan.stage_layers)

@@ -10,7 +10,7 @@ from megatron_rl.config.files import is_shipped
 from megatron_rl.config.schema import Config
 
 # The Engine's errors name these keys without the `rl.` that they have in a config.
-_ENGINES_OWN = ("teacher", "lora", "packing", "model_provider", "max_tokens_per_micro_batch")
+_ENGINES_OWN = ("teacher", "teachers", "lora", "packing", "model_provider", "max_tokens_per_micro_batch")
 
 
 class Origins:

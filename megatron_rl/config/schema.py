@@ -15,7 +15,7 @@ from megatron_rl.data.columns import DataOptions
 from megatron_rl.data.sources import Sources, as_sources
 from megatron_rl.learner.critic import CriticOptions
 from megatron_rl.learner.lora.plan import LoraOptions
-from megatron_rl.learner.teachers import NamedTeacher, TeacherOptions
+from megatron_rl.learner.teachers.options import NamedTeacher, TeacherOptions
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.objectives.aggregation import Aggregation
 from megatron_rl.objectives.inputs import Inputs, Role

@@ -11,7 +11,7 @@ from megatron_rl.config.load import merge_config
 from megatron_rl.config.megatron_arguments import IN_SAMPLES, RL_KEY, Layer, translate
 from megatron_rl.config.origins import Origins
 from megatron_rl.config.schema import Config, RLConfig
-from megatron_rl.learner.teachers import NamedTeacher, TeacherOptions
+from megatron_rl.learner.teachers.options import NamedTeacher, TeacherOptions
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.extra_arguments import SPEED
 from megatron_rl.samplers.registry import read_sampler

@@ -11,7 +11,7 @@ from megatron_rl.base.errors import InputError, require
 from megatron_rl.base.options import at_least, at_most, fraction, require_local
 from megatron_rl.base.registry import import_module, import_object
 from megatron_rl.data.columns import as_template_options
-from megatron_rl.learner.teachers import frozen_teachers
+from megatron_rl.learner.teachers.options import frozen_teachers, teacher_key
 from megatron_rl.objectives.advantages import is_by_group
 from megatron_rl.types.samples import SAMPLING_TOP_K
 
@@ -126,6 +126,11 @@ def _check_teachers(rl: "RLConfig") -> None:
         raise InputError("lora: its teacher must be a frozen one. Name that in rl.teacher.hf_model.")
     if rl.teachers and not rl.inputs.uses("teacher"):
         raise InputError("teachers: nothing uses them. Add the distill loss or the jsd advantage, or remove them.")
+    sampling = {url.rstrip("/") for url in getattr(rl.sampler_options[1], "urls", None) or ()}
+    for name, teacher in frozen_teachers(rl.teacher, rl.teachers).items():
+        if teacher.servers and not sampling.isdisjoint(url.rstrip("/") for url in teacher.servers.urls):
+            key = teacher_key(name, "vllm" if teacher.vllm else "sglang")
+            raise InputError(f"{key}: the sampler has that server too, and would replace its weights. Start another.")
 
 
 def _check_objective(rl: "RLConfig") -> None:
@@ -189,8 +194,8 @@ def _require_local_paths(rl: "RLConfig") -> None:
         for source in sources.values():
             for path in source.path:
                 require_local(path, key)
-    for name, folder in frozen_teachers(rl.teacher, rl.teachers).items():
-        require_local(folder, "teacher.hf_model" if name is None else f"teachers.{name}.hf_model")
+    for name, teacher in frozen_teachers(rl.teacher, rl.teachers).items():
+        require_local(teacher.hf_model, teacher_key(name))
     require_local(rl.lora and rl.lora.adapter, "lora.adapter")
     sampler, options = rl.sampler_options
     require_local(getattr(options, "weights_dir", None), f"sampler.{sampler}.weights_dir")

@@ -129,6 +129,7 @@ class SampleFormat:
     encoder: Callable[[], Encoder]
     pairs: bool = False
     names_teachers: bool = False
+    keeps_messages: bool = False  # for a teacher with another tokenizer
 
     def read(self, rows: Sequence[Row]) -> list[ParsedRow[Sample]]:
         found: list[ParsedRow[Sample]] = []
@@ -171,6 +172,10 @@ class SampleFormat:
             _refuse_rendered(conversation, encoder)
             encoded = encoder.sample(conversation)
             fields |= encoded
+            is_plain = isinstance(conversation.content, str) and not self.options.chat_template
+            if self.keeps_messages and not is_plain:
+                fields["teacher_messages"] = fields.get("teacher_messages") or encoder.trained_messages(conversation)
+                fields["chat_template_kwargs"] = dict(conversation.options)
             if is_first or encoder.unknown_id in encoded["tokens"]:
                 encoder.check_round_trip(conversation)
             notes = conversation.notes
@@ -178,7 +183,9 @@ class SampleFormat:
         return ParsedRow(sample, sample.length, notes)
 
 
-def tokenized(items: Iterable[object], encoder: Callable[[], Encoder], place: str) -> list[object]:
+def tokenized(
+    items: Iterable[object], encoder: Callable[[], Encoder], place: str, *, keeps_messages: bool = False
+) -> list[object]:
     """Turn the rows of text among the Engine's inputs into samples, and split each preference into two.
 
     Other items pass through. `place` follows a sample's index in error messages.
@@ -192,7 +199,7 @@ def tokenized(items: Iterable[object], encoder: Callable[[], Encoder], place: st
             else set()
         )
         if isinstance(item, Mapping) and names & _TEXT_COLUMNS:
-            rows_as = SampleFormat(DataOptions(), encoder, pairs="chosen" in names)
+            rows_as = SampleFormat(DataOptions(), encoder, pairs="chosen" in names, keeps_messages=keeps_messages)
             item = rows_as.read([Row(item, f"sample {index}{place}")])[0].item
         elif isinstance(item, dict):
             with located(f"sample {index}{place}"):

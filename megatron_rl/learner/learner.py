@@ -15,7 +15,8 @@ from megatron_rl.learner.lora.state import AdapterWeights, ReferenceAdapters
 from megatron_rl.learner.offload import Offloader
 from megatron_rl.learner.optimizer import Optimizer
 from megatron_rl.learner.plan import ModelPlan, Policy
-from megatron_rl.learner.teachers import MovingAverage, teacher_mixtures
+from megatron_rl.learner.teachers.models import MovingAverage, teacher_mixtures
+from megatron_rl.learner.teachers.scoring import ScoringTeachers
 from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.runner import Runner
 from megatron_rl.types.tinker import AdamParams
@@ -44,12 +45,15 @@ class Learner:
         starting_policy = adapters.StartingPolicy(model) if plan.lora else None
         self._reference = state.Reference(plan.build_initial, plan.build_blank, starting_policy)
         self._average = MovingAverage(plan.teacher, plan.build_initial)
-        frozen = {name: plan.build_teacher(name) for name in plan.teachers}
+        frozen = {name: plan.build_teacher(name) for name in plan.teacher_specs}
+        scoring = ScoringTeachers(plan.teachers, frozen, policy.options) if plan.teachers_score_first else None
+        self.scoring_teachers = scoring
         self._critic = Critic(plan.critic, a, plan.spec, model, plan.build_initial) if plan.critic else None
         self._runner = Runner(
             model,
             policy.options,
-            teachers=teacher_mixtures(plan.teacher, frozen, model, self._reference, self._average),
+            teachers={} if scoring else teacher_mixtures(plan.teacher, frozen, model, self._reference, self._average),
+            scoring_teachers=scoring,
             critic=self._critic.value_model if self._critic else None,
             reference=self._reference.model,
             scores_old=True,

@@ -7,14 +7,8 @@ from megatron_rl.base.errors import require, warn
 from megatron_rl.distributed import ranks
 from megatron_rl.learner.critic import CriticOptions
 from megatron_rl.learner.lora.plan import LoraOptions, LoraPlan, plan_lora
-from megatron_rl.learner.teachers import (
-    FrozenTeacher,
-    NamedTeacher,
-    TeacherOptions,
-    check_teacher_fits,
-    frozen_teachers,
-    teacher_key,
-)
+from megatron_rl.learner.teachers.options import NamedTeacher, TeacherOptions, frozen_teachers, teacher_key
+from megatron_rl.learner.teachers.plan import FrozenTeacher, plan_teacher
 from megatron_rl.models import build, parallelism
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.features import UnsupportedReasons, unsupported_reasons, without_unsupported
@@ -24,6 +18,7 @@ from megatron_rl.models.replay import check_replay, replay_routes
 from megatron_rl.models.spec import ModelSpec, find_model_spec, read_model_spec
 from megatron_rl.schedule.batching.planner import PassOptions
 from megatron_rl.schedule.model import Model
+from megatron_rl.text.translation.translator import Translator
 from megatron_rl.weights import checkpoint
 from megatron_rl.weights.hf_reader import SafetensorsReader, check_weights, has_its_own_head
 from megatron_rl.weights.load import RandomReader, load_weights
@@ -44,7 +39,8 @@ class ModelPlan:
     """Describes the policy, its adapters, its teachers and its critic, and builds them.
 
     `resolve` makes a plan from a user's settings and needs no process group. `initialize` comes next, and then the
-    `build_*` methods. All models of one plan have the same layout and padded vocabulary, so that their shards line up.
+    `build_*` methods. All models of one plan have the same layout, and those with one tokenizer the same padded
+    vocabulary, so that their shards line up.
     """
 
     arguments: Arguments
@@ -96,15 +92,15 @@ class ModelPlan:
         build.own_spec(arguments)
 
         frozen = {}
-        vocab_sizes = []
-        for name, folder in frozen_teachers(teacher, teachers).items():
-            where = teacher_key(name)
-            frozen[name] = FrozenTeacher(folder, read_folder_spec(folder, where, reads_weights=reads_weights))
-            vocab_sizes.append(check_teacher_fits(arguments, spec, frozen[name], where))
+        for name, options in frozen_teachers(teacher, teachers).items():
+            teacher_spec = None
+            if options.hf_model and not options.servers:
+                teacher_spec = read_folder_spec(options.hf_model, teacher_key(name), reads_weights=reads_weights)
+            frozen[name] = plan_teacher(arguments, spec, name, options, teacher_spec)
         return cls(
             arguments=arguments,
             spec=spec,
-            vocab_size=min(vocab_sizes, default=spec.shape.vocab_size),
+            vocab_size=min((one.vocab_size for one in frozen.values()), default=spec.shape.vocab_size),
             lora=lora_plan,
             teacher=teacher,
             teachers=frozen,
@@ -128,9 +124,24 @@ class ModelPlan:
         return cls(arguments=arguments, spec=spec, vocab_size=spec.shape.vocab_size, lora=lora_plan, provider=provider)
 
     @property
+    def teacher_specs(self) -> dict[str | None, ModelSpec]:
+        """The specs of the frozen teachers that are in the student's layout, and so not behind servers."""
+        return {name: teacher.spec for name, teacher in self.teachers.items() if teacher.spec}
+
+    @property
+    def translators(self) -> dict[str | None, Translator]:
+        """What writes samples for each teacher that has another tokenizer."""
+        return {name: teacher.translator for name, teacher in self.teachers.items() if teacher.translator}
+
+    @property
+    def teachers_score_first(self) -> bool:
+        """Whether the teachers score samples before the student's pass. All do if one can't run beside it."""
+        return not all(teacher.is_live for teacher in self.teachers.values())
+
+    @property
     def padded_vocab_size(self) -> int:
         """The number of rows in every model's embedding, over all TP ranks."""
-        specs = [self.spec, *(teacher.spec for teacher in self.teachers.values())]
+        specs = [self.spec, *(spec for name, spec in self.teacher_specs.items() if self.teachers[name].is_live)]
         return parallelism.padded_vocab_size(self.arguments, max(spec.shape.vocab_size for spec in specs))
 
     @property
@@ -144,8 +155,8 @@ class ModelPlan:
             checkpoint.find_checkpoint(self.arguments.load, "load")
         elif self.arguments.hf_model is not None:
             check_weights(self.arguments.hf_model, self.spec, "hf_model", download=download)
-        for name, teacher in self.teachers.items():
-            check_weights(teacher.hf_model, teacher.spec, teacher_key(name), download=download)
+        for name, spec in self.teacher_specs.items():
+            check_weights(str(self.teachers[name].options.hf_model), spec, teacher_key(name), download=download)
 
     def initialize(self) -> None:
         """Join the other ranks and make Megatron's process groups. Every rank must call this."""
@@ -177,7 +188,7 @@ class ModelPlan:
         """Build the starting policy with its balancing loss and router replay. Every rank must call this."""
         model = self.build_initial()
         unsupported = unsupported_reasons(model, self.spec)
-        options = without_unsupported(options, unsupported, [teacher.spec for teacher in self.teachers.values()])
+        options = without_unsupported(options, unsupported, list(self.teacher_specs.values()))
         if self.arguments.aux_loss_coeff and self.spec.shape.num_experts:
             cause = unsupported["packing"] or "packing: false"
             require(options.packing, f"moe_aux_loss_coeff: it needs packed rows, which {cause} rules out. Set it to 0.")
@@ -188,12 +199,15 @@ class ModelPlan:
 
     def build_teacher(self, name: str | None) -> Model:
         """Build a frozen teacher on the policy's pipeline stages, whatever its depth. Every rank must call this."""
-        teacher = self.teachers[name]
-        stage_layers = parallelism.even_split(teacher.spec.shape.num_layers, len(self.stage_layers))
-        parallelism.check_release(teacher.spec.shape)
+        teacher, spec = self.teachers[name], self.teacher_specs[name]
+        stage_layers = parallelism.even_split(spec.shape.num_layers, len(self.stage_layers))
+        parallelism.check_release(spec.shape)
         arguments = replace(self.arguments, spec=None)  # The user's layer spec is for the policy.
-        model = build.build_model(arguments, teacher.spec, self.padded_vocab_size, stage_layers)
-        _load_folder(model, teacher.spec, teacher.hf_model, "teacher.hf_model")
+        rows = self.padded_vocab_size
+        if teacher.translator:
+            rows = parallelism.padded_vocab_size(arguments, spec.shape.vocab_size)
+        model = build.build_model(arguments, spec, rows, stage_layers)
+        _load_folder(model, spec, str(teacher.options.hf_model), teacher.key)
         return model.frozen()
 
 

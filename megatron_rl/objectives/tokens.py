@@ -27,9 +27,11 @@ class Tokens:
         sequence_N: Tensor,
         sequences: int,
         complete: Callable[[Tensor], Tensor] | None,
+        most_spans: int | None = None,
     ) -> None:
         # `complete` turns per-sequence sums over these tokens into whole sums. None: these are only a chunk.
         self._fields, self._sequence_N, self._sequences, self._complete = fields, sequence_N, sequences, complete
+        self._most_spans = most_spans  # the largest of `teacher_spans`, if these tokens are not all of their sequences
 
     def __contains__(self, name: str) -> bool:
         return name in self._fields
@@ -72,6 +74,15 @@ class Tokens:
             return self
         fields = {**self._fields, "logprobs": self.whole_logprobs, "entropy": self.whole_entropy}
         return Tokens(fields, self._sequence_N, self._sequences, self._complete)
+
+    def span_sum(self, values_N: Tensor) -> Tensor:
+        """Give each token the sum of `values_N` over its span in `teacher_spans`. It is differentiable."""
+        assert self._complete is not None, "a span may lie in two chunks"
+        number_N = self.teacher_spans.long().clamp(min=0)
+        width = 1 + (max(number_N.tolist(), default=0) if self._most_spans is None else self._most_spans)
+        span_N = self._sequence_N * width + number_N
+        sums = self._complete(values_N.new_zeros(self._sequences * width).index_add(0, span_N, values_N))
+        return torch.where(number_N > 0, sums[span_N], values_N)
 
     def each_alone(self) -> "Tokens":
         """Return the same tokens, with each as a sequence of its own."""

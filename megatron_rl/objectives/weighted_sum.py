@@ -15,7 +15,7 @@ from megatron_rl.objectives.diagnostics import diagnostics
 from megatron_rl.objectives.metrics import Metric, reduce_metrics
 from megatron_rl.objectives.terms import Sequences, Teaching, Term
 from megatron_rl.objectives.tokens import Tokens, whole
-from megatron_rl.types.samples import STORED_TOP_K, Sample
+from megatron_rl.types.samples import STORED_TOP_K, UNTAUGHT, Sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +119,8 @@ class WeightedSum:
                 if not self.correction.rollout_is_all_losses and any(t.ratio_against_sampler for t in self.terms):
                     fields["given_is_weights"] = given_N
                 metrics |= size
+            if "teacher_spans" in fields:
+                fields["teacher_spans"] = _without_broken_spans(fields["teacher_spans"], sequence_N, kept_N)
             fields = {name: values[kept_N] for name, values in fields.items()}
             sequence_N = sequence_N[kept_N]
             kept_N = None if kept_N.all() else kept_N
@@ -206,6 +208,12 @@ class WeightedSum:
         with torch.no_grad():
             metrics |= diagnostics(tokens)
         return total.to(precise(tokens.logprobs.dtype)), metrics
+
+
+def _without_broken_spans(spans_N: Tensor, sequence_N: Tensor, kept_N: Tensor) -> Tensor:
+    """Mark the spans that lose a token as untaught, since the teacher's log-prob is that of the whole span."""
+    span_N = sequence_N * 2**32 + spans_N.long()
+    return spans_N.masked_fill((spans_N > 0) & torch.isin(span_N, span_N[~kept_N]), UNTAUGHT)
 
 
 def _stored_teacher(fields: Mapping[str, Tensor], taught_N: Tensor, k: int) -> dict[str, Tensor]:

@@ -16,8 +16,8 @@ import httpx
 import tenacity
 
 from megatron_rl.base.errors import InputError, brief, require
+from megatron_rl.base.http import Client, TransientError
 from megatron_rl.base.options import at_least
-from megatron_rl.samplers.servers.client import Client, TransientError
 
 T = TypeVar("T")
 Messages = list[dict[str, Any]]

@@ -29,6 +29,7 @@ class Episode:
     malformed_calls: int = 0  # tool calls that could not be parsed, over all replies
 
     # The `RolloutManager` fills these in.
+    taught: Future[list[Sample]] | None = None  # the samples, once a teacher's servers have scored them
     reward_input: RewardInput = field(init=False, repr=False)  # the decoded text, and each reward's value or failure
     reward: float = 0.0
     task_reward: float = 0.0  # without a length penalty

@@ -49,6 +49,7 @@ class History:
             mask += [0] * len(added) + [is_trained] * len(sampled)
             logprobs += [0.0] * len(added) + [logprob * is_trained for logprob in turn.completion.logprobs]
             numbers += [0] * len(added) + [turn.number * is_trained] * len(sampled)
+        options = path[0].context.prompt.options
         transcript = {"prompt": path[0].context.prompt.messages, "completion": self._completion(path)}
         return {
             "tokens": tokens,
@@ -57,7 +58,7 @@ class History:
             "token_turns": numbers,
             "truncated": path[-1].completion.truncated,
             "transcript": copy.deepcopy(transcript),
-        }
+        } | ({"chat_template_kwargs": dict(options)} if options else {})
 
     def _completion(self, path: list[Turn]) -> Messages:
         """List the messages from the model's first turn on. Its own hold its text as it was sampled."""

@@ -22,6 +22,7 @@ from megatron_rl.rewards.scorer import RewardScorer
 from megatron_rl.rollout.chat import Chat
 from megatron_rl.rollout.episodes import Episode, Rollout
 from megatron_rl.rollout.runner import EpisodeFunction, EpisodeRunner, RolloutFunction, single_turn
+from megatron_rl.rollout.teacher_calls import TeacherCalls
 from megatron_rl.types.samples import check_turns
 from megatron_rl.types.sampling import Completion, Distribution, SamplingRequest
 
@@ -39,6 +40,7 @@ class RolloutManager:
     runs_ahead: bool  # whether a started rollout goes on while the main thread trains
     on_reward_error: str
     on_episode_error: str
+    teacher_calls: TeacherCalls | None = None
 
     @contextmanager
     def sampling(self, policy: Engine, version: int) -> Iterator[None]:
@@ -88,7 +90,7 @@ class RolloutManager:
         with self.timer.phase("sampling"), ranks.all_ranks_raise():
             if rollout.running:
                 sampler.run_until(rollout.running)
-            elif self.episode_function:
+            elif self.episode_function or self._overlaps_teacher:
                 sampler.run_until(event_loop.submit(self._run_in_background(episodes)))
             else:
                 sampler.run_blocking(partial(self.runner.run_batch, self.rollout_function or single_turn, episodes))
@@ -113,6 +115,11 @@ class RolloutManager:
         """Release what the sampler and the endpoint hold, once no further rollout will be finished."""
         self.runner.close()
 
+    @property
+    def _overlaps_teacher(self) -> bool:
+        """Whether single turns run as episodes, so that each goes to a teacher's servers as soon as it ends."""
+        return bool(self.teacher_calls and self.teacher_calls.calls_servers and not self.rollout_function)
+
     async def _run_in_background(self, episodes: Sequence[Episode]) -> None:
         """Run episodes off the main thread. A rollout function blocks, so it gets a thread of its own."""
 
@@ -120,7 +127,8 @@ class RolloutManager:
             return event_loop.run(self.runner.sampler.generate(requests))
 
         if self.rollout_function is None:
-            await self.runner.run(self.episode_function or _one_turn, episodes)
+            when_done = self.teacher_calls.start if self.teacher_calls else None
+            await self.runner.run(self.episode_function or _one_turn, episodes, when_done)
         else:
             await event_loop.in_thread(partial(self.runner.run_batch, self.rollout_function, episodes, generate))
         self._check_failures(episodes)
@@ -136,8 +144,14 @@ class RolloutManager:
         await self._score(rollout)
 
     async def _score(self, rollout: Rollout) -> None:
-        """Decode each of this rank's episodes into its `reward_input`, and have the rewards score that."""
+        """Decode each of this rank's episodes into its `reward_input`, and have the rewards score that.
+
+        A teacher's servers score the episodes meanwhile.
+        """
         episodes = rollout.own_episodes()
+        if self.teacher_calls:
+            for episode in episodes:
+                self.teacher_calls.start(episode)
         tokenizer, stop_ids = self.runner.encoder.tokenizer, self.runner.stop_ids
         for episode in episodes:
             episode.reward_input = read_response(episode.prompt, episode.samples[-1], tokenizer, stop_ids)
@@ -149,6 +163,8 @@ class RolloutManager:
             failure = episode.reward_input.failure
             if stops and failure and not episode.failure:
                 raise InputError(f"{failure}. Correct the reward, or set rl.on_reward_error to zero or skip.")
+        if self.teacher_calls:
+            await self.teacher_calls.finish(episodes)
 
     def _total_reward(self, episode: Episode) -> None:
         """Add a scored episode's weighted rewards to those that the user's function set, and give it the total."""

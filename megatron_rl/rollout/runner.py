@@ -111,17 +111,24 @@ class EpisodeRunner:
                 one = one.updated(truncated=_is_among(one, truncated_hashes))
             episode.samples = [distributions.added_to(routes.added_to(self._truncated(one)))]
 
-    async def run(self, function: EpisodeFunction, episodes: Sequence[Episode]) -> None:
+    async def run(
+        self, function: EpisodeFunction, episodes: Sequence[Episode], when_done: Callable[[Episode], None] | None = None
+    ) -> None:
         """Fill in each episode with its own call of an episode function. The calls run concurrently.
 
         They have an event loop of their own, so that a blocking client in one can't stop the server that it waits for.
         """
 
+        async def run_one(episode: Episode, blocking: BlockingWatch) -> None:
+            await self._run_one(function, episode, blocking)
+            if when_done:
+                when_done(episode)
+
         async def run_all() -> None:
             blocking = BlockingWatch()
             watching = event_loop.submit(blocking.watch())
             try:
-                await asyncio.gather(*(self._run_one(function, episode, blocking) for episode in episodes))
+                await asyncio.gather(*(run_one(episode, blocking) for episode in episodes))
             finally:
                 watching.cancel()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -43,6 +44,12 @@ class LossHook:
     value_head: ValueHead | None = None
     logprobs: ScoreTable | None = None  # receives the tokens' log-probs, if the caller wants them
 
+    @cached_property
+    def _most_spans(self) -> int:
+        """The largest number in `teacher_spans`, which gives all CP ranks' sums over spans one shape."""
+        spans_N = self.weighed.fields.get("teacher_spans")
+        return 0 if spans_N is None else int(spans_N.numpy().max(initial=0))
+
     def __call__(self, forwarded: MicroBatchOutput) -> Tensor:
         """Return this rank's part of the loss on one micro-batch. All TP and CP ranks must call it."""
         micro_batch = forwarded.micro_batch
@@ -58,7 +65,8 @@ class LossHook:
             if self.logprobs is not None:
                 self.logprobs.put(micro_batch.loss_index_N[chunk], outputs["logprobs"].detach()[:, None])
             known = self.inputs.with_outputs({name: values[chunk] for name, values in fields.items()}, outputs)
-            tokens = Tokens(known, slot_N[chunk], len(micro_batch.samples), _SumOverCP.apply if whole else None)
+            complete = _SumOverCP.apply if whole else None
+            tokens = Tokens(known, slot_N[chunk], len(micro_batch.samples), complete, self._most_spans)
             loss, metrics = self.total.evaluate(tokens, {name: values[chunk] for name, values in weights.items()})
             self.tally.add(metrics)
             return loss
@@ -82,7 +90,7 @@ class LossHook:
             kept = self.kept and self.kept.take(micro_batch.loss_index_N)
             head = new_head(source, teacher_sources, ids_to_score(on_host), self.request, kept)
             # One pass differentiates by the head's scores alone, so values would get no gradient from it.
-            by_chunk = not self.total.sequence_level and self.value_head is None
+            by_chunk = not self.total.sequence_level and self.value_head is None and "teacher_spans" not in fields
             if self.one_pass and source.weight is not None and by_chunk:
                 if torch.is_grad_enabled():
                     return one_pass(head, chunk_loss, forwarded.scaling.upstream())

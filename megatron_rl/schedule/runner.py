@@ -44,9 +44,10 @@ class Runner:
     policy: Model
     options: PassOptions
     teachers: Teachers = field(default_factory=dict)
+    scoring_teachers: Callable[[TokenBatch, Objective], None] | None = None  # They fill in a stored teacher's fields.
     critic: ValueModel | None = None
     reference: Callable[[], Model] | None = None  # called only once something needs it
-    scores_old: bool = False  # whether the policy's present weights may be take_teacher_sources for the old ones
+    scores_old: bool = False  # whether the policy's present weights may be taken for the old ones
 
     def read(self, data: Iterable[object], *, local: bool = False) -> TokenBatch:
         """Validate the samples and make a batch of them. Every rank must call it, with the same samples.
@@ -74,8 +75,10 @@ class Runner:
     def complete(self, batch: TokenBatch, objective: Objective, *, on_policy: bool = False) -> Inputs:
         """Fill in the log-probs and values that the objective needs and the samples lack. Every rank must call it.
 
-        All other fields are checked first, so that bad input costs no forward pass.
+        All other fields are checked first, so that bad input costs no forward pass but a scoring teacher's.
         """
+        if self.scoring_teachers:
+            self.scoring_teachers(batch, objective)
         available: dict[Role, object] = {
             "policy": self.scores_old,
             "reference": self.reference,

@@ -7,7 +7,8 @@ from megatron_rl.base.errors import brief, require
 from megatron_rl.decoding.decoder import Decoder
 from megatron_rl.distributed import ranks
 from megatron_rl.learner.plan import ModelPlan
-from megatron_rl.learner.teachers import FrozenTeacher
+from megatron_rl.learner.teachers.options import NamedTeacher, teacher_key
+from megatron_rl.learner.teachers.plan import FrozenTeacher
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.features import unsupported_reasons, without_unsupported
 from megatron_rl.models.spec import ModelSpec
@@ -109,7 +110,8 @@ class Teacher(ShardedSampler):
     def __init__(self, model: BaseModel, plan: ModelPlan, options: PassOptions, replica: ranks.Replica) -> None:
         super().__init__(ShardedOptions.batch_size, replica)
         shape = model.spec.shape
-        teacher = FrozenTeacher(str(model.arguments.hf_model), model.spec)
+        named = NamedTeacher(hf_model=str(model.arguments.hf_model))
+        teacher = FrozenTeacher(options=named, key=teacher_key(None), spec=model.spec, vocab_size=shape.vocab_size)
         built = replace(plan, teachers={None: teacher}).build_teacher(None)
         unsupported = unsupported_reasons(built, model.spec)
         options = replace(options, vocab_size=shape.vocab_size, most_positions=shape.most_positions)

@@ -139,6 +139,11 @@ class Encoder:
             tokens, offsets = self._tokens_without_offsets(rendering, unmarked.literals)
         return {"tokens": tokens, "loss_mask": _mask(rendering, offsets)}
 
+    def trained_messages(self, conversation: Conversation) -> Messages:
+        """List a sample's messages with its completion, through the last one that is trained."""
+        messages, turns = self._turns(conversation)
+        return messages[: turns[-1].index + 1]
+
     def check_round_trip(self, conversation: Conversation) -> None:
         """Note characters or spaces that are lost on the way to ids and back."""
         texts = [message["content"] for message in conversation.messages]

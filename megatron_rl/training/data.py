@@ -1,7 +1,7 @@
 """A run's datasets, with every row checked against the model and the objective."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -14,11 +14,13 @@ from megatron_rl.data.datasets import Dataset
 from megatron_rl.data.formats import Format, Prompt, PromptFormat, SampleFormat
 from megatron_rl.data.index import Index, make_index
 from megatron_rl.data.preferences import unpaired
+from megatron_rl.learner.teachers.sequences import teacher_input
 from megatron_rl.objectives.advantages import by_group, is_by_group
 from megatron_rl.objectives.turn_rewards import EpisodeRewards
 from megatron_rl.schedule.teacher import check_teacher
 from megatron_rl.text.encoder import Encoder
 from megatron_rl.text.tokenizer import load_tokenizer
+from megatron_rl.text.translation.translator import Translator
 from megatron_rl.types.samples import ROUTES, Sample, check_ids
 
 T = TypeVar("T")
@@ -31,11 +33,14 @@ class RunData:
     every rank must ask.
     """
 
-    def __init__(self, config: Config, *, vocab_size: int, seq_length: int) -> None:
+    def __init__(
+        self, config: Config, *, vocab_size: int, seq_length: int, translators: Mapping[str | None, Translator]
+    ) -> None:
         self.seq_length = seq_length  # the config's, or by default the model's
         self.indexes: dict[str, Index] = {}
         self._config = config
         self._vocab_size = vocab_size
+        self._translators = translators
         self._datasets: dict[str, Dataset[Any]] = {}
 
     def __getitem__(self, key: str) -> Dataset[Any]:
@@ -59,7 +64,9 @@ class RunData:
         if key.endswith("prompts"):
             return PromptFormat(rl, self.encoder, rl.max_new_tokens)
         pairs = rl.objective.total().couples
-        return SampleFormat(rl, lambda: self.encoder, pairs=pairs, names_teachers=bool(rl.teachers))
+        return SampleFormat(
+            rl, lambda: self.encoder, pairs, names_teachers=bool(rl.teachers), keeps_messages=bool(self._translators)
+        )
 
     def read_samples(self, key: str, *, to_train: bool = True) -> Dataset[Sample]:
         """Index a dataset of samples. Without `to_train`, they may lack the fields that the objective reads."""
@@ -74,6 +81,9 @@ class RunData:
                 require(ROUTES in sample, f"no '{ROUTES}', which rl.router_replay needs. Store the sampler's.")
             if rl.teachers and not sample.ignores("teacher_logprobs"):
                 check_teacher(sample.get("teacher"), rl.teachers)
+            translator = self._translator_of(sample.get("teacher"))
+            if translator and sample.live.any() and not sample.ignores("teacher_logprobs"):
+                teacher_input(sample, translator, self.seq_length)  # It refuses what the teacher can't read.
             read = {"sampling_logprobs", "old_logprobs", "rollout_is_weights"}
             inputs = with_advantages if "advantages" in sample else rl.inputs
             if to_train:
@@ -118,6 +128,13 @@ class RunData:
             reward.check(prompt)
         if rl.teachers and key == "prompts":
             check_teacher(prompt.teacher, rl.teachers)
+        translator = self._translator_of(prompt.teacher)
+        if translator and (rl.chat_template or not isinstance(prompt.content, str)):
+            translator.check_conversation(prompt.conversation)
+
+    def _translator_of(self, teacher: object) -> Translator | None:
+        """Return the translator for the teacher that a row names, if that has another tokenizer."""
+        return self._translators.get(None) or self._translators.get(str(teacher))
 
     def _open(self, key: str, inspect: Callable[[T], float | None], overlong: str) -> Dataset[T]:
         """Open a dataset. Unless it has an index already, make one, and call `inspect` on each row."""

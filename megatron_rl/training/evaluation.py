@@ -11,14 +11,14 @@ from megatron_rl.data.datasets import Dataset
 from megatron_rl.data.formats import Prompt
 from megatron_rl.distributed import ranks
 from megatron_rl.engine import Engine
-from megatron_rl.learner.teachers import frozen_teachers
+from megatron_rl.learner.teachers.options import frozen_teachers
 from megatron_rl.objectives.objective import Objective
 from megatron_rl.rollout.episodes import EpisodeStats, episode_metrics
 from megatron_rl.rollout.manager import RolloutManager
 from megatron_rl.training.data import RunData
 from megatron_rl.training.rollout_queue import EVALUATION_SEEDS
 from megatron_rl.training.stages import dp_shard_of, gather_within_replica, with_teacher
-from megatron_rl.types.samples import Sample
+from megatron_rl.types.samples import UNTAUGHT, Sample
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,25 @@ def _evaluate_prompts(
         own = [with_teacher(config.rl, one, episode) for episode in episodes for one in episode.samples]
         own = [one for one in own if not config.rl.teachers or one["teacher"] in config.rl.teachers]
         samples = gather_within_replica(own, manager.replica)
-        exact = Objective({"distill": {"support": "full", "alpha": 1}})
-        metrics["kl_to_teacher"] = engine.evaluate(samples, exact, local=True)["loss"]
+        if engine.learner.scoring_teachers:
+            metrics["sampled_kl_to_teacher"] = _sampled_kl_to_teacher(samples, engine, manager.replica)
+        else:
+            exact = Objective({"distill": {"support": "full", "alpha": 1}})
+            metrics["kl_to_teacher"] = engine.evaluate(samples, exact, local=True)["loss"]
     return metrics, [stats.as_row(number) for number, group in enumerate(rollout.stats) for stats in group]
+
+
+def _sampled_kl_to_teacher(samples: list[Sample], engine: Engine, replica: ranks.Replica) -> float:
+    """Average the student's log-prob less the teacher's over the compared tokens. Every rank must call this."""
+    scored = engine.complete(samples, {"distill": {"support": "sampled", "alpha": 1}}, local=True)
+    total, count = 0.0, 0
+    for sample, logprobs in zip(scored, engine.forward(scored, local=True), strict=True):
+        if sample.live.any() and not sample.ignores("teacher_logprobs"):
+            is_compared = sample.live & (sample.get("teacher_spans", 0) != UNTAUGHT)
+            total += float((logprobs - sample["teacher_logprobs"])[is_compared].sum())
+            count += int(is_compared.sum())
+    totals, counts = zip(*replica.all_gather_across_dp((total, count)), strict=True)
+    return sum(totals) / max(sum(counts), 1)
 
 
 def _reward_metrics(groups: Sequence[Sequence[EpisodeStats]], threshold: float) -> dict[str, float]:

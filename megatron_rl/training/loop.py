@@ -22,7 +22,7 @@ from megatron_rl.training.reporting.terminal import say
 from megatron_rl.training.rollout_queue import RolloutQueue
 from megatron_rl.training.run_folder import RunFolder
 from megatron_rl.training.saving import Saver, Timetable
-from megatron_rl.training.setup import build_rollout_manager
+from megatron_rl.training.setup import build_rollout_manager, teacher_calls_of
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,8 @@ def train(run: PreparedRun) -> None:
         engine = Engine(**config.engine_options)
         replica = ranks.Replica.of(engine.data_parallel_rank)
         manager = build_rollout_manager(config, plan, data, replica, timer, folder.path)
+        if manager:
+            manager.teacher_calls = teacher_calls_of(config, engine, manager.runner)
         data.read_all()  # on every rank, before the first reads it alone
         start = ranks.on_first_rank(folder.claim)
         if start:

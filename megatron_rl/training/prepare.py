@@ -12,6 +12,8 @@ from megatron_rl.config.load import LoadedConfig, ResumedSettings, load_config
 from megatron_rl.config.schema import Config
 from megatron_rl.data.index import Index
 from megatron_rl.learner.plan import ModelPlan
+from megatron_rl.learner.teachers.plan import check_temperature, top_k_to_score
+from megatron_rl.learner.teachers.servers import check_servers
 from megatron_rl.models import parallelism
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.spec import ModelSpec
@@ -56,10 +58,11 @@ def prepare_run(
         is_lenient = kept is not None and kept.is_lenient
         seq_length = checked_seq_length(config, config.seq_length, plan.spec, is_lenient=is_lenient)
         _check_room_for_prompts(config, seq_length)
+        _check_teachers(config, plan, seq_length)
     return PreparedRun(
         config=config,
         plan=plan,
-        data=RunData(config, vocab_size=plan.vocab_size, seq_length=seq_length),
+        data=RunData(config, vocab_size=plan.vocab_size, seq_length=seq_length, translators=plan.translators),
         loaded=loaded,
         name=name,
         overrides=tuple(overrides),
@@ -69,7 +72,7 @@ def prepare_run(
 
 
 def check_machine(config: Config, plan: ModelPlan, *, download: bool = True) -> None:
-    """Check for the packages, weights and judges that only the machine which trains needs to have.
+    """Check for the packages, weights and servers that only the machine which trains needs to have.
 
     Without `download`, only the weight files that are already on this machine are checked.
     """
@@ -83,6 +86,11 @@ def check_machine(config: Config, plan: ModelPlan, *, download: bool = True) -> 
     plan.check_weights(download=download)
     for reward in config.rl.reward_functions:
         reward.check_server(config.rl.reward_timeout_seconds)
+    for teacher in plan.teachers.values():
+        if teacher.spec is None:
+            top_k = top_k_to_score([teacher], config.rl.objective.total().terms, config.rl.inputs)
+            seq_length = config.seq_length or plan.spec.shape.max_position_embeddings
+            check_servers(teacher, top_k, seq_length, waits=download)
 
 
 def _prepare_again(
@@ -118,6 +126,23 @@ def _with_default_correction(config: Config) -> Config:
     if not rl.objective.total().takes_importance_weights:
         return config
     return replace(config, rl=replace(rl, rollout_correction={"rollout_is": "token"}))
+
+
+def _check_teachers(config: Config, plan: ModelPlan, seq_length: int) -> None:
+    """Refuse settings that a teacher behind servers, or one with another tokenizer, can't serve."""
+    if not plan.teachers_score_first:
+        return
+    rl = config.rl
+    check_temperature(plan.teachers.values(), rl.temperature)
+    top_k_to_score(plan.teachers.values(), rl.objective.total().terms, rl.inputs)
+    if rl.self_distillation and plan.translators:
+        raise InputError("rl.self_distillation: its teacher must have the student's tokenizer. Choose such a one.")
+    for name, spec in plan.teacher_specs.items():
+        if name in plan.translators and seq_length > spec.shape.max_position_embeddings:
+            raise InputError(
+                f"{plan.teachers[name].key}: its context has {spec.shape.max_position_embeddings} positions, but "
+                f"seq_length is {seq_length}. Lower that."
+            )
 
 
 def checked_seq_length(config: Arguments, given: int | None, spec: ModelSpec, *, is_lenient: bool = False) -> int:

@@ -89,7 +89,13 @@ def _changed_defaults(run: PreparedRun, record: dict[str, Any], file: Path) -> d
 
 
 def _refuse_code(key: str, value: object, file: Path) -> None:
-    """Refuse a recorded loss, advantage or reward that names a server, or code as `file.py:name` does."""
+    """Refuse a recorded loss, advantage, reward or teacher that names a server, or code as `file.py:name` does."""
+    if key in ("rl.teacher", "rl.teachers") and isinstance(value, dict):
+        for teacher in value.values() if key == "rl.teachers" else [value]:
+            require(
+                not (isinstance(teacher, dict) and teacher.keys() & {"vllm", "sglang"}),
+                f"{file}: its {key} names a server, which only your config may. Restore the file.",
+            )
     if key in keys.CHOICES:
         for name, _ in named(value):
             require(

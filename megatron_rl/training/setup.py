@@ -15,12 +15,14 @@ from megatron_rl.base.timer import PhaseTimer
 from megatron_rl.config.schema import Config, RLConfig
 from megatron_rl.config.serve import ServeConfig, ServedRL
 from megatron_rl.distributed import ranks
+from megatron_rl.engine import Engine
 from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.models.features import own_layers_unsupported_reason
 from megatron_rl.rewards.scorer import RewardScorer
 from megatron_rl.rollout.keys import Endpoint, LazyEndpoint
 from megatron_rl.rollout.manager import RolloutManager
 from megatron_rl.rollout.runner import EpisodeRunner
+from megatron_rl.rollout.teacher_calls import TeacherCalls
 from megatron_rl.samplers.registry import SAMPLERS, SamplerContext, build_sampler
 from megatron_rl.samplers.servers.recording import Recording
 from megatron_rl.samplers.servers.remote import SERVERS
@@ -89,6 +91,23 @@ def evaluation_rollout_manager(
             manager.close()
         if ranks.is_first():
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def teacher_calls_of(config: Config, engine: Engine, runner: EpisodeRunner) -> TeacherCalls | None:
+    """Build what hands episodes to teachers that score before the student's pass, if the run has those."""
+    rl, teachers = config.rl, engine.learner.scoring_teachers
+    if teachers is None:
+        return None
+    return TeacherCalls(
+        teachers=teachers,
+        top_k=teachers.top_k_for(rl.objective),
+        calls_servers=teachers.has_servers and not rl.self_distillation,
+        names_teachers=bool(rl.teachers),
+        adds_messages=bool(engine.learner.plan.translators),
+        uses_template=rl.chat_template,
+        tokenizer=runner.encoder.tokenizer,
+        stop_ids=runner.stop_ids,
+    )
 
 
 def _given_weights_dir(rl: RLConfig) -> Path | None:

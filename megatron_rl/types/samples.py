@@ -15,7 +15,10 @@ from megatron_rl.base.errors import InputError, brief, nearest, require
 from megatron_rl.types.kept import KEPT, KeptIds, read_kept_ids
 from megatron_rl.types.sampling import ABSENT
 
-_PER_TOKEN = ("sampling_logprobs", "old_logprobs", "reference_logprobs", "teacher_logprobs", "targets", "loss_mask")
+_PER_TOKEN = (
+    "sampling_logprobs", "old_logprobs", "reference_logprobs", "teacher_logprobs", "teacher_spans", "targets",
+    "loss_mask",
+)  # fmt: skip
 _PER_TOKEN_OR_SAMPLE = ("advantages", "rollout_is_weights")
 _PER_SAMPLE = ("reward", "distill_mask")
 STORED_TOP_K = ("teacher_topk_ids", "teacher_topk_logprobs")
@@ -27,6 +30,7 @@ FIELDS = (
     *_PER_TOKEN, *_PER_TOKEN_OR_SAMPLE, *_PER_SAMPLE, *TOP_K, *KEPT,
 )  # fmt: skip
 BEHAVIOUR = ("old_logprobs", "sampling_logprobs")  # of the policy that a ratio is taken against
+UNTAUGHT = -1  # in `teacher_spans`. A token alone in its span has 0, and a longer span has a number of its own.
 ROUTES = "routed_experts"
 OPTIONAL_WEIGHTS = ("rollout_is_weights", "distill_mask")  # 1 where a sample has none
 CLIP_THRESHOLDS = ("clip_low_threshold", "clip_high_threshold")
@@ -200,6 +204,12 @@ def _check_shapes(fields: dict[str, Any], where: str) -> None:
     for pair in (STORED_TOP_K, SAMPLING_TOP_K):
         shapes = {fields[name].shape if name in fields else None for name in pair}
         require(len(shapes) == 1, f"{where}: give {' and '.join(pair)} together, in the same shape.")
+    if "teacher_spans" in fields:
+        spans = fields["teacher_spans"].nan_to_num()
+        require(
+            ((spans == spans.round()) & (spans >= UNTAUGHT) & (spans <= len(spans))).all(),
+            f"{where}: teacher_spans must hold whole numbers from {UNTAUGHT} to the number of tokens.",
+        )
     group = fields.get("group", 0)
     if isinstance(group, Tensor | np.generic):
         group = fields["group"] = group.tolist()

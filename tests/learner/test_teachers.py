@@ -26,6 +26,8 @@ def test_teachers_are_matched_by_their_tokenizers(models, tmp_path):
         return prepare_run("distill", folders)
 
     assert prepared(37).plan.vocab_size == 37
+    with_added_tokens = prepared(39).plan
+    assert with_added_tokens.vocab_size == 37 and with_added_tokens.teachers[None].is_live
     with pytest.raises(InputError, match="rl.teacher.hf_model: .* another tokenizer"):
         prepared(36)
 

@@ -86,6 +86,7 @@ def config_lines():
     from megatron_rl.config.files import shipped_names
     from megatron_rl.learner.critic import CriticOptions
     from megatron_rl.learner.lora.plan import LoraOptions
+    from megatron_rl.learner.teachers.options import TeacherServerOptions
     from megatron_rl.objectives.advantages import ADVANTAGES
     from megatron_rl.objectives.correction import RolloutCorrection
     from megatron_rl.rewards.function import REWARDS
@@ -96,6 +97,8 @@ def config_lines():
     for name, options in (("lora", LoraOptions), ("critic", CriticOptions), ("eval", config.rl.eval)):
         yield from option_lines(f"rl.{name}.", options)
     yield from option_lines("rl.teacher.", config.rl.teacher)
+    for kind in ("vllm", "sglang"):
+        yield from option_lines(f"rl.teacher.{kind}.", TeacherServerOptions)
     yield from option_lines("rl.self_distillation.", config.rl.self_distillation)
     yield from option_lines("rl.rollout_correction.", RolloutCorrection)
     for sampler in ("sharded", "embedded", "{sglang: {urls: ['http://a']}}", "{vllm: {urls: ['http://a']}}"):

@@ -212,6 +212,33 @@ def test_a_server_stops_at_a_string_and_guards_its_weights(with_experts):
     assert httpx.post(server.url + path, json={}, trust_env=False).status_code in (401, 403)
 
 
+def distil_from(student, teacher, samples, all_losses):
+    os.environ.update(ENVIRONMENT)
+    engine, results = new_engine(str(student), teacher=teacher, lr=0.0), []
+    for losses in all_losses:
+        results.append((engine.forward_backward(samples, losses), engine.gradients()))
+        engine.optim_step()
+    return results
+
+
+def test_a_server_teaches_as_the_local_teacher_does(model, with_experts):
+    """It must come before the test that trains this server's weights."""
+    teacher, server = with_experts
+    prompt = torch.randint(7, (40,), generator=torch.Generator().manual_seed(0)).tolist()  # long enough to be cached
+    replies = [[3, 1, 4, 1, 5, 7], [2, 6, 0], [5]]
+    samples = [{"tokens": prompt + reply, "loss_mask": [0] * 40 + [1] * len(reply)} for reply in replies]
+    samples.append({"tokens": [1, 2, 3, 4, 5], "loss_mask": [0, 1, 0, 1, 0]})
+    all_losses = [
+        {"distill": {"support": "sampled", "alpha": 1}},
+        {"distill": {"support": "teacher_top_k", "top_k": 3}},
+    ]
+    [local] = on_ranks(1, distil_from, model, {"hf_model": str(teacher)}, samples, all_losses)
+    [served] = on_ranks(1, distil_from, model, {server.kind: {"urls": [server.url]}}, samples, all_losses)
+    for found, wanted in zip(served, local, strict=True):
+        assert found[0] == pytest.approx(wanted[0], rel=1e-4, abs=1e-6)
+        oracle.assert_tensors_match(found[1], wanted[1], 1e-4)
+
+
 def test_a_servers_routes_are_the_models_and_are_replayed(tmp_path, with_experts):
     model, server = with_experts
     request = SamplingRequest(tokens=[1, 2, 3, 4], max_new_tokens=3, stop_ids=(), seed=0, return_routes=True)

@@ -129,7 +129,7 @@ def _small_models(
         keywords = arguments_of(shape)
 
     teachers, folders = {}, {}
-    specs = {name: teacher.spec for name, teacher in plan.teachers.items()}
+    specs = {name: teacher.spec or plan.spec for name, teacher in plan.teachers.items()}  # No server is called.
     if rl.teacher and not specs:  # It is a copy of the policy.
         specs = {None: plan.spec}
     for seed, (name, spec) in enumerate(specs.items(), 1):

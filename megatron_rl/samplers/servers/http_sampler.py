@@ -11,11 +11,10 @@ from functools import partial
 from typing import TypeVar
 
 from megatron_rl.base.errors import brief
+from megatron_rl.base.http import Retrying, gather_or_cancel
 from megatron_rl.distributed import ranks
 from megatron_rl.samplers.interface import Sampler
-from megatron_rl.samplers.servers.client import Retrying
 from megatron_rl.samplers.servers.server import ServerReply, not_finite
-from megatron_rl.samplers.servers.weight_sync import gather_or_cancel
 from megatron_rl.types.sampling import Completion, Decodes, Drawn, SamplingRequest
 
 T = TypeVar("T")

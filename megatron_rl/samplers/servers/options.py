@@ -1,11 +1,10 @@
 """The options of the samplers that use servers, whether the run starts them or is given their addresses."""
 
-import re
 from dataclasses import dataclass
 from typing import Literal
-from urllib.parse import urlsplit
 
-from megatron_rl.base.errors import brief, require
+from megatron_rl.base.errors import require
+from megatron_rl.base.http import check_addresses
 from megatron_rl.base.options import at_least
 
 # The flags that place a server, guard it, or decide what it returns, in both servers' spellings.
@@ -73,9 +72,7 @@ class ServerOptions:
 
     def _check_given_servers(self, urls: list[str]) -> None:
         require(urls, "urls: the list is empty. Give a server's address, or remove it to have the run start its own.")
-        for url in urls:
-            require(_is_address(url), f"urls: {brief(url)} is not a server's address. Write it as http://HOST:PORT.")
-        require(len({url.rstrip("/") for url in urls}) == len(urls), "urls: a server is listed twice. List each once.")
+        check_addresses(urls)
         own = "is for servers that the run starts. Remove it, or remove urls."
         for name in ("command", "tensor_parallel_size"):
             require(getattr(self, name) is None, f"{name}: it {own}")
@@ -83,12 +80,3 @@ class ServerOptions:
         require(self.weights_dir != "", "weights_dir: the path is empty. Name a folder, or remove the option.")
         way, other = ("broadcast", "weights_dir") if self.weights == "broadcast" else ("disk", "broadcast_host")
         require(getattr(self, other) is None, f"{other}: weights go by {way}, so it is not used. Remove it.")
-
-
-def _is_address(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        reachable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
-    return reachable and url.isascii() and not re.search(r"[\s@?#]", url)

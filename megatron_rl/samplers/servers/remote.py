@@ -10,10 +10,10 @@ from pathlib import Path
 import torch.distributed as dist
 
 from megatron_rl.base.errors import InputError, require
+from megatron_rl.base.http import TransientError
 from megatron_rl.distributed import event_loop, ranks
 from megatron_rl.engine import Engine
 from megatron_rl.learner.plan import ModelPlan
-from megatron_rl.samplers.servers.client import TransientError
 from megatron_rl.samplers.servers.http_sampler import HTTPSampler, check_reply
 from megatron_rl.samplers.servers.options import ServerOptions
 from megatron_rl.samplers.servers.recording import Recording

@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from megatron_rl.base.errors import InputError, require
+from megatron_rl.base.http import Client, TransientError
 from megatron_rl.samplers.servers.broadcast import BroadcastGroup
-from megatron_rl.samplers.servers.client import Client, TransientError
 from megatron_rl.samplers.servers.recording import Recording
 from megatron_rl.types.sampling import Drawn, SamplingRequest, best_of
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
 from megatron_rl.base.errors import brief, require
+from megatron_rl.base.http import RefusedError, TransientError
 from megatron_rl.samplers.servers.broadcast import BroadcastGroup, TorchGroup
-from megatron_rl.samplers.servers.client import RefusedError, TransientError
 from megatron_rl.samplers.servers.server import (
     IPCHandles,
     Server,

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from megatron_rl.base.errors import InputError
 from megatron_rl.base.files import staged
+from megatron_rl.base.http import RefusedError, Retrying
 from megatron_rl.distributed import event_loop, ranks
 from megatron_rl.engine import Engine
-from megatron_rl.samplers.servers.client import RefusedError, Retrying
 from megatron_rl.samplers.servers.server import Server
 from megatron_rl.samplers.servers.vllm import VLLM
 from megatron_rl.samplers.servers.weight_sync import WeightSync

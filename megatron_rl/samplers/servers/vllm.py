@@ -12,8 +12,8 @@ import numpy as np
 from torch import Tensor
 
 from megatron_rl.base.errors import require
+from megatron_rl.base.http import RefusedError, TransientError
 from megatron_rl.samplers.servers.broadcast import BroadcastGroup, VLLMGroup
-from megatron_rl.samplers.servers.client import RefusedError, TransientError
 from megatron_rl.samplers.servers.server import (
     IPCHandles,
     Server,

@@ -1,6 +1,5 @@
 """The ways in which weights reach the servers. Only the first rank tells the servers of new weights."""
 
-import asyncio
 import itertools
 import re
 import shutil
@@ -8,7 +7,7 @@ import socket
 import warnings
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,10 +17,10 @@ from urllib.parse import urlsplit
 from torch import Tensor
 
 from megatron_rl.base.errors import InputError, SetupWarning, require
+from megatron_rl.base.http import RefusedError, Retrying, TransientError, gather_or_cancel, notice
 from megatron_rl.distributed import event_loop, ranks
 from megatron_rl.engine import Engine
 from megatron_rl.samplers.servers.broadcast import BroadcastGroup
-from megatron_rl.samplers.servers.client import RefusedError, Retrying, TransientError, notice
 from megatron_rl.samplers.servers.server import Server, ServerReply
 from megatron_rl.types.sampling import SamplingRequest
 
@@ -229,16 +228,6 @@ class BroadcastSync(WeightSync):
         await gather_or_cancel(server.end_buckets(version) for server in self._servers)
         await gather_or_cancel(server.resume() for server in self._servers)
         self._last_version = version
-
-
-async def gather_or_cancel(works: Iterable[Awaitable[T]]) -> list[T]:
-    """Await all of `works` concurrently. The first failure is raised at once, and cancels the rest."""
-    tasks = [asyncio.ensure_future(work) for work in works]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 def _address_towards(url: str) -> str:

@@ -20,6 +20,7 @@ _COLUMNS = {
 _HELD_OUT = {
     "eval/loss": "held-out loss {:.4g}",
     "eval/kl_to_teacher": "held-out KL to the teacher {:.4f}",
+    "eval/sampled_kl_to_teacher": "held-out KL to the teacher, estimated {:.4f}",
     "eval/overlong_rows": "held-out rows left out, since they don't fit seq_length: {:.0f}",
 }
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 
 from megatron_rl.base.errors import InputError, printable, require
+from megatron_rl.base.http import TransientError, notice
 from megatron_rl.distributed import event_loop, ranks
 from megatron_rl.engine import Engine
 from megatron_rl.learner.learner import Learner
 from megatron_rl.learner.plan import ModelPlan
-from megatron_rl.samplers.servers.client import TransientError, notice
 from megatron_rl.samplers.servers.colocated import commands, sizes, transfer
 from megatron_rl.samplers.servers.colocated.process import ServerProcess
 from megatron_rl.samplers.servers.colocated.team import Team, wait_for_all_ranks

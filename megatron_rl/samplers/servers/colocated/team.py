@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 from megatron_rl.base.errors import InputError, printable, require
+from megatron_rl.base.http import TransientError
 from megatron_rl.distributed import event_loop, ranks
 from megatron_rl.learner.plan import ModelPlan
-from megatron_rl.samplers.servers.client import TransientError
 from megatron_rl.samplers.servers.colocated import sizes
 from megatron_rl.samplers.servers.colocated.commands import GPUs
 from megatron_rl.samplers.servers.colocated.process import HOST, ServerProcess
