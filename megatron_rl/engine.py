@@ -133,6 +133,11 @@ class Engine:
         """All that is trained, for samplers that borrow its memory. It is internal."""
         return self._learner
 
+    @property
+    def temperature(self) -> float:
+        """The temperature of the log-probs that are trained."""
+        return self._runner.options.temperature
+
     def sample(
         self,
         prompts: Iterable[Sequence[int]],
@@ -158,7 +163,7 @@ class Engine:
         With `top_p` or `top_k`, a sample has the `kept_ids` that training renormalises over. With `top_logprobs`, it
         has that many of each token's likeliest ids, for the `score_centered` loss.
         """
-        trained_at = self._runner.options.temperature
+        trained_at = self.temperature
         template = SamplingRequest(
             tokens=[],
             seed=0,

@@ -152,7 +152,10 @@ class RLConfig(DataOptions):
     max_staleness: int = 0
     """How many rollouts sampling may run ahead of training; above 0, importance weights correct for it by default."""
     max_sampler_gap: float = 0.05
-    """The run stops if the sampler's and the trainer's probabilities of fresh tokens differ by more, on average."""
+    """The run stops if the sampler's and the trainer's probabilities of fresh tokens differ by more, on average.
+
+    In a run's first rollout, their log-probs may differ by ten times as much.
+    """
     wait_timeout_minutes: float = 240.0
     """How long a rank waits for the others' sampling, rewards and servers."""
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_rl.base.errors import require
 from megatron_rl.learner.lora.merge import declare_float32, in_float32, merged, warn_of_rounding
-from megatron_rl.learner.lora.state import warn_if_peft_drops_experts, write_adapter
+from megatron_rl.learner.lora.state import write_adapter
 from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.schedule.model import Model
 from megatron_rl.weights.export import Export
@@ -40,7 +40,6 @@ class Exporter:
         self._model.wait_for_gather()
         shards = in_float32(self.shards) if float32 else self.shards
         write_adapter(directory, shards, lora, a.hf_model, a.load)
-        warn_if_peft_drops_experts(lora, self._plan.spec)
 
     def write_model(self, directory: Path, write_assets: Callable[[Path], None], *, float32: bool) -> None:
         """Write a Hugging Face folder with any adapters merged. `write_assets` adds the config and the tokenizer."""

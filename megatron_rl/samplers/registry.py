@@ -77,6 +77,7 @@ def _servers(name: str) -> SamplerKind:
             run.tokenizer,
             max_staleness=run.max_staleness,
             hf_model=run.plan.arguments.hf_model,
+            model_type=run.plan.spec.kind,
             recording=run.recording,
         )
 

@@ -15,7 +15,7 @@ from megatron_rl.training.evaluation import evaluate
 from megatron_rl.training.memory.out_of_memory import OPTIMIZER_PHASE, explaining_out_of_memory
 from megatron_rl.training.prepare import PreparedRun
 from megatron_rl.training.reporting.costs import step_costs
-from megatron_rl.training.reporting.diagnosis import GAP, check_sampler_gap, sampler_gap
+from megatron_rl.training.reporting.diagnosis import GAP, check_sampler_gap, sampler_gaps
 from megatron_rl.training.reporting.profiler import Profiler
 from megatron_rl.training.reporting.report import Report
 from megatron_rl.training.reporting.terminal import say
@@ -25,7 +25,7 @@ from megatron_rl.training.saving import Saver, Timetable
 from megatron_rl.training.setup import build_rollout_manager, teacher_calls_of
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trainer:
     """Takes training steps. An offline run has no `queue`."""
 
@@ -36,6 +36,7 @@ class Trainer:
     data_state: DataState
     queue: RolloutQueue | None
     timer: PhaseTimer
+    _has_checked_sampler: bool = False
 
     def take_step(self, step: int) -> tuple[Update, dict[str, float]]:
         """Train on the next global batch, and return it with the step's metrics. Every rank must call this."""
@@ -44,8 +45,6 @@ class Trainer:
         update = self.data_state.pending.pop(0)
         with self.timer.phase("training"):
             metrics = self._forward_backward(update)
-            if update.on_policy:
-                ranks.on_first_rank(lambda: check_sampler_gap(metrics | update.metrics, self.config.rl))
             with naming_phase(OPTIMIZER_PHASE):
                 metrics |= self.engine.optim_step()
         return update, metrics | update.metrics
@@ -64,14 +63,20 @@ class Trainer:
             self.data_state.set_pending(stages.split_into_updates(config, batch, replica))
 
     def _forward_backward(self, update: Update) -> dict[str, float]:
-        """Compute the gradient. After a rollout, the metrics hold the sampler's gap under any loss."""
+        """Compute the gradient. After a rollout, measure the sampler's gap under any loss, and check it."""
         rl = self.config.rl
         lacks_gap = update.on_policy and "advantages" not in rl.inputs.needs  # Policy gradients report it themselves.
+        compares = lacks_gap or (update.on_policy and not self._has_checked_sampler)
         metrics = self.engine.forward_backward(
-            update.samples, rl.objective, on_policy=update.on_policy, local=True, return_logprobs=lacks_gap
+            update.samples, rl.objective, on_policy=update.on_policy, local=True, return_logprobs=compares
         )
-        if lacks_gap:
-            metrics[GAP] = sampler_gap(update.samples, metrics.pop("logprobs"), self.replica)
+        log_gap = 0.0
+        if compares:
+            gap, log_gap = sampler_gaps(update.samples, metrics.pop("logprobs"), self.replica)
+            metrics.setdefault(GAP, gap)
+            self._has_checked_sampler = True
+        if update.on_policy:
+            ranks.on_first_rank(lambda: check_sampler_gap(metrics | update.metrics, log_gap, rl))
         return metrics
 
 

@@ -1,4 +1,4 @@
-"""LoRA where transformers fuses or stacks matrices: GPT-2, and the experts of gpt-oss, Qwen and Gemma 4."""
+"""LoRA where transformers fuses or stacks matrices: GPT-2, and the experts of most recent families."""
 
 import functools
 import json
@@ -17,11 +17,9 @@ from support.ranks import layout, new_engine, on_ranks, use_layout
 from support.te import close_te_worlds, on_te_ranks
 
 from megatron_rl import InputError
-from megatron_rl.base.errors import SetupWarning
 from megatron_rl.commands.export import export
 from megatron_rl.learner.lora.plan import LoraOptions, plan_lora
 from megatron_rl.learner.lora.stacked import stack
-from megatron_rl.learner.lora.state import warn_if_peft_drops_experts
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.models.mixers import gated_delta_net
 from megatron_rl.models.spec import read_model_spec
@@ -42,7 +40,7 @@ THEIR_TARGETS = {
 def folders(models, tmp_path_factory):
     @functools.cache
     def folder(name):
-        if name == "qwen3_5_moe" and not gated_delta_net.is_in_megatron():
+        if name in ("qwen3_5_moe", "nemotron_h") and not gated_delta_net.is_in_megatron():
             pytest.skip("needs megatron-core 0.21")
         if name == "gemma4_moe":
             return gemma.folder_of("4-26B-A4B")
@@ -127,7 +125,13 @@ def export_adapter(out):
 
 @pytest.mark.parametrize(
     ("name", "targets", "rank"),
-    [("gpt_oss", [], 2), ("qwen3_5_moe", [], 4), pytest.param("gpt_oss", ["1.up_proj", "v_proj"], 4, marks=slow)],
+    [
+        ("gpt_oss", [], 2),
+        ("qwen3_5_moe", [], 4),
+        pytest.param("gpt_oss", ["1.up_proj", "v_proj"], 4, marks=slow),
+        pytest.param(KIMI, [], 4, marks=slow),
+        pytest.param("nemotron_h", [], 2, marks=slow),
+    ],
 )
 def test_adapters_from_the_seed_are_exported_stacked(folders, tmp_path, name, targets, rank):
     model = folders(name)
@@ -135,7 +139,7 @@ def test_adapters_from_the_seed_are_exported_stacked(folders, tmp_path, name, ta
     assert_exports_give(logprobs, model, tmp_path)
     assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["r"] == rank
     tensors = adapters.tensors_in(tmp_path / "adapter")
-    assert tensors["base_model.model.model.layers.0.mlp.experts.base_layer.lora_B.weight"].any()
+    assert any(tensor.any() for key, tensor in tensors.items() if key.endswith(".experts.base_layer.lora_B.weight"))
     assert plan_of(model, adapter=str(tmp_path / "adapter")).exported_rank == rank
     on_ranks(1, export_adapter, tmp_path)
     torch.testing.assert_close(adapters.tensors_in(tmp_path / "of-command"), tensors, atol=0, rtol=0)
@@ -156,11 +160,6 @@ def test_stacked_factors_of_another_shape_are_refused(folders, tmp_path):
     save_file(tensors, folder / "adapter_model.safetensors")
     with pytest.raises(InputError, match=r"layers\.2\.mlp\.experts\.lora_[AB]\.weight, which is no adapter"):
         plan_of(folders("gpt_oss"), adapter=str(folder))
-
-
-def test_kimis_experts_are_exported_for_the_servers_with_a_warning_about_peft(folders):
-    with pytest.warns(SetupWarning, match="PEFT would leave out"):
-        warn_if_peft_drops_experts(plan_of(folders(KIMI)), read_model_spec(folders(KIMI)))
 
 
 @slow

@@ -132,6 +132,14 @@ def test_mistral_and_ministral_are_told_apart_by_their_shapes(tmp_path):
         assert with_matching_family(spec_of(CONFIGS[name], tmp_path).shape).kind == kind
 
 
+def test_kimi_is_read_as_transformers_saves_it(tmp_path):
+    tensors = published.tensors_in(published.write(small(KIMI), tmp_path))
+    reader = SafetensorsReader(str(tmp_path), read_model_spec(str(tmp_path)).family)
+    reader.check()
+    stored = tensors["language_model.model.blocks.1.mlp.experts.2.up_proj.weight"]
+    assert torch.equal(reader.read("model.layers.1.mlp.experts.2.up_proj.weight"), stored)
+
+
 def test_kimis_own_code_is_copied_into_an_export_and_never_run(tmp_path):
     folder = write_published(KIMI, tmp_path / "source")
     modules = ["configuration_kimi_k25", "modeling_kimi_k25", "configuration_deepseek", "modeling_deepseek"]

@@ -1,6 +1,7 @@
 """Small models with the config.json and the tensor names of published ones, and their comparison with transformers."""
 
 import copy
+import functools
 import json
 import re
 import tempfile
@@ -123,7 +124,7 @@ def rewrite(folder, tensors):
 
 def load(folder):
     """Load the whole model in transformers, with any tower, and require that it finds all of its weights."""
-    model_class, config = _class_and_config(json.loads(Path(folder, "config.json").read_text()))
+    model_class, config = _class_and_config(transformers.PreTrainedConfig.get_config_dict(folder)[0])
     options = {"config": config, "dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
     model, report = model_class.from_pretrained(folder, **options)
     assert not report["missing_keys"] and not report["mismatched_keys"]
@@ -146,19 +147,27 @@ def _train_sample_and_export(folder, out, **options):
     return metrics, engine.gradients(), sampled
 
 
+@functools.lru_cache(maxsize=32)
+def _reference(folder, contents):
+    """Return transformers' model, metrics and gradients, which all layouts share while the folder's `contents` stay."""
+    model = load(folder)
+    return model, *oracle.expected(model, samples(), {"cross_entropy": {}})
+
+
 def check(folder, shape, reference=None, run=on_ranks, **options):
     """Compare gradients and the sampler's log-probs with transformers', and the export with the source.
 
     `reference` is the folder that transformers reads and the export must equal, if that is not `folder`.
     """
-    model, source = load(reference or folder), tensors_in(reference or folder)
+    plain = Path(reference or folder)
+    model, wanted_metrics, wanted = _reference(plain, tuple(hash(path.read_bytes()) for path in plain.glob("*.*")))
+    source = tensors_in(plain)
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "out")
         metrics, gradients, sampled = run(shape[0], _train_sample_and_export, folder, out, **shape[1] | options)[0]
         torch.testing.assert_close(tensors_in(out), source, atol=0, rtol=0)
         config = json.loads((out / "config.json").read_text())
 
-    wanted_metrics, wanted = oracle.expected(model, samples(), {"cross_entropy": {}})
     is_text = re.compile(r"model\.language_model\.|lm_head" if "text_config" in config else "").match
     wanted = {name.replace(".language_model.", "."): tensor for name, tensor in wanted.items() if is_text(name)}
     oracle.assert_tensors_match(gradients, wanted)

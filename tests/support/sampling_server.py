@@ -41,7 +41,7 @@ class SamplingServer:
         self.restart_after = None  # a path: restart once, right after answering it
         self.logprobs_mode = "processed_logprobs"
         self.max_length = 4096
-        self.info = {}  # further entries of SGLang's /server_info
+        self.info = {}  # further entries of SGLang's /server_info, or of the variables in vLLM's
         self.asked = []  # the sampling parameters of each request
         self.keys = {}  # path -> the bearer token that it asks for
         self.lost_tensor = None  # the name of one that a reload leaves as it was
@@ -162,7 +162,8 @@ class SamplingServer:
             config = {"model_config": {"logprobs_mode": self.logprobs_mode, "max_model_len": self.max_length}}
             config["model_config"] |= {"model": str(self.model_dir), "return_sampling_mask": False, "max_logprobs": 20}
             config["parallel_config"] = {"world_size": 1, "data_parallel_size": 1}
-            return {"vllm_config": config | {"device_config": {"device": "cpu"}}}
+            config |= {"device_config": {"device": "cpu"}, "weight_transfer_config": None, "lora_config": None}
+            return {"vllm_config": config, "vllm_env": {"VLLM_RELOAD_MODE": "auto"} | self.info}
         if path in ("/pause", "/resume", "/finish_weight_update"):
             return {"status": "ok"}
         if path == "/collective_rpc" and body["method"] == "reload_weights":

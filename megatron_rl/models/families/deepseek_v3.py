@@ -131,5 +131,8 @@ class DeepSeekV3(Llama):
         options |= {name: shape[name] for name in ("q_lora_rank", "kv_lora_rank", "v_head_dim")}
         return options | {"qk_nope_head_dim": shape["qk_head_dim"], "qk_rope_head_dim": shape["qk_pos_emb_head_dim"]}
 
+    def stacks_expert_adapters(self, *, has_vision_model: bool) -> bool:
+        return has_vision_model
+
 
 FAMILY = DeepSeekV3()

@@ -120,7 +120,7 @@ class Family(ABC):
         return CONFIG_MAPPING[self.model_type].from_dict(values | {"model_type": self.model_type})
 
     def stacks_expert_adapters(self, *, has_vision_model: bool) -> bool:
-        """Say whether PEFT and vLLM read the experts' LoRA adapters stacked, and not as a pair for each expert."""
+        """Say whether PEFT reads the experts' LoRA adapters stacked, and not as a pair for each expert."""
         return not self.stores_plain_tensors
 
     def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:

@@ -167,6 +167,9 @@ class NemotronH(Family):
     def file_name(self, name: str) -> str:
         return re.sub(r"^model\.", "backbone.", name)
 
+    def stacks_expert_adapters(self, *, has_vision_model: bool) -> bool:
+        return True
+
     def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """Rename the files' `backbone` as transformers does, and split the experts that it stacks in memory."""
         name = re.sub(r"^backbone\.", "model.", name)

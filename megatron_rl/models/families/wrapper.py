@@ -46,6 +46,7 @@ class Wrapper:
 
 def text_name(name: str) -> str:
     """Rename a tensor of a wrapper's text model as the text model alone would name it. Other names stay as they are."""
+    name = name.replace("language_model.model.blocks.", "language_model.model.layers.")  # as transformers saves Kimi's
     return _NESTING.sub("model.", name).replace("model.lm_head.", "lm_head.")
 
 

@@ -15,6 +15,7 @@ from megatron_rl.distributed import event_loop, ranks
 from megatron_rl.engine import Engine
 from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.samplers.servers.http_sampler import HTTPSampler, check_reply
+from megatron_rl.samplers.servers.model_support import NEEDS_DIRECT_RELOAD, check_model, why_no_adapter
 from megatron_rl.samplers.servers.options import ServerOptions
 from megatron_rl.samplers.servers.recording import Recording
 from megatron_rl.samplers.servers.server import Server, ServerInfo, ServerReply
@@ -38,22 +39,12 @@ _MAX_CONCURRENCY = 64
 
 def with_default_weights(kind: str, options: ServerOptions, plan: ModelPlan) -> ServerOptions:
     """Choose how weights reach the servers in `urls`, which can take an adapter only if they hold its base."""
+    check_model(kind, plan.spec)
     reason = why_no_adapter(kind, plan)
     if not plan.lora or not plan.arguments.hf_model or plan.arguments.load:
         reason = "an adapter needs rl.lora on hf_model's own weights"
     require(reason is None or options.weights != "adapter", f"rl.sampler.{kind}.weights: {reason}. Set it to disk.")
     return replace(options, weights=options.weights or ("disk" if reason else "adapter"))
-
-
-def why_no_adapter(kind: str, plan: ModelPlan) -> str | None:
-    """Say why this kind of server can't be sent the run's adapter alone, or return None if it can."""
-    if plan.lora is None:
-        return "an adapter needs rl.lora"
-    # vLLM reads them in the classes of the published models, whose files have stacked experts or a vision model.
-    is_published = plan.spec.has_vision_model or not plan.spec.require_family("rl.sampler").stores_plain_tensors
-    if plan.lora.stacks and not (kind == "vllm" and is_published):
-        return f"{kind} does not read this model's adapters on stacked experts"
-    return None
 
 
 class ServerSampler(HTTPSampler):
@@ -72,6 +63,7 @@ class ServerSampler(HTTPSampler):
         *,
         max_staleness: int = 0,
         hf_model: str | None = None,
+        model_type: str | None = None,
         recording: Recording | None = None,
     ) -> None:
         super().__init__(options.retries, tokenizer)
@@ -80,6 +72,7 @@ class ServerSampler(HTTPSampler):
             server.recording = recording or Recording()
         self._seq_length = seq_length
         self._hf_model = hf_model
+        self._needs_direct_reload = model_type in NEEDS_DIRECT_RELOAD and options.weights != "adapter"
         self._weight_sync: WeightSync
         if options.weights == "broadcast":
             self._weight_sync = BroadcastSync(
@@ -151,6 +144,11 @@ class ServerSampler(HTTPSampler):
             not (is_readable and read_quantization(info.model_path, server.url)),
             f"{server.url}: it holds the quantized weights of {info.model_path}, which can't take our updates. Write a "
             "bf16 copy with `megatron-rl export MODEL_FOLDER COPY` and start the server on that, or leave urls out.",
+        )
+        require(
+            not (self._needs_direct_reload and info.reloads_by_layer),
+            f"{server.url}: it reloads layer by layer, which would leave this model's experts as they were. Start it "
+            "with VLLM_RELOAD_MODE=direct.",
         )
         if info.broadcast_problem and isinstance(self._weight_sync, BroadcastSync):
             raise InputError(f"{server.url}: {info.broadcast_problem}, or set the sampler's weights to disk.")

@@ -52,6 +52,7 @@ class ServerInfo:
     model_path: str  # the folder or hub name that it was started from
     has_tokenizer: bool  # Without one it can't stop at a string.
     broadcast_problem: str | None = None  # why it can't take weights by broadcast, with the remedy
+    reloads_by_layer: bool = False  # vLLM's default, which skips some models' tensors
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,8 @@ class VLLM(Server):
         await self.client.send("/v1/unload_lora_adapter", {"lora_name": name}, key="VLLM_API_KEY")
 
     async def info(self) -> ServerInfo:
-        config = (await self._call("/server_info?config_format=json"))["vllm_config"]
+        info = await self._call("/server_info?config_format=json")
+        config = info["vllm_config"]
         mode = config["model_config"]["logprobs_mode"]
         require(
             mode == "processed_logprobs",
@@ -111,13 +112,15 @@ class VLLM(Server):
             returns_mask=config["model_config"]["return_sampling_mask"],
             max_logprobs=config["model_config"]["max_logprobs"],
         )
-        sizes = config["parallel_config"]
+        sizes, reload_mode = config["parallel_config"], info["vllm_env"].get("VLLM_RELOAD_MODE")
+        chooses_direct = reload_mode == "auto" and config["weight_transfer_config"] and not config["lora_config"]
         return ServerInfo(
             seq_length=config["model_config"]["max_model_len"],
             ranks=sizes["world_size"] * sizes["data_parallel_size"],
             on_gpu=config["device_config"]["device"] != "cpu",
             model_path=config["model_config"]["model"],
             has_tokenizer=not config["model_config"].get("skip_tokenizer_init"),
+            reloads_by_layer=not (reload_mode == "direct" or chooses_direct),
         )
 
     async def weight_version(self) -> str:

@@ -18,31 +18,43 @@ Metrics = Mapping[str, float]
 WINDOW = 5  # steps, so that one odd batch raises no alarm
 _FEW_TOKENS = 4  # An answer this short is cut off on purpose.
 _MAX_SKIPPED = 10  # steps in a row without a finite gradient
+_LOG_GAP_FACTOR = 10  # Log-probs may differ by this many times rl.max_sampler_gap.
 GAP = "policy_drift_abs_p_mean"
 
 
-def sampler_gap(samples: Sequence[Sample], logprobs: Sequence[Tensor], replica: ranks.Replica) -> float:
-    """Average the distance between the trainer's and the sampler's probabilities. Every rank must call it."""
-    total, count = 0.0, 0
+def sampler_gaps(samples: Sequence[Sample], logprobs: Sequence[Tensor], replica: ranks.Replica) -> tuple[float, float]:
+    """Average the trainer's distance from the sampler, as (in probability, in log-prob). Every rank must call it."""
+    gap, log_gap, count = 0.0, 0.0, 0
     for sample, trained_T in zip(samples, logprobs, strict=True):
         if "sampling_logprobs" in sample:
-            gaps_T = (trained_T.cpu().exp() - sample.per_token("sampling_logprobs").exp()).abs()
-            total += float(gaps_T[sample.live].sum())
-            count += int(sample.live.sum())
-    totals, counts = zip(*replica.all_gather_across_dp((total, count)), strict=True)
-    return sum(totals) / max(1, sum(counts))
+            trained_N, sampled_N = trained_T.cpu()[sample.live], sample.per_token("sampling_logprobs")[sample.live]
+            gap += float((trained_N.exp() - sampled_N.exp()).abs().sum())
+            log_gap += float((trained_N - sampled_N).abs().sum())
+            count += len(trained_N)
+    gap, log_gap, count = map(sum, zip(*replica.all_gather_across_dp((gap, log_gap, count)), strict=True))
+    return gap / max(1, count), log_gap / max(1, count)
 
 
-def check_sampler_gap(metrics: Metrics, rl: RLConfig) -> None:
-    """Refuse a rollout that the present weights should have drawn, but plainly did not."""
+def check_sampler_gap(metrics: Metrics, log_gap: float, rl: RLConfig) -> None:
+    """Refuse a rollout that the present weights should have drawn, but plainly did not.
+
+    A server that lacks some weights draws tokens that both sides find unlikely, which only `log_gap` shows.
+    """
     gap = metrics.get(GAP, 0)
-    if gap > rl.max_sampler_gap and not metrics.get("rollout/staleness_max"):
-        raise InputError(
-            f"sampler and trainer are far apart: their probabilities for a fresh token differ by {gap:.2f} on average, "
-            "so this rollout was not trained. A server may hold other weights or ignore the temperature, or a rollout "
-            "function changed the sampled ids. Check the server's log, and train the ids that were drawn. If another "
-            f"policy is meant to sample, raise rl.max_sampler_gap from {rl.max_sampler_gap:g}."
-        )
+    if metrics.get("rollout/staleness_max"):
+        return
+    if gap > rl.max_sampler_gap:
+        difference = f"probabilities for a fresh token differ by {gap:.2f}"
+    elif log_gap > _LOG_GAP_FACTOR * rl.max_sampler_gap:
+        difference = f"log-probs for a fresh token differ by {log_gap:.2f}"
+    else:
+        return
+    raise InputError(
+        f"sampler and trainer are far apart: their {difference} on average, so this rollout was not trained. A server "
+        "may hold other weights or ignore the temperature, or a rollout function changed the sampled ids. Check the "
+        "server's log, and train the ids that were drawn. If another policy is meant to sample, raise "
+        f"rl.max_sampler_gap from {rl.max_sampler_gap:g}."
+    )
 
 
 class Diagnosis:

@@ -14,6 +14,7 @@ from megatron_rl.base.errors import MissingHereError, brief, require
 from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.samplers.servers.colocated import sizes
 from megatron_rl.samplers.servers.colocated.process import HOST, ServerProcess
+from megatron_rl.samplers.servers.model_support import vllm_settings
 from megatron_rl.samplers.servers.options import ServerOptions
 from megatron_rl.samplers.servers.recording import Recording
 
@@ -60,18 +61,18 @@ class Launch:
 
 def _vllm(launch: Launch) -> tuple[Flags, list[str], dict[str, str]]:
     scratch = launch.process.scratch
-    flags: Flags = {
+    flags, environment = vllm_settings(launch.plan.spec, takes_adapters=bool(launch.lora_rank))
+    flags |= {
         "--max-model-len": launch.seq_length,
         "--logprobs-mode": "processed_logprobs",
         "--generation-config": "vllm",  # The model's own could limit the length of an answer.
-        "--language-model-only": launch.plan.spec.has_vision_model,
         "--disable-uvicorn-access-log": True,
         **launch.recording.vllm_flags(),
     }
     plugins = scratch / "plugins"
     plugins.mkdir()
     shutil.copy(Path(__file__).with_name("vllm_auth.py"), plugins)
-    environment = {
+    environment |= {
         "VLLM_API_KEY": launch.process.key,
         "PYTHONPATH": _prepended(plugins, "PYTHONPATH"),
         "VLLM_SERVER_DEV_MODE": "1",

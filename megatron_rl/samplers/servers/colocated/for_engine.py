@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from megatron_rl.base.errors import require, suggest
@@ -17,8 +18,11 @@ from megatron_rl.samplers.servers.options import ServerOptions
 from megatron_rl.samplers.servers.recording import Recording
 from megatron_rl.samplers.servers.remote import SERVERS
 from megatron_rl.text.tokenizer import optional_tokenizer
-from megatron_rl.types.requests import check_requests
+from megatron_rl.types.requests import as_fields, check_requests
 from megatron_rl.types.sampling import Completion, SamplingRequest
+
+_CHECKED_SAMPLES = 16
+_MAX_LOGPROB_GAP = 0.5
 
 
 @contextmanager
@@ -49,8 +53,10 @@ def start_servers(
     recording = Recording(top_p=top_p, top_k=top_k, top_logprobs=top_logprobs, vocab_size=engine.vocab_size)
     tokenizer = optional_tokenizer(plan.arguments)
     sampler = ColocatedSampler(kind, checked, plan, seq_length, tokenizer, Path(logs), recording)
+    is_checked = False
 
     def decode(requests: Sequence[SamplingRequest]) -> list[Completion]:
+        nonlocal is_checked
         check_requests(requests, engine.vocab_size, None)  # An id outside the vocabulary would kill an SGLang server.
         require(
             all(len(request.tokens) + request.max_new_tokens <= seq_length for request in requests),
@@ -66,7 +72,38 @@ def start_servers(
         sampler.update_weights(engine)
         with sampler.awake(), ranks.all_ranks_raise():
             completions = sampler.run_blocking(lambda generate: generate(own))
-        return [completion for of_rank in ranks.all_gather_object(completions) for completion in of_rank]
+        completions = [completion for of_rank in ranks.all_gather_object(completions) for completion in of_rank]
+        is_checked = is_checked or _check_against_trainer(engine, requests, completions)
+        return completions
 
     with closing(sampler):
         yield decode
+
+
+def _check_against_trainer(
+    engine: Engine, requests: Sequence[SamplingRequest], completions: Sequence[Completion]
+) -> bool:
+    """Refuse draws that the Engine's weights plainly did not make. Every rank must call it.
+
+    Return False if none can be compared, since none was drawn from the whole distribution at the Engine's temperature.
+    """
+    pairs = [
+        (request, completion)
+        for request, completion in zip(requests, completions, strict=True)
+        if request.temperature == engine.temperature and not request.is_cut
+    ]
+    pairs = pairs[:: max(1, len(pairs) // _CHECKED_SAMPLES)]
+    if not pairs:
+        return False
+    trained = engine.forward([as_fields(request.tokens, completion) for request, completion in pairs])
+    gaps = [
+        logprobs_T[len(request.tokens) :].cpu() - torch.tensor(completion.logprobs)
+        for logprobs_T, (request, completion) in zip(trained, pairs, strict=True)
+    ]
+    gap = float(torch.cat(gaps).abs().mean())
+    require(
+        gap <= _MAX_LOGPROB_GAP,
+        f"sample: the servers' and the Engine's log-probs of a fresh token differ by {gap:.2f} on average, so the "
+        "servers have not loaded all of this model's weights. See their logs, or sample without them.",
+    )
+    return True

@@ -19,9 +19,10 @@ from megatron_rl.samplers.servers.colocated import commands, sizes, transfer
 from megatron_rl.samplers.servers.colocated.process import ServerProcess
 from megatron_rl.samplers.servers.colocated.team import Team, wait_for_all_ranks
 from megatron_rl.samplers.servers.http_sampler import HTTPSampler, check_reply
+from megatron_rl.samplers.servers.model_support import check_model, why_no_adapter
 from megatron_rl.samplers.servers.options import ServerOptions
 from megatron_rl.samplers.servers.recording import Recording
-from megatron_rl.samplers.servers.remote import SERVERS, why_no_adapter
+from megatron_rl.samplers.servers.remote import SERVERS
 from megatron_rl.samplers.servers.server import Server, ServerReply
 from megatron_rl.samplers.servers.weight_sync import VERSION_PREFIX
 from megatron_rl.types.sampling import Decodes, SamplingRequest
@@ -34,6 +35,7 @@ _MOST_RESTARTS = 3  # within one rollout
 def with_default_weights(kind: str, options: ServerOptions, plan: ModelPlan) -> ServerOptions:
     """Choose how weights reach the run's own servers, and refuse settings with which those could not start."""
     plan.spec.require_family("rl.sampler")
+    check_model(kind, plan.spec)
     reason = why_no_adapter(kind, plan)
     require(reason is None or options.weights != "adapter", f"rl.sampler.{kind}.weights: {reason}. Set it to ipc.")
     options = replace(options, weights=options.weights or ("ipc" if reason else "adapter"))
