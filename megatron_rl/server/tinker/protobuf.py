@@ -1,7 +1,6 @@
 """The messages that travel as protobuf: a batch of datums, its log-probs, and sampled sequences."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -78,7 +77,7 @@ def write_samples(result: SampleResult, targets: Any) -> bytes:
     return response.SerializeToString()
 
 
-def densify(rows: Any, columns: Any, values: Any, shape: Sequence[int]) -> np.ndarray:
+def densify(rows: Any, columns: Any, values: Any, shape: list[int]) -> np.ndarray:
     """Fill in the zeros of a matrix in CSR form. Raise a ValueError or a RuntimeError if it is malformed."""
     require(len(shape) == 2, "a sparse tensor must have two axes")
     require(8 * abs(math.prod(shape)) <= MAX_DENSE_BYTES, f"it fills over {MAX_DENSE_BYTES >> 20} MiB")
@@ -109,7 +108,7 @@ def _datum(datum: pb.Datum, where: str) -> Datum:
 
 def _dense(tensor: pb.Tensor) -> np.ndarray:
     require(tensor.dtype in _DTYPES, "its type must be float32 or int64")
-    dtype, shape, sparse = _DTYPES[tensor.dtype], tuple(tensor.shape), tensor.sparse_csr
+    dtype, shape, sparse = _DTYPES[tensor.dtype], list(tensor.shape), tensor.sparse_csr
     if not tensor.HasField("sparse_csr"):
         return np.frombuffer(tensor.dense, dtype).reshape(shape or -1).copy()
     rows, columns = np.frombuffer(sparse.crow_indices, np.int64), np.frombuffer(sparse.col_indices, np.int64)
