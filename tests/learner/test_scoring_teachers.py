@@ -15,6 +15,8 @@ from support.teachers import TeacherServer, byte_level, save_model, sentencepiec
 
 from megatron_rl import Engine, InputError, Objective
 from megatron_rl.base.errors import MissingHereError
+from megatron_rl.commands.serve import plan_service
+from megatron_rl.config.serve import load_serve_config
 from megatron_rl.text.conversation import Conversation
 from megatron_rl.text.encoder import Encoder
 from megatron_rl.text.tokenizer import _null_tokenizer
@@ -169,6 +171,8 @@ def test_what_a_teacher_cannot_serve_is_refused_at_the_start(folders, other_serv
 
     other, urls = {"hf_model": folders["other"]}, {"vllm": {"urls": [other_server.url]}}
     check(other | urls)
+    with pytest.raises(InputError, match="rl.teacher.vllm: serve loads each teacher"):
+        plan_service(load_serve_config(str(tmp_path / "run.yaml"))[0])
     with TeacherServer("vllm", folders["same"]) as server:
         same = {"vllm": {"urls": [server.url]}}
         check(same, losses=TOP_K)
@@ -252,6 +256,30 @@ def test_forked_episodes_learn_from_a_server_through_its_outage_and_a_resume_at_
     assert served == [pytest.approx(line, rel=1e-3, abs=1e-5) for line in local]
     held_out = [history(tmp_path / name, "eval.jsonl")[-1]["eval/sampled_kl_to_teacher"] for name in ("run", "local")]
     assert held_out[0] == pytest.approx(held_out[1], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_an_episode_goes_to_the_teacher_while_others_still_sample(folders, tmp_path):
+    write(
+        tmp_path,
+        "agent.py",
+        """
+        import asyncio, os
+
+        async def episode(chat):
+            while not (chat.prompt.content.endswith("0") or os.path.exists("asked")):
+                await asyncio.sleep(0.01)
+            await chat.reply()
+        """,
+    )
+    with TeacherServer("vllm", folders["same"]) as server:
+        rl = {"episode": "agent.py:episode", "shuffle": False, "episode_timeout_seconds": 60, "losses": TOP_K}
+        config = config_for(folders, tmp_path, {"vllm": {"urls": [server.url]}}, **rl)
+        command = Command(tmp_path, "train", config, "save=run", "train_iters=1")
+        wait_until(lambda: len(server.asked) > 2, command)  # after the two checks
+        (tmp_path / "asked").touch()
+        command.wait()
+    assert len(server.asked) == 2 + 4 and history(tmp_path / "run")[0]["distill/teacher_top_k_mass"] > 0
 
 
 @pytest.mark.slow

@@ -156,6 +156,7 @@ class TeacherServer(SamplingServer):
         tokens, start = body["input_ids"], body["logprob_start_len"]
         rows = self._rows(tokens)[start:]
         own = [[float(row[token]), token, None] for row, token in zip(rows, tokens[start + 1 :], strict=True)]
+        own = [[p, token % (self._model.config.vocab_size - 1), text] for p, token, text in own]  # as SGLang does
         meta = {"finish_reason": {"type": "length"}, "input_token_logprobs": [[None, tokens[start], None], *own]}
         top = rows.topk(body["top_logprobs_num"])
         for name, values in {"val": top.values.numpy(), "idx": top.indices.numpy().astype(np.int32)}.items():

@@ -115,7 +115,8 @@ class _SGLang(_Server):
         if meta["finish_reason"]["type"] == "abort":
             raise TransientError(f"{self.client.url}: it aborted a request.")
         rows = meta["input_token_logprobs"][1:]
-        if [row[1] for row in rows] != tokens[first:]:
+        # It labels the vocabulary's last id 0, although the log-prob is the right one.
+        if any(row[1] not in (token, 0) for row, token in zip(rows, tokens[first:], strict=True)):
             raise ValueError("the log-probs are those of other tokens")
 
         def array(name: str, dtype: str) -> np.ndarray:
