@@ -20,7 +20,7 @@ class DecodeBatch:
         width = sizing.step_width(len(ids), multiple, on_gpu=ranks.device().type == "cuda")
         self.input_ids = ranks.to_device(torch.tensor([ids + [0] * (width - len(ids))]))
         self.context = Cached(cache, spans, plan.copied_entries, plan.copied_slots, width)
-        ends = zip(plan.spans, itertools.accumulate(span.length for span in spans), strict=True)
-        last_rows = {one: end - 1 for one, end in ends if one.awaits_draw}
-        self.drawing = list(last_rows)
-        self.row_B = ranks.to_device(torch.tensor(list(last_rows.values()), dtype=torch.long))
+        ends = dict(zip(plan.spans, itertools.accumulate(span.length for span in spans), strict=True))
+        drawing = plan.drawing()
+        self.drawing = list(drawing)
+        self.row_B = ranks.to_device(torch.tensor([ends[one] - 1 for one in drawing.values()], dtype=torch.long))

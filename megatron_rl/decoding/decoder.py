@@ -18,6 +18,7 @@ from megatron_rl.decoding import sizing
 from megatron_rl.decoding.batch import DecodeBatch
 from megatron_rl.decoding.expert_log import ExpertLog
 from megatron_rl.decoding.plain_linear import plain_linear_layers
+from megatron_rl.decoding.rope import shared_cosines
 from megatron_rl.decoding.scheduler import Generation, Scheduler, StepPlan
 from megatron_rl.distributed import ranks
 from megatron_rl.distributed.host_groups import ensure_host_groups
@@ -198,7 +199,8 @@ class Decoder:
         chunk = self._model.chunks[chunk_number]
         unwrap(chunk).set_input_tensor(self._received)
         params = ContextParams.of(batch.context)
-        output = run_chunk(chunk, batch.input_ids, batch.context.position_S[None], params, fused=self._model.fused)
+        with shared_cosines():
+            output = run_chunk(chunk, batch.input_ids, batch.context.position_S[None], params, fused=self._model.fused)
         if self._expert_log is not None:
             self._expert_log.record(batch, unwrap(chunk))
         return output

@@ -53,15 +53,16 @@ class ExpertLog:
         table, layers, entries = batch.context.table, np.array(list(chosen)), self._of_entries
         entries[np.ix_(table.entry_T, layers)] = experts_SLK.cpu().numpy()[: len(table.entry_T)] + 1
         if copied := batch.plan.copied_entries:
-            entries[np.ix_(list(copied), layers)] = entries[np.ix_(list(copied.values()), layers)]
-        for index, (one, span) in enumerate(batch.plan.spans.items()):
+            targets, sources = list(copied), list(copied.values())
+            entries[np.ix_(targets, layers)] = entries[np.ix_(sources, layers)]
+        indices = {one: index for index, one in enumerate(batch.plan.spans)}
+        for one in batch.drawing:
             if one.id not in self._of_requests:
                 continue
             # Tokens that are computed again keep the experts with which the next token was drawn.
-            first, end = len(one.tokens) - 1 if one.drawn else 0, span.start + span.length
-            if end == len(one.tokens):
-                entry_T = table.entries(index, np.arange(first, end))
-                self._of_requests[one.id][1][first:end, layers] = entries[np.ix_(entry_T, layers)]
+            first, end = len(one.tokens) - 1 if one.drawn else 0, len(one.tokens)
+            entry_T = table.entries(indices[batch.plan.followers.get(one, one)], np.arange(first, end))
+            self._of_requests[one.id][1][first:end, layers] = entries[np.ix_(entry_T, layers)]
 
     def with_routes(self, finished: Mapping[int, Completion]) -> dict[int, Completion]:
         """Return the completions, with all layers' `routed_experts` where asked. All pipeline stages must call it."""

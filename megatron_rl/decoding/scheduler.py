@@ -46,7 +46,12 @@ class StepPlan:
     spans: dict[Generation, Span] = field(default_factory=dict)
     copied_entries: dict[int, int] = field(default_factory=dict)
     copied_slots: dict[int, int] = field(default_factory=dict)
+    followers: dict[Generation, Generation] = field(default_factory=dict)  # Each draws from an equal request's span.
     prefill_tokens: int = 0
+
+    def drawing(self) -> dict[Generation, Generation]:
+        """Map each request that draws after this new step to the request whose span ends in its last token."""
+        return {one: one for one in self.spans if one.awaits_draw} | self.followers
 
 
 class Scheduler:
@@ -133,6 +138,7 @@ class Scheduler:
         group_sizes = Counter(one.prompt_hash for one in candidates)
         led = {one.prompt_hash for one in self._running.values() if one.leads}
         sources = []
+        firsts: dict[int, Generation] = {}  # of each group in this step
         for one in candidates[:places]:
             if one.awaits_draw or plan.prefill_tokens >= sizing.MAX_PREFILL_TOKENS:
                 break
@@ -149,7 +155,12 @@ class Scheduler:
             if self.cache.is_recurrent and is_first_of_group and prefix.length < len(one.tokens) - 1:
                 one.leads, one.may_lead = True, False
                 led.add(one.prompt_hash)
-            self._add_span(one, plan)
+            first = firsts.setdefault(one.prompt_hash, one)
+            is_repeat = first.awaits_draw and first.tokens == one.tokens and prefix.length == len(one.tokens) - 1
+            if is_repeat and not self.cache.is_recurrent:
+                self._follow(one, first, plan)
+            else:
+                self._add_span(one, plan)
         for prefix in sources:  # Only now, so that nothing in this step overwrites what it copies from.
             self.cache.pages.drop(prefix.pages)
             self.cache.slots.drop([prefix.slot])
@@ -189,6 +200,14 @@ class Scheduler:
         one.awaits_draw = one.computed == len(one.tokens)
         if is_prefill:  # At once, so that the rest of its group can start in this same step.
             self.cache.insert(one.tokens[: one.computed], one.pages)
+
+    def _follow(self, one: Generation, first: Generation, plan: StepPlan) -> None:
+        """Give a request the logits and the cache entry of its last token, which `first` computes in this step."""
+        page, offset = divmod(one.computed, PAGE_TOKENS)
+        plan.copied_entries[one.pages[page] * PAGE_TOKENS + offset] = first.pages[page] * PAGE_TOKENS + offset
+        plan.followers[one] = first
+        one.computed += 1
+        one.awaits_draw = True
 
     def _preempt(self, one: Generation) -> None:
         """Make a running request the first that waits."""

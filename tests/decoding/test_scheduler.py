@@ -53,9 +53,9 @@ class Device:
             if self.limits.slots != UNLIMITED:
                 assert span.slot and self.states[span.slot] == tokens[: span.start]
                 self.states[span.slot] = tokens
-        drawing = [one for one in plan.spans if one.awaits_draw]
-        drawn = [Drawn(next_token(tuple(one.tokens), one.request.seed), 0.0) for one in drawing]
-        self.under_way.append((drawing, drawn))
+        drawing = plan.drawing()
+        drawn = [Drawn(next_token(tuple(source.tokens), one.request.seed), 0.0) for one, source in drawing.items()]
+        self.under_way.append((list(drawing), drawn))
         if len(self.under_way) == self.stages:
             self.finished |= self.scheduler.append_tokens(*self.under_way.popleft())
 
@@ -106,7 +106,7 @@ def test_a_group_computes_its_prompt_once_and_a_later_turn_only_what_is_new(slot
     for seed in range(8):
         device.add(prompt, 20, seed)
     device.drain()
-    assert device.computed == 44 + 8 * 20
+    assert device.computed == (45 + 8 * 19 if slots == UNLIMITED else 44 + 8 * 20)
     assert device.steps == 20 + (slots != UNLIMITED)  # A state can be copied only in the step after its own.
     assert device.scheduler.cache.pages.size == 2 + 8 * 2 + (slots != UNLIMITED)
 
