@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import TypeVar
 
-from megatron_rl.base.errors import InputError, brief, require
+from megatron_rl.base.errors import InputError, brief, noted_in, raise_all, require
 from megatron_rl.distributed import ranks
 from megatron_rl.learner.lora.modules import choose_linears
 from megatron_rl.learner.lora.plan import LoraOptions, LoraPlan, plan_lora
@@ -95,8 +95,12 @@ class Clients:
             weights.offload()
 
     def unload_all(self) -> None:
+        """End every model, and save those with unsaved updates. One that can't be saved doesn't stop the others."""
+        problems: list[str] = []
         for model in list(self._clients):
-            self.run(calls.UnloadModel(model=model, save=True), None)
+            with noted_in(problems):
+                self.run(calls.UnloadModel(model=model, save=True), None)
+        raise_all(problems)
 
     def run(self, call: calls.ModelCall, checkpoint: CheckpointInfo | None) -> object:
         """Run a call that the first rank has checked. `checkpoint` describes the one that it names."""
@@ -210,8 +214,9 @@ class Clients:
         return info
 
     def _remove(self, model: str) -> None:
-        del self._clients[model]
+        self._clients.pop(model).weights.offload()  # A sampler may refer to it until it gets other weights.
         self._base.learner()  # The base then refers to the client's adapters no longer.
+        self._base.offload()
 
     def _build(self, lora: Lora | None) -> Trainable:
         if lora is None:

@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import transformers
 import yaml
-from support import oracle
+from support import oracle, ranks
 from support.own_servers import OwnServers
+from support.real_servers import command_of
 from support.sampling_server import SamplingServer
 from support.service import (
     BASE,
@@ -186,3 +188,28 @@ def test_stable_reinforce_centres_on_what_the_sampler_recorded(models, tmp_path)
         # With unbounded importance weights the expected score is 0, so the importance-sampled gradient is left.
         loss = loss - advantage * (log_p - log_q.detach())[range(6), sequence.tokens].exp().sum()
     oracle.assert_tensors_match(step_between(before, after), gradient_of(policy, loss))
+
+
+def from_two_snapshots(service):
+    client, sources = Client(service, "a").create(), []
+    for name in ("early", "late"):
+        client.train(DATA)
+        sources.append(client.save(name, "sampler_weights"))
+    return [(source, generate(service, source, PROMPT, record_as=["x"], **SCORED).result(600)) for source in sources]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_a_real_server_takes_an_adapter_on_a_tied_output_layer(tmp_path, kind, monkeypatch):
+    monkeypatch.setattr(ranks, "_PATIENCE_SECONDS", 900)
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.Qwen3Config(
+        vocab_size=64, num_key_value_heads=2, head_dim=32, tie_word_embeddings=True, **shape
+    )
+    torch.manual_seed(0)
+    transformers.Qwen3ForCausalLM(config).save_pretrained(tmp_path / "model")
+    model, settings = str(tmp_path / "model"), {"rl": {"sampler": {kind: {"command": command_of(kind)}}}}
+    results = serve(1, write_config(tmp_path, model, serve={"max_rank": 8}, **settings), from_two_snapshots)
+    for source, result in results:
+        assert_drawn_from(peft_model(model, exported(tmp_path / "run", source)), result)

@@ -11,6 +11,7 @@ import tinker
 import torch
 from support import oracle
 from support.commands import Command
+from support.ranks import free_port
 from support.service import (
     ADAM,
     BASE,
@@ -61,8 +62,8 @@ def export(folder, path):
 
 
 @contextmanager
-def served(folder, config, *arguments):
-    command, url = start_server(folder, config, *arguments)
+def served(folder, config, *arguments, **options):
+    command, url = start_server(folder, config, *arguments, **options)
     try:
         yield command, tinker.ServiceClient(base_url=url, api_key=KEY)
     finally:
@@ -100,19 +101,22 @@ def test_clients_match_peft_keep_apart_and_resume_after_a_kill(models, tmp_path,
     gradient, wanted = step_between(before_folder, export(tmp_path, after)), gradient_of(model, loss)
     oracle.assert_tensors_match(gradient, wanted)
 
-    settings = ["--nproc", "2", "use_distributed_optimizer=true", "rl.wait_timeout_minutes=0.1"]
-    with served(tmp_path, config, *settings) as (command, service):
+    # Now a launcher starts two DP ranks.
+    settings = ["use_distributed_optimizer=true", "rl.wait_timeout_minutes=0.15"]
+    launcher = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "TINKER_API_KEY": KEY}
+    other = Command(tmp_path, "serve", config, *settings, "--port", "0", environment=launcher | {"RANK": "1"})
+    with served(tmp_path, config, *settings, environment=launcher | {"RANK": "0"}) as (command, service):
         second = Command(tmp_path, "serve", config, "--port", "0", environment={"TINKER_API_KEY": KEY})
         assert "another process" in second.wait(2)
-        time.sleep(7)  # longer than the ranks wait for each other
+        time.sleep(10)  # longer than the ranks wait for each other
         resumed = [service.create_training_client_from_state_with_optimizer(path) for path in (before, state)]
         ours = train(resumed[0], 2)
         torch.testing.assert_close(ours, unbroken)
         torch.testing.assert_close(train(resumed[1]), unbroken_narrow)
         prompt, settings = tinker.ModelInput.from_ints([1, 2]), tinker.SamplingParams(max_tokens=3)
         assert len(service.create_sampling_client(after).sample(prompt, 2, settings).result().sequences) == 2
-        command.process.terminate()
-        output = command.wait()
+        other.process.terminate()
+        output = command.wait() + other.wait()
     assert "clients " in output and "Traceback" not in output
     assert len(list(tmp_path.glob("run/models/*/weights/unloaded"))) == 2
 

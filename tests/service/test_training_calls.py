@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from support import oracle
-from support.adapters import tensors_in
 from support.parity import OVERLAPPED
 from support.service import (
     BASE,
@@ -104,10 +103,7 @@ def test_every_loss_has_pefts_gradient_and_every_targets_logprob(models, tmp_pat
     torch.testing.assert_close(evaluated.logprobs, results[1].logprobs)
     gradient = step_between(before, after)
     assert any("lm_head" in key for key in gradient)
-    # Where an export stacks the experts' adapters, it pads all with zeros that are not trained.
-    start = tensors_in(before)
-    wanted = {key: tensor * (start[key] != 0) for key, tensor in gradient_of(model, total).items()}
-    oracle.assert_tensors_match(gradient, wanted)
+    oracle.assert_tensors_match(gradient, gradient_of(model, total))
 
 
 def bad_passes():

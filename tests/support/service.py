@@ -17,7 +17,7 @@ from megatron_rl.service.worker import Worker
 from megatron_rl.types.tinker import AdamParams
 from support import adapters
 from support.commands import Command, wait_until
-from support.oracle import VOCAB, load
+from support.oracle import VOCAB
 from support.ranks import on_ranks, use_layout
 
 BASE, KEY = "base", "tml-test"
@@ -133,7 +133,7 @@ def _export(source, out, adapter):
 
 
 def peft_model(base, folder):
-    return peft.PeftModel.from_pretrained(load(base), folder, is_trainable=True).eval()
+    return peft.PeftModel.from_pretrained(adapters.base_of(base), folder, is_trainable=True).eval()
 
 
 def distribution(model, tokens):

@@ -7,6 +7,7 @@ so one layer may have several adapters.
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -27,7 +28,7 @@ from megatron_rl.learner.lora.stacked import PREFIX
 from megatron_rl.models.spec import ModelSpec
 from megatron_rl.schedule.batching.packing import MicroBatch
 from megatron_rl.schedule.model import Model, Output
-from megatron_rl.schedule.output_layer import unwrap
+from megatron_rl.schedule.output_layer import AdapterHook, unwrap
 from megatron_rl.weights.checkpoint import Entries
 from megatron_rl.weights.load import load_weights
 from megatron_rl.weights.shards import ADAPTER, Shard, TensorSlice, shards_of
@@ -76,8 +77,13 @@ class Adapter(torch.nn.Module):
         start = self.parts.index(piece.name) * rows + piece.start
         return replace(piece, shape=(len(self.parts) * rows, columns), start=start)
 
-    def forward(self, states: Tensor, first: Tensor, second: Tensor) -> Tensor:
-        """Compute the update with these two factors: the trained A and B, or the reference's."""
+    def forward(self, states: Tensor, first: Tensor, second: Tensor | None) -> Tensor:
+        """Compute the update with these two factors: the trained A and B, or the reference's.
+
+        With no B, return A's scaled output, before any collective.
+        """
+        if second is None:
+            return F.linear(states, first) * self.scale
         if self.is_expert and self.axis is not None:
             # The dispatcher does an expert's collectives, so only the replicated factor's gradient is left to sum.
             summed = partial(tensor_parallel.copy_to_tensor_model_parallel_region, group=self._group)
@@ -151,7 +157,11 @@ class Adapters(torch.nn.ModuleList):
     def attach(self) -> None:
         """Hook each adapter to its layer's output."""
         for layer, by_weight in self.by_layer.items():
-            self._handles.append(layer.register_forward_hook(partial(self.add_to_output, by_weight), prepend=True))
+            hook: Callable = partial(self.add_to_output, by_weight)
+            first, *_ = itertools.chain(*by_weight.values())
+            if first.name == "lm_head":
+                hook = AdapterHook(hook, partial(self._factors_for_head, first))
+            self._handles.append(layer.register_forward_hook(hook, prepend=True))
         self.is_active = True
 
     def detach(self) -> None:
@@ -183,6 +193,11 @@ class Adapters(torch.nn.ModuleList):
         parts = enumerate(zip(output[0].split(sizes), states.split(sizes), strict=True))
         updated = [self._with_updates(*part, by_weight.get(f"weight{number}", [])) for number, part in parts]
         return torch.cat(updated), output[1]
+
+    def _factors_for_head(self, adapter: Adapter, states: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Return A's output and B for the fused head, which does the collective between them."""
+        factors = adapter.reference if self.as_reference else (adapter.lora_A, adapter.lora_B)
+        return factors and (adapter(states, factors[0], None), factors[1])
 
     def _with_updates(self, output: Tensor, states: Tensor, adapters: list[Adapter]) -> Tensor:
         for adapter in adapters:

@@ -67,6 +67,10 @@ class LoraPlan:
         """The number of trained parameters, over all ranks."""
         return self.rank * sum(map(sum, self.modules.values()))
 
+    @property
+    def adapts_output(self) -> bool:
+        return "lm_head" in self.modules
+
     def summary(self) -> dict[str, object]:
         """Return the settings that a checkpoint records, and that a resumed run must match."""
         return {"rank": self.rank, "scale": self.scale, "targets": self.targets}
