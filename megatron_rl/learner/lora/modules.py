@@ -53,6 +53,9 @@ def find_linears(spec: ModelSpec) -> tuple[dict[str, Linear], list[ExpertStack]]
             first_up = pairs[1][1]
             width, hidden_size = first_up.shape
             stacks.append(ExpertStack(owner, len(tensor), width, hidden_size, first_up.storage_offset() == 1))
+        elif stacks_adapters and name.endswith(".up_proj"):
+            experts, width, hidden_size = tensor.shape
+            stacks.append(ExpertStack(name.removesuffix(".up_proj"), experts, width, hidden_size, is_gated=False))
     return linears, stacks
 
 

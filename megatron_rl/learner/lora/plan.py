@@ -84,7 +84,8 @@ class LoraPlan:
     @property
     def exported_rank(self) -> int:
         """The rank in an exported folder. It is doubled where separate adapters on gate and up must be stacked."""
-        separate = (f"{layer.name}.{expert}." for layer in self.stacks for expert in range(layer.experts))
+        gated = [layer for layer in self.stacks if layer.is_gated]
+        separate = (f"{layer.name}.{expert}." for layer in gated for expert in range(layer.experts))
         is_doubled = any(f"{owner}{end}" in self.modules for owner in separate for end in ("gate_proj", "up_proj"))
         return 2 * self.rank if is_doubled else self.rank
 

@@ -2,6 +2,7 @@
 
 PEFT adapts a layer's two stacked parameters, `gate_up_proj` and `down_proj`, and has one A and one B for each. A is
 [experts * rank, in], and B is [out, rank * experts]. If both are adapted, the first one's name ends in `base_layer`.
+Experts without a gate have `up_proj` in place of `gate_up_proj`.
 
 E counts experts, R the rank, I a matrix's inputs and O its outputs.
 """
@@ -24,12 +25,14 @@ class ExpertStack:
     experts: int
     width: int
     hidden_size: int
-    is_interleaved: bool  # whether the rows of gate and up alternate, as in gpt-oss
+    is_interleaved: bool = False  # whether the rows of gate and up alternate, as in gpt-oss
+    is_gated: bool = True
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:
         """The shape [out, in] of an expert's part of each stacked parameter."""
-        return {"gate_up_proj": (2 * self.width, self.hidden_size), "down_proj": (self.hidden_size, self.width)}
+        first, rows = ("gate_up_proj", 2 * self.width) if self.is_gated else ("up_proj", self.width)
+        return {first: (rows, self.hidden_size), "down_proj": (self.hidden_size, self.width)}
 
 
 def factor_names(module: str) -> tuple[str, str]:
@@ -63,7 +66,7 @@ def stack(tensors: dict[str, Tensor], stacks: Sequence[ExpertStack], rank: int) 
                         second_EOR[expert, outputs, own][:, :used] = tensors.pop(second)
             if parameter == "gate_up_proj" and layer.is_interleaved:
                 second_EOR = second_EOR.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
-            first, second = factor_names(f"{layer.name}.base_layer" if parameter == "gate_up_proj" else layer.name)
+            first, second = factor_names(layer.name if parameter == "down_proj" else f"{layer.name}.base_layer")
             stacked |= {first: first_ERI.flatten(0, 1), second: second_EOR.permute(1, 2, 0).flatten(1).contiguous()}
     for name, tensor in tensors.items():
         padding = (0, 0, 0, rank - len(tensor)) if ".lora_A." in name else (0, rank - tensor.shape[1])
@@ -75,11 +78,13 @@ def unstack(tensors: dict[str, Tensor], stacks: Sequence[ExpertStack]) -> dict[s
     """Give each expert its own A and B. A pair that fits neither of its layer's parameters stays as it is."""
     tensors = dict(tensors)
     for layer in stacks:
-        for module in (f"{layer.name}.base_layer", layer.name):
+        parameters = list(layer.shapes.items())
+        # The two may have one shape, so each module tries first the parameter that it has if both are adapted.
+        for module, candidates in ((f"{layer.name}.base_layer", parameters), (layer.name, parameters[::-1])):
             names = factor_names(module)
             first, second = (tensors.get(name, torch.empty(0)) for name in names)
             rank = first.shape[0] // layer.experts if first.ndim else 0
-            for parameter, (rows, columns) in layer.shapes.items():
+            for parameter, (rows, columns) in candidates:
                 if (first.shape, second.shape) != ((layer.experts * rank, columns), (rows, layer.experts * rank)):
                     continue
                 first_ERI = tensors.pop(names[0]).unflatten(0, (layer.experts, rank))
@@ -88,4 +93,5 @@ def unstack(tensors: dict[str, Tensor], stacks: Sequence[ExpertStack]) -> dict[s
                     second_EOR = second_EOR.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
                 for expert, factors in enumerate(zip(first_ERI, second_EOR, strict=True)):
                     tensors.update(zip(factor_names(f"{layer.name}.{expert}.{parameter}"), factors, strict=True))
+                break
     return tensors

@@ -11,7 +11,6 @@ from megatron_rl.distributed import ranks
 from megatron_rl.learner.lora.adapters import adapters_of, set_reference
 from megatron_rl.learner.lora.plan import LoraPlan
 from megatron_rl.models.arguments import Arguments
-from megatron_rl.models.spec import ModelSpec
 from megatron_rl.schedule.model import Model
 from megatron_rl.weights import checkpoint
 from megatron_rl.weights.checkpoint import Entries, Manifest, Stateful
@@ -113,13 +112,3 @@ def write_adapter(directory: Path, shards: list[Shard], plan: LoraPlan, hf_model
             )
 
     ranks.on_first_rank(write)
-
-
-def warn_if_peft_drops_experts(plan: LoraPlan, spec: ModelSpec) -> None:
-    """Warn where the servers read a pair of factors for each expert, and PEFT has no rule for stacking those."""
-    has_single_experts = not plan.stacks and any(".experts." in name for name in plan.modules)
-    if has_single_experts and (spec.has_vision_model or not spec.shape.is_gated) and ranks.is_first():
-        warn(
-            "export: vLLM and SGLang read this adapter, but PEFT would leave out its routed experts' part. For "
-            "transformers, export the merged model."
-        )
