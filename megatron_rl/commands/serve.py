@@ -104,7 +104,7 @@ def serve(name: str, overrides: Sequence[str], host: str, port: int) -> None:
         with ranks.all_ranks_raise():
             if ranks.is_first():
                 stack.enter_context(lock_folder(service.save))
-        stop = launch.StopRequest()
+        stop = launch.StopRequest("Stopping after this call. Clients' unsaved updates are saved as `unloaded`.")
         worker = Worker(service, lambda: stop.asked)
         with ranks.all_ranks_raise():
             if worker.queue is not None:

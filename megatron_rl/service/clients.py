@@ -73,7 +73,7 @@ class Clients:
     def info(self, model: str) -> ModelInfo | None:
         """Describe a model, if it exists. Any thread may call it alone."""
         client = self._clients.get(model)
-        return client and client.info
+        return client.info if client else None
 
     def check_snapshot(self, snapshot: Snapshot) -> None:
         """Raise a `NotFoundError` unless the snapshot is kept. Any thread may call it alone."""

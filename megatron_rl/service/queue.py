@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any, TypeVar
 
-from megatron_rl.base.errors import brief, require, warn
+from megatron_rl.base.errors import brief, require
 from megatron_rl.service import calls
 from megatron_rl.service.base_models import BaseModel
 from megatron_rl.service.calls import Call, Checkpoint, CheckpointInfo, Generate, ModelInfo, NotFoundError, Source
@@ -23,6 +23,7 @@ from megatron_rl.types.sampling import SamplingRequest
 T = TypeVar("T")
 
 STOPPED = "The server has stopped."
+_STABLE_REINFORCE = "Tinker has published no formula for stable_reinforce. This server trains score_centered for it."
 _PATIENCE_SECONDS = 2.0  # Once other work has waited this long, no more calls join those that are being decoded.
 _LARGEST_SETTING = 1e9  # of Adam. torch refuses a step whose factors float32 can't hold.
 
@@ -183,9 +184,7 @@ class CallQueue:
     def _with_records(self, call: calls.ForwardBackward) -> calls.ForwardBackward:
         if not self._has_named_loss:
             self._has_named_loss = True
-            warn(
-                "Tinker has published no formula for stable_reinforce. This server trains score_centered in its place."
-            )
+            print(_STABLE_REINFORCE, flush=True)
         data = [self.records.complete(datum, f"sample {index}") for index, datum in enumerate(call.data)]
         return replace(call, data=data)
 

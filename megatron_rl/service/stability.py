@@ -79,7 +79,7 @@ class StabilityRecords:
             advantages_N.shape == (length,) and not advantages_N[~is_sampled_N].any(),
             f"{where}: give one advantage for each target, and 0 for those that were not sampled.",
         )
-        recorded = {"sampling_topk_ids": ids_NK, "sampling_topk_logprobs": logprobs_NK}
+        recorded: dict[str, np.ndarray] = {"sampling_topk_ids": ids_NK, "sampling_topk_logprobs": logprobs_NK}
         return replace(datum, loss_fn_inputs={"logprobs": logprobs_N, **datum.loss_fn_inputs, **recorded})
 
     def _find(self, sequence_id: str, where: str) -> _Record:
