@@ -41,6 +41,7 @@ bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.samplers
 	$(BIN)/python -m benchmarks.rollouts
 	$(BIN)/python -m benchmarks.endpoint
+	$(BIN)/python -m benchmarks.serve
 	$(BIN)/python -m benchmarks.trl_step
 
 # Installs nothing and needs no network, so that it runs in the container that you train in.

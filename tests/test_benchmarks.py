@@ -43,6 +43,11 @@ def test_host_work(tmp_path):
     assert [row["loss_tokens"] for row in rows] == [16 * 56, 32 * 56, 32 * 56]
 
 
+def test_serve(tmp_path):
+    step, sampling = run("serve", tmp_path, "--hidden 32")
+    assert min(step["sdk"], step["engine"], sampling["sdk"], sampling["engine"]) > 0
+
+
 def test_packing(tmp_path):
     rows = run("packing", tmp_path, "--samples 4 --micro-batch-size 2 --longest 48 --hidden 32")
     assert len(rows) == 4

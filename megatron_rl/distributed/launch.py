@@ -56,8 +56,9 @@ def quiet() -> None:
 class StopRequest:
     """Notes a stop signal, so that the run saves at the end of the step. A second Ctrl-C doesn't wait."""
 
-    def __init__(self) -> None:
+    def __init__(self, message: str = "Stopping after this step, with a checkpoint.") -> None:
         self.asked = False
+        self._message = message
         for number in _STOP_SIGNALS:
             signal.signal(number, self._note)
         # A reward's child must die of `terminate()`, even of one that comes before the child has run at all.
@@ -65,7 +66,7 @@ class StopRequest:
 
     def _note(self, number: int, _: object) -> None:
         if not self.asked and ranks.is_first():
-            os.write(2, b"\nStopping after this step, with a checkpoint.\n")
+            os.write(2, f"\n{self._message}\n".encode())
         self.asked = True
         if number == signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)

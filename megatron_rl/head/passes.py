@@ -18,7 +18,7 @@ from megatron_rl.head.source import Gradients
 def two_pass(head: Head) -> Scores:
     """Compute differentiable scores. Backward computes each chunk's logits again: four matrix products in all."""
     names: list[str] = []
-    values = _TwoPass.apply(head.student.values, head.student.weight, head, names)
+    values = _TwoPass.apply(head.student.values, head.student.trained, head, names)
     return dict(zip(names, values, strict=True))
 
 
@@ -61,7 +61,7 @@ def one_pass(head: Head, loss_of: Callable[[slice, Scores], Tensor], upstream: T
     The weight's gradient goes into `main_grad` now, so `upstream`, the gradient that backward will bring, must be
     known now. Backward checks it.
     """
-    return _OnePass.apply(head.student.values, head.student.weight, head, loss_of, upstream)
+    return _OnePass.apply(head.student.values, head.student.trained, head, loss_of, upstream)
 
 
 class _OnePass(torch.autograd.Function):

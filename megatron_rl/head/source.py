@@ -28,6 +28,12 @@ class Source:
     main_grad: Tensor | None = None  # if set, receives the weight's gradient in autograd's stead
     logit_dtype: torch.dtype | None = None  # if the logits are to be more precise than the weight
     softcap: float | None = None  # only with a weight
+    last_columns: Tensor | None = None  # [W, R]: if set, the weight ends in a copy of these, which alone are trained
+
+    @property
+    def trained(self) -> Tensor | None:
+        """The weight, or the part of it that autograd knows."""
+        return self.weight if self.last_columns is None else self.last_columns
 
     @property
     def width(self) -> int:
@@ -87,8 +93,8 @@ class Gradients:
         self.source = source
         self.values = torch.zeros_like(source.values) if of_values else None
         self.sum_WH = source.main_grad if of_weight else None
-        if of_weight and self.sum_WH is None and source.weight is not None:
-            self.sum_WH = torch.zeros_like(source.weight, dtype=precise(source.weight.dtype))
+        if of_weight and self.sum_WH is None and source.trained is not None:
+            self.sum_WH = torch.zeros_like(source.trained, dtype=precise(source.trained.dtype))
 
     def add(self, chunk: slice, grad_NW: Tensor, weight_rows: Tensor | None) -> None:
         """Add a chunk's gradient. Its columns stand for `weight_rows`, or else for the shard's first ids."""
@@ -103,7 +109,7 @@ class Gradients:
             self.values.index_copy_(0, rows, (grad_NW @ weight_WH).to(self.values.dtype))
         if self.sum_WH is None:
             return
-        hidden_NH = source.values.index_select(0, rows).to(grad_NW.dtype)
+        hidden_NH = source.values[:, -self.sum_WH.shape[1] :].index_select(0, rows).to(grad_NW.dtype)
         if weight_rows is None:
             compat.add_product(self.sum_WH[:width], grad_NW.T, hidden_NH)
         else:

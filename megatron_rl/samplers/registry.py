@@ -32,7 +32,7 @@ class SamplerContext:
     dtype: torch.dtype
     vocab_size: int
     seq_length: int
-    tokenizer: Decodes
+    tokenizer: Decodes | None
     replica: ranks.Replica
     weights_dir: Path  # where weights for servers are written
     log_dir: Path  # for the servers that the run starts

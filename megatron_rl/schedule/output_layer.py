@@ -1,6 +1,6 @@
 """Runs a model on a micro-batch, and stops before its output layer where the fused head can stand in."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -24,18 +24,37 @@ _PROBE = (1.0, 64.0)  # stand-in logits, far enough apart to tell a scale from a
 
 @dataclass
 class Hidden:
-    """The final hidden states and the output layer that would have turned them into logits: capped, times `scale`."""
+    """The final hidden states and the output layer that would have turned them into logits: capped, times `scale`.
+
+    If that layer has an adapter, the states end in the output of the adapter's A, and `adapter_WR` is its B.
+    """
 
     states_SBH: Tensor
     weight: Tensor
     layer: tensor_parallel.ColumnParallelLinear
     scale: float = 1.0
     softcap: float | None = None
+    adapter_WR: Tensor | None = None
 
     def logits(self, states_BH: Tensor) -> Tensor:
         """Compute this rank's shard of the logits of some of the states. Capped logits come in float32."""
-        logits_BW = capped(F.linear(states_BH, self.weight), self.softcap)
+        hidden_size = self.weight.shape[1]
+        logits_BW = F.linear(states_BH[:, :hidden_size], self.weight)
+        if self.adapter_WR is not None:
+            logits_BW = logits_BW + F.linear(states_BH[:, hidden_size:], self.adapter_WR)
+        logits_BW = capped(logits_BW, self.softcap)
         return logits_BW if self.scale == 1 else logits_BW * self.scale
+
+
+@dataclass(frozen=True)
+class AdapterHook:
+    """The forward hook that adds an adapter to an output layer, in a way that the fused head can follow."""
+
+    add_to_output: Callable[..., object]
+    factors: Callable[[Tensor], tuple[Tensor, Tensor] | None]  # gives A's output for these states, and B, if it acts
+
+    def __call__(self, layer: MegatronModule, arguments: object, output: object) -> object:
+        return None if "gives_probe" in vars(layer) else self.add_to_output(layer, arguments, output)
 
 
 def cap_logits(layer: tensor_parallel.ColumnParallelLinear, softcap: float) -> None:
@@ -97,7 +116,7 @@ def _can_fuse(unwrapped: MegatronModule) -> bool:
     return (
         getattr(type(layer), "forward", None) is tensor_parallel.ColumnParallelLinear.forward
         and "forward" not in vars(layer)
-        and set(vars(layer)["_forward_hooks"].values()) <= {_cap_output}
+        and all(hook is _cap_output or isinstance(hook, AdapterHook) for hook in vars(layer)["_forward_hooks"].values())
         and getattr(layer, "bias", None) is None
         and not unwrapped.config.defer_embedding_wgrad_compute
     )
@@ -114,15 +133,19 @@ def _intercept(layer: tensor_parallel.ColumnParallelLinear) -> Iterator[list[Hid
     softcap = getattr(layer, "logit_softcap", None)
 
     def forward(input_: Tensor, weight: Tensor | None = None, **_: object) -> tuple[Tensor, None]:
-        seen.append(Hidden(input_, layer.weight if weight is None else weight, layer, softcap=softcap))
+        hidden = Hidden(input_, layer.weight if weight is None else weight, layer, softcap=softcap)
+        for hook in vars(layer)["_forward_hooks"].values():
+            if isinstance(hook, AdapterHook) and (factors := hook.factors(input_)):
+                hidden.states_SBH, hidden.adapter_WR = torch.cat([input_, factors[0]], -1), factors[1]
+        seen.append(hidden)
         return torch.tensor([[_PROBE]], device="cpu"), None
 
-    layer.forward = forward
+    layer.forward, layer.gives_probe = forward, True
     layer.logit_softcap = None  # The head applies the cap, so the probe must not show it.
     try:
         yield seen
     finally:
-        del layer.forward
+        del layer.forward, layer.gives_probe
         layer.logit_softcap = softcap
 
 
@@ -142,7 +165,10 @@ def hidden_source(hidden: Hidden, batch: MicroBatch, chunk: MegatronModule) -> S
     if main_grad is not None:
         states_SBH = with_zero_gradients(states_SBH, chunk, [weight])
     values, rows_N = _with_own_rows(states_SBH.flatten(0, 1), batch.column_N * states_SBH.shape[1] + batch.row_N, batch)
-    return Source(values, weight, rows_N, hidden.scale, main_grad, getattr(layer, "output_dtype", None), hidden.softcap)
+    if hidden.adapter_WR is not None:  # The weight under it is frozen.
+        weight = torch.cat([weight, hidden.adapter_WR.detach()], 1)
+    dtype = getattr(layer, "output_dtype", None)
+    return Source(values, weight, rows_N, hidden.scale, main_grad, dtype, hidden.softcap, hidden.adapter_WR)
 
 
 def logits_source(logits_BSW: Tensor, batch: MicroBatch) -> Source:

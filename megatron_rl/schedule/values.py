@@ -30,7 +30,8 @@ class ValueHead:
         Every TP rank computes the same values, and their gradients are summed, so each sends back only its fraction.
         """
         part = 1 / parallel_state.get_tensor_model_parallel_world_size()
-        states_NH = _with_gradient_times(select_rows(source.values, source.rows).float(), part)
+        states_NH = select_rows(source.values, source.rows)[:, : len(self.weight) - 1]  # without an adapter's columns
+        states_NH = _with_gradient_times(states_NH.float(), part)
         weight = _with_gradient_times(self.weight, part / upstream)
         return states_NH @ weight[:-1] + weight[-1]
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import peft
 import pytest
@@ -58,6 +59,24 @@ def test_experts_gradients(models, shape):
 @pytest.mark.parametrize("targets", [("v_proj",), ("lm_head",), ("layers.3.mlp.up_proj",)])
 def test_one_target_alone_on_a_tied_pipeline(models, targets):
     check(models["qwen3"], layout(pp=2, **RECOMPUTED), targets)
+
+
+def widths_of_head(model):
+    from megatron_rl.head.source import Gradients
+
+    widths = []
+
+    def add(sink, *arguments, real=Gradients.add):
+        widths.append((sink.source.values.shape[1], sink.sum_WH.shape[1]))
+        real(sink, *arguments)
+
+    with mock.patch.object(Gradients, "add", add):
+        step(model, make_samples(model), lora={"rank": 2, "targets": ["lm_head"]})
+    return set(widths)
+
+
+def test_an_adapted_output_layer_keeps_the_fused_head_and_sums_only_the_adapters_gradient(models):
+    assert on_ranks(1, widths_of_head, models["qwen3"]) == [{(32 + 2, 2)}]
 
 
 def test_latent_attention(models):

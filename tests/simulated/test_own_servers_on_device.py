@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from support.device import on_device
-from support.device_models import rollout
+from support.device_models import count_resized_storages, rollout
 from support.own_servers import OwnServers, with_ipc_handles
 from support.parity import OVERLAPPED
 
@@ -23,22 +23,6 @@ SET_UPS = {
     "lora": (1, "dense", {"lora": {"rank": 4}, "teacher": "deep"}, {"losses": "distill"}),
     "host_optimizer": (1, "dense", {"optimizer_cpu_offload": True}, {"losses": "ppo"}),
 }
-
-
-def count_resized_storages():
-    """Have the ledger follow `resize_`, and fill new memory with NaN, where a GPU's would hold anything."""
-    from support.device.ledger import Allocation
-    from support.device.placement import DEVICE, kernel
-
-    def resize(storage, size, real=torch.UntypedStorage.resize_):
-        if getattr(storage, "place", None) == DEVICE:
-            storage.allocation = Allocation(size)
-        with kernel():
-            real(storage, size)
-            storage.fill_(255)
-        return storage
-
-    torch.UntypedStorage.resize_ = resize
 
 
 def train_with_and_without_offloading(folder, path, options, objective):

@@ -71,3 +71,19 @@ def rollout(groups=2, *, prompt=12, seed=0):
             sample["sampling_logprobs"] = [0.0] * prompt + [-3.5] * len(own)
             samples.append(sample | {"reward": float(number), "group": f"{seed} {group}"})
     return samples
+
+
+def count_resized_storages():
+    """Have the ledger follow `resize_`, and fill new memory with NaN, where a GPU's would hold anything."""
+    from support.device.ledger import Allocation
+    from support.device.placement import DEVICE, kernel
+
+    def resize(storage, size, real=torch.UntypedStorage.resize_):
+        if getattr(storage, "place", None) == DEVICE:
+            storage.allocation = Allocation(size)
+        with kernel():
+            real(storage, size)
+            storage.fill_(255)
+        return storage
+
+    torch.UntypedStorage.resize_ = resize

@@ -177,6 +177,8 @@ def test_a_server_without_adapters_is_told_how_to_start(tmp_path, model, sglang)
 def test_vllm_samples_from_the_adapter_alone(tmp_path, model):
     with RealServer("vllm", model, tmp_path, "--enable-lora", "--max-lora-rank", "8") as server:
         server.wait()
+        on_output = ["save=refused", "rl.lora={rank: 8, targets: [lm_head]}", "train_iters=1"]
+        assert "--enable-lora-embedding-modules" in start(tmp_path, model, server, {}, *ONE_RANK, *on_output).wait(2)
         start(tmp_path, model, server, {}, *ONE_RANK, "rl.lora.rank=8", "train_iters=2", *FEW_SAMPLES).wait(timeout=600)
     lines = history(tmp_path / "run")
     assert lines[0]["grad_norm"] > 0

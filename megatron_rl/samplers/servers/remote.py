@@ -85,6 +85,7 @@ class ServerSampler(HTTPSampler):
         else:
             self._weight_sync = DiskSync(self.servers, self._retrying, weights_dir)
         self._policy: Engine | None = None
+        self._output_adapter_problem: str | None = None
         self._version_prefix = ""  # of this run's weight versions, each of which ends in its update's number
         self._updates = 0
         self._stale_requests: list[Future[None]] = []
@@ -100,8 +101,12 @@ class ServerSampler(HTTPSampler):
             found = ranks.on_first_rank(lambda: event_loop.run(self._weight_sync.on_each_server(self._check_server)))
             for server, info in zip(self.servers, found, strict=True):
                 server.has_tokenizer = info.has_tokenizer
+                if info.output_adapter_problem and isinstance(self._weight_sync, LoraSync):
+                    self._output_adapter_problem = f"{server.url}: {info.output_adapter_problem}"
             # Random, not counted: a server or a folder left by a killed run must not pass for ours.
             self._version_prefix = ranks.on_first_rank(lambda: f"{VERSION_PREFIX}{uuid.uuid4().hex}-")
+        if self._output_adapter_problem and (lora := policy.learner.plan.lora) and lora.adapts_output:
+            raise ranks.SharedError(f"{self._output_adapter_problem}, or set the sampler's weights to disk.")
         self._policy = policy
         self._weight_sync.send(policy, f"{self._version_prefix}{self._updates + 1}")
         self._updates += 1

@@ -53,6 +53,7 @@ class ServerInfo:
     has_tokenizer: bool  # Without one it can't stop at a string.
     broadcast_problem: str | None = None  # why it can't take weights by broadcast, with the remedy
     reloads_by_layer: bool = False  # vLLM's default, which skips some models' tensors
+    output_adapter_problem: str | None = None  # why it would leave out the output layer's adapter, with the remedy
 
 
 @dataclass(frozen=True)

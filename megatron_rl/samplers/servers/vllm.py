@@ -26,6 +26,8 @@ from megatron_rl.samplers.servers.server import (
 )
 from megatron_rl.types.sampling import SamplingRequest
 
+_DROPS_OUTPUT_ADAPTER = "it would leave out the adapter on lm_head. Start it with --enable-lora-embedding-modules"
+
 
 class VLLM(Server):
     """A server with the token API and the development endpoints of vLLM 0.35.0."""
@@ -114,6 +116,10 @@ class VLLM(Server):
         )
         sizes, reload_mode = config["parallel_config"], info["vllm_env"].get("VLLM_RELOAD_MODE")
         chooses_direct = reload_mode == "auto" and config["weight_transfer_config"] and not config["lora_config"]
+        lora = config.get("lora_config")
+        drops_output_adapter = lora and not (
+            "lm_head" in lora["target_modules"] if lora["target_modules"] else lora["enable_embedding_modules"]
+        )
         return ServerInfo(
             seq_length=config["model_config"]["max_model_len"],
             ranks=sizes["world_size"] * sizes["data_parallel_size"],
@@ -121,6 +127,7 @@ class VLLM(Server):
             model_path=config["model_config"]["model"],
             has_tokenizer=not config["model_config"].get("skip_tokenizer_init"),
             reloads_by_layer=not (reload_mode == "direct" or chooses_direct),
+            output_adapter_problem=_DROPS_OUTPUT_ADAPTER if drops_output_adapter else None,
         )
 
     async def weight_version(self) -> str:

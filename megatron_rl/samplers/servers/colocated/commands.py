@@ -89,6 +89,8 @@ def _vllm(launch: Launch) -> tuple[Flags, list[str], dict[str, str]]:
         environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # The key guards every route, and `scratch` the sockets.
     if rank := launch.lora_rank:
         flags |= {"--enable-lora": True, "--max-lora-rank": min(size for size in _VLLM_LORA_RANKS if size >= rank)}
+        # Without this, vLLM drops an output layer's adapter with only a line in its log.
+        flags["--enable-lora-embedding-modules"] = bool(launch.plan.lora and launch.plan.lora.adapts_output)
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     always = ["--middleware", "vllm_auth.RequireKey", "--tensor-parallel-size", str(launch.size), str(launch.model)]
     return flags, always, environment
