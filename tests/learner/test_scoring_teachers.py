@@ -25,10 +25,11 @@ from megatron_rl.training.prepare import check_machine, prepare_run
 SAMPLED = {"distill": {"support": "sampled", "alpha": 1}}
 TOP_K = {"distill": {"support": "teacher_top_k", "top_k": 6}}
 QUESTION = user("Tell me of the quick fox, at length")
+LONG_SPANS = " caf" * 24  # Each has four of the student's tokens, so CP cuts through some.
 ROWS = [
-    ("other", [QUESTION, assistant("the quick fox 🙂 café")]),
+    ("other", [QUESTION, assistant("the quick fox 🙂" + LONG_SPANS)]),
     ("other", [QUESTION, assistant("the the thick ox 你好"), user("And?"), assistant("a quick café")]),
-    ("served", [QUESTION, assistant("the quick quick fox, the ox 🙂")]),
+    ("served", [QUESTION, assistant("the quick quick fox, the ox" + LONG_SPANS)]),
     ("same", [user("Hi"), assistant("the fox")]),
     ("other", [user("Hi"), assistant("the quick fox and the quick ox")]),  # It is cut off.
     ("served", [user("Bye"), assistant("")]),
