@@ -197,6 +197,19 @@ def test_waiting_work_is_limited_and_sampling_leaves_room_for_training(plain, se
     assert plain.sample(sampler, 3).status_code == 429
 
 
+def test_many_samples_fill_the_queue_though_their_calls_are_short(plain, service, monkeypatch):
+    monkeypatch.setattr(futures, "MAX_WAITING_BYTES", 2**20)
+    sampler, service.held = plain.sampler(), queue.Queue()
+    assert [plain.sample(sampler, seq_id, num_samples=200).status_code for seq_id in (0, 1)] == [200, 429]
+
+
+def test_sampling_never_drops_a_training_result(plain, monkeypatch):
+    monkeypatch.setattr(futures, "MAX_RESULT_BYTES", 0)
+    step, sampler = plain.step(plain.model(), 1), plain.sampler()
+    plain.result(plain.sample(sampler, 0))
+    assert plain.result(step).json() == {"metrics": {}}
+
+
 def test_large_bodies_are_refused(plain):
     for route in ("forward_backward", "asample"):
         assert plain.http.post(route, content=bytes(http.MAX_BODY_BYTES + 1)).status_code == 413

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
@@ -35,8 +35,8 @@ class Futures:
     def __init__(self) -> None:
         self._waiting_calls, self._waiting_bytes = Counter[Queue](), Counter[Queue]()
         self._tasks: dict[str, asyncio.Task[Result]] = {}
-        self._finished: deque[tuple[str, int]] = deque()  # each id with its result's size
-        self._result_bytes = 0
+        self._finished = defaultdict[Queue, deque[tuple[str, int]]](deque)  # each id with its result's size
+        self._result_bytes = Counter[Queue]()
 
     def start(self, request_id: str, queue: Queue, size: int, call: Callable[[], Awaitable[Result]]) -> dict[str, Any]:
         """Start the call unless this is a retry, and return the reply that names its future."""
@@ -50,7 +50,7 @@ class Futures:
 
     async def result(self, request_id: str) -> Result:
         if request_id not in self._tasks:
-            raise RefusalError(410, f"The result of {brief(request_id)} is no longer kept. Make the call again.")
+            raise RefusalError(410, f"The result of {brief(request_id)} is no longer kept. The call may have run.")
         finished, _ = await asyncio.wait([self._tasks[request_id]], timeout=POLL_SECONDS)
         if not finished:
             raise RefusalError(408, "The call is not finished. Ask again.")
@@ -65,10 +65,10 @@ class Futures:
         self._waiting_calls[queue] -= 1
         self._waiting_bytes[queue] -= size
         kept = len(result if isinstance(result, bytes) else str(result)) + 2048  # with the task that holds it
-        self._finished.append((request_id, kept))
-        self._result_bytes += kept
-        while self._result_bytes > MAX_RESULT_BYTES and len(self._finished) > 1:
-            oldest, freed = self._finished.popleft()
+        self._finished[queue].append((request_id, kept))
+        self._result_bytes[queue] += kept
+        while self._result_bytes[queue] > MAX_RESULT_BYTES and len(self._finished[queue]) > 1:
+            oldest, freed = self._finished[queue].popleft()
             del self._tasks[oldest]
-            self._result_bytes -= freed
+            self._result_bytes[queue] -= freed
         return result

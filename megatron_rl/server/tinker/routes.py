@@ -21,6 +21,7 @@ from megatron_rl.service.sessions import Client, Sessions
 from megatron_rl.types.tinker import as_adam_params
 
 MAX_SAMPLERS = 65536
+_SAMPLE_BYTES = 4096  # counted for each sample that waits, since a short body can ask for thousands
 # One call is then one request, so that shared prefixes are found across its whole batch. The SDK's count of bytes
 # leaves out each datum's names and spans.
 _CLIENT_CONFIG = {
@@ -217,7 +218,7 @@ class Routes:
         require(body.seq_id is not None, "seq_id: is missing. Number the calls, so that a retry can be told apart.")
         request_id = f"{body.sampling_session_id}:{body.seq_id}"
         call, ids = bodies.read_sample(body, self._source(body.sampling_session_id or ""), request_id)
-        size += 0 if call.target_ids is None else call.target_ids.nbytes
+        size += _SAMPLE_BYTES * call.num_samples + (0 if call.target_ids is None else call.target_ids.nbytes)
 
         async def run() -> bytes:
             return protobuf.write_samples(await self.sessions.run(call), body.target_prompt_logprobs)
