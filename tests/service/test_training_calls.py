@@ -195,11 +195,11 @@ def one_client_after_another(service):
     snapshot, saved, after_one = first.call(calls.TakeSnapshot), first.save("one"), first.logprobs(DATA)
     first.backward(DATA)
     # These swap other weights in, between backward and the step.
-    scored = [generate(service, source, prompt_logprobs=True).result(60) for source in (BASE, snapshot)]
+    scored = [generate(service, source, prompt_logprobs=True).result(60) for source in (snapshot, BASE)]
     first.step()
     after_two = first.logprobs(DATA)
     again = generate(service, snapshot, prompt_logprobs=True).result(60)
-    np.testing.assert_array_equal(again.prompt_logprobs, scored[1].prompt_logprobs)
+    np.testing.assert_array_equal(again.prompt_logprobs, scored[0].prompt_logprobs)
     with pytest.raises(InputError, match="has 1 training clients"):
         Client(service, "second").create()
     first.call(calls.UnloadModel)
@@ -211,7 +211,7 @@ def one_client_after_another(service):
     second.train(DATA[:1])
     second.load(saved).train(DATA)
     np.testing.assert_array_equal(second.logprobs(DATA), after_two)
-    return saved, after_one, scored[0].prompt_logprobs
+    return saved, after_one, scored[1].prompt_logprobs
 
 
 @pytest.mark.parametrize(("size", "settings"), [(1, {}), pytest.param(2, OVERLAPPED, marks=pytest.mark.slow)])
