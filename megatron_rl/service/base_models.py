@@ -24,6 +24,7 @@ from megatron_rl.types.sampling import SamplingRequest
 _MOST_SAMPLES = 4096  # of one call
 _MOST_TOP_K = 128
 _MOST_TARGET_IDS = 2**24
+_MOST_LOGPROBS = 2**26  # of one call's samples, which the ranks hold as Python objects
 _MOST_STOPS = 64
 _LONGEST_STOP = 256  # characters
 
@@ -80,6 +81,11 @@ class BaseModel:
             stop_ids=stop_ids,
             stop=stop_strings,
             top_logprobs=max(call.topk_sample_logprobs, RECORDED_TOP_K if call.record_as else 0),
+        )
+        require(
+            call.num_samples * max_tokens * (1 + template.top_logprobs) <= _MOST_LOGPROBS,
+            f"The samples of one call may have {_MOST_LOGPROBS:,} log-probs, with their top-k. Lower max_tokens, or "
+            "split num_samples over several calls.",
         )
         check_requests([template], vocab_size, self.spec.shape.most_positions)
         return [replace(template, seed=seed_of(seed % 2**64, number)) for number in range(call.num_samples)]

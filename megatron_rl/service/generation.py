@@ -23,11 +23,25 @@ from megatron_rl.types.sampling import ABSENT, Completion
 
 _PART = 16  # This many requests of a call go to one rank, which computes their prompt once.
 _POLL_SECONDS = 0.01
+_MOST_SCORES = 2**24  # of one pass over several prompts, since each GPU holds all of them
 
 
 def score_prompts(runner: Runner, jobs: Sequence[Job]) -> dict[Job, SampleResult]:
     """Compute what the jobs ask of their prompts, at temperature 1. Every rank must call it."""
-    asking = {job: cast(Generate, job.call) for job in jobs}
+    results: dict[Job, SampleResult] = {}
+    asking: dict[Job, Generate] = {}
+    tokens = top_k = 0
+    for job in jobs:
+        call = cast(Generate, job.call)
+        tokens, top_k = tokens + len(call.prompt), max(top_k, call.topk_prompt_logprobs)
+        if asking and tokens * (1 + top_k) > _MOST_SCORES:
+            results |= _score_in_one_pass(runner, asking)
+            asking, tokens, top_k = {}, len(call.prompt), call.topk_prompt_logprobs
+        asking[job] = call
+    return results | _score_in_one_pass(runner, asking)
+
+
+def _score_in_one_pass(runner: Runner, asking: dict[Job, Generate]) -> dict[Job, SampleResult]:
     samples = []
     for job, call in asking.items():
         positions = torch.arange(len(call.prompt))

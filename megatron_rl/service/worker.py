@@ -154,7 +154,11 @@ class Worker:
             self._wake(weights, frozen)
         self._awake_for = None
         with self._awake:
-            self._generation.run(self._sampler, jobs, scored)
+            try:
+                self._generation.run(self._sampler, jobs, scored)
+            except InputError:
+                self._sampled = None  # The servers could not be repaired, so the next call sends its weights anew.
+                raise
             if isinstance(self._sampler, ColocatedSampler):  # Waking takes seconds, and an agent's next turn is near.
                 self._awake, self._awake_for = self._awake.pop_all(), (source, checkpoint)
 
@@ -167,7 +171,11 @@ class Worker:
             self._sampled = None  # The update may fail half way.
             self._sampler.update_weights(engine)
             self._sampled = (weights, frozen)
-        self._awake.enter_context(self._sampler.awake())
+        with ExitStack() as stack:
+            # Servers that fail leave the shared base on the host, and only this Engine can bring it back.
+            stack.callback(weights.lend, frozen)
+            stack.enter_context(self._sampler.awake())
+            self._awake = stack.pop_all()
 
     def _sleep(self) -> None:
         """Take the GPUs back from the run's own servers, if those are awake."""
