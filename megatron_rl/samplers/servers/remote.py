@@ -108,8 +108,11 @@ class ServerSampler(HTTPSampler):
         if self._output_adapter_problem and (lora := policy.learner.plan.lora) and lora.adapts_output:
             raise ranks.SharedError(f"{self._output_adapter_problem}, or set the sampler's weights to disk.")
         self._policy = policy
-        self._weight_sync.send(policy, f"{self._version_prefix}{self._updates + 1}")
-        self._updates += 1
+        try:
+            self._weight_sync.send(policy, f"{self._version_prefix}{self._updates + 1}")
+        finally:  # A failed update uses up its version, or its folder would pass for the next update's weights.
+            self._updates += 1
+        self._failure = None  # Every server has taken the weights, so all of them work again.
         self._release_stale_requests()
 
     def close(self) -> None:
