@@ -36,6 +36,7 @@ from megatron_rl.schedule.model import Model
 from megatron_rl.schedule.runner import Runner
 from megatron_rl.text import tokenizer
 from megatron_rl.text.encoder import Encoder
+from megatron_rl.types import kept_memory
 from megatron_rl.types.requests import as_fields, distribution_fields, requests_for, what_is_asked
 from megatron_rl.types.samples import Sample
 from megatron_rl.types.sampling import Completion, SamplingRequest
@@ -185,6 +186,9 @@ class Engine:
             requests = requests_for(prompts, template, num_samples, seed_parts)
             columns |= what_is_asked(requests)
         completions = sampler(requests) if sampler else self.decode(requests, batch_size=batch_size)
+        if template.return_kept_ids:
+            with ranks.all_ranks_raise():  # In a list, an id takes a pointer and a Python int.
+                kept_memory.check(40 * sum(len(ids) for one in completions for ids in one.kept_ids or ()))
         samples = []
         for number, (request, completion) in enumerate(zip(requests, completions, strict=True)):
             sample = as_fields(request.tokens, completion) | distribution_fields(request.tokens, completion)
@@ -202,15 +206,24 @@ class Engine:
         require(not decoder.has_requests, "decode: the decoder has unfinished requests. Finish or abort them first.")
         split = ReplicaSplit(requests, local=local)
         finished: dict[int, Completion] = {}
+        records_ids = not local and any(request.return_kept_ids for request in requests)
+        most_bytes = float("inf")
+        if records_ids:  # In the end, every rank holds all replicas' kept ids.
+            most_bytes = min(ranks.all_gather_object(kept_memory.limit_bytes())) * len(split.own) / len(requests)
         ids = [decoder.add(request) for request in split.own]
         try:
             decoder.start(batch_size)
             while decoder.has_work():
                 finished |= decoder.step()
+                if decoder.kept_bytes > most_bytes:  # The loop goes on, since other replicas may need this one's steps.
+                    for request_id in ids:
+                        decoder.abort(request_id)
         finally:
             decoder.release()
             for request_id in ids:  # After an error, some are unfinished.
                 decoder.abort(request_id)
+        if records_ids:
+            ranks.raise_first(ranks.all_gather_object(kept_memory.message() if len(finished) < len(ids) else None))
         return split.all_gather([finished[request_id] for request_id in ids])
 
     def forward(self, samples: Iterable[object], *, local: bool = False) -> list[Tensor]:

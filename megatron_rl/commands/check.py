@@ -40,6 +40,8 @@ def plan_lines(run: PreparedRun, world: int) -> dict[str, str]:
     lines |= _layout_lines(config, plan, world, seq_length)
     if config.rl.prompts is not None:
         lines["rollouts"] = _describe_rollouts(config, plan)
+        if config.rl.distribution.is_cut:
+            lines["kept ids"] = _describe_kept_ids(config, plan.vocab_size, seq_length)
     lines |= _settings_lines(config, plan, seq_length)
     lines |= _other_models_lines(config, plan)
     if speed := [name for name in run.loaded.unused if name in SPEED]:
@@ -80,6 +82,15 @@ def _describe_rollouts(config: Config, plan: ModelPlan) -> str:
     if rl.max_staleness:
         text += f", up to {rl.max_staleness} ahead of training"
     return text
+
+
+def _describe_kept_ids(config: Config, vocab_size: int, seq_length: int) -> str:
+    """Say how many ids top-p and top-k may keep, and how much memory those may take."""
+    rl = config.rl
+    most = min(rl.distribution.top_k or vocab_size, vocab_size)
+    length = seq_length if rl.episode or rl.rollout else rl.max_new_tokens
+    gibibytes = config.prompts_per_rollout * rl.group_size * length * most * 4 / 2**30
+    return f"up to {most:,} a token, and {gibibytes:,.1f} GiB of host memory a rollout, if the distribution is flat"
 
 
 def _settings_lines(config: Config, plan: ModelPlan, seq_length: int) -> dict[str, str]:

@@ -58,6 +58,7 @@ class Decoder:
         self._load_tokenizer = load_tokenizer
         # Replicas that hold parts of the same experts must all take every step, with or without work of their own.
         self.in_lockstep = bool(model.config.num_moe_experts) and experts_span_replicas(model.config)
+        self.kept_bytes = 0  # of the kept ids that this replica has drawn since `start`
         self._ids = itertools.count()
         self._scheduler = Scheduler()
         self._expert_log = ExpertLog(model.config) if model.replays_routes else None
@@ -109,6 +110,7 @@ class Decoder:
         self.release()
         ensure_host_groups()
         self._batch_size = batch_size
+        self.kept_bytes = 0
         self._pipeline = parallel_state.get_pipeline_model_parallel_group()
         self._tensor_group = parallel_state.get_tensor_model_parallel_group()
         self._evaluating.enter_context(self._model.evaluating())
@@ -243,6 +245,7 @@ class Decoder:
             draws = Draws.empty(requests)
         if self._pipeline.size() > 1:
             draws = draws.broadcast(self._pipeline.size() - 1, self._pipeline)
+        self.kept_bytes += 0 if draws.kept_E is None else 4 * len(draws.kept_E)
         return self._scheduler.append_tokens(batch.drawing, draws.to_list())
 
     def _logits(self, output: Hidden | Tensor, row_B: Tensor) -> Tensor:

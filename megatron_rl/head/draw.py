@@ -17,6 +17,7 @@ from torch import Tensor
 
 from megatron_rl.distributed import ranks
 from megatron_rl.distributed.ranks import to_device
+from megatron_rl.types import kept_memory
 from megatron_rl.types.sampling import ABSENT, Drawn, SamplingRequest
 
 _BLOCK = 256
@@ -54,7 +55,7 @@ class Draws:
         for request, (token, logprob, count, *top) in zip(self.requests, self.table_NC.tolist(), strict=True):
             one, k = Drawn(int(token), logprob), request.top_logprobs
             if request.return_kept_ids:  # A copy, so that a long request doesn't hold on to its neighbours' ids.
-                one = one._replace(kept_ids=kept_E[start : start + int(count)].copy())
+                one = one._replace(kept_ids=kept_memory.counted(kept_E[start : start + int(count)].copy()))
                 start += int(count)
             if k:
                 one = one._replace(topk_ids=list(map(int, top[:k])), topk_logprobs=top[len(top) // 2 :][:k])

@@ -16,6 +16,7 @@ from megatron_rl.head.draw import draw
 from megatron_rl.models.replay import as_routes, experts_in_transformers
 from megatron_rl.models.spec import ModelSpec
 from megatron_rl.samplers.local import LocalSampler
+from megatron_rl.types import kept_memory
 from megatron_rl.types.sampling import Completion, Decodes, Drawn, SamplingRequest
 from megatron_rl.weights.export import blank_model
 
@@ -78,6 +79,7 @@ class EmbeddedSampler(LocalSampler):
                 stopped = requests[index].is_stopped(tokens[index], self._tokenizer)
                 if not stopped and len(tokens[index]) < requests[index].max_new_tokens:
                     unfinished.append(position)
+            kept_memory.check()
             if not unfinished:
                 break
             rows, active = [rows[position] for position in unfinished], [active[position] for position in unfinished]

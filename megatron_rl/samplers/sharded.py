@@ -17,6 +17,7 @@ from megatron_rl.distributed import event_loop, ranks
 from megatron_rl.engine import Engine
 from megatron_rl.samplers.interface import Generate, Sampler
 from megatron_rl.samplers.local import IDLE_SECONDS, LocalOptions, until_quiet
+from megatron_rl.types import kept_memory
 from megatron_rl.types.sampling import Completion, SamplingRequest
 
 T = TypeVar("T")
@@ -48,6 +49,7 @@ class _News(NamedTuple):
     aborted: list[int]
     is_decoding: bool
     is_done: bool
+    problem: str | None  # that ends sampling
 
 
 class ShardedSampler(Sampler):
@@ -146,7 +148,8 @@ class ShardedSampler(Sampler):
         calls = [call for call in calls if not call.answer.cancelled()]
         aborted = [request_id for request_id, call in self._calls.items() if call.answer.cancelled()]
         requests = [request for call in calls for request in call.requests]
-        own = _News(parallel_state.get_context_parallel_rank(), requests, aborted, decoder.has_requests, is_done)
+        cp_rank = parallel_state.get_context_parallel_rank()
+        own = _News(cp_rank, requests, aborted, decoder.has_requests, is_done, kept_memory.excess())
         pooled = self._replica.gather(own)
         for member, news in enumerate(pooled):
             if news.cp_rank != own.cp_rank:
@@ -157,10 +160,12 @@ class ShardedSampler(Sampler):
             ids = [decoder.add(request) for request in news.requests]
             if member == self._replica.member:
                 self._track(calls, ids)
-        state = (any(news.is_decoding or news.requests for news in pooled), all(news.is_done for news in pooled))
+        is_busy = any(news.is_decoding or news.requests for news in pooled)
+        state = (is_busy, all(news.is_done for news in pooled), [news.problem for news in pooled])
         states = ranks.all_gather_object(state) if decoder.in_lockstep else [state]
-        self._is_busy = any(is_busy for is_busy, _ in states)
-        self._all_done = all(all_done for _, all_done in states)
+        ranks.raise_first(problem for _, _, problems in states for problem in problems)
+        self._is_busy = any(is_busy for is_busy, _, _ in states)
+        self._all_done = all(all_done for _, all_done, _ in states)
 
     def _track(self, calls: Sequence[_Call], ids: Sequence[int]) -> None:
         """Give each new call the ids of its requests, which are in the calls' order."""

@@ -64,6 +64,7 @@ def settings_of(config: Config, plan: ModelPlan) -> dict[str, Any]:
         settings[key] = settings[key] and short_name(settings[key])
     settings["spec"] = config.spec and config.spec[-1]
     settings["rl.shuffle"] = rl.shuffles
+    settings["rl.top_k"] = rl.distribution.top_k or -1
     settings["rl.sampler"] = rl.sampler_options[0]
     settings["rl.teachers"] = rl.teachers and {name: {"hf_model": one.hf_model} for name, one in rl.teachers.items()}
     if config.hf_model or shape.is_gated or shape["squared_relu"]:
@@ -122,7 +123,7 @@ def changed_settings(
 
     `given` is the result of `given_settings` for the present config.
     """
-    then, now = stored["settings"], settings_of(config, plan)
+    then, now = keys.IMPLIED | stored["settings"], settings_of(config, plan)
     ignored = set(unread_keys(config))
     # A default correction follows the user's changes to what it corrects for.
     is_default = _CORRECTION in stored["defaults"] and _CORRECTION not in given
@@ -160,6 +161,8 @@ def _differences(run: PreparedRun, stored: dict[str, Any]) -> Iterator[str]:
     for key, (then, now) in changed.items():
         if key in keys.ADJUSTABLE or (key in keys.SCHEDULE and config.override_opt_param_scheduler):
             continue
+        if key == "rl.top_k" and config.rl.top_p < 1 and now > 0 and not 0 < then < now:
+            continue  # A tighter bound is the remedy for kept ids that outgrow the host's memory.
         remedy = ""
         if key in (*keys.FIXED, *keys.SCHEDULE) and key not in keys.NEVER_RESTORED:
             remedy = f" To go on with that run, set {key} to {json.dumps(then)}."

@@ -25,6 +25,7 @@ from megatron_rl.rollout.episodes import Episode, EpisodeStats, episode_metrics,
 from megatron_rl.training.data import RunData
 from megatron_rl.training.data_state import DataState, Update
 from megatron_rl.training.rollout_queue import RolloutQueue
+from megatron_rl.types import kept_memory
 from megatron_rl.types.batch import TokenBatch
 from megatron_rl.types.samples import FIELDS, ROUTES, Sample
 
@@ -114,6 +115,10 @@ def generate(config: Config, data: RunData, queue: RolloutQueue, step: int) -> R
         for place, number in enumerate(trained):
             if number in episodes:
                 own += _samples_of(rl, data, episodes[number], groups[number], place)
+    if rl.distribution.is_cut:
+        sizes = replica.gather(sum(sample.kept.ids_E.nbytes for sample in own))
+        with ranks.all_ranks_raise():
+            kept_memory.check(sum(sizes))
     samples = gather_within_replica(own, replica)
     samples.sort(key=lambda sample: sample["episode"])
 

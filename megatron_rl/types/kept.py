@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.base.errors import InputError, brief, require
+from megatron_rl.types import kept_memory
 
 KEPT = ("kept_ids", "kept_counts")  # the fields in which a sample holds a `KeptIds`
 _ID_LIMIT = 2**31
@@ -90,7 +91,8 @@ def read_kept_ids(ids: Any, counts: Any, targets_N: Tensor, live_N: Tensor, wher
             f"{where}: kept_ids[{entry}] lacks the id {targets_N[entry]} that was drawn from it. Entry i must hold the "
             "ids that token i was drawn from."
         )
-    return KeptIds(torch.from_numpy((keys_E % _ID_LIMIT).astype(np.int32)), torch.from_numpy(counts_N))
+    sorted_E = kept_memory.counted((keys_E % _ID_LIMIT).astype(np.int32))
+    return KeptIds(torch.from_numpy(sorted_E), torch.from_numpy(counts_N))
 
 
 def _as_array(values: Any) -> np.ndarray:

@@ -1,14 +1,21 @@
 """Kept ids and the sampler's top-k, on their way from completions to a run's updates and checkpoints."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch.distributed as dist
 from support.commands import ONE_RANK, train, write
+from support.ranks import layout, new_engine, on_ranks
 
 from megatron_rl import InputError
+from megatron_rl.commands.check import plan_lines
 from megatron_rl.config.load import load_config
 from megatron_rl.rollout.distributions import DistributionRecorder
+from megatron_rl.samplers.servers.server import ServerReply
+from megatron_rl.training.prepare import prepare_run
+from megatron_rl.types import kept_memory
 from megatron_rl.types.samples import as_sample
 from megatron_rl.types.sampling import Completion, Distribution, Drawn
 
@@ -94,3 +101,54 @@ def test_evaluation_cuts_as_training_does_unless_it_has_a_cut_of_its_own():
     assert evaluated("rl.eval.top_p=1") == Distribution()
     with pytest.raises(InputError, match="rl.eval.top_p: .* the whole vocabulary"):
         evaluated("rl.eval.top_p=1", "rl.sampler=vllm")
+
+
+FLAT = ["rl.top_p=0.99", "vocab_size=3000"]
+SMALL_HOST = """
+    from megatron_rl.types import kept_memory
+
+    kept_memory.limit_bytes = lambda: 40_000
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler", ["sharded", "embedded"])
+def test_kept_ids_that_outgrow_the_host_stop_all_ranks_and_the_run_goes_on_with_top_k(tmp_path, sampler):
+    write(tmp_path, "small_host.py", SMALL_HOST)
+    options = [*SMALL, *FLAT, "train_iters=2", f"rl.sampler={sampler}"]
+    train(tmp_path, *options, "exit_interval=1")
+    options.append("rl.imports=small_host.py")
+    assert "Bound them with rl.top_k" in train(tmp_path, *options, code=2)
+    exact, bounded = train(tmp_path, *options, "rl.top_k=50")
+    assert exact["kept_ids_max"] > 2000 and bounded["kept_ids_max"] <= 50
+
+
+def sample_on_a_small_host(model, **options):
+    engine = new_engine(model, **options)
+    prompts, cut = [[5], [7]], {"max_new_tokens": 8, "top_p": 0.99, "stop_ids": []}
+    for limit in (100, 4000):  # passed while decoding, and only by the lists
+        with mock.patch.object(kept_memory, "limit_bytes", return_value=limit + dist.get_rank()):
+            with pytest.raises(InputError, match="top_k in Engine.sample"):
+                engine.sample(prompts, **cut)
+            assert len(engine.sample(prompts, **cut | {"max_new_tokens": 1, "top_k": 1})) == 2
+
+
+def test_the_engine_stops_sampling_on_all_ranks_and_can_sample_again(models):
+    size, options = layout(pp=2, dp=2)
+    on_ranks(size, sample_on_a_small_host, models["llama"], **options)
+
+
+def test_a_servers_kept_ids_count_for_as_long_as_they_are_held(monkeypatch):
+    monkeypatch.setattr(kept_memory, "limit_bytes", lambda: 10**6)
+    kept_ids = [list(range(300_000))]
+    draws = ServerReply(
+        tokens=[1], logprobs=[-1], finish_reason="stop", weight_versions=set(), kept_ids=kept_ids
+    ).draws(0)
+    assert kept_memory.excess()
+    del draws
+    assert kept_memory.excess() is None
+
+
+def test_the_plan_gives_the_worst_case_of_the_kept_ids():
+    large = [*ONE_RANK, *FLAT, "vocab_size=150000", "global_batch_size=131072", "rl.max_new_tokens=8"]
+    assert "150,000 a token, and 585.9 GiB" in plan_lines(prepare_run("tiny", large), 1)["kept ids"]

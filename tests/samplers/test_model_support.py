@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -19,6 +20,7 @@ from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.models.arguments import Arguments
 from megatron_rl.samplers.servers import remote
 from megatron_rl.samplers.servers.colocated import sampler as colocated
+from megatron_rl.samplers.servers.colocated.for_engine import _check_against_trainer
 from megatron_rl.samplers.servers.model_support import vllm_settings
 from megatron_rl.samplers.servers.options import ServerOptions
 
@@ -116,3 +118,23 @@ def sample_from(folder, command):
 def test_the_engine_checks_the_first_draws_of_its_servers(tmp_path):
     with servers_that_load_nothing(tmp_path / "model") as servers:
         on_ranks(1, sample_from, tmp_path, servers.command)
+
+
+def check_draws_under_a_cut(folder):
+    engine = new_engine(folder)
+
+    def sample(shift):
+        def sampler(requests):
+            drawn = [replace(one, logprobs=[x - shift for x in one.logprobs]) for one in engine.decode(requests)]
+            assert _check_against_trainer(engine, requests, drawn)
+            return drawn
+
+        engine.sample([[5, 17]], num_samples=4, max_new_tokens=3, top_p=0.1, sampler=sampler)
+
+    sample(0)
+    with pytest.raises(InputError, match="differ by 1.00"):
+        sample(1)
+
+
+def test_draws_under_a_cut_are_checked_over_their_kept_ids(models):
+    on_ranks(1, check_draws_under_a_cut, models["llama"])

@@ -224,3 +224,25 @@ def test_every_option_of_a_recorded_section_is_listed():
     assert {field.name for field in fields(prepared.plan.spec.shape)} == set(stored_keys.ARCHITECTURE)
     known = {field.name for field in fields(Config)} | {f"rl.{field.name}" for field in fields(RLConfig)}
     assert set(stored_keys.FROM_RECIPE) <= known
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "said"),
+    [
+        ([], ["rl.top_p=0.9"], "set rl.top_p to 1.0"),
+        (["rl.top_p=0.9", "rl.top_k=5"], ["rl.top_p=0.9"], "set rl.top_k to 5"),
+        (["rl.top_p=0.9", "rl.top_k=5"], ["rl.top_p=0.9", "rl.top_k=6"], "set rl.top_k to 5"),
+        ([], ["rl.top_k=5"], "set rl.top_k to -1"),
+    ],
+)
+def test_another_cut_is_another_run(then, now, said):
+    assert said in resumed(begin("tiny", *then), "tiny", *now)[1]
+
+
+def test_a_run_from_before_cuts_had_none():
+    run = begin("tiny")
+    record = json.loads((run / "run.json").read_text())
+    del record["settings"]["rl.top_p"], record["settings"]["rl.top_k"]
+    (run / "run.json").write_text(json.dumps(record) + "\n")
+    assert resumed(run, "tiny", "rl.top_p=1", "rl.top_k=0")[1] is None
+    assert "set rl.top_p to 1.0" in resumed(run, "tiny", "rl.top_p=0.9")[1]

@@ -5,10 +5,12 @@ import math
 
 import psutil
 import pytest
+import transformers
 from support.commands import Command, history, write
-from support.ranks import free_port
-from support.real_servers import TOP_K_GAP, assert_recorded, command_of
+from support.ranks import free_port, new_engine, on_ranks
+from support.real_servers import TOP_K_GAP, assert_recorded, command_of, save_model
 
+from megatron_rl import start_servers
 from megatron_rl.samplers.servers.remote import SERVERS
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.parametrize("kind", SERVERS)]
@@ -33,7 +35,8 @@ def assert_trained_and_agreed(folder):
 BOTH_WAYS = """
     from support.own_servers import with_ipc_handles
 
-    from megatron_rl.samplers.servers.colocated import transfer
+    from megatron_rl import start_servers
+from megatron_rl.samplers.servers.colocated import transfer
 
     PATCHES = with_ipc_handles()
 
@@ -65,3 +68,17 @@ def test_an_adapter_is_trained_through_one_server_at_tp_2(tmp_path, kind):
     assert "weights by adapter" in output and "1 x TP 2" in output and "started again" not in output
     assert_recorded(history(tmp_path / "run"), 64)
     assert_trained_and_agreed(tmp_path)
+
+
+def train_on_a_cut(model, kind, logs):
+    engine, cut = new_engine(model), {"top_p": 0.7, "top_logprobs": 3}
+    with start_servers(engine, kind, seq_length=16, logs=logs, command=command_of(kind), **cut) as servers:
+        samples = engine.sample([[1, 2]], num_samples=4, max_new_tokens=3, sampler=servers, **cut)
+    return engine.forward_backward([sample | {"advantages": 1} for sample in samples], "score_centered")
+
+
+def test_an_engine_trains_on_what_its_servers_draw_under_top_p(tmp_path, kind):
+    model = save_model(tmp_path / "model", transformers.LlamaConfig)
+    [metrics] = on_ranks(1, train_on_a_cut, str(model), kind, tmp_path)
+    assert 1 < metrics["kept_ids_mean"] < 8
+    assert abs(math.log(metrics["mean_ratio"])) < 1e-4 and metrics["policy_drift_abs_p_q90"] < 1e-4

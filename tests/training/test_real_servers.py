@@ -121,6 +121,16 @@ def test_a_request_in_flight_goes_on_with_the_new_weights(tmp_path, model, sglan
 FEW_SAMPLES = ["global_batch_size=8", "rl.group_size=8", "rl.rewards={regex: {pattern: '^[0-3]'}, last_number: false}"]
 
 
+def test_sglang_samples_under_top_p(tmp_path, model, sglang):
+    write(tmp_path, "gap.py", TOP_K_GAP)
+    cut = ["rl.top_p=0.7", "rl.losses=gap.py:Checked"]
+    start(tmp_path, model, sglang, {}, *ONE_RANK, "train_iters=2", *FEW_SAMPLES, *cut).wait(timeout=600)
+    lines = history(tmp_path / "run")
+    assert_recorded(lines, 8)
+    assert lines[0]["grad_norm"] > 0
+    assert_agree(lines)
+
+
 def test_vllm_takes_a_few_steps_under_top_p_and_evaluates_greedily(tmp_path, model):
     write(tmp_path, "gap.py", TOP_K_GAP)
     write(tmp_path, "held_out.jsonl", '{"prompt": "1 2", "answer": "3"}')

@@ -15,6 +15,7 @@ from megatron_rl.base.http import Retrying, gather_or_cancel
 from megatron_rl.distributed import ranks
 from megatron_rl.samplers.interface import Sampler
 from megatron_rl.samplers.servers.server import ServerReply, not_finite
+from megatron_rl.types import kept_memory
 from megatron_rl.types.sampling import Completion, Decodes, Drawn, SamplingRequest
 
 T = TypeVar("T")
@@ -90,7 +91,9 @@ class HTTPSampler(Sampler):
                 earlier, routes = routes, reply.routed_experts.astype("int16")
                 if earlier is not None:
                     routes[: len(earlier)] = earlier
-            for new in reply.draws(request.top_logprobs):
+            new_draws = reply.draws(request.top_logprobs)
+            kept_memory.check()
+            for new in new_draws:
                 tokens.append(new.token)
                 draws.append(new)
                 if request.is_stopped(tokens, self._tokenizer):

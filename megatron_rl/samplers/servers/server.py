@@ -14,6 +14,7 @@ from megatron_rl.base.errors import InputError, require
 from megatron_rl.base.http import Client, TransientError
 from megatron_rl.samplers.servers.broadcast import BroadcastGroup
 from megatron_rl.samplers.servers.recording import Recording
+from megatron_rl.types import kept_memory
 from megatron_rl.types.sampling import Drawn, SamplingRequest, best_of
 
 # Sent with every request, so that no default of the server or the model reshapes the distribution.
@@ -36,7 +37,7 @@ class ServerReply:
         """List the tokens, each with its kept ids and its best `k`."""
         draws = []
         for index, (token, logprob) in enumerate(zip(self.tokens, self.logprobs, strict=True)):
-            kept_ids = np.array(self.kept_ids[index], dtype=np.int32) if self.kept_ids else None
+            kept_ids = kept_memory.counted(np.array(self.kept_ids[index], dtype=np.int32)) if self.kept_ids else None
             top = best_of(self.top_logprobs[index], k) if self.top_logprobs else (None, None)
             draws.append(Drawn(token, logprob, kept_ids, *top))
         return draws

@@ -18,7 +18,7 @@ from megatron_rl.samplers.servers.options import ServerOptions
 from megatron_rl.samplers.servers.recording import Recording
 from megatron_rl.samplers.servers.remote import SERVERS
 from megatron_rl.text.tokenizer import optional_tokenizer
-from megatron_rl.types.requests import as_fields, check_requests
+from megatron_rl.types.requests import as_fields, check_requests, distribution_fields
 from megatron_rl.types.sampling import Completion, SamplingRequest
 
 _CHECKED_SAMPLES = 16
@@ -85,17 +85,20 @@ def _check_against_trainer(
 ) -> bool:
     """Refuse draws that the Engine's weights plainly did not make. Every rank must call it.
 
-    Return False if none can be compared, since none was drawn from the whole distribution at the Engine's temperature.
+    Return False if none can be compared, since each has another temperature, or a cut without its kept ids.
     """
     pairs = [
         (request, completion)
         for request, completion in zip(requests, completions, strict=True)
-        if request.temperature == engine.temperature and not request.is_cut
+        if request.temperature == engine.temperature and (request.return_kept_ids or not request.is_cut)
     ]
     pairs = pairs[:: max(1, len(pairs) // _CHECKED_SAMPLES)]
     if not pairs:
         return False
-    trained = engine.forward([as_fields(request.tokens, completion) for request, completion in pairs])
+    trained = engine.forward(
+        as_fields(request.tokens, completion) | distribution_fields(request.tokens, completion)
+        for request, completion in pairs
+    )
     gaps = [
         logprobs_T[len(request.tokens) :].cpu() - torch.tensor(completion.logprobs)
         for logprobs_T, (request, completion) in zip(trained, pairs, strict=True)
