@@ -14,6 +14,7 @@ from megatron_rl.config.schema import Config, RLConfig
 from megatron_rl.samplers.local import LocalOptions
 from megatron_rl.samplers.servers.options import ServerOptions
 from megatron_rl.samplers.sharded import ShardedOptions
+from megatron_rl.service.options import ServeOptions
 
 NOTICE = "`python docs/generate.py` writes this page from the source."
 KINDS = {bool: "true or false", int: "integer", float: "number", str: "text", object: "see meaning"}
@@ -83,7 +84,7 @@ def config_reference():
     return (
         "# Config reference\n\nEvery key of a [config](configuration.md), one a row. An empty default means unset. "
         "[Objectives](objectives.md) has the options\nof the losses and advantages. `vllm` takes the options of "
-        f"`sglang`.\n{NOTICE}\n\n{section('', Config)}\n"
+        f"`sglang`.\n{NOTICE}\n\n{section('', Config)}\n\n{section('serve.', ServeOptions)}\n"
     )
 
 

@@ -53,7 +53,7 @@ class ExpertLog:
         table, layers, entries = batch.context.table, np.array(list(chosen)), self._of_entries
         entries[np.ix_(table.entry_T, layers)] = experts_SLK.cpu().numpy()[: len(table.entry_T)] + 1
         if copied := batch.plan.copied_entries:
-            targets, sources = list(copied), list(copied.values())
+            targets, sources = np.array(list(copied)), np.array(list(copied.values()))
             entries[np.ix_(targets, layers)] = entries[np.ix_(sources, layers)]
         indices = {one: index for index, one in enumerate(batch.plan.spans)}
         for one in batch.drawing:

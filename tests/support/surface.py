@@ -15,7 +15,7 @@ from megatron_rl.config.load import load_config
 # The members that the manual documents.
 MEMBERS = {
     "Advantage": "needs per_group per_sample",
-    "Chat": "reply add_user add_tool new as_sample",
+    "Chat": "reply add_user add_tool new as_sample as_samples base_url api_key replies",
     "Completion": "tokens logprobs truncated routed_experts",
     "Engine": "forward forward_backward forward_backward_custom optim_step save_state load_state export copy_weights "
     "gradients sample decode complete evaluate weight_buckets set_weights data_parallel_rank data_parallel_size",
@@ -90,6 +90,7 @@ def config_lines():
     from megatron_rl.objectives.advantages import ADVANTAGES
     from megatron_rl.objectives.correction import RolloutCorrection
     from megatron_rl.rewards.function import REWARDS
+    from megatron_rl.service.options import ServeOptions
 
     config = load_config("tiny", SECTIONS).config
     yield from option_lines("", config)
@@ -101,6 +102,7 @@ def config_lines():
         yield from option_lines(f"rl.teacher.{kind}.", TeacherServerOptions)
     yield from option_lines("rl.self_distillation.", config.rl.self_distillation)
     yield from option_lines("rl.rollout_correction.", RolloutCorrection)
+    yield from option_lines("serve.", ServeOptions)
     for sampler in ("sharded", "embedded", "{sglang: {urls: ['http://a']}}", "{vllm: {urls: ['http://a']}}"):
         name, options = load_config("tiny", [f"rl.sampler={sampler}"]).config.rl.sampler_options
         yield from option_lines(f"rl.sampler.{name}.", options)
