@@ -169,6 +169,7 @@ class ForwardBackward(ModelCall[PassResult]):
     loss_fn: str
     loss_fn_config: Mapping[str, float | str] = field(default_factory=dict)
     forward_only: bool = False
+    problem: str | None = None  # why the server could not read the request. The call fails with it, in its turn.
 
 
 @dataclass(frozen=True, kw_only=True)

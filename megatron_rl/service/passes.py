@@ -65,6 +65,7 @@ class _SoftCrossEntropy(Loss):
 
 def check_pass(call: ForwardBackward, seq_length: int) -> None:
     """Refuse an unknown loss, and data that is too large or misshapen. The ranks check the values later."""
+    require(call.problem is None, str(call.problem))
     require(call.loss_fn in _LOSSES, f"loss_fn: {brief(call.loss_fn)} is not served. Choose from {', '.join(_LOSSES)}.")
     for key, value in call.loss_fn_config.items():
         require(

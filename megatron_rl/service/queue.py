@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import astuple, dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from megatron_rl.base.errors import brief, require
+from megatron_rl.base.errors import InputError, brief, require
 from megatron_rl.service import calls
 from megatron_rl.service.base_models import BaseModel
 from megatron_rl.service.calls import Call, Checkpoint, CheckpointInfo, Generate, ModelInfo, NotFoundError, Source
@@ -38,8 +38,16 @@ class Job:
     future: Future[Any] = field(default_factory=Future)
     submitted: float = field(default_factory=time.monotonic)
 
+    def is_for(self, model: str) -> bool:
+        return isinstance(self.call, calls.ModelCall) and self.call.model == model
+
     def __reduce__(self) -> tuple[object, ...]:
         return Job, (self.call, self.checkpoint, self.requests)
+
+
+class _FailedBackward(NamedTuple):
+    cause: str
+    had_later_calls: bool  # which the client must have sent without knowing of the failure
 
 
 class CallQueue:
@@ -58,6 +66,7 @@ class CallQueue:
         self._store = store
         self._waiting: list[Job] = []
         self._taken: set[Job] = set()  # until they are done
+        self._failed: dict[str, _FailedBackward] = {}  # for each model whose next step must not run
         self._changed = threading.Condition()
         self._is_closed = False
         self._has_named_loss = False
@@ -122,6 +131,15 @@ class CallQueue:
             return []
         return self._take_where(can_join)
 
+    def fail(self, job: Job, error: Exception) -> None:
+        """End a taken job with an error. Clients send a step without awaiting its backward, so that step fails too."""
+        call = job.call
+        if isinstance(call, calls.ForwardBackward) and not call.forward_only and self._clients.info(call.model):
+            with self._changed:
+                has_later_calls = any(later.is_for(call.model) for later in self._waiting)
+            self._failed.setdefault(call.model, _FailedBackward(str(error), has_later_calls))
+        job.future.set_exception(error)
+
     def close(self) -> None:
         """Fail every call that is not done, and all that come later."""
         with self._changed:
@@ -146,7 +164,7 @@ class CallQueue:
                 self._prepare(job)
                 ready.append(job)
             except Exception as error:  # No other rank has heard of the call, so nothing else is affected.
-                job.future.set_exception(error)
+                self.fail(job, error)
         return ready
 
     def _note_done(self, job: Job) -> None:
@@ -163,6 +181,7 @@ class CallQueue:
         call = job.call
         if isinstance(call, calls.ModelCall):
             check_name(call.model)
+            self._check_earlier_backward(call)
         if isinstance(call, calls.LoadState | calls.DeleteCheckpoint):
             job.checkpoint = self._store.info(call.checkpoint)
         elif isinstance(call, calls.CreateModel) and call.lora is not None:
@@ -180,6 +199,20 @@ class CallQueue:
             model = self._models[self.base_model_of(call.source)]
             job.requests = model.requests(call, secrets.randbits(64) if call.seed is None else call.seed)
             job.checkpoint = self._store.info(call.source) if isinstance(call.source, Checkpoint) else None
+
+    def _check_earlier_backward(self, call: calls.ModelCall) -> None:
+        """Refuse one step after a failed backward, unless the client has since sent another in its place."""
+        failed = self._failed.get(call.model)
+        if failed is None:
+            return
+        is_replaced = isinstance(call, calls.ForwardBackward) and not call.forward_only and not failed.had_later_calls
+        if is_replaced or isinstance(call, calls.OptimStep | calls.LoadState | calls.UnloadModel):
+            del self._failed[call.model]
+        if isinstance(call, calls.OptimStep):
+            raise InputError(
+                f"optim_step: it did not run, since a forward_backward before it failed: {failed.cause} The other "
+                "calls' gradient is kept, and another optim_step would apply it."
+            )
 
     def _with_records(self, call: calls.ForwardBackward) -> calls.ForwardBackward:
         if not self._has_named_loss:

@@ -100,7 +100,7 @@ class Worker:
                 sent, idle = self._channel.broadcast((jobs, idle))
                 jobs = jobs or sent  # The first rank keeps its own, which have the callers' futures.
                 if self._awake_for is None:
-                    self.clients.offload([model for model in idle if not _is_for(jobs, model)])
+                    self.clients.offload([model for model in idle if not any(job.is_for(model) for job in jobs)])
                 if jobs:
                     self._run_or_fail(jobs)
             self._sleep()
@@ -119,8 +119,8 @@ class Worker:
                 raise
             traceback.clear_frames(error.__traceback__)  # They may hold a pass's tensors.
             for job in jobs:
-                if not job.future.done():
-                    job.future.set_exception(error)
+                if self.queue is not None and not job.future.done():
+                    self.queue.fail(job, error)
 
     def _run(self, jobs: list[Job]) -> None:
         job, call = jobs[0], jobs[0].call
@@ -181,7 +181,3 @@ class Worker:
         """Take the GPUs back from the run's own servers, if those are awake."""
         self._awake_for = None
         self._awake.close()
-
-
-def _is_for(jobs: list[Job], model: str) -> bool:
-    return any(isinstance(job.call, calls.ModelCall) and job.call.model == model for job in jobs)

@@ -36,6 +36,8 @@ class Recorder:
         future = Future()
         if self.held and isinstance(call, calls.Generate | calls.OptimStep):
             self.held.put(future)
+        elif isinstance(call, calls.ForwardBackward) and call.problem:
+            future.set_exception(InputError(call.problem))
         else:
             future.set_result(self._answer(call))
         return future
@@ -307,4 +309,4 @@ def test_what_we_lack_is_refused_by_name_and_the_client_goes_on(sdk, service):
         with pytest.raises(tinker.TinkerError, match=f"{name}.* not supported"):
             future.result()
     client.optim_step(tinker.AdamParams(learning_rate=3)).result()
-    assert rates(service) == [3] and len(service.calls) == 2
+    assert rates(service) == [3] and len(service.calls) == 3

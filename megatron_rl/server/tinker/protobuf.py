@@ -1,6 +1,7 @@
 """The messages that travel as protobuf: a batch of datums, its log-probs, and sampled sequences."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,15 @@ def parse(body: bytes) -> tuple[pb.ForwardBackwardRequest, int]:
 
 
 def read_pass(request: pb.ForwardBackwardRequest) -> ForwardBackward:
+    """Return the call. One that can't be read has a `problem`, since the service must know of its failure."""
+    call = ForwardBackward(model=request.model_id, data=[], loss_fn=request.loss_fn, forward_only=request.forward_only)
+    try:
+        return _with_inputs(call, request)
+    except InputError as error:
+        return replace(call, problem=str(error))
+
+
+def _with_inputs(call: ForwardBackward, request: pb.ForwardBackwardRequest) -> ForwardBackward:
     size = request.ByteSize()
     request.DiscardUnknownFields()
     require(request.ByteSize() == size, "The request has fields that the server's SDK lacks. Upgrade tinker there.")
@@ -36,13 +46,8 @@ def read_pass(request: pb.ForwardBackwardRequest) -> ForwardBackward:
     require(not has_heads, "head_losses are not supported. Train the language-model head alone.")
     config: dict[str, float | str] = dict(request.loss_fn_config)
     config |= {key: one.text if one.HasField("text") else one.number for key, one in request.loss_fn_config_v2.items()}
-    return ForwardBackward(
-        model=request.model_id,
-        data=[_datum(datum, f"datum {index}") for index, datum in enumerate(request.data)],
-        loss_fn=request.loss_fn,
-        loss_fn_config=config,
-        forward_only=request.forward_only,
-    )
+    data = [_datum(datum, f"datum {index}") for index, datum in enumerate(request.data)]
+    return replace(call, data=data, loss_fn_config=config)
 
 
 def write_pass(result: PassResult) -> bytes:
