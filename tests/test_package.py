@@ -27,6 +27,7 @@ def test_the_wheel_trains_tiny_outside_the_checkout(tmp_path):
     assert done.stderr == ""
     assert [line["step"] for line in history(tmp_path / "runs/tiny")] == [1, 2]
     assert (tmp_path / "site/megatron_rl/configs/pretrain/qwen3_8b.yaml").is_file()
+    assert (tmp_path / "site/megatron_rl/launch/vllm_auth.py").is_file()
 
 
 def test_importing_changes_nothing_and_the_head_needs_no_megatron():

@@ -1,4 +1,4 @@
-"""The one atomic writer: a file or a folder is whole under its name, or absent."""
+"""Files: the one atomic writer, under which a file or a folder is whole or absent, and the files that we ship."""
 
 import errno
 import fcntl
@@ -11,6 +11,10 @@ from typing import IO
 
 from megatron_rl.base.errors import require
 from megatron_rl.base.options import require_local
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# The folder that holds configs/ and launch/: the package in a wheel, and its parent in a checkout.
+SHIPPED_ROOT = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
 
 
 class Staged:

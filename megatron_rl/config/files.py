@@ -8,6 +8,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from megatron_rl.base.errors import InputError, require, suggest
+from megatron_rl.base.files import SHIPPED_ROOT
 from megatron_rl.config.megatron_arguments import Layer
 from megatron_rl.data.text_files import read_text
 
@@ -16,8 +17,7 @@ MAX_NESTING = 16
 MAX_VALUES = 10_000  # with aliases expanded
 
 _PLAIN_VALUE = re.compile(r"true|false|null|True|False|-?(0|[1-9]\d{0,30})(\.\d+)?([eE][-+]?\d+)?")
-_PACKAGE = Path(__file__).resolve().parent.parent
-SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+SHIPPED = SHIPPED_ROOT / "configs"
 
 # OmegaConf parses "${" even when it resolves nothing, so a private-use character stands in for it meanwhile.
 _DOLLAR = "\uf8f0"

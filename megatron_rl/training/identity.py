@@ -150,6 +150,11 @@ def difference(run: PreparedRun, stored: dict[str, Any]) -> str | None:
     return next(_differences(run, stored), None)
 
 
+def _is_tighter(top_k: Any, earlier: Any) -> bool:
+    """Say whether `top_k` keeps fewer ids than the `earlier` one. A value below 1 keeps them all."""
+    return top_k > 0 and (earlier <= 0 or top_k < earlier)
+
+
 def _differences(run: PreparedRun, stored: dict[str, Any]) -> Iterator[str]:
     config, plan = run.config, run.plan
     changed = changed_settings(config, plan, given_settings(run.loaded.values), stored)
@@ -161,7 +166,7 @@ def _differences(run: PreparedRun, stored: dict[str, Any]) -> Iterator[str]:
     for key, (then, now) in changed.items():
         if key in keys.ADJUSTABLE or (key in keys.SCHEDULE and config.override_opt_param_scheduler):
             continue
-        if key == "rl.top_k" and config.rl.top_p < 1 and now > 0 and not 0 < then < now:
+        if key == "rl.top_k" and config.rl.top_p < 1 and _is_tighter(now, then):
             continue  # A tighter bound is the remedy for kept ids that outgrow the host's memory.
         remedy = ""
         if key in (*keys.FIXED, *keys.SCHEDULE) and key not in keys.NEVER_RESTORED:

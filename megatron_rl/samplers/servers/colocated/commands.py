@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from megatron_rl.base.errors import MissingHereError, brief, require
+from megatron_rl.base.files import SHIPPED_ROOT
 from megatron_rl.learner.plan import ModelPlan
 from megatron_rl.samplers.servers.colocated import sizes
 from megatron_rl.samplers.servers.colocated.process import HOST, ServerProcess
@@ -71,7 +72,7 @@ def _vllm(launch: Launch) -> tuple[Flags, list[str], dict[str, str]]:
     }
     plugins = scratch / "plugins"
     plugins.mkdir()
-    shutil.copy(Path(__file__).with_name("vllm_auth.py"), plugins)
+    shutil.copy(SHIPPED_ROOT / "launch/vllm_auth.py", plugins)
     environment |= {
         "VLLM_API_KEY": launch.process.key,
         "PYTHONPATH": _prepended(plugins, "PYTHONPATH"),

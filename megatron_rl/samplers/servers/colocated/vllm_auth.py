@@ -1,1 +1,0 @@
-../../../../launch/vllm_auth.py
