@@ -220,7 +220,8 @@ def test_every_option_of_a_recorded_section_is_listed():
         "rl.self_distillation": prepared.config.rl.self_distillation,
         "rl.rollout_correction": prepared.config.rl.objective.correction,
     }.items():
-        assert {field.name for field in fields(section)} == set(stored_keys.SECTIONS[key])
+        options = {field.name for field in fields(section)} - {"vllm", "sglang"}  # A server may move between starts.
+        assert options == set(stored_keys.SECTIONS[key])
     assert {field.name for field in fields(prepared.plan.spec.shape)} == set(stored_keys.ARCHITECTURE)
     known = {field.name for field in fields(Config)} | {f"rl.{field.name}" for field in fields(RLConfig)}
     assert set(stored_keys.FROM_RECIPE) <= known

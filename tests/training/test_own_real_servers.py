@@ -35,8 +35,7 @@ def assert_trained_and_agreed(folder):
 BOTH_WAYS = """
     from support.own_servers import with_ipc_handles
 
-    from megatron_rl import start_servers
-from megatron_rl.samplers.servers.colocated import transfer
+    from megatron_rl.samplers.servers.colocated import transfer
 
     PATCHES = with_ipc_handles()
 
