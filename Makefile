@@ -64,7 +64,7 @@ $(VENV)/transformer-engine/.installed: Makefile | $(VENV)/.installed-test
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) transformer-engine==2.20.2 einops
 	touch $@
 
-# Off the path for the same reason. mamba-ssm is built from its source without the CUDA extension, which Mamba-2 doesn't use.
+# Off the path for the same reason. mamba-ssm is built without its CUDA extension, which Mamba-2 doesn't use.
 $(VENV)/recurrent-kernels/.installed: Makefile | $(VENV)/.installed-test
 	MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE $(BIN)/python -m pip install --quiet --upgrade --no-deps \
 		--no-build-isolation --target $(@D) fla-core==0.6.2 mamba-ssm==2.3.2.post1 einops
