@@ -70,7 +70,8 @@ def curve(ran, name, metric):
     assert codes[name] == 0, (folder / f"{name}.log").read_text()[-5000:]
     values = [line[metric] for line in read_lines(folder / name / "metrics.jsonl") if metric in line]
     assert len(values) == 10
-    return statistics.fmean(values[:2]), statistics.fmean(values[-2:])
+    # One rare token can lift a step's sampled KL above the first step's, so the end is a median.
+    return statistics.fmean(values[:2]), statistics.median(values[-5:])
 
 
 @pytest.mark.parametrize(
