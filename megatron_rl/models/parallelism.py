@@ -75,13 +75,6 @@ def virtual_stages(a: Arguments, shape: Shape) -> int | None:
     return count if count > 1 else None
 
 
-def layers_by_stage(a: Arguments, shape: Shape) -> list[int]:
-    """Count the layers on each pipeline rank, over all of its virtual stages."""
-    size = a.pipeline_model_parallel_size
-    stages = split(a, shape)
-    return [sum(stages[rank::size]) for rank in range(size)]
-
-
 def split(a: Arguments, shape: Shape) -> list[int]:
     """Count the layers on each stage, virtual stages included, in the model's order."""
     layers, stages = shape.num_layers, a.pipeline_model_parallel_size
